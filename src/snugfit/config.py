@@ -1,0 +1,303 @@
+"""Every option, with its type, default and meaning.
+
+Names are flat: `lora_rank` is a Python argument, a YAML key and the flag `--lora-rank`. Sections
+group them by the component that reads them. Nothing slow is imported here, so `--help` is quick.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+RowKind = Literal["responses", "pairs", "labelled", "prompts"]
+Precision = Literal["auto", "bf16", "fp32"]
+KlEstimator = Literal["k1", "k2", "k3"]
+Normalisation = Literal["dapo", "grpo", "dr_grpo"]
+PreferenceLoss = Literal["sigmoid", "ipo", "hinge", "sigmoid_norm", "simpo", "orpo"]
+
+DEFAULT_TOKEN_LIMIT = 512
+LORA_RATE_FACTOR = 10
+
+
+def option(
+    default: Any,
+    meaning: str,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> Any:
+    """Declare a field of an options class, with its help text and its bounds."""
+    bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+    given = {word: bound for word, bound in bounds.items() if bound is not None}
+    return field(default=default, metadata={"help": meaning, "bounds": given})
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Model"""
+
+    model: str = option("", "Hub name or folder. A PEFT adapter folder continues that adapter.")
+    revision: str | None = option(None, "Branch, tag or commit of the model on the hub.")
+    tokenizer: str | None = option(None, "Hub name or folder, if not the model's own.")
+    random_weights: bool = option(False, "Build every model from its config, for benchmarks.")
+    lora_rank: int = option(0, "LoRA on the blocks' linear layers; 0 trains all.", at_least=0)
+    lora_alpha: float | None = option(None, "LoRA's alpha. Default: twice the rank.", above=0)
+    precision: Precision = option("auto", "Compute type. auto: bf16 where it is native, else fp32.")
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """Data"""
+
+    data: tuple[str, ...] = option((), "JSONL files to train on.")
+    eval_data: tuple[str, ...] = option((), "JSONL files to evaluate on.")
+    max_prompt_tokens: int | None = option(
+        None,
+        f"Longest prompt. Default: {DEFAULT_TOKEN_LIMIT}, or less if the model is shorter.",
+        at_least=1,
+    )
+    max_response_tokens: int | None = option(
+        None, "Longest response, with its stop token. Default: as for prompts.", at_least=1
+    )
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Run"""
+
+    output: str | None = option(None, "The run folder.")
+    steps: int | None = option(None, "Steps to train for.", at_least=1)
+    epochs: float | None = option(None, "Passes over the data. Default: 1.", above=0)
+    batch_size: int = option(8, "Rows per step; for online methods, prompts.", at_least=1)
+    eval_every: int | None = option(None, "Steps between evaluations.", at_least=1)
+    seed: int = option(0, "Seeds the data order, new weights and sampling.", at_least=0)
+
+
+@dataclass(frozen=True)
+class OptimizerOptions:
+    """Optimizer"""
+
+    optimizer: Literal["adamw", "rmsprop", "sgd"] = option("adamw", "sgd has no momentum.")
+    lr: float = option(
+        1e-6, f"Peak learning rate. LoRA multiplies the default by {LORA_RATE_FACTOR}.", at_least=0
+    )
+    lr_schedule: Literal["constant", "linear", "cosine"] = option("constant", "After the warm-up.")
+    warmup_steps: int = option(0, "Steps over which the rate rises to its peak.", at_least=0)
+    weight_decay: float = option(0.0, "Decay of matrices; norms and biases have none.", at_least=0)
+    max_grad_norm: float = option(1.0, "Clip the gradient's norm; 0 turns it off.", at_least=0)
+    adam_beta1: float = option(0.9, "AdamW's first-moment decay.", at_least=0, below=1)
+    adam_beta2: float = option(0.999, "AdamW's second-moment decay.", at_least=0, below=1)
+    adam_epsilon: float = option(1e-8, "AdamW's epsilon.", above=0)
+
+
+@dataclass(frozen=True)
+class ResourceOptions:
+    """Resources"""
+
+    ranks: int | None = option(None, "Processes on this machine.", at_least=1, at_most=1)
+    memory_limit: str | None = option(None, "Per rank, such as 24GiB. Default: what is free.")
+    pin: tuple[str, ...] = option((), "Override a choice of the plan, as LEVER=VALUE.")
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """Sampling"""
+
+    samples_per_prompt: int = option(1, "Completions for each prompt.", at_least=1)
+    temperature: float = option(1.0, "Divides logits, in sampling and in training.", above=0)
+    top_k: int = option(0, "Sample from this many likeliest tokens; 0 is off.", at_least=0)
+    top_p: float = option(1.0, "Sample from this much probability; 1 is off.", above=0, at_most=1)
+    stop_token: tuple[str, ...] = option((), "Tokens that end a completion, besides the model's.")
+    log_samples: int = option(4, "Completions kept per step; -1 keeps all.", at_least=-1)
+
+
+@dataclass(frozen=True)
+class RewardOptions:
+    """Rewards"""
+
+    reward: tuple[str | Callable[..., Any], ...] = option(
+        (), "Reward functions, as FILE.py:FUNCTION, or the built-in answer or math."
+    )
+    reward_model: tuple[str, ...] = option((), "Reward models, by hub name or folder.")
+    reward_model_revision: tuple[str, ...] = option((), "A hub revision for each reward model.")
+    reward_weights: tuple[float, ...] = option((), "One per function, then one per reward model.")
+    score_clip: float | None = option(None, "Clip the summed reward to ± this.", above=0)
+    missing_stop_penalty: float | None = option(
+        None, "Penalty for a completion that is cut off at the limit.", at_least=0
+    )
+    missing_stop_mode: Literal["subtract", "replace"] = option(
+        "subtract", "Subtract the penalty, or replace the reward with its negative."
+    )
+
+
+@dataclass(frozen=True)
+class MethodOptions:
+    """A method's own options, and what the planner must know about the method."""
+
+    rows: ClassVar[RowKind] = "prompts"
+    """What the method reads. One that reads prompts is online: it samples and scores."""
+    head: ClassVar[Literal["tokens", "scalar"]] = "tokens"
+    """What the trained model puts out."""
+    whole_groups: ClassVar[bool] = False
+    """Whether the loss must see all of a prompt's responses at once."""
+    fewest_samples: ClassVar[int] = 1
+    """The least `samples_per_prompt` that the method can learn from."""
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Defaults of the shared options that differ for this method."""
+
+    @property
+    def uses_reference(self) -> bool:
+        return getattr(self, "beta", 0) > 0
+
+
+@dataclass(frozen=True)
+class SftOptions(MethodOptions):
+    """Supervised fine-tuning on responses or conversations"""
+
+    rows = "responses"
+    defaults: ClassVar = {"lr": 2e-5}
+
+
+@dataclass(frozen=True)
+class RewardModelOptions(MethodOptions):
+    """A reward model, from preference pairs"""
+
+    rows, head, whole_groups = "pairs", "scalar", True
+    defaults: ClassVar = {"lr": 1e-5}
+
+    margin: float = option(0.0, "Gap wanted between scores. A margin column adds to it.")
+    center_rewards: float = option(0.0, "Weight of the (chosen + rejected)² term.", at_least=0)
+
+
+@dataclass(frozen=True)
+class PreferenceOptions(MethodOptions):
+    whole_groups = True
+
+    beta: float = option(0.1, "How closely the policy is tied to the reference.", above=0)
+    loss_type: PreferenceLoss = option("sigmoid", "The loss on a pair.")
+    label_smoothing: float = option(0.0, "Share of flipped labels.", at_least=0, below=0.5)
+    reference_free: bool = option(False, "Take the reference's log-probabilities as zero.")
+    margin: float = option(0.0, "Reward gap wanted between the two responses: SimPO's γ.")
+    sft_weight: float = option(0.0, "Weight of an SFT loss on the chosen response.", at_least=0)
+
+    @property
+    def uses_reference(self) -> bool:
+        return not self.reference_free and self.loss_type not in ("simpo", "orpo")
+
+
+@dataclass(frozen=True)
+class DpoOptions(PreferenceOptions):
+    """Direct preference optimisation and its relatives, on pairs"""
+
+    rows = "pairs"
+
+
+@dataclass(frozen=True)
+class OnlineDpoOptions(PreferenceOptions):
+    """DPO on the best and the worst of the policy's own completions"""
+
+    fewest_samples = 2
+    defaults: ClassVar = {"lr": 5e-7, "samples_per_prompt": 2}
+
+
+@dataclass(frozen=True)
+class KtoOptions(MethodOptions):
+    """KTO, on responses labelled good or bad"""
+
+    rows = "labelled"
+
+    beta: float = option(0.1, "How closely the policy is tied to the reference.", above=0)
+    desirable_weight: float = option(1.0, "Weight of responses labelled true.", at_least=0)
+    undesirable_weight: float = option(1.0, "Weight of responses labelled false.", at_least=0)
+
+
+@dataclass(frozen=True)
+class ClippedOptions(MethodOptions):
+    clip_low: float = option(0.2, "Clip the probability ratio at 1 - this.", above=0, at_most=1)
+    clip_high: float | None = option(None, "And at 1 + this. Default: clip_low.", above=0)
+    update_epochs: int = option(1, "Passes over each rollout.", at_least=1)
+    mini_batches: int = option(1, "Updates in each of those passes.", at_least=1)
+
+    @property
+    def ratio_bounds(self) -> tuple[float, float]:
+        return 1 - self.clip_low, 1 + (self.clip_high or self.clip_low)
+
+    @property
+    def updates_per_rollout(self) -> int:
+        return self.update_epochs * self.mini_batches
+
+
+@dataclass(frozen=True)
+class RlooOptions(ClippedOptions):
+    """REINFORCE with a leave-one-out baseline"""
+
+    fewest_samples = 2
+    defaults: ClassVar = {"samples_per_prompt": 4}
+
+    beta: float = option(0.05, "Weight of the KL penalty in the reward.", at_least=0)
+
+
+@dataclass(frozen=True)
+class GrpoOptions(ClippedOptions):
+    """Group relative policy optimisation"""
+
+    fewest_samples = 2
+    defaults: ClassVar = {"samples_per_prompt": 8}
+
+    beta: float = option(0.0, "Weight of the KL term in the loss.", at_least=0)
+    loss_type: Normalisation = option("dapo", "What the sum of token losses is divided by.")
+    scale_rewards: Literal["group", "batch", "none"] = option(
+        "group", "Whose standard deviation divides the advantages."
+    )
+
+
+@dataclass(frozen=True)
+class PpoOptions(ClippedOptions):
+    """Proximal policy optimisation, with a critic"""
+
+    defaults: ClassVar = {"lr": 3e-6}
+
+    beta: float = option(0.05, "Weight of the per-token KL penalty.", at_least=0)
+    kl_estimator: KlEstimator = option("k1", "Of d = log π/π_ref: d, d²/2 or e^-d - 1 + d.")
+    kl_target: float | None = option(None, "Adapt beta towards this KL per response.", above=0)
+    kl_horizon: int = option(10_000, "Responses over which beta adapts.", at_least=1)
+    gamma: float = option(1.0, "Discount per token.", at_least=0, at_most=1)
+    gae_lambda: float = option(0.95, "GAE's λ.", at_least=0, at_most=1)
+    value_clip: float = option(0.2, "Clip a value's change at ± this; 0 is off.", at_least=0)
+    whiten_advantages: bool = option(True, "Give advantages mean 0 and variance 1.")
+    whiten_rewards: bool = option(False, "Give token rewards variance 1, keeping their mean.")
+    critic: str | None = option(None, "Its start. Default: the reward model, else the policy.")
+    critic_lr: float | None = option(None, "Default: the policy's.", at_least=0)
+    critic_weight_decay: float | None = option(None, "Default: the policy's.", at_least=0)
+    critic_warmup_steps: int = option(0, "First steps, which train only the critic.", at_least=0)
+    ema_decay: float | None = option(None, "Also export averaged weights.", above=0, below=1)
+    pretrain_data: tuple[str, ...] = option((), "Text for a language-model loss beside PPO's.")
+    pretrain_weight: float = option(1.0, "Weight of that loss.", above=0)
+
+
+METHOD_OPTIONS: Mapping[str, type[MethodOptions]] = {
+    "sft": SftOptions,
+    "reward": RewardModelOptions,
+    "dpo": DpoOptions,
+    "kto": KtoOptions,
+    "ppo": PpoOptions,
+    "rloo": RlooOptions,
+    "grpo": GrpoOptions,
+    "online-dpo": OnlineDpoOptions,
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    """All of a job's options. An offline method has no `sampling` and no `rewards`."""
+
+    method: str
+    algorithm: MethodOptions
+    model: ModelOptions
+    data: DataOptions
+    run: RunOptions
+    optimizer: OptimizerOptions
+    resources: ResourceOptions
+    sampling: SamplingOptions | None = None
+    rewards: RewardOptions | None = None

@@ -1,0 +1,1 @@
+"""Executing a plan: packing, passes over a model, the optimizer."""

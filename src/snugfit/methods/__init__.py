@@ -1,0 +1,1 @@
+"""One file per algorithm, with losses and advantages as pure functions."""

@@ -1,0 +1,1 @@
+"""Stock transformers backbones, with our attention, heads and adapters."""
