@@ -1,0 +1,129 @@
+"""From conversations to text, and where in that text the assistant speaks.
+
+Few templates mark the assistant's turns, so these are found from what the template does.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from snugfit.data.encoding import Span
+from snugfit.data.examples import Message, Text
+from snugfit.data.prefix import shared_length
+from snugfit.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_MARKER = "SnugfitMarksThisTurn"
+_MARKED_TURN = {"role": "assistant", "content": _MARKER}
+
+
+class Transcript(NamedTuple):
+    """A rendered conversation, up to the end of its last assistant turn."""
+
+    text: str
+    trained: list[Span]
+
+
+def as_messages(text: Text, role: str) -> list[Message]:
+    """A conversation as it is, or a string as one message from `role`."""
+    return [{"role": role, "content": text}] if isinstance(text, str) else text
+
+
+def is_assistant(message: Message) -> bool:
+    return message["role"] == "assistant"
+
+
+def joined(prompt: Text, completion: Text) -> list[Message]:
+    """One conversation. If the prompt stops inside an assistant turn, the completion ends it."""
+    before, after = as_messages(prompt, "user"), as_messages(completion, "assistant")
+    if before and after and is_assistant(before[-1]) and is_assistant(after[0]):
+        whole_turn = before[-1] | {"content": before[-1]["content"] + after[0]["content"]}
+        return [*before[:-1], whole_turn, *after[1:]]
+    return before + after
+
+
+class ChatTemplate:
+    """A tokenizer's chat template. `stop_ids` gains the token that ends its assistant turns."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Iterable[int]) -> None:
+        self._tokenizer = tokenizer
+        closing, closing_ids = self._find_closing()
+        self.stop_ids = frozenset((*stop_ids, *closing_ids))
+        stop_texts = filter(None, tokenizer.convert_ids_to_tokens(sorted(self.stop_ids)))
+        endings = [re.escape(closing)] if closing else []
+        endings += [rf"\s*{re.escape(text)}" for text in stop_texts]
+        self._terminator = re.compile("|".join(endings))
+
+    def render(self, messages: list[Message], **options: bool) -> str:
+        if not self._tokenizer.chat_template:
+            raise InputError(
+                "this is a conversation, but the tokenizer has no chat template. "
+                "Give --tokenizer one that has, or use plain strings."
+            )
+        try:
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InputError(
+                f"the chat template refuses this conversation ({first_line(error)})."
+            ) from error
+
+    def prompt(self, messages: list[Message]) -> str:
+        """The text after which the assistant starts a turn, or goes on with an unfinished one."""
+        if messages and is_assistant(messages[-1]):
+            return self.render(messages, continue_final_message=True)
+        return self.render(messages, add_generation_prompt=True)
+
+    def transcript(self, prompt: list[Message], completion: list[Message]) -> Transcript:
+        """The whole conversation, with a span for each assistant turn of the completion.
+
+        <user>Hi<end>⏎<assistant>Hello<end>⏎<user>Bye<end>⏎<assistant>Bye<end>
+                                 ^^^^^^^^^^                           ^^^^^^^^
+        """
+        messages = joined(prompt, completion)
+        text = self.render(messages)
+        first = len(messages) - len(completion)
+        spans = []
+        for turn in range(first, len(messages)):
+            if not is_assistant(messages[turn]):
+                continue
+            if turn == first:
+                lead_in = self.prompt(prompt)
+            else:
+                lead_in = self.render(messages[:turn], add_generation_prompt=True)
+            if span := self._find_turn(messages, turn, text, lead_in):
+                spans.append(span)
+        return Transcript(text[: spans[-1][1]] if spans else text, spans)
+
+    def _find_turn(
+        self, messages: list[Message], turn: int, text: str, lead_in: str
+    ) -> Span | None:
+        """Swap the turn for a marker: what changes in the text is the turn.
+
+        Searching for its content would fail where a template trims or rewrites it, and rendering
+        turn by turn would fail where later turns change earlier ones, as with reasoning.
+        """
+        marked = self.render([*messages[:turn], _MARKED_TURN, *messages[turn + 1 :]])
+        before, found, after = marked.partition(_MARKER)
+        if not found:
+            return None
+        start = len(lead_in) if text.startswith(lead_in) else shared_length(before, text)
+        end = len(text) - shared_length(after[::-1], text[start:][::-1])
+        terminator = self._terminator.match(text, end)
+        return start, terminator.end() if terminator else end
+
+    def _find_closing(self) -> tuple[str, list[int]]:
+        """What follows an assistant's words up to the first control token, and that token."""
+        try:
+            text = self.render([{"role": "user", "content": "Hello"}, _MARKED_TURN])
+        except InputError:
+            return "", []
+        tail = text.partition(_MARKER)[2]
+        added = self._tokenizer.added_tokens_decoder
+        for token_id in self._tokenizer(tail, add_special_tokens=False)["input_ids"]:
+            # Some vocabularies hold runs of white space as added tokens.
+            token = added[token_id].content if token_id in added else ""
+            if token.strip() and token in tail:
+                return tail[: tail.index(token) + len(token)], [token_id]
+        return "", []
