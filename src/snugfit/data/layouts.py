@@ -146,10 +146,18 @@ def _split_strings(prompt: str | None, chosen: str, rejected: str) -> tuple[Text
     if prompt is None:
         # End between words, so that the responses keep the tokens they have in the whole text.
         words = re.match(r".*\S(?=\s)", chosen[: shared_length(chosen, rejected)], re.DOTALL)
-        prompt = words.group() if words else ""
-    if chosen.startswith(prompt) and rejected.startswith(prompt):
+        cut = words.end() if words else 0
+        return chosen[:cut], (chosen[cut:], rejected[cut:])
+    if _opens_with(chosen, prompt) and _opens_with(rejected, prompt):
         return prompt, (chosen[len(prompt) :], rejected[len(prompt) :])
     return prompt, (chosen, rejected)
+
+
+def _opens_with(side: str, prompt: str) -> bool:
+    if not side.startswith(prompt):
+        return False
+    # The answer "10" begins like the one-word prompt "1", but does not repeat it.
+    return not re.fullmatch(r"\w+", side[: len(prompt) + 1], re.ASCII)
 
 
 def _split_conversations(
