@@ -1,0 +1,35 @@
+"""Align language models without running out of memory.
+
+The names here are the public interface. The modules behind them may change in any release.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from snugfit.config import MethodOptions, option
+from snugfit.errors import DoesNotFitError, InputError, SnugfitError
+
+if TYPE_CHECKING:
+    from snugfit.api import plan, train
+    from snugfit.methods.base import Method
+
+__version__ = "0.1.0"
+__all__ = [
+    "DoesNotFitError",
+    "InputError",
+    "Method",
+    "MethodOptions",
+    "SnugfitError",
+    "option",
+    "plan",
+    "train",
+]
+
+# These need torch, which takes seconds to import.
+_HOMES = {"train": "snugfit.api", "plan": "snugfit.api", "Method": "snugfit.methods.base"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from snugfit.errors import InputError
+
 RowKind = Literal["responses", "pairs", "labelled", "prompts"]
-Precision = Literal["auto", "bf16", "fp32"]
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
 KlEstimator = Literal["k1", "k2", "k3"]
 Normalisation = Literal["dapo", "grpo", "dr_grpo"]
-PreferenceLoss = Literal["sigmoid", "ipo", "hinge", "sigmoid_norm", "simpo", "orpo"]
+PreferenceLoss = Literal["sigmoid", "ipo", "ipo_sum", "hinge", "sigmoid_norm", "simpo", "orpo"]
 
 DEFAULT_TOKEN_LIMIT = 512
 LORA_RATE_FACTOR = 10
@@ -43,7 +45,8 @@ class ModelOptions:
     random_weights: bool = option(False, "Build every model from its config, for benchmarks.")
     lora_rank: int = option(0, "LoRA on the blocks' linear layers; 0 trains all.", at_least=0)
     lora_alpha: float | None = option(None, "LoRA's alpha. Default: twice the rank.", above=0)
-    precision: Precision = option("auto", "Compute type. auto: bf16 where it is native, else fp32.")
+    precision: Precision = option("auto", "Compute type. auto: bf16 where it is native.")
+    quantize: Literal["int8", "nf4"] | None = option(None, "Store frozen weights in fewer bits.")
 
 
 @dataclass(frozen=True)
@@ -71,14 +74,23 @@ class RunOptions:
     epochs: float | None = option(None, "Passes over the data. Default: 1.", above=0)
     batch_size: int = option(8, "Rows per step; for online methods, prompts.", at_least=1)
     eval_every: int | None = option(None, "Steps between evaluations.", at_least=1)
+    save_every: int | None = option(
+        None, "Steps between checkpoints; 0 saves none. Default: every 30 minutes.", at_least=0
+    )
     seed: int = option(0, "Seeds the data order, new weights and sampling.", at_least=0)
+
+    def __post_init__(self) -> None:
+        if self.steps is not None and self.epochs is not None:
+            raise InputError("Give --steps or --epochs, not both.")
 
 
 @dataclass(frozen=True)
 class OptimizerOptions:
     """Optimizer"""
 
-    optimizer: Literal["adamw", "rmsprop", "sgd"] = option("adamw", "sgd has no momentum.")
+    optimizer: Literal["adamw", "adamw8bit", "rmsprop", "sgd"] = option(
+        "adamw", "adamw8bit keeps its moments in 8 bits; sgd has no momentum."
+    )
     lr: float = option(
         1e-6, f"Peak learning rate. LoRA multiplies the default by {LORA_RATE_FACTOR}.", at_least=0
     )
@@ -95,7 +107,7 @@ class OptimizerOptions:
 class ResourceOptions:
     """Resources"""
 
-    ranks: int | None = option(None, "Processes on this machine.", at_least=1, at_most=1)
+    ranks: int | None = option(None, "Processes here. Default: one per GPU.", at_least=1)
     memory_limit: str | None = option(None, "Per rank, such as 24GiB. Default: what is free.")
     pin: tuple[str, ...] = option((), "Override a choice of the plan, as LEVER=VALUE.")
 
@@ -122,6 +134,7 @@ class RewardOptions:
     reward_model: tuple[str, ...] = option((), "Reward models, by hub name or folder.")
     reward_model_revision: tuple[str, ...] = option((), "A hub revision for each reward model.")
     reward_weights: tuple[float, ...] = option((), "One per function, then one per reward model.")
+    reward_timeout: float = option(120.0, "Seconds that one call of a function may take.", above=0)
     score_clip: float | None = option(None, "Clip the summed reward to ± this.", above=0)
     missing_stop_penalty: float | None = option(
         None, "Penalty for a completion that is cut off at the limit.", at_least=0
@@ -129,6 +142,15 @@ class RewardOptions:
     missing_stop_mode: Literal["subtract", "replace"] = option(
         "subtract", "Subtract the penalty, or replace the reward with its negative."
     )
+
+    def __post_init__(self) -> None:
+        count = len(self.reward) + len(self.reward_model)
+        if self.reward_weights and len(self.reward_weights) != count:
+            raise InputError(f"--reward-weights needs one weight for each of the {count} rewards.")
+        if self.reward_model_revision and len(self.reward_model_revision) != len(self.reward_model):
+            raise InputError("--reward-model-revision needs one revision for each --reward-model.")
+        if self.missing_stop_mode == "replace" and self.missing_stop_penalty is None:
+            raise InputError("--missing-stop-mode replace needs a --missing-stop-penalty.")
 
 
 @dataclass(frozen=True)
@@ -149,6 +171,15 @@ class MethodOptions:
     @property
     def uses_reference(self) -> bool:
         return getattr(self, "beta", 0) > 0
+
+    @property
+    def uses_critic(self) -> bool:
+        return hasattr(self, "critic")
+
+    @property
+    def scores_policy(self) -> bool:
+        """Whether a step takes the policy's log-probabilities in a pass before its update."""
+        return False
 
 
 @dataclass(frozen=True)
@@ -181,6 +212,12 @@ class PreferenceOptions(MethodOptions):
     margin: float = option(0.0, "Reward gap wanted between the two responses: SimPO's γ.")
     sft_weight: float = option(0.0, "Weight of an SFT loss on the chosen response.", at_least=0)
 
+    def __post_init__(self) -> None:
+        if self.label_smoothing and self.loss_type not in ("sigmoid", "sigmoid_norm", "simpo"):
+            raise InputError(f"--label-smoothing has no meaning for the {self.loss_type} loss.")
+        if self.margin and self.loss_type in ("ipo", "ipo_sum", "orpo"):
+            raise InputError(f"--margin has no meaning for the {self.loss_type} loss.")
+
     @property
     def uses_reference(self) -> bool:
         return not self.reference_free and self.loss_type not in ("simpo", "orpo")
@@ -211,6 +248,10 @@ class KtoOptions(MethodOptions):
     desirable_weight: float = option(1.0, "Weight of responses labelled true.", at_least=0)
     undesirable_weight: float = option(1.0, "Weight of responses labelled false.", at_least=0)
 
+    @property
+    def scores_policy(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True)
 class ClippedOptions(MethodOptions):
@@ -226,6 +267,10 @@ class ClippedOptions(MethodOptions):
     @property
     def updates_per_rollout(self) -> int:
         return self.update_epochs * self.mini_batches
+
+    @property
+    def scores_policy(self) -> bool:
+        return self.updates_per_rollout > 1 or self.uses_reference
 
 
 @dataclass(frozen=True)
@@ -251,6 +296,10 @@ class GrpoOptions(ClippedOptions):
         "group", "Whose standard deviation divides the advantages."
     )
 
+    @property
+    def scores_policy(self) -> bool:
+        return self.updates_per_rollout > 1
+
 
 @dataclass(frozen=True)
 class PpoOptions(ClippedOptions):
@@ -274,6 +323,10 @@ class PpoOptions(ClippedOptions):
     ema_decay: float | None = option(None, "Also export averaged weights.", above=0, below=1)
     pretrain_data: tuple[str, ...] = option((), "Text for a language-model loss beside PPO's.")
     pretrain_weight: float = option(1.0, "Weight of that loss.", above=0)
+
+    def __post_init__(self) -> None:
+        if self.kl_target is not None and not self.beta:
+            raise InputError("--kl-target adapts --beta by factors, so that must be above 0.")
 
 
 METHOD_OPTIONS: Mapping[str, type[MethodOptions]] = {
@@ -301,3 +354,13 @@ class Config:
     resources: ResourceOptions
     sampling: SamplingOptions | None = None
     rewards: RewardOptions | None = None
+
+    def __post_init__(self) -> None:
+        if not self.model.model:
+            raise InputError("--model is required.")
+        fewest = self.algorithm.fewest_samples
+        if self.sampling is not None and self.sampling.samples_per_prompt < fewest:
+            raise InputError(
+                f"{self.method} compares a prompt's completions, "
+                f"so --samples-per-prompt must be at least {fewest}."
+            )

@@ -19,6 +19,18 @@ class DoesNotFitError(SnugfitError):
     exit_status = 3
 
 
+class RewardError(SnugfitError):
+    """A reward fails on most completions, so there is nothing to learn from."""
+
+
+class OutOfMemoryError(DoesNotFitError):
+    """A run ran out of memory in spite of its plan, and can start again with a tighter one."""
+
+
+class StoppedError(SnugfitError):
+    """A run saved and stopped before its last step. The same command carries on."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of ours."""
     lines = str(error).strip().splitlines()

@@ -1,0 +1,5 @@
+import sys
+
+from snugfit.cli.main import main
+
+sys.exit(main())

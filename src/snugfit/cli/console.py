@@ -1,0 +1,32 @@
+"""The two streams: results on standard output, progress and warnings on standard error."""
+
+import logging
+import re
+
+from rich.console import Console
+from rich.text import Text
+
+# Markup is off, since paths, rows and completions may hold brackets.
+results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text from a model or a file must not be able to drive the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = ("warning: ", "yellow") if record.levelno >= logging.WARNING else ""
+        messages.print(Text.assemble(label, printable(record.getMessage())))
+
+
+def show_log() -> None:
+    """Unless the program that uses snugfit has given its logger a handler of its own."""
+    logger = logging.getLogger("snugfit")
+    if not logger.handlers:
+        logger.addHandler(_Handler())
+        logger.setLevel(logger.level or logging.INFO)

@@ -1,0 +1,149 @@
+"""`snugfit demo`: GRPO teaches a small chat model to answer sums briefly."""
+
+import json
+import random
+import re
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import numpy as np
+from rich.table import Table
+
+from snugfit.api import run_training
+from snugfit.cli.console import printable, results
+from snugfit.config import Config, GrpoOptions
+from snugfit.data.load import load_examples
+from snugfit.engine.ranks import Ranks
+from snugfit.options import build_config
+from snugfit.rewards.completions import decode_groups
+from snugfit.rollout.truncation import Drawing
+from snugfit.run.assembly import Assembly
+from snugfit.run.casting import cast_models
+from snugfit.run.inputs import policy_renderer
+from snugfit.run.planning import local_device, plan_ahead
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LIMIT = 12
+_HELD_OUT = 48
+_SHOWN = 5
+
+
+def right(completions: list[Any], total: list[int], **_: Any) -> list[float]:
+    """1 if the last number is the sum."""
+    numbers = [re.findall(r"\d+", completion[0]["content"]) for completion in completions]
+    return [
+        float(found[-1:] == [str(wanted)]) for found, wanted in zip(numbers, total, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class _Stopped:
+    stop_ids: frozenset[int]
+    __name__ = "stopped"
+
+    def __call__(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+        """1 if the answer ended by itself, within the limit."""
+        return [float(ids[-1] in self.stop_ids) for ids in completion_ids]
+
+
+@dataclass(frozen=True)
+class _Answer:
+    question: str
+    text: str
+    right: float
+    stopped: float
+
+
+def run_demo(output: str, seed: int) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        training, held_out = _write_sums(Path(scratch))
+        options = {
+            "model": _MODEL,
+            "data": training,
+            "output": output,
+            "seed": seed,
+            "ranks": 1,
+            "steps": 30,
+            "batch_size": 2,
+            "samples_per_prompt": 8,
+            "max_prompt_tokens": 48,
+            "max_response_tokens": _LIMIT,
+            "lora_rank": 16,
+            "lora_alpha": 32,
+            "lr": 1e-4,
+        }
+        untrained = build_config("grpo", GrpoOptions, options)
+        stopped = _Stopped(policy_renderer(cast_models(untrained)).stop_ids)
+        rewards = {"reward": [right, stopped], "reward_weights": [0.5, 0.5]}
+        result = run_training(build_config("grpo", GrpoOptions, options | rewards))
+        trained = replace(untrained, model=replace(untrained.model, model=str(result.model)))
+        before, after = _answers(untrained, held_out), _answers(trained, held_out)
+
+    _show(before, after)
+    first, last = (
+        mean(line["reward"] for line in part) for part in (result.metrics[:5], result.metrics[-5:])
+    )
+    results.print(
+        f"\nTraining reward: {first:.2f} over the first five steps, {last:.2f} over the last five."
+    )
+    results.print(
+        "The model mostly learns brevity, not arithmetic: it knew most of these sums, "
+        f"and now it says them within {_LIMIT} tokens and stops."
+    )
+    results.print(f"The adapter is in {result.model}")
+
+
+def _write_sums(folder: Path) -> tuple[Path, Path]:
+    sums = [(a, b) for a in range(20) for b in range(20)]
+    random.Random(0).shuffle(sums)
+    paths = folder / "sums.jsonl", folder / "held-out.jsonl"
+    for path, some in zip(paths, (sums[_HELD_OUT:], sums[:_HELD_OUT]), strict=True):
+        with path.open("w") as file:
+            for a, b in some:
+                system = {"role": "system", "content": "Be brief."}
+                user = {"role": "user", "content": f"What is {a} + {b}?"}
+                print(json.dumps({"prompt": [system, user], "total": a + b}), file=file)
+    return paths
+
+
+def _answers(config: Config, questions: Path) -> list[_Answer]:
+    """One sample for each question, drawn as in training and with the same numbers each time."""
+    casting = cast_models(config)
+    renderer, job = policy_renderer(casting), casting.job
+    limits = {"max_prompt_tokens": job.prompt_tokens, "max_response_tokens": job.response_tokens}
+    prompts = load_examples([str(questions)], "prompts", renderer, for_scoring=False, **limits)
+    choices = plan_ahead(casting, None, None).choices
+    sampler = Assembly(casting, choices, Ranks(local_device()), {}).sampler
+    assert sampler is not None
+    batch = sampler.sample(
+        prompts, 1, Drawing(stop_ids=renderer.stop_ids), np.random.default_rng(0)
+    )
+    return [
+        _Answer(
+            completion.example.columns["prompt"][-1]["content"],
+            completion.text,
+            right([completion.content], [completion.example.columns["total"]])[0],
+            float(completion.ids[-1] in renderer.stop_ids),
+        )
+        for (completion,) in decode_groups(batch, renderer)
+    ]
+
+
+def _show(before: list[_Answer], after: list[_Answer]) -> None:
+    table = Table(f"{len(before)} held-out sums", "before", "after", box=None, pad_edge=False)
+    for pair in list(zip(before, after, strict=True))[:_SHOWN]:
+        texts = (" ".join(printable(a.text).split()) + ("" if a.stopped else "…") for a in pair)
+        table.add_row(pair[0].question, *texts)
+    table.add_row()
+    scores = {
+        "right": lambda answer: answer.right,
+        "stopped": lambda answer: answer.stopped,
+        "score": lambda answer: (answer.right + answer.stopped) / 2,
+    }
+    for name, score in scores.items():
+        table.add_row(name, *(f"{mean(map(score, answers)):.2f}" for answers in (before, after)))
+    results.print()
+    results.print(table, soft_wrap=False)

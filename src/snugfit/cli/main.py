@@ -1,0 +1,162 @@
+"""The `snugfit` command. Slow imports wait until a command needs them, so `--help` is quick."""
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import snugfit
+from snugfit.cli.console import messages, printable, results, show_log
+from snugfit.cli.flags import Parser
+from snugfit.config import METHOD_OPTIONS, Config
+from snugfit.errors import DoesNotFitError, InputError, SnugfitError
+from snugfit.options import build_config
+from snugfit.values import closest
+
+
+def train(arguments: Sequence[str]) -> None:
+    """Plan, train and export. The same command again resumes."""
+    config, _ = _job(arguments, "train", lambda parser: None)
+    from snugfit.api import run_training
+
+    results.print(f"The model is in {run_training(config).model}")
+
+
+def plan(arguments: Sequence[str]) -> None:
+    """Show how a job would fit, from config files alone."""
+    config, own = _job(arguments, "plan", _hardware_flags)
+    from snugfit.api import run_planner
+    from snugfit.cli.plan_view import plan_view
+
+    _, made = run_planner(config, own["hardware"], own["host_memory"])
+    if own["json"]:
+        print(json.dumps(made.as_json(), indent=2))
+    else:
+        results.print(plan_view(made), soft_wrap=False)
+    if not made.fits:
+        raise DoesNotFitError(made.refusal)
+
+
+def rehearse(arguments: Sequence[str]) -> None:
+    """Run rank 0's share of a job's worst case on the local GPU."""
+    config, own = _job(arguments, "rehearse", _hardware_flags)
+    from snugfit.api import run_planner
+    from snugfit.cli.plan_view import plan_view, rehearsal_view
+    from snugfit.cli.progress import TerminalObserver
+    from snugfit.run import rehearsal
+
+    casting, made = run_planner(config, own["hardware"], own["host_memory"])
+    (messages if own["json"] else results).print(plan_view(made), soft_wrap=False)
+    if not made.fits:
+        raise DoesNotFitError(made.refusal)
+    observer = TerminalObserver()
+    try:
+        measured = rehearsal.rehearse(casting, made, observer)
+    finally:
+        observer.close()
+    if own["json"]:
+        print(json.dumps(measured.as_json(), indent=2))
+    else:
+        results.print(rehearsal_view(measured))
+    if measured.overflowed:
+        raise DoesNotFitError(f"The {measured.overflowed} phase ran out of memory.")
+
+
+def export(arguments: Sequence[str]) -> None:
+    """Write a model from a run's newest checkpoint."""
+    parser = _parser("export")
+    parser.add_argument("run", metavar="RUN", help="The run folder.")
+    parser.add_argument("--to", metavar="DIR", required=True, help="Where to write the model.")
+    parser.add_argument("--merge", action="store_true", default=False, help="Fold the adapter in.")
+    given = parser.parse_args(arguments)
+    from snugfit.run.stored import export_run
+
+    step = export_run(given.run, given.to, merge=given.merge)
+    results.print(f"The model of step {step} is in {given.to}")
+
+
+def demo(arguments: Sequence[str]) -> None:
+    """A small real RL run, in about two minutes on a CPU."""
+    parser = _parser("demo")
+    parser.add_argument("--output", metavar="DIR", default=None, help="Default: runs/demo-SEED.")
+    parser.add_argument("--seed", metavar="N", type=int, default=0, help="Default: 0.")
+    given = parser.parse_args(arguments)
+    from snugfit.cli.demo import run_demo
+
+    run_demo(given.output or f"runs/demo-{given.seed}", given.seed)
+
+
+COMMANDS = {command.__name__: command for command in (train, plan, rehearse, export, demo)}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    show_log()
+    try:
+        if name in ("-h", "--help"):
+            _list("snugfit COMMAND ...", {key: value.__doc__ for key, value in COMMANDS.items()})
+        elif name == "--version":
+            results.print(f"snugfit {snugfit.__version__}")
+        elif name in COMMANDS:
+            COMMANDS[name](rest)
+        else:
+            raise InputError(f"There is no command {name!r}.{closest(name, COMMANDS)}")
+    except SnugfitError as error:
+        messages.print(f"error: {printable(str(error))}")
+        return error.exit_status
+    except KeyboardInterrupt:
+        messages.print("Interrupted.")
+        return 1
+    return 0
+
+
+def _parser(command: str, method: str = "") -> Parser:
+    prog = f"snugfit {command} {method}".strip()
+    return Parser(prog, COMMANDS[command].__doc__ or "", f"{prog} [options]" if method else None)
+
+
+def _job(
+    arguments: Sequence[str], command: str, add_own_flags: Callable[[Parser], None]
+) -> tuple[Config, dict[str, Any]]:
+    """A job's config, and the values of the flags that belong to the command itself."""
+    method, *rest = arguments or [""]
+    if method in ("-h", "--help"):
+        methods = {name: options.__doc__ for name, options in METHOD_OPTIONS.items()}
+        _list(f"snugfit {command} METHOD [options]", methods | {"FILE.py:NAME": "Your own"})
+        raise SystemExit(0)
+    if not method or method.startswith("-"):
+        raise InputError(f"snugfit {command} takes a method first: {', '.join(METHOD_OPTIONS)}.")
+    algorithm = METHOD_OPTIONS.get(method)
+    if algorithm is None:
+        from snugfit.methods.registry import find_method
+
+        algorithm = find_method(method).Options
+    parser = _parser(command, method)
+    add_own_flags(parser)
+    own = vars(parser.parse_args([]))
+    parser.add_options(algorithm)
+    values = parser.values(rest)
+    own = {name: values.pop(name) for name in own}
+    return build_config(method, algorithm, values), own
+
+
+def _hardware_flags(parser: Parser) -> None:
+    parser.add_argument(
+        "--hardware",
+        metavar="X",
+        default=None,
+        help="Such as 8xH100-80GB. Default: what is free here.",
+    )
+    parser.add_argument(
+        "--host-memory",
+        metavar="X",
+        default=None,
+        help="Per machine. Default: what is free here, or 128GiB with --hardware.",
+    )
+    parser.add_argument("--json", action="store_true", default=False, help="Print one JSON object.")
+
+
+def _list(usage: str, entries: dict[str, Any]) -> None:
+    results.print(f"usage: {usage}\n")
+    for name, meaning in entries.items():
+        results.print(f"  {name:<14}{meaning}")

@@ -1,0 +1,79 @@
+"""A plan as a table with bars."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from snugfit.planner.plan import Parts, Plan
+from snugfit.planner.units import format_size
+
+if TYPE_CHECKING:
+    from snugfit.run.rehearsal import Rehearsal
+
+_BAR_WIDTH = 20
+_PARTS_NAMED = 3
+
+
+def plan_view(plan: Plan) -> Group:
+    hardware = plan.hardware
+    verdict = ("fits", "bold green") if plan.fits else ("does not fit", "bold red")
+    heading = Text.assemble(
+        f"Plan for {hardware}: ",
+        verdict,
+        f", {format_size(plan.peak_bytes)} of {format_size(hardware.capacity)} on each rank",
+    )
+    table = _table("phase", "memory", "", "seconds", "largest parts, GiB")
+    for phase, parts in plan.phases.items():
+        seconds = plan.phase_seconds.get(phase)
+        table.add_row(*_memory_cells(phase, parts, hardware.capacity, seconds))
+    if hardware.is_gpu:
+        table.add_row(*_memory_cells("host", plan.host_parts, hardware.host_capacity, None))
+    choices = " ".join(f"{k}={_spelt(v)}" for k, v in plan.as_json()["choices"].items() if v)
+    totals = (
+        f"About {plan.step_seconds:.3g} s a step at the longest lengths, "
+        f"and {format_size(plan.disk_bytes)} of disk."
+    )
+    notes = plan.notes if plan.fits else ()
+    return Group(heading, table, Text(f"Choices: {choices}"), Text(totals), *map(Text, notes))
+
+
+def rehearsal_view(rehearsal: "Rehearsal") -> Table:
+    plan = rehearsal.plan
+    planned: Mapping[str, Parts] = {**plan.phases, "host": plan.host_parts}
+    table = _table("phase", "planned", "measured")
+    for phase, measured in {**rehearsal.phases, "host": rehearsal.host_bytes}.items():
+        size = format_size(sum(planned[phase].values()))
+        table.add_row(
+            phase, size, "overflowed" if phase == rehearsal.overflowed else format_size(measured)
+        )
+    return table
+
+
+def _table(*columns: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for name in columns:
+        numeric = name in ("memory", "seconds", "planned", "measured")
+        table.add_column(
+            name, justify="right" if numeric else "left", no_wrap=not name.startswith("largest")
+        )
+    return table
+
+
+def _memory_cells(
+    name: str, parts: Parts, capacity: int, seconds: float | None
+) -> list[Text | str]:
+    total = sum(parts.values())
+    filled = min(_BAR_WIDTH, round(_BAR_WIDTH * total / capacity))
+    bar = Text.assemble(
+        ("█" * filled, "red" if total > capacity else "cyan"), ("·" * (_BAR_WIDTH - filled), "dim")
+    )
+    largest = sorted(parts.items(), key=lambda part: -part[1])[:_PARTS_NAMED]
+    named = ", ".join(f"{part} {size / (1 << 30):.1f}" for part, size in largest)
+    return [name, format_size(total), bar, "" if seconds is None else f"{seconds:.2f}", named]
+
+
+def _spelt(value: Any) -> str:
+    return ",".join(value) if isinstance(value, list) else str(value).lower()

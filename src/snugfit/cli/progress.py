@@ -1,0 +1,79 @@
+"""A run's progress: a live bar in a terminal, and plain lines elsewhere."""
+
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from snugfit.cli.console import messages, results, show_log
+from snugfit.cli.plan_view import plan_view
+from snugfit.planner.plan import Plan
+from snugfit.run.observer import Observer
+
+_SHOWN = ("loss", "reward", "kl", "accuracy", "eval_loss", "eval_reward", "eval_accuracy")
+_STEPS_AVERAGED = 10
+_SECONDS_BETWEEN_LINES = 15
+
+
+class TerminalObserver(Observer):
+    def __init__(self) -> None:
+        show_log()
+        self._steps = 0
+        self._seconds: deque[float] = deque(maxlen=_STEPS_AVERAGED)
+        self._last_line = time.monotonic()
+        self._bar = Progress(
+            BarColumn(bar_width=20),
+            TextColumn("{task.fields[figures]}", markup=False),
+            TextColumn("{task.description}", style="dim", markup=False),
+            console=messages,
+            transient=True,
+            redirect_stdout=results.is_terminal,
+            disable=not messages.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=None, figures="")
+        self._bar.start()
+
+    def planned(self, plan: Plan) -> None:
+        (messages if results.is_terminal else results).print(plan_view(plan), soft_wrap=False)
+
+    def doing(self, activity: str, share: float | None = None) -> None:
+        text = activity if share is None else f"{activity}: {share:.0%}"
+        self._bar.update(self._task, description=text)
+        overdue = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
+        if self._bar.disable and (overdue or (not self._steps and share is None)):
+            self._line(text)
+
+    def started(self, done: int, steps: int) -> None:
+        self._steps = steps
+        self._bar.update(self._task, total=steps, completed=done, description="Learning")
+
+    def stepped(self, figures: dict[str, Any]) -> None:
+        step, seconds = figures["step"], figures["step_seconds"]
+        self._seconds.append(seconds)
+        left = (self._steps - step) * sum(self._seconds) / len(self._seconds)
+        text = "  ".join(
+            [
+                f"step {step}/{self._steps}",
+                *(
+                    f"{name} {figures[name]:.3g}"
+                    for name in _SHOWN
+                    if figures.get(name) is not None
+                ),
+                f"{figures['tokens'] / seconds:,.0f} tokens/s",
+                f"{timedelta(seconds=round(left))} left",
+            ]
+        )
+        self._bar.update(self._task, completed=step, figures=text, description="Learning")
+        evaluated = any(name.startswith("eval_") for name in figures)
+        if self._bar.disable or evaluated or step == self._steps:
+            self._line(text)
+
+    def close(self) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def _line(self, text: str) -> None:
+        self._last_line = time.monotonic()
+        messages.print(text)

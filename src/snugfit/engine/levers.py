@@ -1,0 +1,119 @@
+"""Changes to how a backbone's blocks run. Each trades time for memory and alters no result."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from snugfit.engine.host import CopyStream, HostBuffer
+from snugfit.models.backbone import Backbone
+from snugfit.models.compiling import compiled, varying
+
+Forward = Callable[..., Any]
+
+
+def compile_blocks(backbone: Backbone) -> None:
+    """All blocks share one compiled graph, which takes any number of tokens."""
+    for block in backbone.blocks:
+        block.forward = partial(_run_compiled, block)
+
+
+def chunk_mlps(backbone: Backbone, chunks: int, *, compile: bool) -> None:
+    """Each MLP takes the tokens in chunks, and recomputes one chunk at a time for its backward."""
+    for block in backbone.blocks:
+        forward = partial(_run_compiled if compile else _stock_forward, block.mlp)
+        block.mlp.forward = partial(_run_in_chunks, forward, chunks)
+
+
+def recompute_blocks(backbone: Backbone, count: int, offload: "InputOffload | None") -> None:
+    """The first `count` blocks keep only their input, and run again in the backward pass."""
+    for index, block in enumerate(backbone.blocks[:count]):
+        keeping = nullcontext if offload is None else partial(offload.keeping, index)
+        block.forward = partial(_run_recomputing, block.forward, keeping)
+
+
+def _stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _run_compiled(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    tree_map_only(Tensor, _vary_tokens, (args, kwargs))
+    return compiled(_stock_forward)(module, *args, **kwargs)
+
+
+def _vary_tokens(tensor: Tensor) -> Tensor:
+    """A block's tensors are [1, tokens, ...], or [tokens]."""
+    return varying(tensor, min(1, tensor.ndim - 1))
+
+
+def _run_recomputing(
+    forward: Forward,
+    keeping: Callable[[], AbstractContextManager[Any]],
+    hidden: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(hidden, *args, **kwargs)
+    with keeping():
+        return checkpoint(
+            lambda states: forward(states, *args, **kwargs),
+            hidden,
+            use_reentrant=False,
+            preserve_rng_state=False,
+        )
+
+
+@torch.compiler.disable
+def _run_in_chunks(forward: Forward, chunks: int, hidden: Tensor) -> Tensor:
+    parts = hidden.chunk(chunks, dim=1)
+    return _vary_tokens(torch.cat([_run_recomputing(forward, nullcontext, p) for p in parts], 1))
+
+
+class InputOffload:
+    """Keeps the inputs of recomputed blocks on the host. Each is copied while a block computes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, CopyStream(device)
+        self._buffers: dict[int, HostBuffer] = {}
+        self._on_host: dict[int, Tensor] = {}
+        self._travelling: dict[int, Tensor] = {}
+        """The one input that is on its way, out or back. Holding it keeps its memory."""
+
+    def keeping(self, index: int) -> AbstractContextManager[Any]:
+        return saved_tensors_hooks(partial(self._send, index), self._bring_back)
+
+    def _send(self, index: int, tensor: Tensor) -> Tensor | int:
+        if not tensor.numel():  # the checkpoint's own placeholder
+            return tensor
+        self._stream.finish()
+        if index not in self._buffers or len(self._buffers[index].bytes) < tensor.nbytes:
+            self._buffers[index] = HostBuffer(tensor.nbytes, self._device)
+        self._on_host[index] = self._buffers[index].like(tensor)
+        self._travelling = {index: tensor.detach()}
+        with self._stream.copying():
+            self._on_host[index].copy_(tensor.detach(), non_blocking=True)
+        return index
+
+    def _bring_back(self, index: Tensor | int) -> Tensor:
+        if isinstance(index, Tensor):
+            return index
+        if index not in self._travelling:
+            self._start_return(index)
+        self._stream.finish()
+        tensor = self._travelling.pop(index)
+        if index:
+            self._start_return(index - 1)
+        return tensor
+
+    def _start_return(self, index: int) -> None:
+        self._stream.finish()
+        self._travelling = {index: torch.empty_like(self._on_host[index], device=self._device)}
+        with self._stream.copying():
+            self._travelling[index].copy_(self._on_host[index], non_blocking=True)

@@ -1,0 +1,208 @@
+"""The verbs that methods use. Packs, devices and ranks stay behind them."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from snugfit.engine.batch import Batch
+from snugfit.engine.optimizer import Optimizer
+from snugfit.engine.packs import Pack, pack_batch
+from snugfit.engine.tally import Tally
+from snugfit.engine.trunk import Trunk
+from snugfit.errors import InputError
+from snugfit.models.heads import ChunkedHead
+from snugfit.models.rows import Row
+
+Loss = Callable[..., Mapping[str, Tensor]]
+"""Takes a model's outputs for some responses. Returns "loss" and any other figures, each as those
+responses' share of the whole step, so that shares add up however the step is split."""
+
+
+class Model(ABC):
+    """A trunk, perhaps with an adapter, in one role. A subclass says what it puts out."""
+
+    def __init__(
+        self, role: str, trunk: Trunk, adapter: str | None, tally: Tally, whole_groups: bool = False
+    ) -> None:
+        self.role, self.trunk, self.adapter = role, trunk, adapter
+        self.optimizer: Optimizer | None = None
+        self.updates = 0
+        self._tally, self._whole_groups = tally, whole_groups
+        self._learning = True
+        self._figures: defaultdict[str, float] = defaultdict(float)
+
+    def own_parameters(self) -> dict[str, nn.Parameter]:
+        """What training this model changes."""
+        backbone = self.trunk.backbone
+        if self.adapter is not None:
+            return backbone.adapter_parameters(self.adapter)
+        return {k: v for k, v in backbone.base_tensors().items() if isinstance(v, nn.Parameter)}
+
+    def backward(self, batch: Batch, loss: Loss, /, **arguments: Any) -> None:
+        """Add the gradient of `loss(outputs, **arguments)` to that of the coming step.
+
+        The loss is called on a few responses at a time. A tensor among the arguments has one row
+        per response, and is cut to match; anything else is passed as it is.
+        """
+        assert self.optimizer is not None, f"the {self.role} is frozen"
+        for name, value in arguments.items():
+            if isinstance(value, Tensor) and value.ndim and len(value) != len(batch):
+                raise InputError(f"{name} has {len(value)} rows for {len(batch)} responses.")
+        shares, outputs = [], []
+        for pack in self._own_packs(batch, self._whole_groups):
+            with torch.set_grad_enabled(self._learning):
+                output = self._forward(batch, pack)
+                if pack.rows:
+                    share = loss(output, **{k: self._cut(v, pack) for k, v in arguments.items()})
+                else:  # an idle rank still takes part in its team's gathers and reductions
+                    share = {"loss": output.sum()}
+            if self._learning:
+                self.optimizer.backward(share["loss"])
+            shares += [(name, value.detach()) for name, value in share.items()]
+            outputs.append((pack, output.detach()))
+        for part in self.trunk.ranks.gather([(name, float(value)) for name, value in shares]):
+            for name, value in part:
+                self._figures[name] += value
+        self._observe(batch, outputs)
+
+    def step(self) -> None:
+        """Update the weights from the gradients since the last step."""
+        assert self.optimizer is not None, f"the {self.role} is frozen"
+        if self._learning:
+            self.updates += 1  # first, so that a step that fails halfway counts as a change
+            self._figures["grad_norm"] = self.optimizer.step(self._figures.get("loss", 0.0))
+        prefix = "" if self.role == "policy" else f"{self.role}_"
+        for name, value in self._figures.items():
+            self._tally.mean(prefix + name, value)
+        self._figures.clear()
+
+    def abandon_update(self) -> None:
+        """Forget the backward passes since the last step."""
+        self._figures.clear()
+        if self.optimizer is not None:
+            self.optimizer.discard_gradients()
+
+    @contextmanager
+    def measuring(self, only: bool = True) -> Iterator[None]:
+        """Within this, `backward` and `step` report their figures and change nothing."""
+        before, self._learning = self._learning, self._learning and not only
+        try:
+            yield
+        finally:
+            self._learning = before
+
+    @torch.no_grad()
+    def outputs(self, batch: Batch) -> Tensor:
+        """What a loss would be given, for the whole batch and without gradients."""
+        outputs = [(pack, self._forward(batch, pack)) for pack in self._own_packs(batch, False)]
+        self._observe(batch, outputs)
+        gathered = torch.zeros(len(batch), self._width(batch))
+        for part in self.trunk.ranks.gather([(p.rows, out.cpu().numpy()) for p, out in outputs]):
+            for rows, output in part:
+                gathered[list(rows)] = torch.from_numpy(output)
+        return gathered
+
+    def _own_packs(self, batch: Batch, whole_groups: bool) -> list[Pack]:
+        ranks, budget = self.trunk.ranks, self.trunk.choices.pack_tokens
+        packs = pack_batch(batch, budget, ranks.size, whole_groups=whole_groups)
+        return [pack for pack in ranks.share(packs) if pack.rows or ranks.shards > 1]
+
+    def _forward(self, batch: Batch, pack: Pack) -> Tensor:
+        return self.trunk.run(
+            pack.trees, self.adapter, lambda row, hidden: self._read(batch, pack, row, hidden)
+        )
+
+    def _cut(self, value: Any, pack: Pack) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return self.trunk.upload(value[list(pack.rows)] if value.ndim else value)
+
+    def _spread(self, values: Tensor, places: np.ndarray) -> Tensor:
+        """Put values where the mask `places` is true, in a tensor of zeros."""
+        index = self.trunk.upload(np.flatnonzero(places))
+        return values.new_zeros(places.size).index_copy(0, index, values).view(places.shape)
+
+    def _width(self, batch: Batch) -> int:
+        return batch.width
+
+    @abstractmethod
+    def _read(self, batch: Batch, pack: Pack, row: Row, hidden: Tensor) -> Tensor:
+        """The fp32 outputs for a pack's responses, from its last hidden states."""
+
+    def _observe(self, batch: Batch, outputs: list[tuple[Pack, Tensor]]) -> None:  # noqa: B027
+        """A chance to measure something on a pass that is made anyway."""
+
+
+class LanguageModel(Model):
+    def logprobs(self, batch: Batch) -> Tensor:
+        """[responses, width]: each trained token's log-probability, at the batch's temperature."""
+        return self.outputs(batch)
+
+    def sequence_logprobs(self, batch: Batch) -> Tensor:
+        """[responses]: the sums of `logprobs`."""
+        return self.logprobs(batch).sum(1)
+
+    def _read(self, batch: Batch, pack: Pack, row: Row, hidden: Tensor) -> Tensor:
+        trunk = self.trunk
+        trained = batch.mask.numpy()[list(pack.rows)]
+        branch, offset = np.nonzero(trained)
+        states = row.branch_starts[branch] + offset
+        transform = trunk.source.behaviour.transform._replace(temperature=batch.temperature)
+        logprobs = ChunkedHead(transform, trunk.choices.head_tokens, trunk.kernels).logprobs(
+            hidden.index_select(0, trunk.upload(states)),
+            trunk.upload(row.tokens[states + 1]),
+            trunk.backbone.language_head,
+        )
+        return self._spread(logprobs, trained)
+
+    def _observe(self, batch: Batch, outputs: list[tuple[Pack, Tensor]]) -> None:
+        sampled = batch.sampled
+        if self.role != "policy" or sampled is None or sampled.policy_updates != self.updates:
+            return
+        gaps = ((out.cpu() - sampled.logprobs[list(pack.rows)]).abs() for pack, out in outputs)
+        gap = sum(self.trunk.ranks.gather(sum(float(gap.sum()) for gap in gaps)))
+        if tokens := int(batch.lengths.sum()):
+            self._tally.mean("logprob_gap", gap / tokens, tokens)
+
+
+class ScalarModel(Model):
+    """A reward model or a critic. Outputs are [responses, width + 1]: the one at i has seen the
+    first i tokens of the response."""
+
+    def __init__(self, *args: Any, head: Tensor, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        weight = head.to(self.trunk.device, self.trunk.backbone.dtype, copy=True)
+        self.head = nn.Parameter(weight, requires_grad=False)
+        self.pad_id = getattr(self.trunk.source.model.config, "pad_token_id", None)
+
+    def own_parameters(self) -> dict[str, nn.Parameter]:
+        return super().own_parameters() | {"score.weight": self.head}
+
+    def score_places(self, batch: Batch) -> Tensor:
+        """[responses, 1]: the output that stock transformers takes, at the last non-pad token."""
+        pad = self.pad_id
+        places = [
+            np.flatnonzero(np.array(r.ids) != pad).max(initial=-1) + 1 for r in batch.responses
+        ]
+        return torch.tensor(places, dtype=torch.int64)[:, None]
+
+    def scores(self, batch: Batch) -> Tensor:
+        """[responses]"""
+        return self.outputs(batch).gather(1, self.score_places(batch))[:, 0]
+
+    def _width(self, batch: Batch) -> int:
+        return batch.width + 1
+
+    def _read(self, batch: Batch, pack: Pack, row: Row, hidden: Tensor) -> Tensor:
+        lengths = np.array([len(batch.responses[i].ids) for i in pack.rows], np.int64)
+        present = np.arange(batch.width + 1) <= lengths[:, None]
+        branch, offset = np.nonzero(present)
+        states = self.trunk.upload(row.branch_starts[branch] + offset)
+        return self._spread(linear(hidden.float(), self.head.float())[states, 0], present)

@@ -1,0 +1,74 @@
+"""The processes of a job, and how they exchange small results. One rank is the same as many."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Consecutive ranks form teams. Each team holds one copy of every model, in shards."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    per_machine: int = 1
+    control: dist.ProcessGroup | None = None
+    """Carries Python objects between hosts, so they cost no GPU memory."""
+    mesh: DeviceMesh | None = None
+    """[teams, shards]. None while there is a single rank."""
+
+    def in_teams_of(self, shards: int) -> "Ranks":
+        if self.size == 1:
+            return self
+        shape = (self.size // shards, shards)
+        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("teams", "shards"))
+        return replace(self, mesh=mesh)
+
+    @property
+    def shards(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size(1)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's turns when the items are dealt out like cards."""
+        return items[self.rank :: self.size]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.control is None:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, self.control)
+        return values
+
+    def from_leader(self, value: T) -> T:
+        return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
+
+    def wait_for_all(self) -> None:
+        self.gather(None)
+
+    def sum_over_all(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            self._sum(tensor, None)
+
+    def sum_over_teams(self, tensor: Tensor) -> None:
+        if self.mesh is not None and self.shards < self.size:
+            self._sum(tensor, self.mesh.get_group("teams"))
+
+    def _sum(self, tensor: Tensor, group: dist.ProcessGroup | None) -> None:
+        # In pieces, since a tensor on the host has to pass through the device.
+        for piece in tensor.split(1 << 24) if tensor.numel() else ():
+            on_device = piece.to(self.device)
+            dist.all_reduce(on_device, group=group)
+            piece.copy_(on_device)

@@ -1,0 +1,92 @@
+"""Sharding a backbone's large matrices with FSDP2, in the layout that generation reads.
+
+Attention-output and MLP-down matrices are split on dimension 1 where the heads or the width
+divide, and all others on dimension 0. Vectors and adapters are small and stay whole on each rank.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+from snugfit.models.backbone import Backbone
+from snugfit.models.parallel import Side, tensor_parallel_sides
+from snugfit.models.weights import Region
+
+
+def shard(backbone: Backbone, mesh: DeviceMesh) -> None:
+    sides = tensor_parallel_sides(backbone, mesh.size())
+    by_columns = {
+        parameter
+        for name, projection in backbone.projections()
+        if sides.get(name) is Side.CLOSES
+        for parameter in projection.parameters()
+    }
+    sharded = backbone.large_matrices()
+    for unit in (*backbone.blocks, backbone):
+        fully_shard(
+            unit,
+            mesh=mesh,
+            reshard_after_forward=True,
+            shard_placement_fn=lambda parameter: Shard(1 if parameter in by_columns else 0),
+            mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False),
+            ignored_params={
+                p for p in unit.parameters() if p not in sharded and not isinstance(p, DTensor)
+            },
+        )
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part of a tensor that this rank holds, sharing its storage."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor. Every rank of the team must ask."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def local_region(tensor: Tensor) -> Region:
+    """Where this rank's part lies in the whole."""
+    region = [slice(0, size) for size in tensor.shape]
+    if isinstance(tensor, DTensor):
+        (placement,) = tensor.placements
+        assert isinstance(placement, Shard)
+        mesh = tensor.device_mesh
+        region[placement.dim] = span(
+            tensor.shape[placement.dim], mesh.get_local_rank(), mesh.size()
+        )
+    return tuple(region)
+
+
+def span(size: int, index: int, parts: int) -> slice:
+    """Part `index` as FSDP2 cuts it: the last parts may be short or empty."""
+    step = -(-size // parts)
+    return slice(min(size, index * step), min(size, (index + 1) * step))
+
+
+def like(template: Tensor, part: Tensor) -> Tensor:
+    """This rank's `part`, on whichever device, as a tensor that is sharded as `template` is.
+
+    Its rows may be narrower than the template's, as those of a quantiser's scales are.
+    """
+    if not isinstance(template, DTensor):
+        return part
+    columns = template.shape[-1] * part.shape[-1] // local(template).shape[-1]
+    entire = torch.empty((*template.shape[:-1], columns), device="meta")
+    meta = TensorMeta(entire.shape, entire.stride(), part.dtype)
+    # Not `from_local`, which would copy a part on the host to the mesh's device.
+    spec = DTensorSpec(template.device_mesh, template.placements, meta)
+    return DTensor(part, spec, requires_grad=False)
+
+
+def fill(tensor: Tensor, part: Tensor) -> None:
+    """Give a skeleton's tensor its value, in place so that tied weights stay tied."""
+    value = like(tensor, part)
+    if isinstance(tensor, nn.Parameter):
+        value = nn.Parameter(value, tensor.requires_grad)
+    torch.utils.swap_tensors(tensor, value)

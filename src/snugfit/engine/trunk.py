@@ -1,0 +1,114 @@
+"""One loaded backbone, set up as the plan says. Models that share a frozen base share a trunk."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.engine import levers, sharding
+from snugfit.engine.host import Movable
+from snugfit.engine.loading import load_weights
+from snugfit.engine.packs import tree_size
+from snugfit.engine.ranks import Ranks
+from snugfit.engine.residence import Residence
+from snugfit.kernels.select import select_kernels
+from snugfit.models.backbone import Backbone, block_matrices
+from snugfit.models.comparison import Behaviour
+from snugfit.models.portable import PortableLayout
+from snugfit.models.rows import Row, Tree
+from snugfit.models.source import ModelSource
+from snugfit.models.tuned import TunedLayout, padded_length
+from snugfit.models.weights import Checkpoint, RandomWeights, Weights
+from snugfit.planner.job import TrunkSpec
+from snugfit.planner.plan import Choices
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class TrunkSource:
+    """Where a trunk's weights come from: the model's files, or a seed."""
+
+    model: ModelSource
+    behaviour: Behaviour
+    random_seed: int | None = None
+
+    def open(self, backbone: Backbone, device: torch.device) -> Weights:
+        if self.random_seed is None:
+            return Checkpoint(self.model, backbone)
+        return RandomWeights(self.model.config, backbone, self.random_seed, device)
+
+
+class Trunk:
+    def __init__(
+        self,
+        spec: TrunkSpec,
+        source: TrunkSource,
+        choices: Choices,
+        ranks: Ranks,
+        residence: Residence,
+    ) -> None:
+        self.spec, self.source, self.choices, self.ranks = spec, source, choices, ranks
+        self.device = ranks.device
+        self.kernels = select_kernels(choices.tuned)
+        self._residence = residence
+        self._parked: Movable | None = None
+        self.backbone = backbone = self.skeleton()
+        self.use()
+
+        # Sharding comes before loading, so that a rank reads only its own slices.
+        if ranks.mesh is not None and ranks.shards > 1:
+            sharding.shard(backbone.requires_grad_(spec.trained), ranks.mesh["shards"])
+        streamed: list[Movable] = []
+
+        def send_away(index: int) -> None:
+            if spec.name in choices.streamed:
+                streamed.append(Movable(block_matrices(backbone.blocks[index]), self.device))
+
+        load_weights(backbone, source.open(backbone, self.device), self.device, send_away)
+        if spec.name in choices.parked:
+            self._parked = Movable(map(sharding.local, backbone.large_matrices()), self.device)
+
+        # Innermost first. A recomputation reruns all the rest, and so streams its weights again.
+        if choices.mlp_chunks > 1:
+            levers.chunk_mlps(backbone, choices.mlp_chunks, compile=choices.compile)
+        if choices.compile:
+            levers.compile_blocks(backbone)
+        for index, block in enumerate(backbone.blocks if streamed else ()):
+            block.forward = residence.streaming(streamed, index, block.forward)
+        offload = levers.InputOffload(self.device) if choices.offload_activations else None
+        levers.recompute_blocks(backbone, choices.recompute_blocks, offload)
+
+    def skeleton(self) -> Backbone:
+        config, dtype = self.source.model.config, DTYPES[self.choices.precision]
+        backbone = Backbone(config, dtype, language_head=self.spec.language_head)
+        backbone.grouped_columns = self.spec.grouped_columns
+        for _, projection in backbone.projections() if self.spec.quantize else ():
+            projection.make_quantised(str(self.spec.quantize), self.choices.tuned)
+        return backbone
+
+    def use(self) -> None:
+        """Call before touching the weights, which may be parked."""
+        self._residence.enter(self, self._parked, self.spec.trained)
+
+    def lay_out(self, trees: Sequence[Tree]) -> tuple[Row, PortableLayout | TunedLayout]:
+        if not self.choices.tuned:
+            row = Row.of(trees, length=1)
+            return row, PortableLayout(row, self.device)
+        row = Row.of(trees, padded_length(sum(map(tree_size, trees))))
+        return row, TunedLayout.of(row, self.source.behaviour.window, self.device)
+
+    def run(
+        self, trees: Sequence[Tree], adapter: str | None, read: Callable[[Row, Tensor], Tensor]
+    ) -> Tensor:
+        """Return what `read` makes of the trees' row and its last hidden states."""
+        self.use()
+        row, layout = self.lay_out(trees)
+        self.backbone.switch.active = adapter
+        tokens, positions = self.upload(row.tokens), self.upload(row.positions)
+        return self.backbone(tokens, positions, layout, lambda hidden: read(row, hidden))
+
+    def upload(self, values: Any) -> Tensor:
+        return torch.as_tensor(values).to(self.device, non_blocking=True)

@@ -1,0 +1,62 @@
+"""From the head's raw output, [tokens, vocabulary], to log-probabilities, slopes and samples."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class LogitTransform(NamedTuple):
+    """logits = cap · tanh(scale · raw / cap) / temperature, or without the tanh if no cap."""
+
+    scale: float = 1.0
+    cap: float | None = None
+    temperature: float = 1.0
+
+    def apply(self, raw: Tensor) -> Tensor:
+        logits = raw.float() * self.scale
+        if self.cap is not None:
+            logits = self.cap * torch.tanh(logits / self.cap)
+        return logits / self.temperature
+
+
+def target_logprobs(
+    raw: Tensor, targets: Tensor, transform: LogitTransform
+) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability, and each row's log-sum-exp."""
+    logits = transform.apply(raw)
+    log_totals = logits.logsumexp(-1)
+    return logits.gather(1, targets[:, None])[:, 0] - log_totals, log_totals
+
+
+def write_slopes(
+    raw: Tensor, targets: Tensor, log_totals: Tensor, weights: Tensor, transform: LogitTransform
+) -> None:
+    """Overwrite `raw` with weights · d logprob(target) / d raw.
+
+    `raw` may be a span of the vocabulary, with targets counted from the start of that span.
+    """
+    logits = transform.apply(raw)
+    is_target = torch.arange(raw.shape[1], device=raw.device) == targets[:, None]
+    slopes = (logits - log_totals[:, None]).exp_().neg_().add_(is_target)
+    if transform.cap is not None:
+        slopes *= 1 - (logits * (transform.temperature / transform.cap)).square_()
+    raw.copy_(slopes.mul_(weights[:, None] * (transform.scale / transform.temperature)))
+
+
+def sample(
+    raw: Tensor, uniforms: Tensor, floors: Tensor | None, transform: LogitTransform
+) -> tuple[Tensor, Tensor]:
+    """The token at which each row's cumulative probability passes its number from [0, 1).
+
+    Tokens whose raw value is below the row's floor are left out of the draw. Returns the tokens
+    and their log-probabilities under the whole softmax.
+    """
+    logprobs = transform.apply(raw).log_softmax(-1)
+    probabilities = logprobs.exp()
+    if floors is not None:
+        probabilities.masked_fill_(raw < floors[:, None], 0)
+    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
+    tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+    tokens.clamp_(max=raw.shape[1] - 1)  # reached only by a row of NaN
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]

@@ -1,0 +1,51 @@
+"""`quantised.dequantise` in one pass."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugfit.kernels.quantised import CODES_PER_BYTE, levels
+
+_BLOCK_BYTES = 2048
+
+
+@triton.jit
+def _dequantise(
+    codes,
+    scales,
+    steps,
+    weights,
+    size,
+    PAIRED: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    place = start + tl.arange(0, BLOCK)
+    inside = place < size
+    code = tl.load(codes + place, mask=inside, other=0).to(tl.int32)
+    scale = tl.load(scales + place // GROUP, mask=inside, other=0.0).to(tl.float32)
+    if PAIRED:
+        pairs = tl.interleave(
+            tl.load(steps + (code & 15)) * scale, tl.load(steps + (code >> 4)) * scale
+        )
+        target = 2 * start + tl.arange(0, 2 * BLOCK)
+        tl.store(weights + target, pairs.to(weights.dtype.element_ty), mask=target < 2 * size)
+    else:
+        value = tl.load(steps + code) * scale
+        tl.store(weights + place, value.to(weights.dtype.element_ty), mask=inside)
+
+
+def dequantise(codes: Tensor, scales: Tensor, kind: str) -> Tensor:
+    weight = scales.new_empty(len(codes), codes.shape[1] * CODES_PER_BYTE[kind])
+    _dequantise[(triton.cdiv(codes.numel(), _BLOCK_BYTES),)](
+        codes,
+        scales,
+        levels(kind, codes.device),
+        weight,
+        codes.numel(),
+        PAIRED=kind == "nf4",
+        GROUP=codes.shape[1] // scales.shape[1],
+        BLOCK=_BLOCK_BYTES,
+    )
+    return weight

@@ -1,0 +1,35 @@
+"""Direct preference optimisation (Rafailov et al. 2023) and the other losses on pairs."""
+
+from collections.abc import Sequence
+
+import torch
+
+from snugfit.config import DpoOptions, PreferenceOptions
+from snugfit.data.examples import Example
+from snugfit.engine.batch import Batch
+from snugfit.methods.base import Method
+from snugfit.methods.preferences import preference_loss
+
+
+class Dpo(Method[PreferenceOptions]):
+    Options = DpoOptions
+
+    @staticmethod
+    def reference_batches(examples: Sequence[Example]) -> list[Batch]:
+        return [Batch(examples)]
+
+    def step(self, examples: Sequence[Example]) -> None:
+        pairs = Batch(examples)
+        reference = torch.zeros(len(pairs))
+        if self.options.uses_reference:
+            reference = self.reference.sequence_logprobs(pairs)
+        self.policy.backward(
+            pairs,
+            preference_loss,
+            reference=reference,
+            lengths=pairs.lengths,
+            pair_count=len(examples),
+            chosen_tokens=int(pairs.lengths[::2].sum()),
+            options=self.options,
+        )
+        self.policy.step()

@@ -1,0 +1,53 @@
+"""Online DPO (Guo et al. 2024): the reward ranks the policy's own completions into pairs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.config import OnlineDpoOptions
+from snugfit.data.examples import Example
+from snugfit.methods.base import Method
+from snugfit.methods.losses import kl_estimate
+from snugfit.methods.preferences import preference_loss
+
+
+class OnlineDpo(Method[OnlineDpoOptions]):
+    Options = OnlineDpoOptions
+
+    def step(self, examples: Sequence[Example]) -> None:
+        rollout = self.sample(examples)
+        pairs = rollout.select(best_and_worst(rollout.by_prompt(self.score(rollout))))
+        self.policy.backward(
+            pairs,
+            online_dpo_loss,
+            reference=self.reference.logprobs(pairs) if self.options.uses_reference else None,
+            tokens=int(pairs.lengths.sum()),
+            lengths=pairs.lengths,
+            pair_count=len(pairs.examples),
+            chosen_tokens=int(pairs.lengths[::2].sum()),
+            options=self.options,
+        )
+        self.policy.step()
+
+
+def best_and_worst(rewards: Tensor) -> Tensor:
+    """Rows of the best and the worst completion of each prompt that has two rewards.
+
+    `rewards` is [prompts, samples]. Of equals, the first is the best and the last the worst.
+    """
+    prompts, samples = rewards.shape
+    best = rewards.nan_to_num(-torch.inf).argmax(1)
+    worst = samples - 1 - rewards.nan_to_num(torch.inf).flip(1).argmin(1)
+    rows = torch.stack((best, worst), 1) + samples * torch.arange(prompts)[:, None]
+    return rows[rewards.isfinite().sum(1) >= 2].flatten()
+
+
+def online_dpo_loss(
+    logprobs: Tensor, reference: Tensor | None, tokens: int, **arguments: Any
+) -> dict[str, Tensor]:
+    if reference is None:
+        return preference_loss(logprobs, logprobs.new_zeros(len(logprobs)), **arguments)
+    kl = kl_estimate(logprobs - reference, "k3").sum() / tokens
+    return preference_loss(logprobs, reference.sum(1), **arguments) | {"kl": kl}

@@ -1,0 +1,98 @@
+"""PPO for language models (Schulman et al. 2017; Ziegler et al. 2019; Ouyang et al. 2022)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from snugfit.config import PpoOptions
+from snugfit.data.examples import Example
+from snugfit.engine.batch import Batch
+from snugfit.methods.advantages import generalised_advantages, whiten
+from snugfit.methods.base import Method
+from snugfit.methods.losses import (
+    clipped_loss,
+    kl_estimate,
+    likelihood_loss,
+    token_weights,
+    value_loss,
+)
+
+_LARGEST_KL_ERROR = 0.2
+
+
+class Ppo(Method[PpoOptions]):
+    Options = PpoOptions
+
+    def step(self, examples: Sequence[Example]) -> None:
+        options = self.options
+        rollout = self.sample(examples)
+        scores = self.score(rollout)
+        scored = scores.isfinite().nonzero()[:, 0]
+        batch, scores = rollout.select(scored), scores[scored]
+        if not len(batch):
+            return
+
+        old = self.policy.logprobs(batch) if options.scores_policy else None
+        rewards = self._token_rewards(batch, scores, old)
+        values = self.critic.values(batch)
+        advantages = generalised_advantages(rewards, values, options.gamma, options.gae_lambda)
+        returns = advantages + values
+        if options.whiten_advantages:
+            advantages = whiten(advantages, batch.mask)
+
+        old = old if options.updates_per_rollout > 1 else None
+        tensors = {"old": old, "advantages": advantages, "values": values, "returns": returns}
+        for part, rows in self.updates(batch, **tensors):
+            weights = token_weights(part.mask)
+            with self.policy.measuring(self.step_number <= options.critic_warmup_steps):
+                self._update_policy(part, rows["old"], rows["advantages"], weights)
+            self.critic.backward(
+                part,
+                value_loss,
+                old=rows["values"],
+                returns=rows["returns"],
+                weights=weights,
+                clip=options.value_clip,
+            )
+            self.critic.step()
+
+    def _token_rewards(self, batch: Batch, scores: Tensor, logprobs: Tensor | None) -> Tensor:
+        """The KL penalty on every token, and the score on the last."""
+        options = self.options
+        rewards = torch.zeros(batch.mask.shape)
+        if logprobs is not None and options.beta:
+            beta = self.state.get("beta", options.beta)
+            kl = kl_estimate(self.log_ratios(batch, logprobs), options.kl_estimator)
+            rewards -= beta * kl
+            self.log(beta=beta)
+            if options.kl_target is not None:
+                self.state["beta"] = adapted_beta(
+                    beta, kl.sum(1), options.kl_target, options.kl_horizon
+                )
+        rewards[torch.arange(len(batch)), batch.lengths - 1] += scores
+        return whiten(rewards, batch.mask, keep_mean=True) if options.whiten_rewards else rewards
+
+    def _update_policy(
+        self, batch: Batch, old: Tensor | None, advantages: Tensor, weights: Tensor
+    ) -> None:
+        options = self.options
+        self.policy.backward(
+            batch,
+            clipped_loss,
+            old=old,
+            advantages=advantages,
+            weights=weights,
+            bounds=options.ratio_bounds,
+        )
+        if self.tools.texts is not None:
+            texts = self.tools.texts(self.step_number)
+            weights = options.pretrain_weight * token_weights(texts.mask)
+            self.policy.backward(texts, likelihood_loss, weights=weights, name="pretrain_loss")
+        self.policy.step()
+
+
+def adapted_beta(beta: float, response_kls: Tensor, target: float, horizon: int) -> float:
+    """Ziegler et al.'s proportional controller."""
+    error = (response_kls.mean() / target - 1).clamp(-_LARGEST_KL_ERROR, _LARGEST_KL_ERROR)
+    return beta * (1 + float(error) * min(1.0, len(response_kls) / horizon))

@@ -1,0 +1,41 @@
+"""Finding a method by its name, or by `FILE.py:NAME`."""
+
+from typing import Any
+
+from snugfit.errors import InputError
+from snugfit.methods.base import Method
+from snugfit.methods.dpo import Dpo
+from snugfit.methods.grpo import Grpo
+from snugfit.methods.kto import Kto
+from snugfit.methods.online_dpo import OnlineDpo
+from snugfit.methods.ppo import Ppo
+from snugfit.methods.reward import Reward
+from snugfit.methods.rloo import Rloo
+from snugfit.methods.sft import Sft
+from snugfit.plugins import is_plugin, load_plugin
+from snugfit.values import closest
+
+METHODS: dict[str, type[Method[Any]]] = {
+    "sft": Sft,
+    "reward": Reward,
+    "dpo": Dpo,
+    "kto": Kto,
+    "ppo": Ppo,
+    "rloo": Rloo,
+    "grpo": Grpo,
+    "online-dpo": OnlineDpo,
+}
+
+
+def find_method(name: str) -> type[Method[Any]]:
+    if name in METHODS:
+        return METHODS[name]
+    if not is_plugin(name):
+        hint = closest(name, METHODS) or f" There are {', '.join(METHODS)} and FILE.py:NAME."
+        raise InputError(f"There is no method {name!r}.{hint}")
+    method = load_plugin(name)
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise InputError(f"{name} is not a subclass of snugfit.Method.")
+    if method.__abstractmethods__:
+        raise InputError(f"{name} has no step method.")
+    return method

@@ -1,0 +1,140 @@
+"""A stock transformers model, run over one row of tokens and without its output head."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from snugfit.models.attention import IMPLEMENTATION, Layout
+from snugfit.models.projection import AdapterSwitch, Projection
+
+
+class Backbone(nn.Module):
+    """Starts as a skeleton: matrices are on the meta device until weights are loaded.
+
+    It stays in evaluation mode while it trains, which turns every dropout off.
+    """
+
+    def __init__(self, config: Any, dtype: torch.dtype, *, language_head: bool = True) -> None:
+        super().__init__()
+        with register_module_parameter_registration_hook(_matrix_to_meta):  # type: ignore[arg-type]
+            self.stock: Any = AutoModelForCausalLM.from_config(
+                copy.deepcopy(config),
+                dtype=dtype,
+                attn_implementation=IMPLEMENTATION,
+                trust_remote_code=False,
+            )
+        self.dtype = dtype
+        self.attention_sizes = attention_sizes(config)
+        self.head_width: int = self.stock.get_output_embeddings().weight.shape[1]
+        if not language_head:
+            self.stock.set_output_embeddings(None)
+        self.switch = AdapterSwitch()
+        self.grouped_columns = False
+        """Whether numbers along a row share scales, which no shard may then split."""
+        self.blocks: tuple[Any, ...] = tuple(_find_blocks(self.stock))
+        self.stored_transposed: set[str] = set()
+        """Weights that checkpoints hold as [in, out], as GPT-2's do."""
+
+        self._replace_linear_layers()
+        for index, block in enumerate(self.blocks):
+            block.register_forward_pre_hook(partial(_enter_block, index), with_kwargs=True)
+        self.eval().requires_grad_(False)
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, layout: Layout, read: Callable[[Tensor], Any]
+    ) -> Any:
+        """Run `tokens` [tokens] and return what `read` makes of the last states [tokens, width].
+
+        The head is applied in here because a sharded one is whole only during this call.
+        """
+        output = self.stock.base_model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
+        )
+        return read(output.last_hidden_state[0])
+
+    @property
+    def language_head(self) -> Any:
+        return self.stock.get_output_embeddings()
+
+    def projections(self) -> Iterator[tuple[str, Projection]]:
+        for name, module in self.stock.named_modules():
+            if isinstance(module, Projection):
+                yield name, module
+
+    def large_matrices(self) -> set[nn.Parameter]:
+        """The weights worth sharding: the blocks' matrices, the token embedding and the head."""
+        ends = (self.stock.get_input_embeddings(), self.language_head)
+        return {end.weight for end in ends if end is not None} | {
+            matrix for block in self.blocks for matrix in block_matrices(block)
+        }
+
+    def base_tensors(self) -> dict[str, Tensor]:
+        """What a stock checkpoint holds, by its name there. A tied weight appears once."""
+        first_names: dict[Tensor, str] = {}
+        for name, tensor in self.stock.state_dict(keep_vars=True).items():
+            if ".lora_" not in name:
+                first_names.setdefault(tensor, name)
+        return {name: tensor for tensor, name in first_names.items()}
+
+    def adapter_parameters(self, adapter: str) -> dict[str, nn.Parameter]:
+        """An adapter's matrices, by their names in a PEFT checkpoint less its prefix."""
+        return {
+            f"{name}.{side}.weight": getattr(projection, side)[adapter]
+            for name, projection in self.projections()
+            if adapter in projection.lora_scales
+            for side in ("lora_A", "lora_B")
+        }
+
+    def _replace_linear_layers(self) -> None:
+        in_blocks = {module for block in self.blocks for module in block.modules()}
+        for name, layer in list(self.stock.named_modules()):
+            if layer in in_blocks and type(layer) in (nn.Linear, Conv1D):
+                weight = layer.weight.detach()
+                if type(layer) is Conv1D:
+                    weight = weight.T.contiguous()
+                    self.stored_transposed.add(f"{name}.weight")
+                self.stock.set_submodule(name, Projection(weight, layer.bias, self.switch))
+
+
+def attention_sizes(config: Any) -> tuple[int, int, int]:
+    """Query heads, key heads, and the width of one head."""
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return heads, kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
+
+
+def block_matrices(block: nn.Module) -> list[nn.Parameter]:
+    """A block's base weights, less its vectors."""
+    return [p for name, p in block.named_parameters() if p.ndim > 1 and "lora_" not in name]
+
+
+def _matrix_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    """Vectors and buffers stay real, since the stock constructor alone knows their values."""
+    if parameter.ndim < 2 or parameter.is_meta:
+        return parameter
+    return nn.Parameter(parameter.to("meta"))
+
+
+def _find_blocks(stock: Any) -> nn.ModuleList:
+    for module in stock.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == stock.config.num_hidden_layers:
+            return module
+    raise ValueError("it has no list of blocks")
+
+
+def _enter_block(
+    index: int, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if "layout" not in kwargs:
+        raise ValueError("it does not pass extra arguments on to its blocks")
+    if torch.is_grad_enabled() and args:
+        # After frozen embeddings the first block would otherwise differ from the rest.
+        args[0].requires_grad_()
+    return args, kwargs | {"layout": kwargs["layout"].at_block(index)}

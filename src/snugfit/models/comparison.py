@@ -1,0 +1,156 @@
+"""Holding our forward pass to the stock one, on a shrunken copy of a model's config.
+
+Some families ignore a registered attention function, or mix tokens outside it, and return wrong
+numbers without an error. So a family runs only if it passes here.
+"""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+from snugfit.errors import InputError, first_line
+from snugfit.kernels.logits import LogitTransform
+from snugfit.models.attention import Scoring
+from snugfit.models.backbone import Backbone, attention_sizes
+from snugfit.models.portable import PortableLayout
+from snugfit.models.rows import Row, Tree
+from snugfit.models.weights import named_generator
+
+_TOLERANCE = 1e-4
+_VOCABULARY = 32
+_WINDOW = 3
+_TREES = (Tree([3, 9, 4, 17], [[5, 11, 6], [21, 7, 8, 30]]), Tree([12, 13], [[14, 25, 16]]))
+_FEED_FORWARD_KEYS = ("intermediate_size", "ffn_dim", "n_inner", "moe_intermediate_size")
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What the comparison saw a family do."""
+
+    transform: LogitTransform
+    window: int | None
+    """The sliding window of those layers that have one."""
+
+
+def compare_with_stock(config: Any, name: str) -> Behaviour:
+    """Raises an InputError with the reason unless packed rows give the stock model's logits."""
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return _compare(config)
+    except Exception as error:
+        reason = str(error) if type(error) is ValueError else first_line(error)
+        raise InputError(
+            f"{name} is a {config.model_type} model, which snugfit cannot run: "
+            f"{reason.splitlines()[0].rstrip('.')}."
+        ) from error
+
+
+def _compare(config: Any) -> Behaviour:
+    if config.get_text_config() is not config or getattr(config, "is_encoder_decoder", False):
+        raise ValueError("it is not a plain decoder of text")
+    if getattr(config, "quantization_config", None):
+        raise ValueError("its weights are stored quantised; use the original ones")
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not hasattr(
+        config, "num_attention_heads"
+    ):
+        raise ValueError("it is not a causal language model with attention")
+    small = _shrink(config)
+    stock = AutoModelForCausalLM.from_config(
+        copy.deepcopy(small),
+        dtype=torch.float32,
+        attn_implementation="eager",
+        trust_remote_code=False,
+    ).eval()
+    for name, weight in stock.named_parameters():
+        # Larger than a fresh model's, so that attention and biases leave a mark on the logits.
+        weight.normal_(std=weight.shape[-1] ** -0.5, generator=named_generator(0, name))
+        weight += weight.ndim == 1 and name.endswith("weight")
+
+    backbone = Backbone(small, torch.float32)
+    state = stock.state_dict()
+    for name in backbone.stored_transposed:
+        state[name] = state[name].T
+    backbone.stock.load_state_dict(state, assign=True)
+
+    row = Row.of(_TREES)
+    layout = _WatchingLayout(row)
+    tokens, positions = torch.from_numpy(row.tokens), torch.from_numpy(row.positions)
+    raw = backbone(tokens, positions, layout, backbone.language_head)
+    layout.check(small)
+
+    transform = _read_transform(stock)
+    sequences = [(tree.stem, branch) for tree in _TREES for branch in tree.branches]
+    for start, (stem, branch) in zip(row.branch_starts, sequences, strict=True):
+        expected = stock(torch.tensor([[*stem, *branch]]), use_cache=False).logits[0, len(stem) :]
+        ours = transform.apply(raw[start : start + len(branch)])
+        error = float((ours - expected).norm() / expected.norm())
+        if not error < _TOLERANCE:
+            raise ValueError(
+                f"its logits for packed rows differ from the stock ones by {error:.2%}"
+            )
+    return Behaviour(transform, config.sliding_window if _WINDOW in layout.windows else None)
+
+
+def _shrink(config: Any) -> Any:
+    """The same kinds of layer and the same head width, with everything else small."""
+    small = copy.deepcopy(config)
+    heads, kv_heads, head_dim = attention_sizes(config)
+    kinds = getattr(config, "layer_types", None) or [None]
+    layers = min(config.num_hidden_layers, max(2, 1 + max(map(kinds.index, kinds))))
+    few_heads = min(heads, 2)
+    changes = {
+        "num_hidden_layers": layers,
+        "num_attention_heads": few_heads,
+        "num_key_value_heads": few_heads if kv_heads == heads else 1,
+        "hidden_size": few_heads * head_dim,
+        "word_embed_proj_dim": head_dim,
+        "vocab_size": _VOCABULARY,
+        "sliding_window": _WINDOW,
+        "attention_chunk_size": _WINDOW,
+        **dict.fromkeys(_FEED_FORWARD_KEYS, 2 * head_dim),
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0),
+    }
+    for key, value in vars(config).items():
+        if isinstance(value, list) and len(value) == config.num_hidden_layers:
+            changes.setdefault(key, value[:layers])
+    for key, value in changes.items():
+        if getattr(small, key, None) is not None:
+            setattr(small, key, value)
+    return small
+
+
+def _read_transform(stock: Any) -> LogitTransform:
+    """Feed the stock model a tiny and a huge raw logit: one shows the scale, the other the cap."""
+    tiny, huge = 2.0**-14, 2.0**40
+
+    def plant(head: Any, inputs: Any, raw: Tensor) -> None:
+        raw[..., 0], raw[..., 1] = tiny, huge
+
+    with stock.get_output_embeddings().register_forward_hook(plant):
+        low, high = stock(torch.tensor([[1]]), use_cache=False).logits[0, 0, :2].tolist()
+    scale = float(f"{low / tiny:.6g}")
+    return LogitTransform(scale, high if high < scale * huge / 2 else None)
+
+
+class _WatchingLayout(PortableLayout):
+    def __init__(self, row: Row) -> None:
+        super().__init__(row, torch.device("cpu"))
+        self.sizes: list[tuple[int, int, int]] = []
+        self.windows: set[int | None] = set()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        if key.shape != value.shape:
+            raise ValueError("its keys and values differ in width")
+        self.sizes.append((query.shape[1], key.shape[1], key.shape[3]))
+        self.windows.add(scoring.window)
+        return super().attend(query, key, value, scoring)
+
+    def check(self, config: Any) -> None:
+        if len(self.sizes) != config.num_hidden_layers:
+            raise ValueError("not all of its blocks use the registered attention function once")
+        if set(self.sizes) != {attention_sizes(config)} or self.windows - {None, _WINDOW}:
+            raise ValueError("its attention does not have the sizes that its config gives")

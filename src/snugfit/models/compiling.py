@@ -1,0 +1,32 @@
+"""Compiling once for every number of tokens, with all other sizes fixed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# One function serves training, scoring, prefill and decode, for each model and adapter of a job.
+MOST_VARIANTS = 256
+
+
+def varying(tensor: Tensor, *axes: int) -> Tensor:
+    """Tell the compiler that these axes change from call to call."""
+    for axis in axes:
+        torch._dynamo.maybe_mark_dynamic(tensor, axis)
+    return tensor
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # The mixed-order reduction is chosen by size, so it would recompile as lengths change.
+    options: dict[str, Any] = {"triton.mix_order_reduction": False}
+    optimised = torch.compile(function, dynamic=False, options=options)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Set on each call: the limit is per thread, and recomputation runs in autograd's thread.
+        torch._dynamo.config.recompile_limit = MOST_VARIANTS
+        return optimised(*args, **kwargs)
+
+    return call

@@ -1,0 +1,118 @@
+"""The output head, applied in chunks so that logits never exist whole."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from snugfit.kernels.logits import LogitTransform
+from snugfit.kernels.select import Kernels
+
+_SPAN_MULTIPLE = 128  # keeps products over a span of the vocabulary on the fast, aligned kernels
+
+
+@dataclass(frozen=True)
+class ChunkedHead:
+    transform: LogitTransform
+    chunk_tokens: int
+    kernels: Kernels
+
+    def logprobs(self, hidden: Tensor, targets: Tensor, projection: Any) -> Tensor:
+        """The fp32 log-probability of each of `targets` [tokens], from `hidden` [tokens, width]."""
+        weight, bias = projection.weight, projection.bias
+        if not torch.is_grad_enabled():
+            return self._forward(hidden, targets, weight, bias)[0]
+        function = _TrainedHead if weight.requires_grad else _FrozenHead
+        return function.apply(hidden, targets, weight, bias, self)
+
+    def _forward(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        jacobian: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Log-probabilities and log-sum-exps. Fills `jacobian` with d logprob / d hidden."""
+        logprobs = torch.empty_like(targets, dtype=torch.float32)
+        log_totals = torch.empty_like(logprobs)
+        for start in range(0, len(hidden), self.chunk_tokens):
+            chunk = slice(start, start + self.chunk_tokens)
+            raw = linear(hidden[chunk], weight, bias)
+            logprobs[chunk], log_totals[chunk] = self.kernels.target_logprobs(
+                raw, targets[chunk], self.transform
+            )
+            if jacobian is not None:
+                ones = torch.ones_like(logprobs[chunk])
+                self.kernels.write_slopes(
+                    raw, targets[chunk], log_totals[chunk], ones, self.transform
+                )
+                torch.mm(raw, weight, out=jacobian[chunk])
+            del raw
+        return logprobs, log_totals
+
+
+class _FrozenHead(torch.autograd.Function):
+    """A token's gradient is one vector times a number, so the vector is kept and not the logits."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        targets: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: ChunkedHead,
+    ) -> Tensor:
+        jacobian = torch.empty_like(hidden)
+        logprobs, _ = head._forward(hidden, targets, weight, bias, jacobian)
+        ctx.save_for_backward(jacobian)
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (jacobian,) = ctx.saved_tensors
+        hidden_grad = torch.mul(jacobian, grad[:, None], out=torch.empty_like(jacobian))
+        return hidden_grad, None, None, None, None
+
+
+class _TrainedHead(torch.autograd.Function):
+    """Recomputes logits by spans of the vocabulary: each finishes its rows of the gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        targets: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: ChunkedHead,
+    ) -> Tensor:
+        logprobs, log_totals = head._forward(hidden, targets, weight, bias)
+        ctx.save_for_backward(hidden, targets, weight, bias, log_totals)
+        ctx.head = head
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, targets, weight, bias, log_totals = ctx.saved_tensors
+        head: ChunkedHead = ctx.head
+        grad = grad.contiguous()
+        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
+        weight_grad = torch.empty_like(weight)
+        bias_grad = None if bias is None else torch.empty_like(bias)
+
+        width = head.chunk_tokens * len(weight) // max(1, len(hidden))
+        width = _SPAN_MULTIPLE * max(1, width // _SPAN_MULTIPLE)
+        for start in range(0, len(weight), width):
+            span = slice(start, start + width)
+            slopes = linear(hidden, weight[span], None if bias is None else bias[span])
+            head.kernels.write_slopes(slopes, targets - start, log_totals, grad, head.transform)
+            hidden_grad += slopes @ weight[span]
+            torch.mm(slopes.T, hidden, out=weight_grad[span])
+            if bias_grad is not None:
+                bias_grad[span] = slopes.sum(0)
+            del slopes
+        return hidden_grad.to(hidden.dtype), None, weight_grad, bias_grad, None

@@ -1,0 +1,100 @@
+"""The linear layers of the blocks, which carry the LoRA adapters and may be quantised."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from snugfit.kernels.quantised import CODES_PER_BYTE, group_size
+from snugfit.kernels.select import select_kernels
+
+
+@dataclass
+class AdapterSwitch:
+    """Names the adapter in use, for all of a backbone's projections at once."""
+
+    active: str | None = None
+
+
+class Projection(nn.Module):
+    """Takes a stock linear layer's place and its parameter names. The weight is [out, in]."""
+
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, switch: AdapterSwitch) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        self.weight = nn.Parameter(weight)
+        self.bias = bias
+        self.quantisation: str | None = None
+        self.lora_A = nn.ParameterDict()
+        self.lora_B = nn.ParameterDict()
+        self.lora_scales: dict[str, float] = {}
+        self.switch = switch
+        self.exchange: Callable[[Tensor], Tensor] | None = None
+        """Combines the ranks' outputs, where the weight is one shard of a matrix."""
+
+    def can_quantise(self, kind: str) -> bool:
+        return self.in_features % CODES_PER_BYTE[kind] == 0
+
+    def make_quantised(self, kind: str, tuned: bool) -> None:
+        """Turn a skeleton's weight into codes and scales, if its width allows."""
+        if not self.can_quantise(kind):
+            return
+        self.quantisation, self.tuned = kind, tuned
+        # The codes become bytes as they load: before torch 2.13, FSDP2 shards only floats.
+        self.weight, self.scales = (
+            nn.Parameter(self.weight.new_empty(self.out_features, self.in_features // per), False)
+            for per in (CODES_PER_BYTE[kind], group_size(self.in_features))
+        )
+
+    def add_adapter(self, name: str, down: Tensor, up: Tensor, scale: float) -> None:
+        """Attach the update `scale · up @ down`, with `down` [rank, in] and `up` [out, rank]."""
+        self.lora_A[name] = nn.Parameter(down, requires_grad=False)
+        self.lora_B[name] = nn.Parameter(up, requires_grad=False)
+        self.lora_scales[name] = scale
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.quantisation is None:
+            outputs = linear(inputs, self.weight, self.bias)
+        else:
+            outputs = _product(
+                inputs, self.weight, self.scales, self.quantisation, self.tuned, True
+            )
+            outputs = outputs if self.bias is None else outputs + self.bias
+        name = self.switch.active
+        if name is not None and name in self.lora_scales:
+            narrow = linear(inputs, self.lora_A[name]) * self.lora_scales[name]
+            outputs = outputs + linear(narrow, self.lora_B[name])
+        return outputs if self.exchange is None else self.exchange(outputs)
+
+
+# One opaque operator, so that neither autograd nor the compiler keeps the unpacked weight.
+@torch.library.custom_op("snugfit::quantised_product", mutates_args=[])
+def _product(
+    inputs: Tensor, codes: Tensor, scales: Tensor, kind: str, tuned: bool, transposed: bool
+) -> Tensor:
+    weight = select_kernels(tuned).dequantise(codes, scales, kind)
+    return inputs @ (weight.T if transposed else weight)
+
+
+@_product.register_fake
+def _(
+    inputs: Tensor, codes: Tensor, scales: Tensor, kind: str, tuned: bool, transposed: bool
+) -> Tensor:
+    width = len(codes) if transposed else codes.shape[1] * CODES_PER_BYTE[kind]
+    return inputs.new_empty((*inputs.shape[:-1], width))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, codes, scales, ctx.kind, ctx.tuned, ctx.transposed = inputs
+    ctx.save_for_backward(codes, scales)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    codes, scales = ctx.saved_tensors
+    return _product(grad, codes, scales, ctx.kind, ctx.tuned, not ctx.transposed), *[None] * 5
+
+
+_product.register_autograd(_backward, setup_context=_remember)

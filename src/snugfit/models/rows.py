@@ -1,0 +1,56 @@
+"""Prompts and their continuations laid out in one row of tokens, each prompt once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Tree(NamedTuple):
+    """A stem, and branches that each continue it without seeing one another."""
+
+    stem: Sequence[int]
+    branches: Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Row:
+    """Trees end to end. A token is seen by itself and the tokens after it, up to its `reach`.
+
+    index      0 1 2 3 4 5 6 7 8
+    tokens     s s a a b b b t c      stem s with branches a and b; stem t with branch c
+    positions  0 1 2 3 2 3 4 0 1
+    reach      7 7 4 4 7 7 7 9 9
+    """
+
+    tokens: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    reach: NDArray[np.int64]
+    branch_starts: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, trees: Sequence[Tree], length: int = 0) -> "Row":
+        """Lay the trees out, and fill up to `length` with tokens that see only themselves."""
+        sizes = [len(tree.stem) + sum(map(len, tree.branches)) for tree in trees]
+        length = max(length, sum(sizes))
+        tokens, positions = np.zeros(length, np.int64), np.zeros(length, np.int64)
+        reach = np.arange(1, length + 1)
+        branch_starts = []
+        end = 0
+
+        def append(ids: Sequence[int], first_position: int, seen_for: int) -> None:
+            nonlocal end
+            span = slice(end, end + len(ids))
+            tokens[span] = ids
+            positions[span] = np.arange(first_position, first_position + len(ids))
+            reach[span] = end + seen_for
+            end = span.stop
+
+        for tree, size in zip(trees, sizes, strict=True):
+            append(tree.stem, 0, size)
+            for branch in tree.branches:
+                branch_starts.append(end)
+                append(branch, len(tree.stem), len(branch))
+        return cls(tokens, positions, reach, np.array(branch_starts, np.int64))

@@ -1,0 +1,135 @@
+"""Finding a model by name or folder: its config, its adapter and its tokenizer, but no weights."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+from transformers.utils import cached_file
+
+from snugfit.errors import InputError, first_line
+
+ADAPTER_CONFIG = "adapter_config.json"
+_GENERIC_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A local folder, or a repository on the hub at some revision."""
+
+    name: str
+    revision: str | None = None
+
+    @classmethod
+    def of(cls, name: str, revision: str | None = None) -> "Location":
+        path = Path(name).expanduser()
+        if path.is_dir():
+            if revision is not None:
+                raise InputError(f"{name} is a folder, so it has no revision {revision!r}.")
+            return cls(str(path.resolve()))
+        if path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+            raise InputError(f"{name} is not a model folder.")
+        return cls(name, revision)
+
+    def file(self, name: str) -> Path | None:
+        """The path of one of its files, downloaded if need be; None if it has no such file."""
+        if Path(self.name).is_dir():
+            path = Path(self.name, name)
+            return path if path.is_file() else None
+        try:
+            found = cached_file(
+                self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{self.name} is not a folder, and the hub did not give it. {first_line(error)}"
+            ) from error
+        return None if found is None else Path(found)
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        path = self.file(name)
+        try:
+            return None if path is None else json.loads(path.read_bytes())
+        except ValueError as error:
+            raise InputError(f"{path} is not valid JSON: {error}") from error
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSource:
+    """A base model, and the PEFT adapter on top of it if the name was one."""
+
+    base: Location
+    config: Any
+    adapter: Location | None = None
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> "ModelSource":
+        location = Location.of(name, revision)
+        adapter = location.read_json(ADAPTER_CONFIG)
+        if adapter is None:
+            return cls(location, _read_config(location))
+        if not adapter.get("base_model_name_or_path"):
+            raise InputError(f"The adapter {name} does not name its base model.")
+        try:
+            base = Location.of(adapter["base_model_name_or_path"], adapter.get("revision"))
+            return cls(base, _read_config(base), location)
+        except InputError as error:
+            raise InputError(f"The base model of the adapter {name} is missing: {error}") from error
+
+    @property
+    def name(self) -> str:
+        return (self.adapter or self.base).name
+
+    @property
+    def positions(self) -> int | None:
+        """The longest sequence that the model was made for."""
+        return getattr(self.config, "max_position_embeddings", None)
+
+    def stop_ids(self) -> list[int]:
+        generation = self.base.read_json("generation_config.json") or {}
+        ids: list[int] = []
+        for declared in (
+            getattr(self.config, "eos_token_id", None),
+            generation.get("eos_token_id"),
+        ):
+            ids += [declared] if isinstance(declared, int) else declared or []
+        return ids
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(_holds_tokenizer(place) for place in (self.adapter, self.base) if place)
+
+    def load_tokenizer(self, override: str | None = None) -> Any:
+        places = [Location.of(override)] if override else [self.adapter, self.base]
+        location = next((place for place in places if place and _holds_tokenizer(place)), None)
+        if location is None:  # given a config alone, transformers would build an empty one
+            raise InputError(f"{override or self.name} has no tokenizer files.")
+        # AutoTokenizer goes by the model's family, which breaks a tokenizer saved as a generic one.
+        saved_as = (location.read_json("tokenizer_config.json") or {}).get("tokenizer_class")
+        loader = PreTrainedTokenizerFast if saved_as in _GENERIC_TOKENIZERS else AutoTokenizer
+        try:
+            return loader.from_pretrained(
+                location.name, revision=location.revision, trust_remote_code=False
+            )
+        except Exception as error:
+            raise InputError(
+                f"The tokenizer of {location.name} does not load. {first_line(error)}"
+            ) from error
+
+
+def _holds_tokenizer(location: Location) -> bool:
+    return any(location.file(name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def _read_config(location: Location) -> Any:
+    if location.read_json("config.json") is None:
+        raise InputError(f"{location.name} has no config.json.")
+    try:
+        return AutoConfig.from_pretrained(
+            location.name, revision=location.revision, trust_remote_code=False
+        )
+    except Exception as error:
+        raise InputError(
+            f"transformers cannot read the config of {location.name}. {first_line(error)}"
+        ) from error

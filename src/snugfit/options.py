@@ -1,0 +1,134 @@
+"""From flat option names to a checked `Config`, and back."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, fields
+from operator import ge, gt, le, lt
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import yaml
+
+from snugfit import config as c
+from snugfit.errors import InputError, first_line
+from snugfit.values import closest, convert
+
+FORMAT_VERSION = 1
+"""Of a run folder: its config, its logs and its checkpoints."""
+
+_SECTIONS: dict[str, type] = {
+    "model": c.ModelOptions,
+    "data": c.DataOptions,
+    "run": c.RunOptions,
+    "optimizer": c.OptimizerOptions,
+    "sampling": c.SamplingOptions,
+    "rewards": c.RewardOptions,
+    "resources": c.ResourceOptions,
+}
+_ONLINE_SECTIONS = ("sampling", "rewards")
+_BOUNDS = {"at least": ge, "above": gt, "at most": le, "below": lt}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def sections_of(algorithm: type[c.MethodOptions]) -> dict[str, type]:
+    online = algorithm.rows == "prompts"
+    shared = {k: v for k, v in _SECTIONS.items() if online or k not in _ONLINE_SECTIONS}
+    return shared | {"algorithm": algorithm}
+
+
+def declared_options(section: type) -> Iterator[tuple[Field[Any], Any]]:
+    types = get_type_hints(section)
+    return ((field, types[field.name]) for field in fields(section))
+
+
+def build_config(
+    method: str, algorithm: type[c.MethodOptions], given: Mapping[str, Any]
+) -> c.Config:
+    """`given` may name a YAML file as `config`; its other entries then override that file's."""
+    values = dict(given)
+    if (path := values.pop("config", None)) is not None:
+        stored = read_config_file(Path(path))
+        if (named := stored.pop("method", method)) != method:
+            raise InputError(f"{path} is a config for {named}, not for {method}.")
+        if "steps" in values or "epochs" in values:
+            stored = {k: v for k, v in stored.items() if k not in ("steps", "epochs")}
+        values = stored | values
+    sections = sections_of(algorithm)
+    _refuse_unknown(values, method, sections)
+
+    rate_given = "lr" in values
+    values = dict(algorithm.defaults) | values
+    if not rate_given and _build(c.ModelOptions, values).lora_rank:
+        values["lr"] = values.get("lr", c.OptimizerOptions.lr) * c.LORA_RATE_FACTOR
+    return c.Config(method, **{name: _build(kind, values) for name, kind in sections.items()})
+
+
+def flatten(config: c.Config) -> dict[str, Any]:
+    """Every option as plain data, which `build_config` takes back."""
+    values: dict[str, Any] = {"format_version": FORMAT_VERSION, "method": config.method}
+    for name in sections_of(type(config.algorithm)):
+        section = getattr(config, name)
+        values |= {field.name: _plain(getattr(section, field.name)) for field in fields(section)}
+    return values
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(path.read_bytes())  # as bytes, so that YAML reads a byte-order mark
+    except OSError as error:
+        raise InputError(f"The config {path} cannot be read: {error.strerror}.") from error
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or first_line(error)
+        raise InputError(f"{path}{where} is not valid YAML: {problem}.") from error
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must map option names to values.")
+    values = {str(key).replace("-", "_"): value for key, value in values.items()}
+    version = values.pop("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise InputError(f"{path} has format {version}; this snugfit reads {FORMAT_VERSION}.")
+    return values
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return f"<{callable_name(value)}>" if callable(value) else value
+
+
+def callable_name(function: Any) -> str:
+    function = getattr(function, "func", function)  # through functools.partial
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _refuse_unknown(values: Mapping[str, Any], method: str, sections: Mapping[str, type]) -> None:
+    known = [field.name for section in sections.values() for field in fields(section)]
+    for name in values:
+        if name in known:
+            continue
+        others = [
+            other
+            for other, algorithm in c.METHOD_OPTIONS.items()
+            if any(name in kind.__dataclass_fields__ for kind in sections_of(algorithm).values())  # type: ignore[attr-defined]
+        ]
+        hint = f" It belongs to {', '.join(others)}." if others else ""
+        hint = hint or closest(name, known, lambda match: f"{match} ({flag(match)})")
+        raise InputError(f"{method} has no option {name} ({flag(name)}).{hint}")
+
+
+def _build(section: type, values: Mapping[str, Any]) -> Any:
+    converted = {}
+    for field, declared in declared_options(section):
+        if field.name not in values:
+            continue
+        value = values[field.name]
+        if isinstance(value, Mapping) and field.name == "pin":
+            value = [f"{k}={','.join(v) if isinstance(v, list) else v}" for k, v in value.items()]
+        value = converted[field.name] = convert(value, declared, flag(field.name))
+        for word, bound in field.metadata.get("bounds", {}).items():
+            if value is not None and not _BOUNDS[word](value, bound):
+                raise InputError(f"{flag(field.name)} must be {word} {bound}, not {value}.")
+    return section(**converted)

@@ -1,0 +1,141 @@
+"""Bytes of the tensors that one pass over one pack makes, counted from the model's widths."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from snugfit.planner.job import Role, TrunkSpec
+from snugfit.planner.sizes import FP32, Sizes, ceil_div
+
+PORTABLE_TILE_TOKENS = 256
+# fp32 copies of a chunk of logits, or of a tile's scores, that plain PyTorch holds at one time.
+_PLAIN_TEMPORARIES = 3
+
+
+@dataclass(frozen=True)
+class Pass:
+    sizes: Sizes
+    role: Role
+    trunk: TrunkSpec
+    tokens: int
+
+    def inference(self) -> dict[str, float]:
+        """The peak of a pass without gradients: inside a block, or inside the head."""
+        in_block = {"activations": self.block_inference()}
+        in_head = {"activations": self.tokens * self._ends, "head": self._head}
+        return max(in_block, in_head, key=lambda parts: sum(parts.values()))
+
+    def block_inference(self) -> float:
+        shape, element = self.role.shape, self.sizes.element
+        attention = 3 * shape.query_width + 4 * shape.kv_width
+        mlp = self._mlp_inference / self.sizes.choices.mlp_chunks
+        per_token = element * (4 * shape.hidden + max(attention, mlp)) + self._norm_temporaries
+        return self.tokens * per_token + self._attention_tile + self._dequantised
+
+    def training(self) -> dict[str, float]:
+        """The peak of a forward and backward pass: at the head, or at some later moment."""
+        sizes, shape, choices = self.sizes, self.role.shape, self.sizes.choices
+        recomputed = sizes.recomputed(self.role)
+        state = self.tokens * shape.hidden * sizes.element
+        # Offloaded inputs leave and return one block ahead. The embeddings stay in any case.
+        inputs = state * (min(recomputed, 2) if choices.offload_activations else recomputed)
+        block = self.tokens * self._saved_per_token
+        kept = inputs + (shape.layers - recomputed) * block
+        working = self.tokens * self._backward_per_token + self._attention_tile + self._dequantised
+
+        block_grads = head_grads = embedding_grads = 0.0
+        if self.trunk.trained:
+            block_grads = shape.block_weights * sizes.element
+            embedding_grads = shape.embedding * sizes.element
+            head_grads = embedding_grads * self.trunk.language_head
+        # A tied or sharded head's gradient waits for the embedding's.
+        waiting = head_grads if shape.tied or choices.shards > 1 else 0.0
+        ends = self.tokens * self._ends_with_gradient
+        moments = [
+            {"activations": kept + ends, "head": self._head, "gradients": head_grads},
+            {"activations": kept + working, "gradients": waiting + block_grads},
+            {"activations": 2 * state, "gradients": waiting + embedding_grads * (1 + shape.tied)},
+        ]
+        if recomputed:
+            activations = inputs + block + working
+            moments.append({"activations": activations, "gradients": waiting + block_grads})
+        return max(moments, key=lambda parts: sum(parts.values()))
+
+    @cached_property
+    def _saved_per_token(self) -> float:
+        """What one block keeps for its backward pass."""
+        shape, choices, element = self.role.shape, self.sizes.choices, self.sizes.element
+        attention = shape.hidden + 2 * shape.query_width + 2 * shape.kv_width
+        mlp = shape.hidden + (self._mlp_saved if choices.mlp_chunks == 1 else 0)
+        adapters = self.sizes.job.adapter_rank(self.role) * len(shape.linears)
+        # An uncompiled norm keeps its input in fp32, and for a trained scale its output too.
+        norm = element if choices.compile else FP32 * (1 + self.trunk.trained)
+        log_totals = FP32 * shape.heads
+        return element * (attention + mlp + adapters) + norm * shape.norm_width + log_totals
+
+    @cached_property
+    def _mlp_saved(self) -> int:
+        shape = self.role.shape
+        copies = 1 if self.sizes.choices.compile else 1 + shape.activation_temporaries
+        return shape.mlp_opening_width + copies * shape.mlp_width
+
+    @cached_property
+    def _mlp_inference(self) -> int:
+        shape = self.role.shape
+        if not self.sizes.choices.compile:
+            return self._mlp_saved + (shape.mlp_width if self._has_adapter else 0)
+        return shape.mlp_opening_width * (2 if self._has_adapter else 1)
+
+    @cached_property
+    def _backward_per_token(self) -> float:
+        """The gradients in flight inside one block."""
+        shape, chunks = self.role.shape, self.sizes.choices.mlp_chunks
+        mlp = shape.mlp_opening_width + shape.mlp_width
+        if chunks > 1:
+            mlp = ceil_div(mlp + self._mlp_saved, chunks) + 2 * shape.hidden
+        attention = 3 * shape.query_width + 4 * shape.kv_width
+        return (
+            self.sizes.element * (2 * shape.hidden + max(mlp, attention)) + self._norm_temporaries
+        )
+
+    @cached_property
+    def _has_adapter(self) -> bool:
+        return self.sizes.job.adapter_rank(self.role) > 0
+
+    @cached_property
+    def _norm_temporaries(self) -> int:
+        return 0 if self.sizes.choices.compile else 2 * FP32 * self.role.shape.hidden
+
+    @cached_property
+    def _ends(self) -> float:
+        """The embeddings, the last block's output, and the final norm, which is never compiled."""
+        return self.role.shape.hidden * (3 * self.sizes.element + 2 * FP32)
+
+    @cached_property
+    def _ends_with_gradient(self) -> float:
+        return self._ends + self.role.shape.hidden * (self.sizes.element + 2 * FP32)
+
+    @cached_property
+    def _head(self) -> float:
+        if self.role.head == "scalar":
+            return 0.0
+        choices = self.sizes.choices
+        each = self.sizes.element + (0 if choices.tuned else _PLAIN_TEMPORARIES * FP32)
+        return min(choices.head_tokens, self.tokens) * self.role.shape.vocabulary * each
+
+    @cached_property
+    def _attention_tile(self) -> float:
+        if self.sizes.choices.tuned:
+            return 0.0
+        shape = self.role.shape
+        queries = min(self.tokens, PORTABLE_TILE_TOKENS)
+        keys = min(self.tokens, self.sizes.job.longest(self.role) + PORTABLE_TILE_TOKENS)
+        if shape.softcap:
+            return queries * keys * shape.heads * FP32 * 2 * _PLAIN_TEMPORARIES
+        return queries * keys * (shape.heads // shape.kv_heads) * (1 + FP32)
+
+    @cached_property
+    def _dequantised(self) -> float:
+        if self.trunk.quantize is None:
+            return 0.0
+        largest = max(outputs * inputs for outputs, inputs in self.role.shape.linears)
+        return largest * (self.sizes.element + (0 if self.sizes.choices.tuned else 2 * FP32))

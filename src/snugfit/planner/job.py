@@ -1,0 +1,165 @@
+"""What the planner is told: the shapes of the models, their roles, and the size of a step."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+# Text that is tokenised anew may grow; a reward model or critic is cut off beyond this.
+_RETOKENISED_GROWTH = 2
+_RETOKENISED_AT_LEAST = 1024
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """Sizes in elements. Widths count what one token passes through in one block."""
+
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    head_width: int
+    positions: int | None
+    tied: bool
+    linears: tuple[tuple[int, int], ...]
+    """(outputs, inputs) of each linear layer of a block."""
+    block_weights: int
+    """In one block's matrices, experts included."""
+    small_weights: int
+    """All that is neither a block's matrix, the token embedding nor the head."""
+    mlp_opening_width: int
+    mlp_width: int
+    norm_width: int
+    activation_temporaries: int
+    """How many tensors an uncompiled activation function keeps, besides its input."""
+    softcap: bool
+    static: bool
+    """Whether the forward pass is free of branches on data, so it can be compiled and captured."""
+    separate_mlp: bool
+
+    @property
+    def embedding(self) -> int:
+        return self.vocabulary * self.head_width
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+    def adapter_weights(self, rank: int) -> int:
+        return self.layers * rank * sum(outputs + inputs for outputs, inputs in self.linears)
+
+
+@dataclass(frozen=True)
+class Role:
+    """One model of a job: the policy, the reference, the critic or a reward model."""
+
+    name: str
+    base: str
+    """Equal for roles that start from the same base weights."""
+    shape: ModelShape
+    head: Literal["tokens", "scalar"]
+    trained: bool
+    stored_rank: int = 0
+    """The rank of the adapter that it is loaded with, if any."""
+    retokenises: bool = False
+
+
+@dataclass(frozen=True)
+class TrunkSpec:
+    """One copy of base weights, named after the first of the roles that share it."""
+
+    roles: tuple[Role, ...]
+    trained: bool
+    quantize: str | None
+    grouped_columns: bool
+    """Whether its weights or their optimizer state are stored in groups that share a scale."""
+
+    @property
+    def name(self) -> str:
+        return self.roles[0].name
+
+    @property
+    def shape(self) -> ModelShape:
+        return self.roles[0].shape
+
+    @cached_property
+    def language_head(self) -> bool:
+        return any(role.head == "tokens" for role in self.roles)
+
+    @cached_property
+    def end_weights(self) -> int:
+        """In the token embedding and the head."""
+        return self.shape.embedding * (2 if self.language_head and not self.shape.tied else 1)
+
+
+@dataclass(frozen=True)
+class Job:
+    roles: tuple[Role, ...]
+    """The policy comes first."""
+    batch_size: int
+    responses: int
+    """Per prompt."""
+    prompt_tokens: int
+    response_tokens: int
+    online: bool = False
+    whole_groups: bool = False
+    lora_rank: int = 0
+    quantize: str | None = None
+    precision: str = "auto"
+    optimizer: str = "adamw"
+    update_epochs: int = 1
+    updates: int = 1
+    """Per step, over all epochs."""
+    scores_policy: bool = False
+    """Whether a step takes the policy's log-probabilities in a pass before the update."""
+    reference_is_cacheable: bool = False
+    truncates_sampling: bool = False
+    averages_weights: bool = False
+    evaluates: bool = False
+    checkpoints: int = 0
+    """How many exist at one time, at most."""
+
+    @property
+    def policy(self) -> Role:
+        return self.roles[0]
+
+    def adapter_rank(self, role: Role) -> int:
+        return role.stored_rank or (self.lora_rank if role.trained else 0)
+
+    def trains_base(self, role: Role) -> bool:
+        return role.trained and not self.adapter_rank(role)
+
+    def longest(self, role: Role) -> int:
+        """The most tokens in one of a role's sequences."""
+        tokens = self.prompt_tokens + self.response_tokens
+        if not role.retokenises:
+            return tokens
+        tokens = max(_RETOKENISED_GROWTH * tokens, _RETOKENISED_AT_LEAST)
+        return min(tokens, role.shape.positions or tokens)
+
+    def trunks(self, reference: str) -> tuple[TrunkSpec, ...]:
+        """The copies of base weights that are loaded, with the reference "live" or "cached"."""
+        return self._trunks[reference]
+
+    @cached_property
+    def _trunks(self) -> dict[str, tuple[TrunkSpec, ...]]:
+        without_reference = tuple(role for role in self.roles if role.name != "reference")
+        return {"live": self._share(self.roles), "cached": self._share(without_reference)}
+
+    def _share(self, roles: tuple[Role, ...]) -> tuple[TrunkSpec, ...]:
+        groups: dict[tuple[bool, str], list[Role]] = {}
+        for role in roles:
+            # The reference must start equal to the policy, so it is quantised only along with it.
+            exact = self.trains_base(self.policy if role.name == "reference" else role)
+            groups.setdefault((exact, role.name if exact else role.base), []).append(role)
+        trunks = []
+        for (exact, _), group in groups.items():
+            trained, quantize = self.trains_base(group[0]), None if exact else self.quantize
+            grouped = self.optimizer == "adamw8bit" if trained else quantize is not None
+            trunks.append(TrunkSpec(tuple(group), trained, quantize, grouped))
+        return tuple(trunks)

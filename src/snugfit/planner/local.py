@@ -1,0 +1,74 @@
+"""What this machine really has free, within the limits of its container or Slurm job."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from snugfit.planner.hardware import CARDS, CPU_CORE, UNKNOWN_CARD, Card, Hardware
+from snugfit.planner.units import MIB
+
+BARE_CUDA_CONTEXT = 512 * MIB
+"""Already taken when a process first asks what is free."""
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def local_hardware(device: torch.device, ranks: int, per_machine: int, started: int) -> Hardware:
+    """`started` says how many of this machine's ranks already hold memory, this one included."""
+    resident = psutil.Process().memory_info().rss
+    host = free_host_memory(started * resident)
+    if device.type == "cpu":
+        return Hardware(_processor(), host // per_machine, host, ranks, per_machine, resident)
+    free, _ = torch.cuda.mem_get_info(device)
+    sharing = -(-per_machine // torch.cuda.device_count())
+    capacity = free // sharing + torch.cuda.memory_reserved(device) + BARE_CUDA_CONTEXT
+    return Hardware(_card(device), capacity, host, ranks, per_machine, resident)
+
+
+def free_host_memory(held: int) -> int:
+    """What a job that holds this much already may grow to."""
+    rooms = [psutil.virtual_memory().available + held, *_container_rooms(held)]
+    if per_node := int(os.environ.get("SLURM_MEM_PER_NODE", 0)):
+        rooms.append(per_node * MIB)
+    elif per_core := int(os.environ.get("SLURM_MEM_PER_CPU", 0)):
+        rooms.append(per_core * MIB * int(os.environ.get("SLURM_CPUS_ON_NODE", 1)))
+    return min(rooms)
+
+
+def _container_rooms(held: int) -> Iterator[int]:
+    """Each enclosing control group's limit, less what others in it hold and cannot give back."""
+    lines = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if controllers not in ("", "memory"):
+            continue
+        names = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        for group in (Path(path), *Path(path).parents):
+            folder = CGROUPS / controllers / group.relative_to("/")
+            try:
+                limit = int((folder / names[0]).read_text())
+            except (OSError, ValueError):  # not visible from here, or "max"
+                continue
+            stat = folder / "memory.stat"
+            used = dict(map(str.split, stat.read_text().splitlines())) if stat.exists() else {}
+            yield limit - max(0, int(used.get(names[1], 0)) - held)
+
+
+def _card(device: torch.device) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    name = properties.name.upper().replace(" ", "")
+    known = max((key for key in CARDS if key in name), key=len, default="")
+    return replace(CARDS.get(known, UNKNOWN_CARD), bf16=properties.major >= 8)
+
+
+def _processor() -> Card:
+    cores = torch.get_num_threads()
+    return replace(
+        CPU_CORE,
+        teraflops=CPU_CORE.teraflops * cores,
+        memory_rate=CPU_CORE.memory_rate * cores**0.5,
+        bf16=torch.cpu._is_avx512_bf16_supported(),
+    )

@@ -1,0 +1,123 @@
+"""A plan is data: what was chosen, and what that should cost. The runtime decides nothing."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from snugfit.planner.hardware import Hardware
+
+Parts = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The exact levers: up to rounding, none changes a result. `--pin` overrides any of them."""
+
+    precision: Literal["bf16", "fp16", "fp32"] = "fp32"
+    """Follows `--precision`, and cannot be pinned."""
+    attention: Literal["tuned", "portable"] = "portable"
+    compile: bool = False
+    pack_tokens: int = 2048
+    head_tokens: int = 128
+    recompute_blocks: int = 0
+    offload_activations: bool = False
+    """Keep the inputs of recomputed blocks on the host."""
+    mlp_chunks: int = 1
+    host_optimizer: tuple[str, ...] = ()
+    """Roles whose masters, gradients and optimizer state live on the host."""
+    parked: tuple[str, ...] = ()
+    """Models that wait on the host while another is in use."""
+    streamed: tuple[str, ...] = ()
+    """Frozen models whose blocks come from the host one at a time."""
+    reference: Literal["live", "cached"] = "live"
+    shards: int = 1
+    """Ranks that share one copy of each model. 1 replicates."""
+    generate: Literal["replica", "shards"] = "replica"
+    graphs: bool = False
+    decode_rows: int = 0
+    cache_tokens: int = 0
+    keep_cache: bool = False
+    """Keep the cache between rollouts, which saves capturing the graphs again."""
+
+    @property
+    def tuned(self) -> bool:
+        return self.attention == "tuned"
+
+
+ROLLOUT_LEVERS = ("generate", "graphs", "decode_rows", "cache_tokens", "keep_cache")
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    """A change that the planner has checked would fit, and the options that make it."""
+
+    text: str
+    options: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Bytes are for the fullest rank, at steady state and worst-case lengths."""
+
+    hardware: Hardware
+    choices: Choices
+    phases: Mapping[str, Parts]
+    host_parts: Parts
+    """Per machine."""
+    disk_bytes: int
+    phase_seconds: Mapping[str, float]
+    notes: tuple[str, ...] = ()
+    suggestions: tuple[Suggestion, ...] = ()
+
+    @property
+    def fullest_phase(self) -> str:
+        return max(self.phases, key=lambda phase: sum(self.phases[phase].values()))
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.phases[self.fullest_phase].values())
+
+    @property
+    def capacity_bytes(self) -> int:
+        return self.hardware.capacity
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(self.host_parts.values())
+
+    @property
+    def step_seconds(self) -> float:
+        return sum(self.phase_seconds.values())
+
+    @property
+    def fits(self) -> bool:
+        hardware = self.hardware
+        return self.peak_bytes <= hardware.capacity and self.host_bytes <= hardware.host_capacity
+
+    @property
+    def refusal(self) -> str:
+        """Why it does not fit, and what would."""
+        changes = [f"\n  - {suggestion.text}" for suggestion in self.suggestions]
+        heading = [" Any one of these would make it fit:"] if changes else []
+        return "".join([*self.notes, *heading, *changes])
+
+    def as_json(self) -> dict[str, Any]:
+        choices = asdict(self.choices)
+        if "generate" not in self.phases:
+            choices = {name: value for name, value in choices.items() if name not in ROLLOUT_LEVERS}
+        return {
+            "fits": self.fits,
+            "hardware": str(self.hardware),
+            "peak_bytes": self.peak_bytes,
+            "capacity_bytes": self.capacity_bytes,
+            "host_bytes": self.host_bytes,
+            "host_capacity_bytes": self.hardware.host_capacity,
+            "disk_bytes": self.disk_bytes,
+            "step_seconds": self.step_seconds,
+            "phase_seconds": dict(self.phase_seconds),
+            "phases": {phase: dict(parts) for phase, parts in self.phases.items()},
+            "host_parts": dict(self.host_parts),
+            "choices": {k: list(v) if isinstance(v, tuple) else v for k, v in choices.items()},
+            "notes": list(self.notes),
+            "suggestions": [asdict(suggestion) for suggestion in self.suggestions],
+        }

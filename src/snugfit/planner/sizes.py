@@ -1,0 +1,123 @@
+"""The sizes that follow from a job and a set of choices, for both the memory and the time model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from snugfit.planner.hardware import Hardware
+from snugfit.planner.job import Job, Role, TrunkSpec
+from snugfit.planner.plan import Choices
+
+FP32 = 4
+PAGE_TOKENS = 16
+TILE_TOKENS = 128
+QUANTISED_GROUP = 64
+"""Quantised weights share one scale among this many."""
+_QUANTISED_BYTES = {"int8": 1.0, "nf4": 0.5}
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Sizes:
+    job: Job
+    hardware: Hardware
+    choices: Choices
+
+    @cached_property
+    def element(self) -> int:
+        """Bytes of one number in the compute type."""
+        return FP32 if self.choices.precision == "fp32" else 2
+
+    @cached_property
+    def trunks(self) -> tuple[TrunkSpec, ...]:
+        return self.job.trunks(self.choices.reference)
+
+    @cached_property
+    def roles(self) -> list[tuple[Role, TrunkSpec]]:
+        return [(role, trunk) for trunk in self.trunks for role in trunk.roles]
+
+    @cached_property
+    def trained(self) -> list[tuple[Role, TrunkSpec]]:
+        return [(role, trunk) for role, trunk in self.roles if role.trained]
+
+    def block_bytes(self, trunk: TrunkSpec) -> float:
+        """One whole block's matrices, as they rest."""
+        shape = trunk.shape
+        if trunk.quantize is None:
+            return shape.block_weights * self.element
+        linear = sum(outputs * inputs for outputs, inputs in shape.linears)
+        each = _QUANTISED_BYTES[trunk.quantize] + self.element / QUANTISED_GROUP
+        return linear * each + (shape.block_weights - linear) * self.element
+
+    def sharded_bytes(self, trunk: TrunkSpec) -> float:
+        """All that is divided among a team's ranks."""
+        return trunk.shape.layers * self.block_bytes(trunk) + trunk.end_weights * self.element
+
+    def resting_bytes(self, trunk: TrunkSpec) -> float:
+        small = trunk.shape.small_weights * self.element
+        return self.sharded_bytes(trunk) / self.choices.shards + small
+
+    def trained_weights(self, role: Role, trunk: TrunkSpec, shards: int | None = None) -> float:
+        """How many of a role's trained numbers one rank holds."""
+        shape = role.shape
+        if rank := self.job.adapter_rank(role):
+            return shape.adapter_weights(rank)
+        large = shape.layers * shape.block_weights + trunk.end_weights
+        return large / (shards or self.choices.shards) + shape.small_weights
+
+    @cached_property
+    def step_tokens(self) -> int:
+        """Over all ranks, with each prompt counted once."""
+        job = self.job
+        return job.batch_size * (job.prompt_tokens - 1 + job.responses * (job.response_tokens + 1))
+
+    def unpadded_pack_tokens(self, role: Role, *, backward: bool) -> int:
+        """The longest row that a role can meet: a sequence over the budget is a pack alone."""
+        job = self.job
+        unit, everything = job.longest(role), self.step_tokens
+        if backward and job.whole_groups:
+            unit += job.response_tokens + 1
+        if role.retokenises:
+            everything = job.batch_size * job.responses * unit
+        return max(unit, min(self.choices.pack_tokens, everything))
+
+    def pack_tokens(self, role: Role, *, backward: bool) -> int:
+        tokens = self.unpadded_pack_tokens(role, backward=backward)
+        return max(2 * TILE_TOKENS, round_up(tokens, TILE_TOKENS)) if self.choices.tuned else tokens
+
+    def recomputed(self, role: Role) -> int:
+        return min(self.choices.recompute_blocks, role.shape.layers)
+
+    @cached_property
+    def decoding_team(self) -> int:
+        """How many ranks decode the same completions together."""
+        return self.choices.shards if self.choices.generate == "shards" else 1
+
+    @cached_property
+    def completions(self) -> int:
+        """How many a decoding team generates in a step."""
+        job = self.job
+        return ceil_div(job.batch_size * job.responses * self.decoding_team, self.hardware.ranks)
+
+    @cached_property
+    def cache_token_bytes(self) -> int:
+        shape = self.job.policy.shape
+        kv_heads = ceil_div(shape.kv_heads, self.decoding_team)
+        return 2 * shape.layers * kv_heads * shape.head_dim * self.element
+
+    def cache_tokens_for(self, completions: int) -> int:
+        """Room for this many neighbouring completions at their limits, and the scratch page."""
+        job = self.job
+        straddles = completions > 1 and self.completions % job.responses > 0
+        stems = min(job.batch_size, ceil_div(completions, job.responses) + straddles)
+        return (
+            stems * round_up(job.prompt_tokens - 1, PAGE_TOKENS)
+            + completions * round_up(job.response_tokens, PAGE_TOKENS)
+            + PAGE_TOKENS
+        )

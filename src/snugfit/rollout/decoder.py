@@ -1,0 +1,161 @@
+"""The model's side of generation: filling the cache, and decoding a few steps at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit.engine.packs import balance, tree_size
+from snugfit.kernels.attention import PAGE_TOKENS
+from snugfit.models.compiling import varying
+from snugfit.models.rows import Tree
+from snugfit.rollout.cache import Decode, Prefill, slots_of
+from snugfit.rollout.graphs import Graphs
+from snugfit.rollout.scheduler import SCRATCH_PAGE, Completion, Stem, pages_for
+from snugfit.rollout.truncation import Drawing, truncation_floors
+from snugfit.rollout.view import View
+
+_FEWEST_GRAPH_ROWS = 8
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """What a decode step reads and writes. All zeros is a filler row on the scratch page."""
+
+    tokens: Tensor
+    positions: Tensor
+    shared: Tensor
+    pages: Tensor
+    uniforms: Tensor
+    logprobs: Tensor
+
+    @classmethod
+    def of(cls, rows: int, table_width: int, device: torch.device) -> "_Rows":
+        def zeros(dtype: torch.dtype, *more: int) -> Tensor:
+            return varying(torch.zeros(rows, *more, dtype=dtype, device=device), 0)
+
+        whole, small, real = torch.int64, torch.int32, torch.float32
+        pages = zeros(small, table_width)
+        return cls(zeros(whole), zeros(whole), zeros(small), pages, zeros(real), zeros(real))
+
+    def clear(self) -> None:
+        for field in fields(self):
+            getattr(self, field.name).zero_()
+
+
+class Decoder:
+    def __init__(self, view: View, adapter: str | None, longest: int) -> None:
+        self._view, self._adapter, self._trunk = view, adapter, view.trunk
+        self._choices = view.trunk.choices
+        self._table_width = pages_for(longest) + 1  # the stem's last page may be partly empty
+        self._cache: list[Tensor] = []
+        self._graph_rows: dict[int, _Rows] = {}
+        self.pages = self._choices.cache_tokens // PAGE_TOKENS
+        self.graphs = Graphs() if self._choices.graphs else None
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Hold the weights and the cache. Outside this, their memory is the trainer's."""
+        view = self._view
+        self._trunk.use()
+        with torch.no_grad(), view.opened():
+            view.backbone.switch.active = self._adapter
+            shape = (2, self.pages * PAGE_TOKENS, view.kv_heads, view.head_dim)
+            self._cache = self._cache or [
+                torch.empty(shape, dtype=view.backbone.dtype, device=self._trunk.device)
+                for _ in view.backbone.blocks
+            ]
+            if self.graphs is not None:
+                backbone = view.backbone
+                self.graphs.depend_on([*self._cache, *backbone.parameters(), *backbone.buffers()])
+            try:
+                yield
+            finally:
+                if not self._choices.keep_cache:
+                    self._cache = []
+
+    def prefill(self, stems: Sequence[Stem], resumed: Sequence[Completion]) -> None:
+        """Store the keys and values of new stems, and of what pre-empted completions had said."""
+        work = [
+            (Tree(stem.tokens, []), slots_of(stem.pages, len(stem.tokens)))
+            for stem in stems
+            if stem.tokens
+        ]
+        for completion in resumed:
+            stem, past = completion.stem.tokens, completion.past_inputs
+            stored_already = np.full(len(stem), SCRATCH_PAGE * PAGE_TOKENS)
+            slots = np.concatenate((stored_already, slots_of(completion.pages, len(past))))
+            work.append((Tree(stem, [past]), slots))
+
+        upload = self._trunk.upload
+        for members in balance([tree_size(tree) for tree, _ in work], self._choices.pack_tokens):
+            row, layout = self._trunk.lay_out([work[index][0] for index in members])
+            slots = np.concatenate([work[index][1] for index in members])
+            slots = np.pad(slots, (0, len(row.tokens) - len(slots)), constant_values=SCRATCH_PAGE)
+            prefill = Prefill(layout, varying(upload(slots), 0), self._cache)
+            self._view.hidden(upload(row.tokens), upload(row.positions), prefill)
+
+    def decode(
+        self, completions: Sequence[Completion], steps: int, drawing: Drawing
+    ) -> tuple[list[list[int]], list[list[float]]]:
+        """Each completion's next tokens and their log-probabilities. The host waits only once."""
+        count, device = len(completions), self._trunk.device
+        if self.graphs is None:
+            rows = _Rows.of(count, self._table_width, device)
+            step: Callable[[], None] = partial(self._step, rows, drawing)
+        else:
+            size = _graph_size(count, self._choices.decode_rows)
+            if size not in self._graph_rows:
+                self._graph_rows[size] = _Rows.of(size, self._table_width, device)
+            rows = self._graph_rows[size]
+            rows.clear()
+            key = (size, drawing._replace(stop_ids=frozenset()))
+            step = self.graphs.replay_of(key, partial(self._step, rows, drawing))
+            rows.clear()
+
+        uniforms = self._load(rows, completions, steps)
+        tokens = rows.tokens.new_empty(steps, count)
+        logprobs = rows.logprobs.new_empty(steps, count)
+        for index in range(steps):
+            rows.uniforms[:count] = uniforms[index]
+            step()
+            tokens[index], logprobs[index] = rows.tokens[:count], rows.logprobs[:count]
+        return tokens.T.tolist(), logprobs.T.tolist()
+
+    def _load(self, rows: _Rows, completions: Sequence[Completion], steps: int) -> Tensor:
+        """Write the completions' state into `rows`. Returns their random numbers, [steps, rows]."""
+        count, upload = len(completions), self._trunk.upload
+        pages = np.full((count, self._table_width), SCRATCH_PAGE, np.int32)
+        uniforms = np.empty((steps, count), np.float32)
+        for index, completion in enumerate(completions):
+            held, done = completion.stem.pages + completion.pages, len(completion.tokens)
+            pages[index, : len(held)] = held
+            uniforms[:, index] = completion.uniforms[done : done + steps]
+        rows.pages[:count] = upload(pages)
+        rows.tokens[:count] = upload([c.next_input for c in completions])
+        rows.shared[:count] = upload([len(c.stem.tokens) for c in completions])
+        rows.positions[:count] = upload([len(c.stem.tokens) + len(c.tokens) for c in completions])
+        return upload(uniforms)
+
+    def _step(self, rows: _Rows, drawing: Drawing) -> None:
+        """Turn each row's token into the next. This same function is what a graph captures."""
+        kernels = self._trunk.kernels
+        layout = Decode(
+            kernels.decode_attention, rows.pages, rows.shared, rows.positions, self._cache
+        )
+        raw = self._view.raw_logits(self._view.hidden(rows.tokens, rows.positions, layout))
+        transform = self._trunk.source.behaviour.transform._replace(temperature=drawing.temperature)
+        floors = truncation_floors(raw, transform, drawing)
+        tokens, logprobs = kernels.sample(raw, rows.uniforms, floors, transform)
+        rows.tokens.copy_(tokens)
+        rows.logprobs.copy_(logprobs)
+        rows.positions.add_(1)
+
+
+def _graph_size(rows: int, most: int) -> int:
+    """The next power of two, so that graphs are few and shrink as completions finish."""
+    return max(_FEWEST_GRAPH_ROWS, min(most, 1 << (rows - 1).bit_length()))

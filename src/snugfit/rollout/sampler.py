@@ -1,0 +1,94 @@
+"""From prompts to a batch of sampled completions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from snugfit.data.examples import Example, Response
+from snugfit.engine.batch import Batch, Sampled
+from snugfit.engine.model import LanguageModel
+from snugfit.engine.sharding import span
+from snugfit.rollout.decoder import Decoder
+from snugfit.rollout.scheduler import Completion, Scheduler, Stem
+from snugfit.rollout.shards import ShardView
+from snugfit.rollout.truncation import Drawing
+from snugfit.rollout.view import ReplicaView, View
+
+# With graphs the host reads tokens back only this often. A completion that stops sooner decodes
+# on until then, and the surplus is dropped.
+_STEPS_BETWEEN_READS = 16
+
+
+class Sampler:
+    def __init__(self, policy: LanguageModel, prompt_limit: int, limit: int) -> None:
+        trunk = policy.trunk
+        self._policy, self._limit = policy, limit
+        if trunk.ranks.shards == 1:
+            self.view = View(trunk)
+        else:
+            self.view = (ShardView if trunk.choices.generate == "shards" else ReplicaView)(trunk)
+        self.decoder = Decoder(self.view, policy.adapter, prompt_limit + limit)
+        self.on_progress: Callable[[float], None] = lambda share: None
+
+    def sample(
+        self,
+        prompts: Sequence[Example],
+        per_prompt: int,
+        drawing: Drawing,
+        rng: np.random.Generator,
+    ) -> Batch:
+        """The result depends on `rng` and the weights alone, not on the plan or the ranks."""
+        uniforms = rng.random((len(prompts), per_prompt, self._limit), np.float32)
+        completions = []
+        for prompt, numbers in zip(prompts, uniforms, strict=True):
+            stem = Stem(prompt.prompt[:-1])
+            completions += [Completion(stem, prompt.prompt[-1], row) for row in numbers]
+
+        ranks, team_size = self._policy.trunk.ranks, self.view.team_size
+        teams = ranks.size // team_size
+        shares = [completions[span(len(completions), team, teams)] for team in range(teams)]
+        own = shares[ranks.rank // team_size]
+        self.complete(own, drawing)
+        results = (
+            None if ranks.rank % team_size else [(c.tokens, c.logprobs, c.finished) for c in own]
+        )
+        for share, reported in zip(shares, ranks.gather(results)[::team_size], strict=True):
+            for index, completion in enumerate(share):
+                completion.tokens, completion.logprobs, completion.finished = reported[index]  # type: ignore[index]
+        return self._as_batch(prompts, completions, drawing)
+
+    def complete(self, completions: Sequence[Completion], drawing: Drawing) -> None:
+        """Run these completions to their ends, on this rank or with its team."""
+        decoder, choices = self.decoder, self._policy.trunk.choices
+        steps = _STEPS_BETWEEN_READS if choices.graphs else 1
+        scheduler = Scheduler(completions, decoder.pages, choices.decode_rows, steps)
+        total = sum(completion.remaining for completion in completions)
+        with decoder.opened():
+            while work := scheduler.next_round():
+                decoder.prefill(work.new_stems, work.resumed)
+                scheduler.record(
+                    *decoder.decode(work.running, work.steps, drawing), drawing.stop_ids
+                )
+                self.on_progress(1 - sum(c.remaining for c in completions) / total)
+
+    def _as_batch(
+        self, prompts: Sequence[Example], completions: Sequence[Completion], drawing: Drawing
+    ) -> Batch:
+        width = max((len(completion.tokens) for completion in completions), default=0)
+        logprobs = np.zeros((len(completions), width), np.float32)
+        for row, completion in zip(logprobs, completions, strict=True):
+            row[: len(completion.tokens)] = completion.logprobs
+        finished = torch.tensor([completion.finished for completion in completions])
+
+        responses = [Response(completion.tokens) for completion in completions]
+        size = len(responses) // max(1, len(prompts))
+        examples = [
+            replace(prompt, responses=tuple(responses[index * size : (index + 1) * size]))
+            for index, prompt in enumerate(prompts)
+        ]
+        sampled = Sampled(
+            torch.from_numpy(logprobs), finished, drawing.temperature, self._policy.updates
+        )
+        return Batch(examples, sampled)

@@ -1,0 +1,81 @@
+"""Loading a job's models as its plan says."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from snugfit.engine.model import LanguageModel, Model, ScalarModel
+from snugfit.engine.optimizer import Optimizer
+from snugfit.engine.ranks import Ranks
+from snugfit.engine.residence import Residence
+from snugfit.engine.tally import Tally
+from snugfit.engine.trunk import Trunk
+from snugfit.models.weights import named_generator
+from snugfit.planner.job import Role
+from snugfit.planner.plan import Choices
+from snugfit.rollout.sampler import Sampler
+from snugfit.run.casting import Casting
+
+
+class Assembly:
+    """The loaded models, by role. Training state comes later, after any reference scores."""
+
+    def __init__(
+        self, casting: Casting, choices: Choices, ranks: Ranks, heads: Mapping[str, Tensor]
+    ) -> None:
+        self.casting, self.choices = casting, choices
+        self.ranks = ranks.in_teams_of(choices.shards)
+        self.tally = Tally()
+        self.models: dict[str, Model] = {}
+        residence = Residence(ranks.device)
+        for spec in casting.job.trunks(choices.reference):
+            trunk = Trunk(spec, casting.sources[spec.name], choices, self.ranks, residence)
+            for role in spec.roles:
+                self.models[role.name] = self._model(role, trunk, heads.get(role.name))
+
+        self.sampler: Sampler | None = None
+        job, policy = casting.job, self.models["policy"]
+        if job.online and isinstance(policy, LanguageModel):
+            self.sampler = Sampler(policy, job.prompt_tokens, job.response_tokens)
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        return {role: model.optimizer for role, model in self.models.items() if model.optimizer}
+
+    def allocate_training_state(self) -> None:
+        config = self.casting.config
+        for role in (role.name for role in self.casting.job.roles if role.trained):
+            model, options = self.models[role], config.optimizer
+            for name in ("lr", "weight_decay"):
+                if (value := getattr(config.algorithm, f"{role}_{name}", None)) is not None:
+                    options = replace(options, **{name: value})
+            model.optimizer = Optimizer(
+                model.own_parameters(),
+                options,
+                model.trunk,
+                on_host=role in self.choices.host_optimizer,
+                average_decay=getattr(config.algorithm, "ema_decay", None)
+                if role == "policy"
+                else None,
+            )
+        for optimizer in self.optimizers.values():
+            optimizer.take_empty_step()
+
+    def _model(self, role: Role, trunk: Trunk, head: Tensor | None) -> Model:
+        casting, seed = self.casting, self.casting.config.run.seed
+        if adapter := casting.adapters.get(role.name):
+            adapter.attach(trunk.backbone, role.name, seed, trunk.device)
+        whole_groups = casting.job.whole_groups and role.name == "policy"
+        arguments = (role.name, trunk, role.name if adapter else None, self.tally, whole_groups)
+        if role.head == "tokens":
+            return LanguageModel(*arguments)
+        if head is None:
+            width = role.shape.head_width
+            head = (
+                torch.randn(1, width, generator=named_generator(seed, "score")) / (width + 1) ** 0.5
+            )
+            if role.name == "critic":
+                head.zero_()  # values then start at zero, and not as noise in the advantages
+        return ScalarModel(*arguments, head=head)

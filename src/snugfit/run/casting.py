@@ -1,0 +1,155 @@
+"""From options to the models of a job and their roles. Only config files are read."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from snugfit.config import DEFAULT_TOKEN_LIMIT, Config
+from snugfit.engine.trunk import TrunkSource
+from snugfit.errors import InputError
+from snugfit.methods.base import Method
+from snugfit.methods.registry import find_method
+from snugfit.models.adapters import Adapter
+from snugfit.models.comparison import Behaviour, compare_with_stock
+from snugfit.models.shape import measure_shape
+from snugfit.models.source import Location, ModelSource
+from snugfit.planner.job import Job, ModelShape, Role
+from snugfit.run.checkpoints import KEPT_CHECKPOINTS
+
+
+@dataclass(frozen=True)
+class Casting:
+    config: Config
+    """With the defaults that depend on the model filled in."""
+    method: type[Method[Any]]
+    job: Job
+    sources: dict[str, TrunkSource]
+    """By role, as are the adapters."""
+    adapters: dict[str, Adapter]
+
+    def role(self, name: str) -> Role:
+        return next(role for role in self.job.roles if role.name == name)
+
+    @property
+    def reward_roles(self) -> list[Role]:
+        return [role for role in self.job.roles if role.name.startswith("reward")]
+
+    def with_retokenising_critic(self, retokenises: bool) -> "Casting":
+        """Configs only hint at whether two models share a tokenizer. The tokenizers settle it."""
+        roles = [
+            replace(r, retokenises=retokenises) if r.name == "critic" else r for r in self.job.roles
+        ]
+        casting = replace(self, job=replace(self.job, roles=tuple(roles)))
+        _check_positions(casting.job, casting.sources)
+        return casting
+
+
+def cast_models(config: Config, *, only_policy: bool = False) -> Casting:
+    method = find_method(config.method)
+    policy = ModelSource.find(config.model.model, config.model.revision)
+    models = {"policy": policy} if only_policy else _find_models(config, policy)
+    config = _with_limits(config, models["policy"])
+    random_seed = config.run.seed if config.model.random_weights else None
+
+    measured: dict[Location, tuple[Behaviour, ModelShape]] = {}
+    roles, sources, adapters = [], {}, {}
+    for name, model in models.items():
+        if model.base not in measured:
+            measured[model.base] = (
+                compare_with_stock(model.config, model.name),
+                measure_shape(model.config),
+            )
+        behaviour, shape = measured[model.base]
+        trained = name in ("policy", "critic")
+        if adapter := _adapter_of(model, config, trained=trained, is_policy=name == "policy"):
+            adapters[name] = adapter
+        head: Literal["tokens", "scalar"] = "scalar"
+        if name in ("policy", "reference"):
+            head = config.algorithm.head
+        foreign = model.config.vocab_size != models["policy"].config.vocab_size
+        stored_rank = adapter.rank if adapter and adapter.location else 0
+        retokenises = foreign or name.startswith("reward")
+        roles.append(Role(name, str(model.base), shape, head, trained, stored_rank, retokenises))
+        sources[name] = TrunkSource(model, behaviour, random_seed)
+
+    job = _describe_job(config, method, tuple(roles))
+    _check_positions(job, sources)
+    if job.quantize and not only_policy and not any(trunk.quantize for trunk in job.trunks("live")):
+        raise InputError("--quantize is for frozen weights, and all are trained. Add --lora-rank.")
+    return Casting(config, method, job, sources, adapters)
+
+
+def _find_models(config: Config, policy: ModelSource) -> dict[str, ModelSource]:
+    models = {"policy": policy}
+    if config.algorithm.uses_reference:
+        models["reference"] = policy
+    names = config.rewards.reward_model if config.rewards else ()
+    revisions = (config.rewards and config.rewards.reward_model_revision) or [None] * len(names)
+    for index, (name, revision) in enumerate(zip(names, revisions, strict=True)):
+        models[f"reward{index + 1 if index else ''}"] = ModelSource.find(name, revision)
+    if config.algorithm.uses_critic:
+        named = getattr(config.algorithm, "critic", None)
+        models["critic"] = ModelSource.find(named) if named else models.get("reward", policy)
+    return models
+
+
+def _with_limits(config: Config, policy: ModelSource) -> Config:
+    prompt, response = config.data.max_prompt_tokens, config.data.max_response_tokens
+    positions = policy.positions or 1 << 30
+    prompt = prompt or max(1, min(DEFAULT_TOKEN_LIMIT, positions - (response or positions // 2)))
+    response = response or max(1, min(DEFAULT_TOKEN_LIMIT, positions - prompt))
+    data = replace(config.data, max_prompt_tokens=prompt, max_response_tokens=response)
+    return replace(config, data=data)
+
+
+def _adapter_of(
+    model: ModelSource, config: Config, *, trained: bool, is_policy: bool
+) -> Adapter | None:
+    rank, alpha = config.model.lora_rank, config.model.lora_alpha
+    if model.adapter is None:
+        if is_policy and alpha is not None and not rank:
+            raise InputError("--lora-alpha needs a --lora-rank.")
+        return Adapter.new(model, rank, alpha or 2 * rank) if trained and rank else None
+    adapter = Adapter.stored(model.adapter)
+    stored_alpha = adapter.settings.get("lora_alpha")
+    if is_policy and (rank not in (0, adapter.rank) or alpha not in (None, stored_alpha)):
+        raise InputError(
+            f"{model.name} is an adapter of rank {adapter.rank} and alpha {stored_alpha}, and "
+            "training continues it. Leave out --lora-rank and --lora-alpha, or merge it first."
+        )
+    return adapter
+
+
+def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, ...]) -> Job:
+    algorithm, sampling, data = config.algorithm, config.sampling, config.data
+    assert data.max_prompt_tokens and data.max_response_tokens
+    return Job(
+        roles,
+        batch_size=config.run.batch_size,
+        responses=sampling.samples_per_prompt if sampling else 1 + (algorithm.rows == "pairs"),
+        prompt_tokens=data.max_prompt_tokens,
+        response_tokens=data.max_response_tokens,
+        online=sampling is not None,
+        whole_groups=algorithm.whole_groups,
+        lora_rank=config.model.lora_rank,
+        quantize=config.model.quantize,
+        precision=config.model.precision,
+        optimizer=config.optimizer.optimizer,
+        update_epochs=getattr(algorithm, "update_epochs", 1),
+        updates=getattr(algorithm, "updates_per_rollout", 1),
+        scores_policy=algorithm.scores_policy,
+        reference_is_cacheable=algorithm.uses_reference and method.reference_batches is not None,
+        truncates_sampling=sampling is not None and (sampling.top_k > 0 or sampling.top_p < 1),
+        averages_weights=getattr(algorithm, "ema_decay", None) is not None,
+        evaluates=bool(data.eval_data),
+        checkpoints=0 if config.run.save_every == 0 else KEPT_CHECKPOINTS + 1,
+    )
+
+
+def _check_positions(job: Job, sources: dict[str, TrunkSource]) -> None:
+    for role in job.roles:
+        if job.longest(role) > (role.shape.positions or job.longest(role)):
+            raise InputError(
+                f"--max-prompt-tokens {job.prompt_tokens} and --max-response-tokens "
+                f"{job.response_tokens} add up to more than the {role.shape.positions} positions "
+                f"of {sources[role.name].model.name}."
+            )

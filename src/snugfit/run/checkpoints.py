@@ -1,0 +1,127 @@
+"""Checkpoints that become visible only when complete, and are verified before they are trusted."""
+
+import json
+import logging
+import shutil
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from snugfit.engine.ranks import Ranks
+from snugfit.errors import InputError, SnugfitError
+from snugfit.options import FORMAT_VERSION
+from snugfit.run.files import flush, write_whole
+from snugfit.run.tensor_store import save_tensors
+
+log = logging.getLogger(__name__)
+
+KEPT_CHECKPOINTS = 2
+_MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class SavedStep:
+    folder: Path
+    step: int
+    state: dict[str, Any]
+    """What is not a tensor."""
+
+
+class Checkpoints:
+    """All ranks call each method, and must see the same folder."""
+
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
+        self._folder, self._ranks = folder, ranks
+
+    def save(self, step: int, tensors: Mapping[str, Tensor], state: dict[str, Any]) -> None:
+        ranks, partial = self._ranks, self._folder / ".partial"
+        try:
+            if ranks.leads:
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+            ranks.wait_for_all()
+            save_tensors(tensors, partial, ranks)
+            names = ranks.from_leader(sorted(file.name for file in partial.iterdir()))
+            checksums = self._checksums(partial, names)
+            if ranks.leads:
+                manifest = {"format_version": FORMAT_VERSION, "step": step, "files": checksums}
+                write_whole(partial / _MANIFEST, json.dumps(manifest | {"state": state}, indent=1))
+                self._publish(partial, step)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise SnugfitError(
+                f"The checkpoint of step {step} could not be written to {self._folder}: "
+                f"{error.strerror or error}. Earlier checkpoints are untouched."
+            ) from error
+        ranks.wait_for_all()
+
+    def newest(self) -> SavedStep | None:
+        """The newest that is whole. None if there is none at all; an error if all are damaged."""
+        damaged = []
+        for folder in reversed(self._ranks.from_leader(self._folders())):
+            try:
+                saved = self._verified(folder)
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                damaged.append(f"{folder} is damaged ({error})")
+                continue
+            for message in damaged:
+                log.warning("%s, so the checkpoint of step %d is used.", message, saved.step)
+            return saved
+        if damaged:
+            raise InputError(f"No checkpoint can be used: {'; '.join(damaged)}.")
+        return None
+
+    def _folders(self) -> list[Path]:
+        numbered = (f for f in self._folder.glob("step-*") if f.name[len("step-") :].isdigit())
+        return sorted(numbered, key=_step_of)
+
+    def _verified(self, folder: Path) -> SavedStep:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if manifest["format_version"] != FORMAT_VERSION:
+            raise InputError(
+                f"{folder} has format {manifest['format_version']}, from a newer snugfit."
+            )
+        for name, checksum in self._checksums(folder, list(manifest["files"])).items():
+            if checksum != manifest["files"][name]:
+                raise ValueError(f"{name} is {'missing' if checksum is None else 'not as written'}")
+        return SavedStep(folder, manifest["step"], manifest["state"])
+
+    def _checksums(self, folder: Path, names: list[str]) -> dict[str, int | None]:
+        own = {name: _checksum(folder / name) for name in self._ranks.share(names)}
+        return {name: value for part in self._ranks.gather(own) for name, value in part.items()}
+
+    def _publish(self, partial: Path, step: int) -> None:
+        flush(partial)
+        # Any from this step on were found damaged, or the run would have started from them.
+        for folder in self._folders():
+            if _step_of(folder) >= step:
+                self._remove(folder)
+        partial.rename(self._folder / f"step-{step:06d}")
+        flush(self._folder)
+        for folder in self._folders()[:-KEPT_CHECKPOINTS]:
+            self._remove(folder)
+
+    def _remove(self, folder: Path) -> None:
+        """Out of sight first, so that an interruption leaves no half of a checkpoint."""
+        doomed = self._folder / ".removed"
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(folder.rename(doomed))
+
+
+def _step_of(folder: Path) -> int:
+    return int(folder.name[len("step-") :])
+
+
+def _checksum(path: Path) -> int | None:
+    try:
+        with path.open("rb") as file:
+            checksum = 0
+            while piece := file.read(1 << 24):
+                checksum = zlib.crc32(piece, checksum)
+            return checksum
+    except OSError:
+        return None

@@ -1,0 +1,177 @@
+"""Writing a trained model so that stock transformers, or stock PEFT, loads it."""
+
+import copy
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, GenerationConfig
+
+from snugfit.data.render import Renderer
+from snugfit.engine.trunk import DTYPES
+from snugfit.errors import InputError, SnugfitError
+from snugfit.kernels.quantised import dequantise, group_size, quantise
+from snugfit.models.adapters import ADAPTER_WEIGHTS, PEFT_PREFIX
+from snugfit.models.backbone import Backbone
+from snugfit.models.projection import Projection
+from snugfit.models.source import ADAPTER_CONFIG
+from snugfit.models.weights import SCORE_HEAD
+from snugfit.run.casting import Casting
+from snugfit.run.model_card import model_card
+from snugfit.run.safetensors_writer import write_safetensors
+
+Read = Callable[[str], Tensor]
+"""Gives one of the policy's trained tensors, whole, by its name."""
+
+_MODEL_FILES = ("config.json", "generation_config.json", "adapter_*", "model*.safetensors*")
+
+
+class Export:
+    """One tensor is in memory at a time. `merge` folds an adapter into its base."""
+
+    def __init__(self, casting: Casting, precision: str, *, merge: bool = False) -> None:
+        self._casting, self._source = casting, casting.sources["policy"]
+        self._dtype = DTYPES[precision]
+        self._scalar = casting.job.policy.head == "scalar"
+        self._adapter = casting.adapters.get("policy")
+        self._whole = merge or self._adapter is None
+        config = self._source.model.config
+        self._skeleton = Backbone(config, self._dtype, language_head=not self._scalar)
+        if self._adapter is not None:
+            self._adapter.attach(self._skeleton, "policy", 0, torch.device("meta"))
+
+    def templates(self) -> dict[str, Tensor]:
+        """What is written, in order. With an adapter and no merge, these are what is read too."""
+        skeleton = self._skeleton
+        tensors = skeleton.base_tensors() if self._whole else skeleton.adapter_parameters("policy")
+        tensors = {k: v.T if k in skeleton.stored_transposed else v for k, v in tensors.items()}
+        if self._scalar:
+            tensors[SCORE_HEAD] = torch.empty(1, skeleton.head_width, dtype=self._dtype)
+        return tensors
+
+    def write(self, target: Path, read: Read, renderer: Renderer) -> None:
+        with _replacing(target) as folder:
+            if self._whole:
+                reader = self._whole_reader(read)
+                write_safetensors(
+                    folder / "model.safetensors", self.templates(), reader, split=True
+                )
+                self._write_configs(folder, renderer)
+            else:
+                templates = {PEFT_PREFIX + name: t for name, t in self.templates().items()}
+
+                def read_prefixed(name: str) -> Tensor:
+                    return read(name.removeprefix(PEFT_PREFIX))
+
+                write_safetensors(folder / ADAPTER_WEIGHTS, templates, read_prefixed, split=False)
+                (folder / ADAPTER_CONFIG).write_text(json.dumps(self._adapter_config(), indent=2))
+            self._tokenizer(renderer).save_pretrained(folder)
+            (folder / "README.md").write_text(model_card(self._casting, self._whole), "utf-8")
+
+    def _whole_reader(self, read: Read) -> Read:
+        skeleton, tensors = self._skeleton, self._skeleton.base_tensors()
+        trained = {name for name, _ in skeleton.stock.named_parameters()}
+        layers = {f"{name}.weight": (name, layer) for name, layer in skeleton.projections()}
+        needs_base = self._adapter is not None or not trained.issuperset(tensors)
+        base = self._source.open(skeleton, torch.device("cpu")) if needs_base else None
+        shapes = {name: template.shape for name, template in self.templates().items()}
+
+        def read_whole(name: str) -> Tensor:
+            transposed = name in skeleton.stored_transposed
+            if base is None or name == SCORE_HEAD or (self._adapter is None and name in trained):
+                return read(name).T if transposed else read(name)
+            weight = base.read(name, shapes[name])
+            if name not in layers:
+                return weight
+            merged = self._merged(weight.T if transposed else weight, *layers[name], read)
+            return merged.T if transposed else merged
+
+        return read_whole
+
+    def _merged(self, weight: Tensor, name: str, layer: Projection, read: Read) -> Tensor:
+        """Onto the base as training saw it: an adapter also makes up for quantisation's error."""
+        weight, kind = weight.to(self._dtype), self._casting.job.quantize
+        if kind is not None and layer.can_quantise(kind):
+            weight = dequantise(*quantise(weight, kind, group_size(layer.in_features)), kind)
+        if "policy" not in layer.lora_scales:
+            return weight
+        down, up = (read(f"{name}.lora_{side}.weight").float() for side in "AB")
+        return torch.addmm(weight.float(), up, down, alpha=layer.lora_scales["policy"])
+
+    def _write_configs(self, folder: Path, renderer: Renderer) -> None:
+        model = self._source.model
+        config = copy.deepcopy(model.config)
+        config.dtype = self._dtype
+        config.architectures = [type(self._skeleton.stock).__name__]
+        if self._scalar:
+            config.num_labels = 1
+            if classifier := MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None):
+                config.architectures = [classifier.__name__]
+            pad = renderer.tokenizer.pad_token_id
+            if getattr(config, "pad_token_id", None) is None and pad not in renderer.stop_ids:
+                config.pad_token_id = pad  # without one, the stock classifier takes no batches
+        else:
+            generation = model.base.read_json("generation_config.json")
+            generation = generation or GenerationConfig.from_model_config(config).to_diff_dict()
+            declared = dict.fromkeys([*model.stop_ids(), *sorted(renderer.stop_ids)])
+            if set(declared) != set(model.stop_ids()):
+                generation["eos_token_id"] = list(declared)
+                generation.pop("_from_model_config", None)
+            (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
+        config.save_pretrained(folder)
+
+    def _adapter_config(self) -> dict[str, Any]:
+        assert self._adapter is not None
+        layers = {name.rpartition(".")[2] for name, _ in self._skeleton.projections()}
+        new = {
+            "target_modules": sorted(layers),
+            "fan_in_fan_out": bool(self._skeleton.stored_transposed),
+        }
+        task = {
+            "task_type": "SEQ_CLS" if self._scalar else "CAUSAL_LM",
+            "modules_to_save": ["score"] if self._scalar else None,
+        }
+        return new | self._adapter.settings | task
+
+    def _tokenizer(self, renderer: Renderer) -> Any:
+        """A reward model learnt on text that ends in the stop token, so its tokenizer adds that."""
+        tokenizer = renderer.tokenizer
+        eos, plain = tokenizer.eos_token_id, tokenizer.encode("a")
+        if not self._scalar or eos is None or plain[-1:] == [eos]:
+            return tokenizer
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.add_bos_token = plain != tokenizer.encode("a", add_special_tokens=False)
+        tokenizer.add_eos_token = True
+        return tokenizer
+
+
+def check_target(target: Path, casting: Casting) -> None:
+    sources = [casting.sources["policy"].model.base, casting.sources["policy"].model.adapter]
+    if str(target.resolve()) in [source.name for source in sources if source]:
+        raise InputError(f"{target} is the model that the run started from. Choose another folder.")
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """A folder whose files take the place of the model in `target` once all are written."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as staging:
+            folder = Path(staging, "model")
+            folder.mkdir()
+            yield folder
+            if not target.exists():
+                folder.rename(target)
+                return
+            for stale in [file for pattern in _MODEL_FILES for file in target.glob(pattern)]:
+                stale.unlink()
+            for file in folder.iterdir():
+                shutil.move(file, target / file.name)
+    except OSError as error:
+        raise SnugfitError(f"{target} could not be written: {error.strerror or error}.") from error

@@ -1,0 +1,121 @@
+"""Sharded tensors on disk through torch.distributed.checkpoint, in bounded memory and safely."""
+
+import pickle
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+
+from snugfit.engine.ranks import Ranks
+
+_FILE_ELEMENTS = 1 << 26
+_METADATA_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", "float32", "int8", "uint8"},
+}
+
+
+def save_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
+    with _plain_errors():
+        dcp.save(dict(tensors), storage_writer=_Writer(folder), **_team(ranks))
+
+
+def load_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
+    """Into the given tensors, which may be sharded otherwise than the saved ones were."""
+    with _plain_errors():
+        dcp.load(dict(tensors), storage_reader=_Reader(folder), **_team(ranks))
+
+
+class StoredTensors:
+    """Reads whole tensors one at a time, in a single process."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader = _Reader(folder)
+
+    def read(self, key: str) -> Tensor:
+        stored: Any = self._reader.read_metadata().state_dict_metadata[key]
+        tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
+        with _plain_errors():
+            dcp.load({key: tensor}, storage_reader=self._reader, no_dist=True)
+        return tensor
+
+
+def _team(ranks: Ranks) -> dict[str, Any]:
+    return {"process_group": ranks.control, "no_dist": ranks.control is None}
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Raise what went wrong, such as a full disk, and not the library's wrapper around it."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*single process")
+            yield
+    except CheckpointException as wrapper:
+        cause, _ = next(iter(wrapper.failures.values()))
+        # torch.save reports a failed write as a RuntimeError, raised while handling the OSError.
+        raise (cause.__context__ if isinstance(cause.__context__, OSError) else cause) from None
+
+
+class _Writer(dcp.FileSystemWriter):
+    """Many files a rank, since the stock writer keeps all of a file's tensors on the host."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, per_thread_copy_ahead=0)
+
+    def storage_meta(self) -> None:
+        """The stock one pickles this machine's path."""
+
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        files: list[list[Any]] = []
+        size = _FILE_ELEMENTS
+        for item in plan.items:
+            if size >= _FILE_ELEMENTS:
+                files.append([])
+                size = 0
+            files[-1].append(item)
+            size += item.tensor_data.chunk.sizes.numel()
+        results = []
+        for number, items in enumerate(files):
+            prefix = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{number}_")
+            part = replace(plan, items=items, storage_data=prefix)
+            results += super().write_data(part, planner).wait()
+        done: torch.futures.Future[Any] = torch.futures.Future()
+        done.set_result(results)
+        return done
+
+
+class _Reader(dcp.FileSystemReader):
+    """The stock reader unpickles the index without restriction."""
+
+    _metadata: dcp.Metadata | None = None
+
+    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+        if self._metadata is None:
+            with Path(self.path, ".metadata").open("rb") as file:
+                self._metadata = _IndexUnpickler(file).load()
+        return self._metadata
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _METADATA_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"{module}.{name} has no place in a checkpoint's index")
+        return super().find_class(module, name)

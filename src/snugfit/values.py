@@ -1,0 +1,61 @@
+"""Turning what a user wrote, as a flag, in YAML or in Python, into a value of a declared type."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from snugfit.errors import InputError
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+def convert(value: Any, declared: Any, name: str) -> Any:
+    try:
+        return _convert(value, declared)
+    except (TypeError, ValueError, KeyError, OverflowError):
+        raise InputError(f"{name} takes {describe(declared)}, not {value!r}.") from None
+
+
+def describe(declared: Any) -> str:
+    origin, members = get_origin(declared), get_args(declared)
+    if origin is Literal:
+        return "one of " + ", ".join(members)
+    if origin in (tuple, Union, UnionType):
+        return describe(members[0])
+    return _EXPECTED[declared]
+
+
+def closest(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
+    """A sentence that suggests the nearest known word, or nothing."""
+    matches = get_close_matches(word, list(known), n=1)
+    return f" Did you mean {spell(matches[0])}?" if matches else ""
+
+
+def _convert(value: Any, declared: Any) -> Any:
+    origin, members = get_origin(declared), get_args(declared)
+    if origin in (Union, UnionType):
+        if value is None and NoneType in members:
+            return None
+        if callable(value) and any(get_origin(member) is Callable for member in members):
+            return value
+        return _convert(value, members[0])
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return tuple(_convert(item, members[0]) for item in items)
+    if origin is Literal:
+        return members[members.index(value)]
+    if declared is bool:
+        return _TRUTH[str(value).lower()]
+    if isinstance(value, bool):
+        raise TypeError
+    if declared is str:
+        return str(value) if isinstance(value, int) else os.fspath(value)
+    number = float(value)  # YAML reads 1e-4 as text
+    if not math.isfinite(number) or (declared is int and not number.is_integer()):
+        raise ValueError
+    return value if isinstance(value, int) and declared is int else declared(number)

@@ -1,0 +1,44 @@
+"""An exact lever changes only cost."""
+
+import pytest
+
+from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
+from support.levers import LEVERS, ppo_options
+
+
+@pytest.fixture(scope="module")
+def plain(tiny, tmp_path_factory):
+    def two_steps(lora_rank, pins=()):
+        options = ppo_options(tiny, lora_rank) | PLAIN_STEP | {"lr": 0.05, "pin": list(pins)}
+        trainer = build_trainer(
+            "ppo", tiny(num_hidden_layers=3), tmp_path_factory.mktemp("job"), **options
+        )
+        return [step_gradients(trainer, step) for step in (1, 2)]
+
+    unpinned = {rank: two_steps(rank) for rank in (0, 4)}
+    return unpinned, two_steps
+
+
+@pytest.mark.parametrize(("lora_rank", "pins"), LEVERS.values(), ids=LEVERS)
+def test_a_lever_leaves_loss_and_gradients(plain, lora_rank, pins):
+    unpinned, two_steps = plain
+    for ours, theirs in zip(two_steps(lora_rank, pins), unpinned[lora_rank], strict=True):
+        for name in ("loss", "critic_loss", "reward", "kl", "grad_norm"):
+            assert ours[0][name] == pytest.approx(theirs[0][name], rel=1e-4, abs=1e-6)
+        assert relative_error(ours[1], theirs[1]) < 1e-4
+        assert ours[0]["logprob_gap"] < 1e-5
+
+
+def weight_bytes(model):
+    return sum(p.untyped_storage().nbytes() for p in model.trunk.backbone.large_matrices())
+
+
+def test_parked_and_streamed_weights_really_leave(tiny, tmp_path):
+    pins = ["parked=reward,critic", "streamed=reference"]
+    folder = tiny(num_hidden_layers=3)
+    trainer = build_trainer("ppo", folder, tmp_path, **ppo_options(tiny, 0), pin=pins)
+    trainer.step(1)
+    models = trainer.assembly.models
+    models["policy"].trunk.use()
+    assert weight_bytes(models["reward"]) == weight_bytes(models["critic"]) == 0
+    assert weight_bytes(models["reference"]) == 2 * 50 * 48 * 4  # its embedding and head

@@ -1,0 +1,1 @@
+"""Tiny models, data and jobs that the tests share."""
