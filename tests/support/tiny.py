@@ -67,7 +67,7 @@ def word_tokenizer(size=VOCABULARY, order=None):
 def write_model(
     folder, family="llama", *, seed=0, gain=1.0, tokenizer=None, scalar=False, **changes
 ):
-    """Weights are large enough for every part of the model to matter. `gain` scales the matrices."""
+    """Weights are large enough for every part of the model to matter, and `gain` scales them."""
     config = tiny_config(family, **changes, **({"num_labels": 1} if scalar else {}))
     kind = AutoModelForSequenceClassification if scalar else AutoModelForCausalLM
     model = kind.from_config(config, dtype=torch.float32)

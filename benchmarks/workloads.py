@@ -1,0 +1,76 @@
+"""The benchmark workloads: a weightless model folder and a JSONL file for each.
+
+`write` makes OUT_DIR/model (the config), OUT_DIR/tokenizer (word-level, covering the whole
+vocabulary) and OUT_DIR/data.jsonl. One word is one token, so every trainer sees the same lengths.
+Weights are random: they cost the same time and memory as trained ones, and almost never sample
+the end-of-text token, so every completion runs to its limit.
+"""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+MODELS = Path(__file__).resolve().parent / "models"
+SPECIAL = ["<pad>", "<eos>", "<unk>"]
+STEPS = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    method: str
+    model: str
+    lora_rank: int  # 0 trains every weight; otherwise LoRA on all linear layers of the blocks
+    rows_per_step: int
+    prompt: tuple[int, int]  # token counts, uniform between the two
+    response: tuple[int, int]
+    samples_per_prompt: int = 1
+
+
+WORKLOADS = {
+    "sft-8b": Workload("sft", "llama-3.1-8b", 16, 32, (64, 512), (64, 1024)),
+    "dpo-8b": Workload("dpo", "llama-3.1-8b", 16, 16, (256, 768), (64, 448)),
+    "grpo-1.5b": Workload("grpo", "qwen2.5-1.5b", 0, 16, (128, 384), (512, 512), 8),
+    "rloo-8b": Workload("rloo", "llama-3.1-8b", 16, 16, (256, 768), (256, 256), 4),
+    "sft-gemma-8k": Workload("sft", "gemma-2-2b", 16, 1, (192, 192), (7999, 7999)),
+}
+
+
+def write(name: str, out: Path, tiny: bool = False) -> Workload:
+    """Write the workload's model folder and data; `tiny` shrinks the model for a CPU dry run."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    load = WORKLOADS[name]
+    config = json.loads((MODELS / load.model / "config.json").read_text())
+    config.update(pad_token_id=0, eos_token_id=1, bos_token_id=None)
+    if tiny:
+        config.update(hidden_size=32, intermediate_size=64, num_hidden_layers=2, head_dim=8)
+        config.update(num_attention_heads=4, num_key_value_heads=2, vocab_size=4096)
+    (out / "model").mkdir(parents=True, exist_ok=True)
+    (out / "model" / "config.json").write_text(json.dumps(config, indent=1))
+
+    words = SPECIAL + [f"w{i}" for i in range(len(SPECIAL), config["vocab_size"])]
+    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>"
+    ).save_pretrained(out / "tokenizer")  # beside a Qwen config it would load as byte-level BPE
+
+    rng = random.Random(0)
+    ordinary = words[len(SPECIAL) :]
+
+    def text(span: tuple[int, int]) -> str:
+        return " ".join(rng.choices(ordinary, k=rng.randint(*span)))
+
+    columns = {"sft": ["completion"], "dpo": ["chosen", "rejected"]}.get(load.method, [])
+    with (out / "data.jsonl").open("w") as file:
+        for _ in range(load.rows_per_step * STEPS):
+            row = {"prompt": text(load.prompt)} | {c: " " + text(load.response) for c in columns}
+            file.write(json.dumps(row) + "\n")
+    return load
+
+
+def reward(completions: list[str], **_: object) -> list[float]:
+    """A cheap reward that differs within a group, so no update is skipped."""
+    return [completion.count("7") / 100 for completion in completions]

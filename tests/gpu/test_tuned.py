@@ -1,0 +1,89 @@
+"""The tuned path (compiled blocks, FlexAttention, Triton, CUDA graphs) against the portable one."""
+
+from statistics import mean
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from snugfit.data.examples import Example
+from snugfit.engine.batch import Batch
+from snugfit.rollout.truncation import Drawing
+
+from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
+from support.tiny import FAMILIES, random_rows, stock_greedy, stock_model, write_rows
+
+pytestmark = pytest.mark.gpu
+
+
+def long_prompts(tmp_path):
+    """Rows of several tiles, whose lengths differ from step to step."""
+    rows = random_rows(24, prompt=(1, 300))["prompts"]
+    data = write_rows(tmp_path / "long.jsonl", rows)
+    return {"data": data, "max_prompt_tokens": 300, "max_response_tokens": 40}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_tuned_path_gives_the_portable_ones_step(family, tiny, tmp_path):
+    options = long_prompts(tmp_path) | PLAIN_STEP | {"samples_per_prompt": 3}
+    portable = build_trainer("grpo", tiny(family), tmp_path, **options, pin="attention=portable")
+    tuned = build_trainer("grpo", tiny(family), tmp_path, **options)
+    choices = tuned.plan.choices
+    assert choices.tuned and choices.compile and choices.graphs
+    compiled_by_proof = counters["stats"]["unique_graphs"]
+
+    prompts = tuned.inputs.training.of_step(1)
+    greedy = tuned.assembly.sampler.sample(prompts, 1, Drawing(top_k=1), np.random.default_rng(0))
+    model = stock_model(tiny(family))
+    assert [r.ids for r in greedy.responses] == [stock_greedy(model, p.prompt, 40) for p in prompts]
+
+    (figures, gradients), (expected, expected_gradients) = map(step_gradients, (tuned, portable))
+    assert figures["reward"] == expected["reward"]
+    assert figures["logprob_gap"] < 1e-5
+    assert relative_error(gradients, expected_gradients) < 1e-4
+
+    assert len({tuned.step(step)[0]["tokens"] for step in range(2, 7)}) > 1
+    assert counters["stats"]["unique_graphs"] == compiled_by_proof
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_r38_packed_rows_do_not_see_each_other(family, tiny, tmp_path):
+    rows = random_rows(6, prompt=(1, 200), response=(1, 200))["responses"]
+    data = write_rows(tmp_path / "long.jsonl", rows)
+    limits = {"max_prompt_tokens": 201, "max_response_tokens": 201}
+    trainer = build_trainer("sft", tiny(family), tmp_path, data=data, **limits, pin="compile=false")
+    *neighbours, last = trainer.inputs.training.examples
+    alone = trainer.method.policy.logprobs(Batch([last]))[0]
+    for neighbour in neighbours:
+        packed = trainer.method.policy.logprobs(Batch([neighbour, last]))[1]
+        torch.testing.assert_close(packed[: len(alone)], alone, atol=1e-4, rtol=0)
+
+
+def test_reward_rises_in_bf16(tiny, tmp_path):
+    options = {"precision": "bf16", "lr": 3e-3, "steps": 40, "batch_size": 6}
+    trainer = build_trainer("grpo", tiny(gain=0.3), tmp_path, **options)
+    lines = [trainer.step(step)[0] for step in range(1, 41)]
+    assert mean(line["reward"] for line in lines[:2]) < 0.35
+    assert mean(line["reward"] for line in lines[-5:]) > 0.8
+    assert max(line["logprob_gap"] for line in lines) < 0.03
+
+
+def test_graphs_are_captured_again_when_their_memory_moves(tiny, tmp_path):
+    trainer = build_trainer("grpo", tiny(), tmp_path, pin="keep_cache=true")
+    sampler, prompts = trainer.assembly.sampler, [Example([5, 6, 7]), Example([9])]
+
+    def draw():
+        batch = sampler.sample(prompts, 2, Drawing(top_p=0.9), np.random.default_rng(0))
+        return [response.ids for response in batch.responses], sampler.decoder.graphs.captures
+
+    tokens, captures = draw()
+    assert draw() == (tokens, captures)
+
+    weight = trainer.method.policy.trunk.backbone.language_head.weight
+    stale, weight.data = weight.data, weight.data.clone()
+    stale.fill_(torch.nan)
+    assert draw() == (tokens, captures + 1)
+
+    stale, sampler.decoder._cache = sampler.decoder._cache, []
+    assert draw() == (tokens, captures + 2)
