@@ -25,6 +25,8 @@ def shard(backbone: Backbone, mesh: DeviceMesh) -> None:
         for parameter in projection.parameters()
     }
     sharded = backbone.large_matrices()
+    # FSDP2 hangs its backward hook on the output, and warns that a view could lose it.
+    backbone.register_forward_hook(lambda module, inputs, output: output.clone())
     for unit in (*backbone.blocks, backbone):
         fully_shard(
             unit,

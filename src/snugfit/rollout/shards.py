@@ -17,6 +17,9 @@ from snugfit.models.parallel import Side, splits_heads, tensor_parallel_sides
 from snugfit.models.projection import Projection
 from snugfit.rollout.view import View, second_skeleton
 
+# Renamed in torch 2.13.
+_all_gather = getattr(collectives, "all_gather_single", collectives.all_gather_tensor)
+
 
 @dataclass(frozen=True)
 class Team:
@@ -30,7 +33,7 @@ class Team:
     def join(self, part: Tensor, width: int) -> Tensor:
         """Each rank's span of the last axis, side by side."""
         padded = pad(part, (0, -(-width // self.size) - part.shape[-1]))[None].contiguous()
-        parts = collectives.wait_tensor(collectives.all_gather_tensor(padded, 0, self.group))
+        parts = collectives.wait_tensor(_all_gather(padded, 0, self.group))
         return parts.movedim(0, -2).flatten(-2)[..., :width].contiguous()
 
 

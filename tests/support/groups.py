@@ -1,0 +1,98 @@
+"""Real gloo ranks that stay up between tests, so that each test pays for no imports."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+import transformers
+
+from snugfit.engine.ranks import Ranks
+
+_PRELOADED = [
+    "support.jobs",
+    "snugfit.api",
+    "snugfit.cli.main",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "transformers.models.llama.modeling_llama",
+]
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def forking():
+    """Its processes are forks of a server that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    return context
+
+
+class Group:
+    """`size` ranks on the CPU. A failure ends them all, and the next call starts new ones."""
+
+    def __init__(self, size):
+        self.size = size
+        self._members = []
+
+    def run(self, function, *args, timeout=200, **kwargs):
+        """Every rank's `function(ranks, *args, **kwargs)`."""
+        if not self._members:
+            self._start()
+        work = cloudpickle.dumps((function, args, kwargs, os.environ["SNUGFIT_CACHE"]))
+        pipes = [pipe for _, pipe in self._members]
+        results, deadline = {}, time.monotonic() + timeout
+        try:
+            for pipe in pipes:
+                pipe.send_bytes(work)
+            while waiting := [pipe for pipe in pipes if pipe not in results]:
+                ready = wait(waiting, deadline - time.monotonic())
+                assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hang"
+                for pipe in ready:
+                    worked, results[pipe] = cloudpickle.loads(pipe.recv_bytes())
+                    assert worked, f"rank {pipes.index(pipe)} failed:\n{results[pipe]}"
+        except BaseException:
+            self.close()
+            raise
+        return [results[pipe] for pipe in pipes]
+
+    def close(self):
+        for process, pipe in self._members:
+            process.kill()
+            process.join()
+            pipe.close()
+        if self._members:
+            self._meeting.cleanup()
+        self._members = []
+
+    def _start(self):
+        context = forking()
+        self._meeting = tempfile.TemporaryDirectory()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            arguments = (theirs, f"{self._meeting.name}/store", rank, self.size)
+            process = context.Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            self._members.append((process, ours))
+
+
+def _serve(pipe, store, rank, size):
+    os.environ |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": ""}
+    torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
+    dist.init_process_group("gloo", rank=rank, world_size=size, store=dist.FileStore(store, size))
+    ranks = Ranks(torch.device("cpu"), rank, size, size, dist.new_group(backend="gloo"))
+    while True:
+        work = pipe.recv_bytes()
+        try:
+            function, args, kwargs, os.environ["SNUGFIT_CACHE"] = cloudpickle.loads(work)
+            result = True, function(ranks, *args, **kwargs)
+        except BaseException:
+            result = False, traceback.format_exc()
+        pipe.send_bytes(cloudpickle.dumps(result))
