@@ -22,7 +22,6 @@ GIB = 1 << 30
 
 def command(name: str, folder: Path, steps: int, tiny: bool) -> list[str]:
     load = workloads.write(name, folder, tiny)
-    online = load.samples_per_prompt > 1
     options = {
         "model": folder / "model",
         "tokenizer": folder / "tokenizer",
@@ -32,10 +31,10 @@ def command(name: str, folder: Path, steps: int, tiny: bool) -> list[str]:
         "save-every": 0,
         "batch-size": load.rows_per_step,
         "lora-rank": load.lora_rank,
-        "max-prompt-tokens": load.prompt[1],
-        "max-response-tokens": load.response[1] + (not online),  # the data's get a stop token
+        "max-prompt-tokens": load.limits[0],
+        "max-response-tokens": load.limits[1],
     }
-    if online:
+    if load.online:
         options["samples-per-prompt"] = load.samples_per_prompt
         options["reward"] = f"{workloads.__file__}:reward"
     flags = [word for name, value in options.items() for word in (f"--{name}", str(value))]

@@ -26,6 +26,15 @@ class Workload:
     response: tuple[int, int]
     samples_per_prompt: int = 1
 
+    @property
+    def online(self) -> bool:
+        return self.samples_per_prompt > 1
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The longest prompt and response. A response from the data gets a stop token."""
+        return self.prompt[1], self.response[1] + (not self.online)
+
 
 WORKLOADS = {
     "sft-8b": Workload("sft", "llama-3.1-8b", 16, 32, (64, 512), (64, 1024)),

@@ -36,7 +36,8 @@ class _Rows:
     @classmethod
     def of(cls, rows: int, table_width: int, device: torch.device) -> "_Rows":
         def zeros(dtype: torch.dtype, *more: int) -> Tensor:
-            return varying(torch.zeros(rows, *more, dtype=dtype, device=device), 0)
+            tensor = torch.zeros(rows, *more, dtype=dtype, device=device)
+            return varying(tensor, *range(tensor.ndim))
 
         whole, small, real = torch.int64, torch.int32, torch.float32
         pages = zeros(small, table_width)
@@ -66,7 +67,7 @@ class Decoder:
             view.backbone.switch.active = self._adapter
             shape = (2, self.pages * PAGE_TOKENS, view.kv_heads, view.head_dim)
             self._cache = self._cache or [
-                torch.empty(shape, dtype=view.backbone.dtype, device=self._trunk.device)
+                varying(torch.empty(shape, dtype=view.backbone.dtype, device=self._trunk.device), 1)
                 for _ in view.backbone.blocks
             ]
             if self.graphs is not None:

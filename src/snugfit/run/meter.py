@@ -1,6 +1,8 @@
 """Measuring the memory that this process really uses."""
 
+import os
 import resource
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +28,17 @@ def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device) + CUDA_CONTEXT
     return host_peak_bytes()
+
+
+def process_gpu_bytes() -> int | None:
+    """All that this process holds on its GPU now, by the driver's count, if the driver tells."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    with suppress(OSError, ValueError):
+        for line in subprocess.run(query, capture_output=True, text=True).stdout.splitlines():
+            process, mebibytes = map(int, line.split(","))
+            if process == os.getpid():
+                return mebibytes << 20
+    return None
 
 
 def host_peak_bytes() -> int:

@@ -33,6 +33,7 @@ class Rehearsal:
     """Reserved bytes and the context, with the plan's own figure for NCCL, which is not there."""
     tensors: dict[str, int] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
+    context_bytes: int = 0
     host_bytes: int = 0
     """This rank's peak, times the ranks on a machine."""
     overflowed: str | None = None
@@ -47,6 +48,7 @@ class Rehearsal:
             "overflowed": self.overflowed,
             "measured_peak_bytes": self.peak_bytes,
             "measured_host_bytes": self.host_bytes,
+            "measured_context_bytes": self.context_bytes,
             "measured_phases": self.phases,
             "measured_tensors": self.tensors,
             "measured_seconds": self.seconds,
@@ -80,12 +82,14 @@ def rehearse(casting: Casting, plan: Plan, observer: Observer) -> Rehearsal:
             except torch.OutOfMemoryError:
                 result.overflowed = phase
             meter.synchronise(device)
-            free, _ = torch.cuda.mem_get_info(device)
-            grown = free_at_start - free - torch.cuda.memory_reserved(device)
-            outside = BARE_CUDA_CONTEXT + max(0, grown) + NCCL_BUFFERS * (hardware.ranks > 1)
+            result.seconds[phase] = time.perf_counter() - start
+            # In a container the driver may not know this process, and then the whole card counts.
+            taken = BARE_CUDA_CONTEXT + free_at_start - torch.cuda.mem_get_info(device)[0]
+            context = (meter.process_gpu_bytes() or taken) - torch.cuda.memory_reserved(device)
+            outside = context + NCCL_BUFFERS * (hardware.ranks > 1)
+            result.context_bytes = context
             result.phases[phase] = torch.cuda.max_memory_reserved(device) + outside
             result.tensors[phase] = torch.cuda.max_memory_allocated(device)
-            result.seconds[phase] = time.perf_counter() - start
             if result.overflowed:
                 break
     result.host_bytes = meter.host_peak_bytes() * hardware.per_machine

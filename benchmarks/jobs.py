@@ -1,0 +1,59 @@
+"""The jobs whose plans are held to a measurement, as arguments of `snugfit plan` or `rehearse`.
+
+Paths are relative to the root of the checkout.
+"""
+
+from typing import Any, NamedTuple
+
+import workloads
+
+
+class Job(NamedTuple):
+    method: str
+    options: dict[str, Any]
+
+
+def _example(method: str, config: str, hardware: str, **more: Any) -> tuple[str, Job]:
+    options = {"config": f"examples/configs/{config}.yaml", "hardware": hardware, **more}
+    return " ".join([config, hardware, *more.values()]), Job(method, options)
+
+
+def _sized(
+    method: str, model: str, hardware: str, rows: int, prompt: int, response: int, **more: Any
+) -> Job:
+    sizes = {"batch_size": rows, "max_prompt_tokens": prompt, "max_response_tokens": response}
+    return Job(
+        method, {"model": f"benchmarks/models/{model}", "hardware": hardware, **sizes, **more}
+    )
+
+
+def _workload(load: workloads.Workload) -> Job:
+    more = {"samples_per_prompt": load.samples_per_prompt} if load.online else {}
+    sizes = (load.rows_per_step, *load.limits)
+    return _sized(load.method, load.model, "1xH100-80GB", *sizes, lora_rank=load.lora_rank, **more)
+
+
+EXAMPLES = dict(
+    [
+        _example("rloo", "70b-rloo", "8xH100-80GB"),
+        _example("rloo", "70b-rloo", "4xH100-80GB"),
+        _example("rloo", "70b-rloo", "1xH100-80GB", quantize="nf4"),
+        _example("ppo", "7b-ppo", "4xH100-94GB"),
+        _example("ppo", "7b-ppo", "1xH100-80GB", optimizer="adamw8bit"),
+        _example("sft", "gemma-8k", "4xA100-40GB"),
+        _example("sft", "gemma-8k", "1x8GB"),
+        _example("ppo", "7b-ppo-small-critic", "8xA100-40GB"),
+        _example("ppo", "7b-ppo-small-critic", "2xA100-40GB"),
+        _example("dpo", "7b-dpo-no-bf16", "2xRTX8000-45GB"),
+        _example("dpo", "7b-dpo-no-bf16", "1xRTX8000-45GB"),
+        _example("sft", "8b-long-context", "1xRTX4090-24GB"),
+    ]
+)
+WORKLOADS = {name: _workload(load) for name, load in workloads.WORKLOADS.items()}
+# No constant of the memory model was chosen with these in view.
+HELD_OUT = {
+    "qwen3-4b-kto 1xL40S": _sized("kto", "qwen3-4b", "1xL40S", 16, 512, 1024, lora_rank=32),
+    "llama-1b-reward 2xA10": _sized("reward", "llama-3.2-1b", "2xA10", 32, 384, 640),
+    "qwen-0.5b-online-dpo 1xL4": _sized("online-dpo", "qwen2.5-0.5b", "1xL4", 32, 256, 384),
+}
+JOBS = EXAMPLES | WORKLOADS | HELD_OUT

@@ -1,0 +1,95 @@
+"""Hold plans to measurements: `snugfit rehearse` on each job, and a table of the results.
+
+    python benchmarks/memory.py [PART OF A NAME ...] [--keep FILE]
+
+Jobs run side by side as far as their plans fit this GPU and this host together.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import psutil
+from jobs import JOBS, Job
+
+GIB = 1 << 30
+Report = dict[str, Any]
+
+
+def snugfit(command: str, job: Job) -> Report:
+    flags = []
+    for name, value in job.options.items():
+        flags += [
+            f"--{name.replace('_', '-')}",
+            *map(str, value if type(value) is list else [value]),
+        ]
+    arguments = [sys.executable, "-m", "snugfit", command, job.method, *flags, "--json"]
+    start = time.monotonic()
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    report = json.loads(done.stdout) if done.stdout else {"error": done.stderr[-3000:]}
+    return report | {"wall_seconds": time.monotonic() - start}
+
+
+def rehearse_all(jobs: dict[str, Job], keep: str | None) -> None:
+    query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
+    gpu_room = int(subprocess.check_output(query).split()[0]) << 20
+    host_room = psutil.virtual_memory().available
+    running: dict[Future[Report], str] = {}
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        plans = dict(
+            zip(jobs, pool.map(lambda job: snugfit("plan", job), jobs.values()), strict=True)
+        )
+
+        def fit_together(names: list[str]) -> bool:
+            ranks = [int(plans[name]["hardware"].partition("x")[0]) for name in names]
+            host = sum(
+                plans[name]["host_bytes"] / count for name, count in zip(names, ranks, strict=True)
+            )
+            return sum(plans[name]["peak_bytes"] for name in names) < gpu_room and host < host_room
+
+        waiting = sorted(jobs, key=lambda name: -plans[name]["host_bytes"])
+        while waiting or running:
+            for name in list(waiting):
+                if not running or fit_together([*running.values(), name]):
+                    running[pool.submit(snugfit, "rehearse", jobs[name])] = name
+                    waiting.remove(name)
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                report = future.result() | {"job": running.pop(future)}
+                print(table_row(report), flush=True)
+                if keep:
+                    with open(keep, "a") as file:  # noqa: PTH123
+                        print(json.dumps(report), file=file)
+
+
+def table_row(report: Report) -> str:
+    if not report.get("passed"):
+        return f"| {report['job']} | failed: {report.get('overflowed') or report.get('error')} |"
+    keys = (
+        "capacity_bytes",
+        "peak_bytes",
+        "measured_peak_bytes",
+        "host_bytes",
+        "measured_host_bytes",
+    )
+    capacity, planned, measured, *host = (f"{report[key] / GIB:.1f}" for key in keys)
+    margin = f"{report['peak_bytes'] / report['measured_peak_bytes'] - 1:+.1%}"
+    return f"| {' | '.join([report['job'], capacity, planned, measured, margin, *host])} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="Run the jobs whose names hold one of these.")
+    parser.add_argument("--keep", metavar="FILE", help="Append each whole report, as JSON.")
+    given = parser.parse_args()
+    jobs = {k: v for k, v in JOBS.items() if not given.parts or any(p in k for p in given.parts)}
+    print("| Job | Card | Planned | Measured | Plan over measured | Host planned | Host measured |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    rehearse_all(jobs, given.keep)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""Several ranks on the tuned path. With one card they share it, which says nothing about speed."""
+
+import json
+import math
+import os
+from pathlib import Path
+from statistics import mean
+
+import pytest
+import torch
+
+from snugfit.config import RlooOptions
+from snugfit.engine.phantom import phantom_ranks
+from snugfit.options import build_config
+from snugfit.run.casting import cast_models
+from snugfit.run.inputs import read_inputs
+from snugfit.run.observer import Observer
+from snugfit.run.planning import (
+    hold_allocator_to,
+    local_device,
+    plan_ahead,
+    use_expandable_segments,
+)
+from snugfit.run.trainer import Trainer
+
+from support.jobs import train
+from support.tiny import random_rows, word_tokenizer, write_rows
+
+pytestmark = pytest.mark.gpu
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("method", "generate", "more"),
+    [
+        ("rloo", "shards", {"beta": 0, "samples_per_prompt": 8}),
+        ("ppo", "shards", {"beta": 0, "samples_per_prompt": 8}),
+        ("rloo", "replica", {"beta": 0, "samples_per_prompt": 8, "lora_rank": 8, "lr": 1e-2}),
+    ],
+    ids=["rloo", "ppo", "rloo from a replica"],
+)
+def test_two_nccl_ranks_raise_the_reward(method, generate, more, tiny, tmp_path):
+    options = {"precision": "bf16", "lr": 3e-3, "steps": 30, "batch_size": 6} | more
+    pins = ["shards=2", f"generate={generate}"]
+    result = train(method, tiny(), tmp_path, **options, ranks=2, pin=pins, memory_limit="2500MiB")
+    choices = json.loads((result.output / "plan.json").read_text())["choices"]
+    assert choices["attention"] == "tuned" and choices["compile"] and choices["graphs"]
+    rewards = [line["reward"] for line in result.metrics]
+    print(f"{method} from {generate}: reward {mean(rewards[:3]):.2f} to {mean(rewards[-3:]):.2f}")
+    assert mean(rewards[-3:]) > mean(rewards[:3]) + 0.25
+    assert max(line["logprob_gap"] for line in result.metrics) < 0.05
+
+
+@pytest.mark.skipif(not os.environ.get("SNUGFIT_TEST_WHOLE_GPU"), reason="takes a whole 80 GB card")
+def test_rank_0_of_8_takes_a_70b_rloo_step_under_80_gb(tmp_path):
+    word_tokenizer(128_256).save_pretrained(tmp_path / "tokenizer")
+    rows = random_rows(64, prompt=(512, 512), vocabulary=128_000)["prompts"]
+    options = {
+        "config": ROOT / "examples/configs/70b-rloo.yaml",
+        "model": ROOT / "benchmarks/models/llama-3.1-70b",
+        "tokenizer": tmp_path / "tokenizer",
+        "random_weights": True,
+        "data": write_rows(tmp_path / "rows.jsonl", rows),
+        "reward": lambda completion_ids: [ids[0] % 7 for ids in completion_ids],
+        "memory_limit": "74GiB",
+    }
+    casting = cast_models(build_config("rloo", RlooOptions, options))
+    plan = plan_ahead(casting, "8xH100-80GB", None)
+    assert plan.fits and plan.choices.generate == "shards"
+    use_expandable_segments()
+    hold_allocator_to(plan.hardware, local_device())
+    try:
+        with phantom_ranks(local_device(), 8, 8) as ranks:
+            trainer = Trainer(casting, read_inputs(casting, ranks), plan, ranks, Observer())
+            figures, _ = trainer.step(1)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    print(figures)
+    masters = trainer.assembly.optimizers["policy"].masters
+    assert all(master.any() for name, master in masters.items() if "lora_B" in name)
+    assert 0 < figures["grad_norm"] < math.inf
+    assert figures["response_tokens"] > 480
+    assert figures["peak_bytes"] < 80e9
