@@ -1,6 +1,6 @@
 """The processes of a job, and how they exchange small results. One rank is the same as many."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from snugfit.errors import SnugfitError
 
 T = TypeVar("T")
 
@@ -54,6 +56,19 @@ class Ranks:
 
     def from_leader(self, value: T) -> T:
         return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """The leader does the work. Every rank gets its result, or the same plain error."""
+        outcome: Any = None
+        if self.leads:
+            try:
+                outcome = work()
+            except (SnugfitError, OSError) as error:
+                outcome = error
+        outcome = self.from_leader(outcome)
+        if isinstance(outcome, SnugfitError | OSError):
+            raise outcome
+        return outcome
 
     def wait_for_all(self) -> None:
         self.gather(None)

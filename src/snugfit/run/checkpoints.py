@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 KEPT_CHECKPOINTS = 2
 _MANIFEST = "manifest.json"
+_PARTIAL = ".partial"
 
 
 @dataclass(frozen=True)
@@ -38,26 +39,22 @@ class Checkpoints:
         self._folder, self._ranks = folder, ranks
 
     def save(self, step: int, tensors: Mapping[str, Tensor], state: dict[str, Any]) -> None:
-        ranks, partial = self._ranks, self._folder / ".partial"
+        ranks, partial = self._ranks, self._folder / _PARTIAL
         try:
-            if ranks.leads:
-                shutil.rmtree(partial, ignore_errors=True)
-                partial.mkdir(parents=True)
-            ranks.wait_for_all()
+            ranks.on_leader(lambda: _make_empty(partial))
             save_tensors(tensors, partial, ranks)
-            names = ranks.from_leader(sorted(file.name for file in partial.iterdir()))
+            names = ranks.on_leader(lambda: sorted(file.name for file in partial.iterdir()))
             checksums = self._checksums(partial, names)
-            if ranks.leads:
-                manifest = {"format_version": FORMAT_VERSION, "step": step, "files": checksums}
-                write_whole(partial / _MANIFEST, json.dumps(manifest | {"state": state}, indent=1))
-                self._publish(partial, step)
+            if unread := [name for name in names if checksums[name] is None]:
+                raise OSError(f"{unread[0]} cannot be read back")
+            manifest = {"format_version": FORMAT_VERSION, "step": step, "files": checksums}
+            ranks.on_leader(lambda: self._publish(partial, manifest | {"state": state}))
         except OSError as error:
-            shutil.rmtree(partial, ignore_errors=True)
+            ranks.on_leader(lambda: shutil.rmtree(partial, ignore_errors=True))
             raise SnugfitError(
                 f"The checkpoint of step {step} could not be written to {self._folder}: "
                 f"{error.strerror or error}. Earlier checkpoints are untouched."
             ) from error
-        ranks.wait_for_all()
 
     def newest(self) -> SavedStep | None:
         """The newest that is whole. None if there is none at all; an error if all are damaged."""
@@ -68,11 +65,16 @@ class Checkpoints:
             except (OSError, ValueError, KeyError, TypeError) as error:
                 damaged.append(f"{folder} is damaged ({error})")
                 continue
+            if (self._folder / _PARTIAL).exists():
+                damaged.append("A later checkpoint was not written to the end")
             for message in damaged:
                 log.warning("%s, so the checkpoint of step %d is used.", message, saved.step)
             return saved
         if damaged:
-            raise InputError(f"No checkpoint can be used: {'; '.join(damaged)}.")
+            raise InputError(
+                f"No checkpoint can be used: {'; '.join(damaged)}. "
+                "Restore one, or start again with another --output."
+            )
         return None
 
     def _folders(self) -> list[Path]:
@@ -80,7 +82,7 @@ class Checkpoints:
         return sorted(numbered, key=_step_of)
 
     def _verified(self, folder: Path) -> SavedStep:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        manifest = json.loads(self._ranks.on_leader((folder / _MANIFEST).read_bytes))
         if manifest["format_version"] != FORMAT_VERSION:
             raise InputError(
                 f"{folder} has format {manifest['format_version']}, from a newer snugfit."
@@ -94,7 +96,9 @@ class Checkpoints:
         own = {name: _checksum(folder / name) for name in self._ranks.share(names)}
         return {name: value for part in self._ranks.gather(own) for name, value in part.items()}
 
-    def _publish(self, partial: Path, step: int) -> None:
+    def _publish(self, partial: Path, manifest: Mapping[str, Any]) -> None:
+        step = manifest["step"]
+        write_whole(partial / _MANIFEST, json.dumps(manifest, indent=1))
         flush(partial)
         # Any from this step on were found damaged, or the run would have started from them.
         for folder in self._folders():
@@ -110,6 +114,11 @@ class Checkpoints:
         doomed = self._folder / ".removed"
         shutil.rmtree(doomed, ignore_errors=True)
         shutil.rmtree(folder.rename(doomed))
+
+
+def _make_empty(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
 
 
 def _step_of(folder: Path) -> int:

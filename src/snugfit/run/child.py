@@ -1,29 +1,26 @@
-"""A rank that `processes` starts, as `python -m snugfit.run.child DIR RANK SIZE`."""
+"""A rank that `children` starts, as `python -m snugfit.run.child DIR RANK SIZE`."""
 
+import fcntl
 import os
-import pickle
+import signal
 import sys
 import threading
 import time
-import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from snugfit.errors import SnugfitError, StoppedError
+from snugfit.run.failures import as_reported, is_echo
 from snugfit.run.files import write_whole
 
 
 def main(meeting: Path, rank: int, size: int) -> NoReturn:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _die_with_parent()
     try:
         _run(meeting, rank, size)
     except BaseException as error:
-        if isinstance(error, KeyboardInterrupt):
-            error = StoppedError("Interrupted. The same command carries on.")
-        elif not isinstance(error, SnugfitError):
-            error = SnugfitError(f"Rank {rank} failed.\n{traceback.format_exc().rstrip()}")
-        report = meeting / f"failure-{time.monotonic_ns():020d}-{rank}"
-        write_whole(report, f"{type(error).__name__}\n{error}")
+        kind, reported = "echo" if is_echo(error) else "failure", as_reported(error, rank)
+        report = meeting / f"{kind}-{time.monotonic_ns():020d}-{rank}"
+        write_whole(report, f"{type(reported).__name__}\n{reported}")
         _exit(1)
     _exit(0)
 
@@ -32,17 +29,27 @@ def _run(meeting: Path, rank: int, size: int) -> None:
     # Imported late, so that the parent's death is noticed during these seconds too.
     import torch.distributed as dist
 
-    from snugfit.run.processes import PATIENCE, join_ranks, run_rank
+    from snugfit.run.parcel import open_job
+    from snugfit.run.rank import PATIENCE, join_ranks, run_rank
 
-    config, make_observer = pickle.loads((meeting / "job").read_bytes())  # from our own parent
+    config, make_observer = open_job((meeting / "job").read_bytes())
     store = dist.FileStore(str(meeting / "store"), size)
     store.set_timeout(PATIENCE)
     run_rank(config, join_ranks(rank, size, rank, size, store), make_observer)
 
 
-def _exit_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(1)
+def _die_with_parent() -> None:
+    """Its death closes our input. That ends this process group, with all that rewards started."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+    if sys.platform == "linux":  # the kernel does it too, since a reward may starve that thread
+        fcntl.fcntl(0, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 def _exit(status: int) -> NoReturn:

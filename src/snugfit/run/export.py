@@ -4,7 +4,7 @@ import copy
 import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,18 @@ from snugfit.models.projection import Projection
 from snugfit.models.source import ADAPTER_CONFIG
 from snugfit.models.weights import SCORE_HEAD
 from snugfit.run.casting import Casting
-from snugfit.run.model_card import model_card
+from snugfit.run.files import flush
+from snugfit.run.model_card import CARD, is_our_card, model_card
 from snugfit.run.safetensors_writer import write_safetensors
 
 Read = Callable[[str], Tensor]
 """Gives one of the policy's trained tensors, whole, by its name."""
 
-_MODEL_FILES = ("config.json", "generation_config.json", "adapter_*", "model*.safetensors*")
+# What a stock loader would pick up from an earlier model in the same folder.
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "model*.safetensors", "model*.index.json"),
+    *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, "chat_template.jinja"),
+)
 
 
 class Export:
@@ -55,7 +60,10 @@ class Export:
             tensors[SCORE_HEAD] = torch.empty(1, skeleton.head_width, dtype=self._dtype)
         return tensors
 
-    def write(self, target: Path, read: Read, renderer: Renderer) -> None:
+    def write(
+        self, target: Path, read: Read, renderer: Renderer, options: Mapping[str, Any]
+    ) -> None:
+        """`options` are the run's, for the model card."""
         with _replacing(target) as folder:
             if self._whole:
                 reader = self._whole_reader(read)
@@ -72,7 +80,8 @@ class Export:
                 write_safetensors(folder / ADAPTER_WEIGHTS, templates, read_prefixed, split=False)
                 (folder / ADAPTER_CONFIG).write_text(json.dumps(self._adapter_config(), indent=2))
             self._tokenizer(renderer).save_pretrained(folder)
-            (folder / "README.md").write_text(model_card(self._casting, self._whole), "utf-8")
+            card = model_card(self._source.model.base.name, options, self._whole)
+            (folder / CARD).write_text(card, "utf-8")
 
     def _whole_reader(self, read: Read) -> Read:
         skeleton, tensors = self._skeleton, self._skeleton.base_tensors()
@@ -155,6 +164,8 @@ def check_target(target: Path, casting: Casting) -> None:
     sources = [casting.sources["policy"].model.base, casting.sources["policy"].model.adapter]
     if str(target.resolve()) in [source.name for source in sources if source]:
         raise InputError(f"{target} is the model that the run started from. Choose another folder.")
+    if target.exists() and not target.is_dir():
+        raise InputError(f"{target} is a file, and a model needs a folder.")
 
 
 @contextmanager
@@ -162,13 +173,20 @@ def _replacing(target: Path) -> Iterator[Path]:
     """A folder whose files take the place of the model in `target` once all are written."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as staging:
+        # In the target if it exists: it may be a mount, or lie in a folder that is not ours.
+        beside = target if target.exists() else target.parent
+        with tempfile.TemporaryDirectory(".partial", f".{target.name}.", beside) as staging:
             folder = Path(staging, "model")
             folder.mkdir()
             yield folder
+            for path in (*folder.iterdir(), folder):
+                flush(path)
             if not target.exists():
                 folder.rename(target)
+                flush(target.parent)
                 return
+            if (target / CARD).exists() and not is_our_card(target / CARD):
+                (folder / CARD).unlink()
             for stale in [file for pattern in _MODEL_FILES for file in target.glob(pattern)]:
                 stale.unlink()
             for file in folder.iterdir():

@@ -4,27 +4,26 @@ import errno
 import fcntl
 import json
 import shutil
+import time
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from snugfit.config import Config, ResourceOptions
-from snugfit.errors import InputError
-from snugfit.options import flatten, read_config_file
+from snugfit.config import Config
+from snugfit.engine.ranks import Ranks
+from snugfit.errors import InputError, SnugfitError
+from snugfit.options import read_config_file
 from snugfit.planner.plan import Plan
 from snugfit.planner.units import format_size
 from snugfit.run.files import flush, write_whole
+from snugfit.run.recorded import differences, recorded_options
+from snugfit.run.shortage import Shortages
 
-# Options that may change between the starts of one run. The data is compared by its content.
-_FREE_TO_CHANGE = {
-    *(field.name for field in fields(ResourceOptions)),
-    *("output", "steps", "epochs", "save_every", "eval_every", "eval_data", "data"),
-    *("log_samples", "reward_timeout", "format_version"),
-}
+_SECONDS_TO_APPEAR = 90  # NFS can remember for a minute that a name was not there
 
 
 class RunFolder:
@@ -38,7 +37,8 @@ class RunFolder:
         self.model = self.path / "model"
         self.averaged_model = self.path / "model-ema"
         self._exported = self.path / "exported.json"
-        self._shortage = self.path / "out-of-memory.json"
+        self._origin = self.path / "started-in.json"
+        self.shortages = Shortages(self.path / "out-of-memory.json")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -58,34 +58,46 @@ class RunFolder:
             except OSError as error:  # some network file systems have no locks
                 if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                     raise
+            for staging in self.path.glob(".model*.partial"):  # of an export that was killed
+                shutil.rmtree(staging, ignore_errors=True)
             yield
+
+    def check_shared(self, ranks: Ranks) -> None:
+        """Each machine writes its part of a checkpoint, so all must see the leader's folder."""
+        if ranks.per_machine == ranks.size:
+            return
+        mark = self.path / ranks.from_leader(f".seen-{uuid.uuid4().hex}")
+        ranks.on_leader(mark.touch)
+        give_up = time.monotonic() + _SECONDS_TO_APPEAR
+        while not (seen := mark.exists()) and time.monotonic() < give_up:
+            time.sleep(0.1)
+        answers = ranks.gather(seen)
+        ranks.on_leader(mark.unlink)
+        if not all(answers):
+            raise InputError(
+                f"Rank {answers.index(False)} does not see the folder that rank 0 sees at "
+                f"{self.path}. --output must be on a file system that all machines share."
+            )
 
     def check_same_run(self, config: Config) -> None:
         """Refuse to mix this run with other work in the folder."""
         has_results = self.model.exists() or any(self.checkpoints.glob("step-*"))
-        stored = self._stored_options()
+        stored = self.stored_options()
         if stored is None:
-            if taken := [
-                p.name
-                for p in (self.config, self.model, self.metrics, self.checkpoints)
-                if p.exists()
-            ]:
+            results = (self.model, self.averaged_model)
+            own = (self.config, self.plan, self.metrics, self.samples, self.checkpoints)
+            if taken := [p.name for p in (*own, *results, *map(_previous, results)) if p.exists()]:
                 raise InputError(f"{self.path} holds a {taken[0]} that no snugfit run wrote there.")
             return
-        differences = [
-            f"{name}: {stored[name]!r} then, {value!r} now"
-            for name, value in flatten(config).items()
-            if name not in _FREE_TO_CHANGE and stored.get(name, value) != value
-        ]
-        if differences and has_results:
+        changed = "; ".join(differences(stored, self.started_in(), config))
+        if changed and has_results:
             raise InputError(
-                f"{self.path} holds a run with other options ({'; '.join(differences)}). "
+                f"{self.path} holds a run with other options ({changed}). "
                 "Use those to carry on, or another --output."
             )
 
     def check_disk(self, plan: Plan) -> None:
-        own = (self.checkpoints, self.model, self.averaged_model)
-        reusable = sum(file.stat().st_size for folder in own for file in folder.rglob("*"))
+        reusable = sum(file.stat().st_size for file in self.checkpoints.rglob("*"))
         free = shutil.disk_usage(self.path).free + reusable
         if free < plan.disk_bytes:
             raise InputError(
@@ -95,55 +107,80 @@ class RunFolder:
 
     def begin(self, config: Config, plan: Plan, done: int) -> None:
         """Record the options and the plan, and drop log lines of steps that will run again."""
-        write_whole(
-            self.config, yaml.safe_dump(flatten(config), sort_keys=False, allow_unicode=True)
-        )
-        write_whole(self.plan, json.dumps(plan.as_json(), indent=2) + "\n")
-        for log in (self.metrics, self.samples):
-            if log.exists():
-                with log.open("r+b") as file:
-                    file.truncate(sum(len(line) for line, _ in _lines(log, done)))
+        options = yaml.safe_dump(recorded_options(config), sort_keys=False, allow_unicode=True)
+        with self._writing():
+            write_whole(self.config, options)
+            write_whole(self._origin, json.dumps({"directory": str(Path.cwd())}))
+            write_whole(self.plan, json.dumps(plan.as_json(), indent=2) + "\n")
+            for log in (self.metrics, self.samples):
+                if log.exists():
+                    with log.open("r+b") as file:
+                        file.truncate(sum(len(line) for line, _ in _lines(log, done)))
 
     def append(self, figures: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
         for log, lines in ((self.samples, samples), (self.metrics, [figures])):
             if lines:
-                with log.open("a", encoding="utf-8") as file:
+                with self._writing(), log.open("a", encoding="utf-8") as file:
                     file.writelines(json.dumps(line) + "\n" for line in lines)
 
     def flush_logs(self) -> None:
-        for log in (self.metrics, self.samples):
-            if log.exists():
-                flush(log)
+        with self._writing():
+            for path in (self.metrics, self.samples, self.path):
+                if path.exists():
+                    flush(path)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return [line for _, line in _lines(self.metrics)] if self.metrics.exists() else []
 
-    def exported_step(self) -> int | None:
-        """The step that `model/` was written after."""
+    def exported(self) -> dict[str, Any] | None:
+        """The step that `model/` was written after, and the facts of its data."""
         if not (self._exported.exists() and self.model.exists()):
             return None
-        return json.loads(self._exported.read_text())["step"]
+        return json.loads(self._exported.read_text())
 
-    def note_export(self, step: int) -> None:
-        write_whole(self._exported, json.dumps({"step": step}))
-        self.clear_shortage()
+    def set_results_aside(self) -> None:
+        """Before more steps: `model/` is only ever the result of the run's last step."""
+        with self._writing():
+            for result in (self.model, self.averaged_model):
+                if result.exists():
+                    shutil.rmtree(_previous(result), ignore_errors=True)
+                    result.rename(_previous(result))
+            self._exported.unlink(missing_ok=True)
 
-    def shortage(self) -> tuple[int, int | None]:
-        """How often the run has run out of memory since its last save, and its plan's peak then."""
-        if not self._shortage.exists():
-            return 0, None
-        noted = json.loads(self._shortage.read_text())
-        return noted["times"], noted["planned_bytes"]
+    def announce_export(self, facts: Mapping[str, Any]) -> None:
+        """This counts only once `model/` has appeared, so the run finishes in one rename."""
+        self.set_results_aside()
+        self.flush_logs()
+        with self._writing():
+            write_whole(self._exported, json.dumps(facts))
 
-    def note_shortage(self, times: int, planned_bytes: int) -> None:
-        write_whole(self._shortage, json.dumps({"times": times, "planned_bytes": planned_bytes}))
+    def drop_previous_results(self) -> None:
+        for result in (self.model, self.averaged_model):
+            shutil.rmtree(_previous(result), ignore_errors=True)
 
-    def clear_shortage(self) -> None:
-        self._shortage.unlink(missing_ok=True)
-
-    def _stored_options(self) -> dict[str, Any] | None:
-        is_ours = self.config.exists() and self.config.read_bytes().startswith(b"format_version:")
+    def stored_options(self) -> dict[str, Any] | None:
+        is_ours = self.config.is_file() and b"format_version:" in self.config.read_bytes()
         return read_config_file(self.config) if is_ours else None
+
+    def started_in(self) -> Path:
+        """The directory that the paths among the stored options are relative to."""
+        if not self._origin.exists():
+            return Path()
+        return self.path / json.loads(self._origin.read_text())["directory"]
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SnugfitError(
+                f"{self.path} could not be written: {error.strerror or error}. "
+                "Its checkpoints are untouched, and the same command carries on."
+            ) from error
+
+
+def _previous(result: Path) -> Path:
+    return result.with_name(f"{result.name}-previous")
 
 
 def _lines(log: Path, last_step: float = float("inf")) -> Iterator[tuple[bytes, dict[str, Any]]]:

@@ -3,116 +3,96 @@
 import logging
 import time
 from contextlib import ExitStack
-from typing import Any
-
-import torch
 
 from snugfit.config import Config
 from snugfit.engine.loss_scale import MOST_SKIPS
 from snugfit.engine.ranks import Ranks
-from snugfit.errors import (
-    DoesNotFitError,
-    InputError,
-    OutOfMemoryError,
-    RewardError,
-    SnugfitError,
-    StoppedError,
-)
+from snugfit.errors import DoesNotFitError, InputError, RewardError, SnugfitError, StoppedError
 from snugfit.planner.plan import Plan
 from snugfit.run.casting import cast_models
 from snugfit.run.checkpoints import Checkpoints, SavedStep
-from snugfit.run.export import Export, check_target
+from snugfit.run.export import check_target
 from snugfit.run.folder import RunFolder
 from snugfit.run.inputs import read_inputs
 from snugfit.run.observer import Observer
 from snugfit.run.planning import hold_allocator_to, plan_run
-from snugfit.run.signals import StopRequest, handling_stop_signals
+from snugfit.run.results import write_results
+from snugfit.run.resuming import check_resumable, data_facts, finished_steps
+from snugfit.run.shortage import is_out_of_memory
+from snugfit.run.signals import StopRequest
 from snugfit.run.tensor_store import load_tensors
-from snugfit.run.trainer import Trainer
+from snugfit.run.trainer import Figures, Trainer
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 30 * 60
-MOST_SHORTAGES = 4
 
 
 class Run:
     """Making one checks all that can be checked without loading weights."""
 
-    def __init__(self, config: Config, ranks: Ranks, observer: Observer) -> None:
+    def __init__(self, config: Config, ranks: Ranks, observer: Observer, stop: StopRequest) -> None:
         if config.run.output is None:
             raise InputError("--output is required.")
-        self._ranks, self._observer = ranks, observer
-        self.folder = RunFolder(config.run.output)
-        self._checkpoints = Checkpoints(self.folder.checkpoints, ranks)
+        self._ranks, self._observer, self._stop = ranks, observer, stop
+        self._folder = RunFolder(config.run.output)
+        self._checkpoints = Checkpoints(self._folder.checkpoints, ranks)
         observer.doing("Reading the models and the data")
         casting = cast_models(config)
         self._inputs = read_inputs(casting, ranks)
         self._casting = casting.with_retokenising_critic(self._inputs.critic_retokenises)
-        self._fingerprint = self._inputs.fingerprint()
+        self._data = data_facts(self._inputs)
         self._done = self._saved = 0
-        check_target(self.folder.model, casting)
+        self._unlogged: tuple[Figures, list[Figures]] | None = None
+        """The figures and samples of the last step, while its evaluation is still to come."""
+        check_target(self._folder.model, casting)
 
     def execute(self) -> None:
+        folder, ranks, steps = self._folder, self._ranks, self._inputs.steps
         with ExitStack() as stack:
-            if self._ranks.leads:
-                stack.enter_context(self.folder.locked())
-                self.folder.check_same_run(self._casting.config)
-            saved = self._resume_point()
-            if self._ranks.from_leader(self._is_finished(saved)):
-                log.info("%s has finished its %d steps already.", self.folder.path, self._done)
+            ranks.on_leader(lambda: stack.enter_context(folder.locked()))
+            ranks.on_leader(lambda: folder.check_same_run(self._casting.config))
+            folder.check_shared(ranks)
+            if finished := ranks.on_leader(lambda: finished_steps(folder, self._data, steps)):
+                log.info("%s has finished its %d steps already.", folder.path, finished)
                 return
-            shortages, failed_peak = self._ranks.from_leader(self.folder.shortage())
-            plan = self._plan(failed_peak)
-            trainer = None
-            try:
-                trainer = self._start(plan, saved)
-                self._train(trainer)
-                return
-            except torch.OutOfMemoryError:
-                pass  # handled below, once the traceback has let go of the step's tensors
-            self._after_shortage(trainer, plan, shortages + 1)
+            saved = self._checkpoints.newest()
+            ranks.on_leader(lambda: check_resumable(folder, saved, self._data, steps))
+            if saved is not None:
+                self._done = self._saved = saved.step
+                self._unlogged = saved.state["unlogged"]
+            self._attempt(saved)
 
-    def _resume_point(self) -> SavedStep | None:
-        saved = self._checkpoints.newest()
-        if saved is None:
-            return None
-        if saved.state["data"] != self._fingerprint:
-            raise InputError(
-                f"The data is not what {self.folder.path} was trained on: its rows or their tokens "
-                f"have changed ({saved.state['rows']} rows then, "
-                f"{len(self._inputs.training.examples)} now). Restore it, or use another --output."
-            )
-        self._done = self._saved = saved.step
-        return saved
-
-    def _is_finished(self, saved: SavedStep | None) -> bool:
-        exported = self.folder.exported_step()
-        if exported is not None and exported >= self._inputs.steps:
-            self._done = exported
-            return True
-        if saved is None and exported is not None:
-            raise InputError(
-                f"{self.folder.path} has finished, and kept no checkpoint to go on from."
-            )
-        if self._done > self._inputs.steps:
-            raise InputError(
-                f"{self.folder.path} is at step {self._done}, past the steps asked for."
-            )
-        return False
+    def _attempt(self, saved: SavedStep | None) -> None:
+        shortages, failed_peak = self._ranks.on_leader(self._folder.shortages.read)
+        plan, trainer = self._plan(failed_peak), None
+        try:
+            trainer = self._load(plan, saved)
+            self._train(trainer)
+            self._finish(trainer)
+            return
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        # Only now has the traceback let go of the step's tensors. One rank can still save; of
+        # several, the others are waiting inside a collective.
+        if trainer is not None and self._ranks.size == 1 and trainer.abandon_step():
+            self._save(trainer)
+        shortage = self._folder.shortages.note(shortages + 1, plan.peak_bytes, self._saved)
+        raise self._stopped() if self._stop.made else shortage
 
     def _plan(self, failed_peak: int | None) -> Plan:
         plan = plan_run(self._casting, self._ranks, failed_peak)
         self._observer.planned(plan)
         if not plan.fits:
             raise DoesNotFitError(plan.refusal)
-        if self._ranks.leads:
-            self.folder.check_disk(plan)
-            self.folder.begin(self._casting.config, plan, self._done)
+        logged = self._done - (self._unlogged is not None)
+        self._ranks.on_leader(lambda: self._folder.check_disk(plan))
+        self._ranks.on_leader(lambda: self._folder.begin(self._casting.config, plan, logged))
         hold_allocator_to(plan.hardware, self._ranks.device)
         return plan
 
-    def _start(self, plan: Plan, saved: SavedStep | None) -> Trainer:
+    def _load(self, plan: Plan, saved: SavedStep | None) -> Trainer:
         trainer = Trainer(self._casting, self._inputs, plan, self._ranks, self._observer)
         if saved is not None:
             log.info("Resuming from the checkpoint of step %d.", saved.step)
@@ -121,46 +101,45 @@ class Run:
         return trainer
 
     def _train(self, trainer: Trainer) -> None:
-        options, steps, stop = self._casting.config.run, self._inputs.steps, StopRequest()
+        every, steps = self._casting.config.run.save_every, self._inputs.steps
+        self._stop.can_wait = True
+        self._ranks.on_leader(self._folder.set_results_aside)
         self._observer.started(self._done, steps)
         last_save = time.monotonic()
-        with handling_stop_signals(stop):
-            for step in range(self._done + 1, steps + 1):
-                figures = self._step(trainer, step)
-                overdue = (
-                    time.monotonic() + figures["step_seconds"] - last_save > SECONDS_BETWEEN_SAVES
-                )
-                stopping, overdue = map(
-                    any, zip(*self._ranks.gather((stop.made, overdue)), strict=True)
-                )
-                if stopping and step < steps:
-                    self._save(trainer)
-                    raise StoppedError(f"Stopped after step {step}. The same command carries on.")
-                self._check_finite(trainer)
-                every = options.save_every
-                if every != 0 and (step == steps or overdue or (every and step % every == 0)):
-                    self._save(trainer)
-                    last_save = time.monotonic()
-                    if self._ranks.leads:
-                        self.folder.clear_shortage()
-            self._export(trainer)
+        while self._done < steps or self._unlogged:
+            step_seconds = self._step(trainer)["step_seconds"]
+            self._check_finite(trainer)
+            late = time.monotonic() + step_seconds - last_save > SECONDS_BETWEEN_SAVES
+            votes = self._ranks.gather((self._stop.made, late))
+            stopping, late = map(any, zip(*votes, strict=True))
+            last = self._done == steps
+            stopping &= not last
+            if stopping or (every != 0 and (last or late or (every and self._done % every == 0))):
+                self._save(trainer)
+                self._ranks.on_leader(self._folder.shortages.clear)
+                last_save = time.monotonic()
+            if stopping:
+                raise self._stopped()
 
-    def _step(self, trainer: Trainer, step: int) -> dict[str, Any]:
+    def _step(self, trainer: Trainer) -> Figures:
+        """Learning and evaluation fail apart, so a failed evaluation does not cost the update."""
         every = self._casting.config.run.eval_every
         try:
-            figures, samples = trainer.step(step)
-            if self._inputs.held_out and (
-                step == self._inputs.steps or (every and step % every == 0)
-            ):
-                figures |= trainer.evaluate()
+            if self._unlogged is None:
+                self._unlogged = trainer.step(self._done + 1)
+                self._done += 1
+                trainer.settle()
+            figures, samples = self._unlogged
+            due = self._done == self._inputs.steps or (every and self._done % every == 0)
+            if due and self._inputs.held_out:
+                figures = figures | trainer.evaluate()
+                trainer.settle()
         except RewardError as error:
             if trainer.abandon_step():
                 self._save(trainer)
             raise RewardError(f"{error} Mend it, and the same command carries on.") from None
-        if self._ranks.leads:
-            self.folder.append(figures, samples)
-        self._done = step
-        trainer.settle()
+        self._ranks.on_leader(lambda: self._folder.append(figures, samples))
+        self._unlogged = None
         self._observer.stepped(figures)
         return figures
 
@@ -171,61 +150,28 @@ class Run:
                 self._save(trainer)
                 raise SnugfitError(
                     f"The {role}'s loss or gradient was not finite {MOST_SKIPS} times in a row. "
-                    f"Those updates were skipped, so the checkpoint of step {self._done} is sound. "
-                    "Try a lower --lr, or --precision bf16 or fp32, and look for extreme rewards."
+                    f"Those updates were skipped, so the checkpoint of step {self._done} has none "
+                    "of them. Look for extreme rewards, or `snugfit export` it and train on from "
+                    "there with a lower --lr, or with --precision bf16 or fp32."
                 )
 
     def _save(self, trainer: Trainer) -> None:
         if self._saved == self._done:
             return
         self._observer.doing("Saving")
-        if self._ranks.leads:
-            self.folder.flush_logs()
-        facts = {
-            "data": self._fingerprint,
-            "rows": len(self._inputs.training.examples),
-            "precision": trainer.plan.choices.precision,
-        }
-        self._checkpoints.save(self._done, trainer.tensors(), trainer.numbers() | facts)
+        self._ranks.on_leader(self._folder.flush_logs)
+        facts = {"precision": trainer.plan.choices.precision, "unlogged": self._unlogged}
+        state = trainer.numbers() | self._data | facts
+        self._checkpoints.save(self._done, trainer.tensors(), state)
         self._saved = self._done
 
-    def _export(self, trainer: Trainer) -> None:
+    def _finish(self, trainer: Trainer) -> None:
+        folder, ranks = self._folder, self._ranks
         self._observer.doing("Writing the model")
-        export = Export(self._casting, trainer.plan.choices.precision)
-        optimizer = trainer.assembly.optimizers["policy"]
-        targets = {
-            self.folder.averaged_model: optimizer.averages,
-            self.folder.model: optimizer.masters,
-        }
-        for target, values in targets.items():
-            if not values:
-                continue
+        ranks.on_leader(lambda: folder.announce_export({"step": self._done} | self._data))
+        write_results(trainer, folder)
+        ranks.on_leader(folder.drop_previous_results)
+        ranks.on_leader(folder.shortages.clear)
 
-            def read(name: str, values: dict[str, torch.Tensor] = values) -> torch.Tensor:
-                return optimizer.whole_weight(name, values[name])
-
-            if self._ranks.leads:
-                export.write(target, read, self._inputs.renderers["policy"])
-            elif self._ranks.rank < trainer.ranks.shards:  # the leader's team gathers with it
-                for name in export.templates():
-                    if name in values:
-                        read(name)
-        if self._ranks.leads:
-            self.folder.note_export(self._done)
-        self._ranks.wait_for_all()
-
-    def _after_shortage(self, trainer: Trainer | None, plan: Plan, times: int) -> None:
-        """One rank can still save. Of several, the others are waiting inside a collective."""
-        if trainer is not None and self._ranks.size == 1 and trainer.abandon_step():
-            self._save(trainer)
-        if times > MOST_SHORTAGES:
-            self.folder.clear_shortage()
-            raise DoesNotFitError(
-                f"The run ran out of memory {times} times, with ever tighter plans. Is another "
-                f"process taking memory? The same command carries on after step {self._saved}."
-            )
-        self.folder.note_shortage(times, plan.peak_bytes)
-        raise OutOfMemoryError(
-            f"Out of memory ({times} of at most {MOST_SHORTAGES} times). "
-            f"Carrying on after step {self._saved} with a tighter plan."
-        )
+    def _stopped(self) -> StoppedError:
+        return StoppedError(f"Stopped after step {self._saved}. The same command carries on.")

@@ -1,29 +1,33 @@
 """The README that goes with an exported model."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from snugfit.options import flatten
-from snugfit.run.casting import Casting
-
+CARD = "README.md"
 _LOCAL_SETTINGS = ("format_version", "output", "ranks", "memory_limit", "pin")
+_SIGNATURE = "with snugfit, with these settings:"
 
 
-def model_card(casting: Casting, whole: bool) -> str:
-    base = casting.sources["policy"].model.base.name
+def is_our_card(path: Path) -> bool:
+    return _SIGNATURE.encode() in path.read_bytes()
+
+
+def model_card(base: str, options: Mapping[str, Any], whole: bool) -> str:
     header = {"library_name": "transformers" if whole else "peft", "tags": ["snugfit"]}
     if not Path(base).is_dir():  # the hub accepts only its own names here
         header["base_model"] = base
     settings = {
         name: value
-        for name, value in flatten(casting.config).items()
+        for name, value in options.items()
         if name not in _LOCAL_SETTINGS and value not in (None, [])
     }
     kind = "A model" if whole else "A LoRA adapter"
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n"
-        f"# {Path(base).name}, after {casting.config.method}\n\n"
-        f"{kind} trained from `{base}` with snugfit, with these settings:\n\n"
+        f"# {Path(base).name}, after {options['method']}\n\n"
+        f"{kind} trained from `{base}` {_SIGNATURE}\n\n"
         f"```yaml\n{yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)}```\n"
     )

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from snugfit.errors import StoppedError
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
 
@@ -19,16 +21,35 @@ def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
         yield
     finally:
         for number, before in previous.items():
-            signal.signal(number, before)
+            signal.signal(number, signal.SIG_DFL if before is None else before)
+
+
+class _StopNow(BaseException):
+    """Not an Exception, which whatever is loading would catch and report as its own failure."""
 
 
 class StopRequest:
-    """A second Ctrl-C does not wait."""
+    """It waits only while there is something to save, and never after a second Ctrl-C."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, can_wait: bool = False) -> None:
         self.made = False
+        self.can_wait = can_wait
+        self._interrupted = False
 
     def __call__(self, number: int) -> None:
-        if self.made and number == signal.SIGINT:
+        if self._interrupted and number == signal.SIGINT:
             raise KeyboardInterrupt
+        self._interrupted |= number == signal.SIGINT
         self.made = True
+        if not self.can_wait:
+            raise _StopNow
+
+
+@contextmanager
+def stop_requests() -> Iterator[StopRequest]:
+    request = StopRequest()
+    try:
+        with handling_stop_signals(request):
+            yield request
+    except _StopNow:
+        raise StoppedError("Stopped before training began. The same command carries on.") from None

@@ -1,41 +1,57 @@
 """Exporting from a run folder's newest checkpoint, without the run."""
 
+from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from snugfit.config import METHOD_OPTIONS, Config, ModelOptions
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
-from snugfit.methods.registry import find_method
-from snugfit.options import build_config, read_config_file
+from snugfit.models.weights import SCORE_HEAD
+from snugfit.options import build_config
 from snugfit.run.casting import cast_models
 from snugfit.run.checkpoints import Checkpoints
 from snugfit.run.export import Export, check_target
 from snugfit.run.folder import RunFolder
 from snugfit.run.inputs import policy_renderer
+from snugfit.run.recorded import located
 from snugfit.run.tensor_store import StoredTensors
+
+_OTHER_OPTIONS = ("seed", "max_prompt_tokens", "max_response_tokens", "stop_token")
 
 
 def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
     """Returns the step that was exported."""
     folder, target = RunFolder(run), Path(target).expanduser()
-    if not folder.config.exists():
-        raise InputError(f"{folder.path} is not a run folder: it has no config.yaml.")
+    options = folder.stored_options()
+    if options is None:
+        raise InputError(f"{folder.path} is not a run folder: it has no config.yaml of snugfit's.")
     saved = Checkpoints(folder.checkpoints, Ranks(torch.device("cpu"))).newest()
     if saved is None:
         raise InputError(f"{folder.path} has no checkpoint yet.")
-    values = read_config_file(folder.config)
-    method = values.pop("method")
-    casting = cast_models(
-        build_config(method, find_method(method).Options, values), only_policy=True
-    )
+    tensors = StoredTensors(saved.folder)
+    scalar = f"policy/master/{SCORE_HEAD}" in tensors
+    casting = cast_models(_policy_config(options, folder.started_in(), scalar), only_policy=True)
     if merge and "policy" not in casting.adapters:
         raise InputError(f"{folder.path} trained all weights, so there is no adapter to --merge.")
     check_target(target, casting)
 
-    tensors = StoredTensors(saved.folder)
+    def read(name: str) -> torch.Tensor:
+        return tensors.read(f"policy/master/{name}")
+
     export = Export(casting, saved.state["precision"], merge=merge)
-    export.write(
-        target, lambda name: tensors.read(f"policy/master/{name}"), policy_renderer(casting)
-    )
+    export.write(target, read, policy_renderer(casting), options)
     return saved.step
+
+
+def _policy_config(options: Mapping[str, Any], started_in: Path, scalar: bool) -> Config:
+    """A built-in method with the same head stands in, so no method or reward file is run."""
+    names = {field.name for field in fields(ModelOptions)} | set(_OTHER_OPTIONS)
+    values = {name: value for name, value in options.items() if name in names}
+    for name in ("model", "tokenizer"):
+        values[name] = located(values.get(name), started_in)
+    method = "reward" if scalar else "rloo" if "stop_token" in values else "sft"
+    return build_config(method, METHOD_OPTIONS[method], values)

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
 from snugfit.engine.ranks import Ranks
+from snugfit.errors import InputError
 
 _FILE_ELEMENTS = 1 << 26
 _METADATA_CLASSES = {
@@ -39,8 +40,15 @@ def save_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> N
 
 def load_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
     """Into the given tensors, which may be sharded otherwise than the saved ones were."""
+    reader = _Reader(folder)
+    for key, tensor in tensors.items():
+        if reader.entry(key).size != tensor.shape:
+            raise InputError(
+                f"{key} is {list(reader.entry(key).size)} in {folder}, and {list(tensor.shape)} "
+                "in the model. Has the model changed since?"
+            )
     with _plain_errors():
-        dcp.load(dict(tensors), storage_reader=_Reader(folder), **_team(ranks))
+        dcp.load(dict(tensors), storage_reader=reader, **_team(ranks))
 
 
 class StoredTensors:
@@ -49,8 +57,11 @@ class StoredTensors:
     def __init__(self, folder: Path) -> None:
         self._reader = _Reader(folder)
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._reader.read_metadata().state_dict_metadata
+
     def read(self, key: str) -> Tensor:
-        stored: Any = self._reader.read_metadata().state_dict_metadata[key]
+        stored = self._reader.entry(key)
         tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
         with _plain_errors():
             dcp.load({key: tensor}, storage_reader=self._reader, no_dist=True)
@@ -70,8 +81,7 @@ def _plain_errors() -> Iterator[None]:
             yield
     except CheckpointException as wrapper:
         cause, _ = next(iter(wrapper.failures.values()))
-        # torch.save reports a failed write as a RuntimeError, raised while handling the OSError.
-        raise (cause.__context__ if isinstance(cause.__context__, OSError) else cause) from None
+        raise cause from None
 
 
 class _Writer(dcp.FileSystemWriter):
@@ -96,7 +106,12 @@ class _Writer(dcp.FileSystemWriter):
         for number, items in enumerate(files):
             prefix = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{number}_")
             part = replace(plan, items=items, storage_data=prefix)
-            results += super().write_data(part, planner).wait()
+            try:
+                results += super().write_data(part, planner).wait()
+            except RuntimeError as error:  # how torch.save reports a failed write
+                if isinstance(error.__context__, OSError):
+                    raise error.__context__ from None
+                raise
         done: torch.futures.Future[Any] = torch.futures.Future()
         done.set_result(results)
         return done
@@ -110,8 +125,17 @@ class _Reader(dcp.FileSystemReader):
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
         if self._metadata is None:
             with Path(self.path, ".metadata").open("rb") as file:
-                self._metadata = _IndexUnpickler(file).load()
+                try:
+                    self._metadata = _IndexUnpickler(file).load()
+                except pickle.UnpicklingError as error:
+                    raise InputError(f"{self.path} cannot be read safely: {error}.") from error
         return self._metadata
+
+    def entry(self, key: str) -> Any:
+        entries = self.read_metadata().state_dict_metadata
+        if key not in entries:
+            raise InputError(f"{self.path} lacks {key}. Has the model changed since?")
+        return entries[key]
 
 
 class _IndexUnpickler(pickle.Unpickler):

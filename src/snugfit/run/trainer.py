@@ -1,12 +1,12 @@
 """A method with its models, data and rewards, one step at a time."""
 
+import json
 import math
 import random
 import time
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,19 +14,14 @@ import torch
 
 from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
-from snugfit.engine.critic import Critic, Translation
 from snugfit.engine.loss_scale import LossScale
-from snugfit.engine.model import LanguageModel, ScalarModel
 from snugfit.engine.ranks import Ranks
-from snugfit.engine.reference_cache import CachedReference
 from snugfit.engine.schedule import scheduled_rate
 from snugfit.engine.tally import Tally
+from snugfit.errors import InputError
 from snugfit.methods.base import Tools
-from snugfit.models.weights import weight_paths
 from snugfit.planner.plan import Plan
 from snugfit.planner.sizes import Sizes
-from snugfit.rewards.judge import Judge, Reward
-from snugfit.rewards.model import RewardModel
 from snugfit.rollout.truncation import Drawing
 from snugfit.run import meter
 from snugfit.run.assembly import Assembly
@@ -34,6 +29,7 @@ from snugfit.run.casting import Casting
 from snugfit.run.inputs import Inputs
 from snugfit.run.observer import Observer
 from snugfit.run.proof import WorstCase
+from snugfit.run.tools import make_critic, make_judge, make_reference
 
 Figures = dict[str, Any]
 
@@ -49,12 +45,12 @@ class Trainer:
         observer.doing("Loading the weights")
         self.assembly = assembly = Assembly(casting, plan.choices, ranks, inputs.heads)
         self.ranks = assembly.ranks
-        self.judge = self._judge()
-        cached = plan.choices.reference == "cached"
+        ranks.wait_for_all()  # on the host, where a slow disk trips no collective's timeout
+        self.judge = make_judge(assembly, inputs)
         tools = Tools(
             policy=assembly.models["policy"],
-            reference=self._score_reference() if cached else assembly.models.get("reference"),
-            critic=self._critic(),
+            reference=make_reference(assembly, inputs, observer),
+            critic=make_critic(assembly, inputs),
             sample=self.sample,
             score=self.judge.score if self.judge else None,
             texts=inputs.texts and (lambda step: Batch(inputs.texts.of_step(step))),  # type: ignore[union-attr, arg-type]
@@ -132,6 +128,13 @@ class Trainer:
 
     def settle(self) -> None:
         """Mark the point that `abandon_step` goes back to."""
+        try:  # now, and not at the first save, half an hour in
+            json.dumps(self.method.state)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"The state of {self.casting.config.method} cannot be saved: {error}. "
+                "Keep only numbers, strings, lists and dictionaries in it."
+            ) from error
         self._settled = (self._updates, deepcopy(self.method.state))
 
     def abandon_step(self) -> bool:
@@ -180,65 +183,6 @@ class Trainer:
     def _count_tokens(self, examples: Sequence[Example]) -> None:
         tokens = sum(len(e.prompt) + sum(len(r.ids) for r in e.responses) for e in examples)
         self.assembly.tally.count("tokens", tokens)
-
-    def _judge(self) -> Judge | None:
-        casting, inputs = self.casting, self.inputs
-        if casting.config.rewards is None:
-            return None
-        rewards: list[Reward] = [*inputs.functions]
-        for role in casting.reward_roles:
-            model = self.assembly.models[role.name]
-            assert isinstance(model, ScalarModel)
-            name = role.name.replace("reward", "model")
-            rewards.append(
-                RewardModel(name, model, inputs.renderers[role.name], casting.job.longest(role))
-            )
-        return Judge(
-            rewards, casting.config.rewards, inputs.renderers["policy"], self.assembly.tally
-        )
-
-    def _critic(self) -> Critic | None:
-        model, job, renderers = (
-            self.assembly.models.get("critic"),
-            self.casting.job,
-            self.inputs.renderers,
-        )
-        if not isinstance(model, ScalarModel):
-            return None
-        role = self.casting.role("critic")
-        if not role.retokenises:
-            return Critic(model, None)
-        limit = job.longest(role)
-        prompt_limit = max(1, limit * job.prompt_tokens // job.longest(job.policy))
-        return Critic(
-            model, Translation(renderers["policy"], renderers["critic"], prompt_limit, limit)
-        )
-
-    def _score_reference(self) -> CachedReference:
-        """The policy is still as the run found it, so it stands in for its reference."""
-        inputs, policy = self.inputs, self.assembly.models["policy"]
-        batches_of = self.casting.method.reference_batches
-        assert isinstance(policy, LanguageModel) and batches_of is not None
-        reference = CachedReference(self._reference_identity())
-        for step in range(1, inputs.steps + 1):
-            self._observer.doing("Scoring the reference", (step - 1) / inputs.steps)
-            for batch in batches_of(inputs.training.of_step(step)):
-                reference.fill(batch, policy)
-        for examples in inputs.held_out_batches():
-            for batch in batches_of(examples):
-                reference.fill(batch, policy)
-        return reference
-
-    def _reference_identity(self) -> str:
-        source, job = self.casting.sources["policy"], self.casting.job
-        files: list[Path] = (
-            [] if source.random_seed is not None else weight_paths(source.model.base)
-        )
-        if adapter := self.casting.adapters.get("policy"):
-            files += adapter.files()
-        stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
-        numbers = (self.plan.choices.precision, job.quantize, self.ranks.device.type)
-        return repr((source.model.config.to_json_string(), source.random_seed, stamps, numbers))
 
 
 def _finite(figures: Figures) -> Figures:

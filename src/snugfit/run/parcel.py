@@ -1,0 +1,44 @@
+"""A job as bytes, for the children that run it. Only our own parent's bytes are ever opened."""
+
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from importlib.machinery import PathFinder
+from types import ModuleType
+
+import cloudpickle
+
+from snugfit.config import Config
+from snugfit.errors import InputError, first_line
+from snugfit.methods.registry import find_method
+from snugfit.run.rank import MakeObserver
+
+
+def pack_job(config: Config, make_observer: MakeObserver) -> bytes:
+    with ExitStack() as stack:
+        for module in set(_unimportable_reward_modules(config)):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            return pickle.dumps((config.method, cloudpickle.dumps((config, make_observer))))
+        except (pickle.PicklingError, TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"A reward cannot be sent to the other ranks ({first_line(error)}). "
+                "Give it as FILE.py:FUNCTION, and each rank imports it for itself."
+            ) from error
+
+
+def open_job(parcel: bytes) -> tuple[Config, MakeObserver]:
+    method, job = pickle.loads(parcel)
+    find_method(method)  # a user's file defines the class of the options
+    return pickle.loads(job)
+
+
+def _unimportable_reward_modules(config: Config) -> Iterator[ModuleType]:
+    """Those that were loaded from a path, which a child could not find by name."""
+    for reward in config.rewards.reward if config.rewards else ():
+        name = getattr(getattr(reward, "func", reward), "__module__", None) or ""
+        module = sys.modules.get(name)
+        if getattr(module, "__file__", None) and not PathFinder.find_spec(name.partition(".")[0]):
+            yield sys.modules[name]

@@ -1,0 +1,54 @@
+"""Being one rank: joining the others, and running the job."""
+
+import gc
+import logging
+import os
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from snugfit.config import Config
+from snugfit.engine.ranks import Ranks
+from snugfit.run.loop import Run
+from snugfit.run.observer import Observer
+from snugfit.run.planning import local_device, use_expandable_segments
+from snugfit.run.signals import stop_requests
+
+MakeObserver = Callable[[], Observer]
+
+# A rank may wait long for another that saves or scores. A dead one is its launcher's to notice.
+PATIENCE = timedelta(hours=12)
+
+
+def join_ranks(rank: int, size: int, index: int, per_machine: int, store: dist.Store) -> Ranks:
+    """`index` is the rank's number on its machine."""
+    use_expandable_segments()
+    device = local_device(index)
+    if device.type == "cuda" and per_machine > torch.cuda.device_count():
+        # NCCL refuses two ranks on one card unless it takes them for two machines.
+        os.environ.setdefault("NCCL_HOSTID", f"snugfit-rank-{rank}")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, rank=rank, world_size=size, store=store, timeout=PATIENCE)
+    control = dist.new_group(backend="gloo", timeout=PATIENCE)
+    return Ranks(device, rank, size, per_machine, control)
+
+
+def run_rank(config: Config, ranks: Ranks, make_observer: MakeObserver) -> None:
+    """Only the first rank speaks: the others would say the same."""
+    observer = make_observer() if ranks.leads else Observer()
+    if not ranks.leads:
+        logging.getLogger("snugfit").setLevel(logging.ERROR)
+    try:
+        with stop_requests() as stop:
+            Run(config, ranks, observer, stop).execute()
+    finally:
+        observer.close()
+
+
+def release_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(1.0)

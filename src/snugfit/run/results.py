@@ -1,0 +1,43 @@
+"""Exporting from the live ranks. The leader writes, and its team hands it one tensor at a time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from snugfit.errors import SnugfitError
+from snugfit.run.export import Export
+from snugfit.run.folder import RunFolder
+from snugfit.run.recorded import recorded_options
+from snugfit.run.trainer import Trainer
+
+
+def write_results(trainer: Trainer, folder: RunFolder) -> None:
+    """The model comes last, since it marks the run as finished."""
+    optimizer = trainer.assembly.optimizers["policy"]
+    if optimizer.averages:
+        _write(trainer, optimizer.averages, folder.averaged_model)
+    _write(trainer, optimizer.masters, folder.model)
+
+
+def _write(trainer: Trainer, values: Mapping[str, Tensor], target: Path) -> None:
+    ranks, casting = trainer.ranks, trainer.casting
+    optimizer = trainer.assembly.optimizers["policy"]
+
+    def read(name: str) -> Tensor:
+        return optimizer.whole_weight(ranks.from_leader(name), values[name])
+
+    # The others wait for each name on the host, where a slow disk trips no collective's timeout.
+    failure = None
+    if ranks.leads:
+        try:
+            export = Export(casting, trainer.plan.choices.precision)
+            renderer = trainer.inputs.renderers["policy"]
+            export.write(target, read, renderer, recorded_options(casting.config))
+        except SnugfitError as error:
+            failure = error
+    while isinstance(message := ranks.from_leader(failure), str):
+        if ranks.rank < ranks.shards:
+            optimizer.whole_weight(message, values[message])
+    if message is not None:
+        raise message
