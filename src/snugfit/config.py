@@ -5,17 +5,21 @@ group them by the component that reads them. Nothing slow is imported here, so `
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from snugfit.errors import InputError
+from snugfit.plugins import is_plugin, load_function
+from snugfit.values import RowsInMemory
 
 RowKind = Literal["responses", "pairs", "labelled", "prompts"]
+Overlong = Literal["drop", "keep_start", "keep_end"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 KlEstimator = Literal["k1", "k2", "k3"]
 Normalisation = Literal["dapo", "grpo", "dr_grpo"]
-PreferenceLoss = Literal["sigmoid", "ipo", "ipo_sum", "hinge", "sigmoid_norm", "simpo", "orpo"]
 
+PREFERENCE_LOSSES = ("sigmoid", "sigmoid_norm", "simpo", "ipo", "ipo_sum", "hinge", "orpo")
 DEFAULT_TOKEN_LIMIT = 512
 LORA_RATE_FACTOR = 10
 
@@ -53,8 +57,23 @@ class ModelOptions:
 class DataOptions:
     """Data"""
 
-    data: tuple[str, ...] = option((), "JSONL files to train on.")
-    eval_data: tuple[str, ...] = option((), "JSONL files to evaluate on.")
+    data: tuple[str | RowsInMemory, ...] = option(
+        (),
+        "Files, folders, globs or hub data sets to train on. "
+        "Each may end in :config=X, :split=X, :sheet=X, :rows=N or :fraction=F.",
+    )
+    eval_data: tuple[str | RowsInMemory, ...] = option((), "The same, to evaluate on.")
+    eval_fraction: float | None = option(
+        None, "Or hold out this much of the data, by prompt.", above=0, below=1
+    )
+    stage_shares: tuple[float, ...] = option(
+        (), "Divide the data among SFT, preference and online methods, such as 2 4 4."
+    )
+    columns: tuple[str, ...] = option((), "Read a column under another name, as NAME=COLUMN.")
+    chat_template: str | None = option(
+        None, "tulu, chatml, hh, or Jinja as a file or as text. Default: the tokenizer's."
+    )
+    overlong: Overlong = option("drop", "Drop a row over a limit, or cut it and keep this side.")
     max_prompt_tokens: int | None = option(
         None,
         f"Longest prompt. Default: {DEFAULT_TOKEN_LIMIT}, or less if the model is shorter.",
@@ -63,6 +82,25 @@ class DataOptions:
     max_response_tokens: int | None = option(
         None, "Longest response, with its stop token. Default: as for prompts.", at_least=1
     )
+
+    def __post_init__(self) -> None:
+        if self.eval_data and self.eval_fraction:
+            raise InputError("Give --eval-data or --eval-fraction, not both.")
+        shares = self.stage_shares
+        if shares and (len(shares) != 3 or min(shares) < 0 or not sum(shares)):
+            raise InputError("--stage-shares takes three shares, such as 2 4 4.")
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.eval_data or self.eval_fraction)
+
+    def with_limits(self, positions: int | None) -> "DataOptions":
+        """With the token limits that were not given chosen for a model of this length."""
+        prompt, response = self.max_prompt_tokens, self.max_response_tokens
+        room = positions or 1 << 30
+        prompt = prompt or max(1, min(DEFAULT_TOKEN_LIMIT, room - (response or room // 2)))
+        response = response or max(1, min(DEFAULT_TOKEN_LIMIT, room - prompt))
+        return replace(self, max_prompt_tokens=prompt, max_response_tokens=response)
 
 
 @dataclass(frozen=True)
@@ -206,17 +244,28 @@ class PreferenceOptions(MethodOptions):
     whole_groups = True
 
     beta: float = option(0.1, "How closely the policy is tied to the reference.", above=0)
-    loss_type: PreferenceLoss = option("sigmoid", "The loss on a pair.")
+    loss_type: str = option("sigmoid", f"{', '.join(PREFERENCE_LOSSES)}, or FILE.py:FUNCTION.")
     label_smoothing: float = option(0.0, "Share of flipped labels.", at_least=0, below=0.5)
     reference_free: bool = option(False, "Take the reference's log-probabilities as zero.")
     margin: float = option(0.0, "Reward gap wanted between the two responses: SimPO's γ.")
     sft_weight: float = option(0.0, "Weight of an SFT loss on the chosen response.", at_least=0)
 
     def __post_init__(self) -> None:
-        if self.label_smoothing and self.loss_type not in ("sigmoid", "sigmoid_norm", "simpo"):
+        if is_plugin(self.loss_type):
+            _ = self.own_loss  # so that a mistake shows before any weight is loaded
+        elif self.loss_type not in PREFERENCE_LOSSES:
+            raise InputError(
+                f"--loss-type takes one of {', '.join(PREFERENCE_LOSSES)}, or FILE.py:FUNCTION, "
+                f"not {self.loss_type!r}."
+            )
+        if self.label_smoothing and self.loss_type in ("ipo", "ipo_sum", "hinge", "orpo"):
             raise InputError(f"--label-smoothing has no meaning for the {self.loss_type} loss.")
         if self.margin and self.loss_type in ("ipo", "ipo_sum", "orpo"):
             raise InputError(f"--margin has no meaning for the {self.loss_type} loss.")
+
+    @cached_property
+    def own_loss(self) -> Callable[..., Any]:
+        return load_function(self.loss_type)
 
     @property
     def uses_reference(self) -> bool:
@@ -327,6 +376,12 @@ class PpoOptions(ClippedOptions):
     def __post_init__(self) -> None:
         if self.kl_target is not None and not self.beta:
             raise InputError("--kl-target adapts --beta by factors, so that must be above 0.")
+        if self.kl_estimator != PpoOptions.kl_estimator and not self.beta:
+            raise InputError("--kl-estimator shapes the KL penalty, so --beta must be above 0.")
+        if self.kl_horizon != PpoOptions.kl_horizon and self.kl_target is None:
+            raise InputError("--kl-horizon needs a --kl-target.")
+        if self.pretrain_weight != PpoOptions.pretrain_weight and not self.pretrain_data:
+            raise InputError("--pretrain-weight needs --pretrain-data.")
 
 
 METHOD_OPTIONS: Mapping[str, type[MethodOptions]] = {
@@ -363,4 +418,9 @@ class Config:
             raise InputError(
                 f"{self.method} compares a prompt's completions, "
                 f"so --samples-per-prompt must be at least {fewest}."
+            )
+        completions = self.sampling and self.run.batch_size * self.sampling.samples_per_prompt
+        if completions and getattr(self.algorithm, "mini_batches", 1) > completions:
+            raise InputError(
+                f"--mini-batches is more than the {completions} completions of a step."
             )

@@ -6,11 +6,10 @@ from operator import ge, gt, le, lt
 from pathlib import Path
 from typing import Any, get_type_hints
 
-import yaml
-
 from snugfit import config as c
-from snugfit.errors import InputError, first_line
-from snugfit.values import closest, convert
+from snugfit.config_file import read_options
+from snugfit.errors import InputError
+from snugfit.values import RowsInMemory, closest, convert
 
 FORMAT_VERSION = 1
 """Of a run folder: its config, its logs and its checkpoints."""
@@ -49,7 +48,7 @@ def build_config(
     """`given` may name a YAML file as `config`; its other entries then override that file's."""
     values = dict(given)
     if (path := values.pop("config", None)) is not None:
-        stored = read_config_file(Path(path))
+        stored = read_config_file(Path(path), as_text=True)
         if (named := stored.pop("method", method)) != method:
             raise InputError(f"{path} is a config for {named}, not for {method}.")
         if "steps" in values or "epochs" in values:
@@ -74,21 +73,10 @@ def flatten(config: c.Config) -> dict[str, Any]:
     return values
 
 
-def read_config_file(path: Path) -> dict[str, Any]:
-    try:
-        values = yaml.safe_load(path.read_bytes())  # as bytes, so that YAML reads a byte-order mark
-    except OSError as error:
-        raise InputError(f"The config {path} cannot be read: {error.strerror}.") from error
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f", line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or first_line(error)
-        raise InputError(f"{path}{where} is not valid YAML: {problem}.") from error
-    if not isinstance(values, dict):
-        raise InputError(f"{path} must map option names to values.")
-    values = {str(key).replace("-", "_"): value for key, value in values.items()}
+def read_config_file(path: Path, *, as_text: bool = False) -> dict[str, Any]:
+    values = read_options(path, as_text=as_text)
     version = values.pop("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if str(version) != str(FORMAT_VERSION):
         raise InputError(f"{path} has format {version}; this snugfit reads {FORMAT_VERSION}.")
     return values
 
@@ -96,6 +84,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, RowsInMemory):
+        return repr(value)
     return f"<{callable_name(value)}>" if callable(value) else value
 
 
@@ -125,7 +115,7 @@ def _build(section: type, values: Mapping[str, Any]) -> Any:
         if field.name not in values:
             continue
         value = values[field.name]
-        if isinstance(value, Mapping) and field.name == "pin":
+        if isinstance(value, Mapping) and field.name in ("pin", "columns"):
             value = [f"{k}={','.join(v) if isinstance(v, list) else v}" for k, v in value.items()]
         value = converted[field.name] = convert(value, declared, flag(field.name))
         for word, bound in field.metadata.get("bounds", {}).items():

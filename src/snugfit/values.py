@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from difflib import get_close_matches
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -14,17 +15,29 @@ _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class RowsInMemory:
+    """A list of rows or a `datasets.Dataset`, given in Python where a file's name could stand."""
+
+    rows: Any
+
+    def __repr__(self) -> str:
+        return f"<{len(self.rows)} rows in memory>"
+
+
 def convert(value: Any, declared: Any, name: str) -> Any:
     try:
         return _convert(value, declared)
     except (TypeError, ValueError, KeyError, OverflowError):
-        raise InputError(f"{name} takes {describe(declared)}, not {value!r}.") from None
+        raise InputError(f"{name} takes {describe(declared)}, not {value!r:.200}.") from None
 
 
 def describe(declared: Any) -> str:
     origin, members = get_origin(declared), get_args(declared)
     if origin is Literal:
         return "one of " + ", ".join(members)
+    if RowsInMemory in members:
+        return "a name, a list of rows or a datasets.Dataset"
     if origin in (tuple, Union, UnionType):
         return describe(members[0])
     return _EXPECTED[declared]
@@ -36,6 +49,12 @@ def closest(word: str, known: Iterable[str], spell: Callable[[str], str] = str) 
     return f" Did you mean {spell(matches[0])}?" if matches else ""
 
 
+def _is_rows(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and isinstance(value[0], Mapping)
+    return hasattr(value, "features") and hasattr(value, "__len__")
+
+
 def _convert(value: Any, declared: Any) -> Any:
     origin, members = get_origin(declared), get_args(declared)
     if origin in (Union, UnionType):
@@ -43,8 +62,12 @@ def _convert(value: Any, declared: Any) -> Any:
             return None
         if callable(value) and any(get_origin(member) is Callable for member in members):
             return value
+        if RowsInMemory in members and _is_rows(value):
+            return RowsInMemory(value)
         return _convert(value, members[0])
     if origin is tuple:
+        if RowsInMemory in get_args(members[0]) and _is_rows(value):
+            value = [value]
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         return tuple(_convert(item, members[0]) for item in items)
     if origin is Literal:

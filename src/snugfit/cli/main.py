@@ -62,6 +62,14 @@ def rehearse(arguments: Sequence[str]) -> None:
         raise DoesNotFitError(f"The {measured.overflowed} phase ran out of memory.")
 
 
+def data(arguments: Sequence[str]) -> None:
+    """Show how rows are read, rendered and masked, and which are dropped."""
+    config, own = _job(arguments, "data", _data_flags)
+    from snugfit.cli.data_view import show_data
+
+    show_data(config, as_json=own["json"], rows_shown=own["show"])
+
+
 def export(arguments: Sequence[str]) -> None:
     """Write a model from a run's newest checkpoint."""
     parser = _parser("export")
@@ -86,7 +94,7 @@ def demo(arguments: Sequence[str]) -> None:
     run_demo(given.output or f"runs/demo-{given.seed}", given.seed)
 
 
-COMMANDS = {command.__name__: command for command in (train, plan, rehearse, export, demo)}
+COMMANDS = {command.__name__: command for command in (train, plan, rehearse, data, export, demo)}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -154,6 +162,13 @@ def _hardware_flags(parser: Parser) -> None:
         help="Per machine. Default: what is free here, or 128GiB with --hardware.",
     )
     parser.add_argument("--json", action="store_true", default=False, help="Print one JSON object.")
+
+
+def _data_flags(parser: Parser) -> None:
+    parser.add_argument("--show", metavar="N", type=int, default=3, help="Rows shown. Default: 3.")
+    parser.add_argument(
+        "--json", action="store_true", default=False, help="Print one JSON object for each row."
+    )
 
 
 def _list(usage: str, entries: dict[str, Any]) -> None:

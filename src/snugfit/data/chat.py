@@ -3,13 +3,15 @@
 Few templates mark the assistant's turns, so these are found from what the template does.
 """
 
+import copy
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from snugfit.data.encoding import Span
-from snugfit.data.examples import Message, Text
+from snugfit.data.examples import Message, Text, Tools
 from snugfit.data.prefix import shared_length
+from snugfit.data.tools import ToolSupport, uses_tools
 from snugfit.errors import InputError, first_line
 
 if TYPE_CHECKING:
@@ -49,6 +51,8 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Iterable[int]) -> None:
         self._tokenizer = tokenizer
+        self._tools: Tools = ()
+        self.tool_support = ToolSupport.probe(self._apply)
         closing, closing_ids = self._find_closing()
         self.stop_ids = frozenset((*stop_ids, *closing_ids))
         stop_texts = filter(None, tokenizer.convert_ids_to_tokens(sorted(self.stop_ids)))
@@ -56,18 +60,32 @@ class ChatTemplate:
         endings += [rf"\s*{re.escape(text)}" for text in stop_texts]
         self._terminator = re.compile("|".join(endings))
 
+    def with_tools(self, tools: Tools) -> "ChatTemplate":
+        template = copy.copy(self)
+        template._tools = tools
+        return template
+
     def render(self, messages: list[Message], **options: bool) -> str:
-        if not self._tokenizer.chat_template:
-            raise InputError(
-                "this is a conversation, but the tokenizer has no chat template. "
-                "Give --tokenizer one that has, or use plain strings."
-            )
+        tools = self._tools
+        if uses_tools(messages, tools):
+            messages, tools = self.tool_support.adapt(messages, tools)
+        return self._apply(messages, tools, **options)
+
+    def frame(self) -> tuple[str, str]:
+        """What the template writes around one exchange, and the part that ends a prompt."""
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise InputError(
-                f"the chat template refuses this conversation ({first_line(error)})."
-            ) from error
+            question = [{"role": "user", "content": _MARKER}]
+            exchange, prompt = self.render([*question, _MARKED_TURN]), self.prompt(question)
+        except InputError:
+            return "", ""
+        return exchange.replace(_MARKER, " "), prompt.partition(_MARKER)[2]
+
+    def omits_system(self) -> bool:
+        system, user = {"role": "system", "content": _MARKER}, {"role": "user", "content": "Hello"}
+        try:
+            return _MARKER not in self.prompt([system, user])
+        except InputError:
+            return False
 
     def prompt(self, messages: list[Message]) -> str:
         """The text after which the assistant starts a turn, or goes on with an unfinished one."""
@@ -86,7 +104,7 @@ class ChatTemplate:
         first = len(messages) - len(completion)
         spans = []
         for turn in range(first, len(messages)):
-            if not is_assistant(messages[turn]):
+            if not is_assistant(messages[turn]) or messages[turn].get("weight") == 0:
                 continue
             if turn == first:
                 lead_in = self.prompt(prompt)
@@ -95,6 +113,21 @@ class ChatTemplate:
             if span := self._find_turn(messages, turn, text, lead_in):
                 spans.append(span)
         return Transcript(text[: spans[-1][1]] if spans else text, spans)
+
+    def _apply(self, messages: list[Message], tools: Tools, **options: Any) -> str:
+        if not self._tokenizer.chat_template:
+            raise InputError(
+                "this is a conversation, but the tokenizer has no chat template. "
+                "Give a --chat-template, such as tulu, or use plain strings."
+            )
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tools=list(tools) or None, tokenize=False, **options
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InputError(
+                f"the chat template refuses this conversation ({first_line(error)})."
+            ) from error
 
     def _find_turn(
         self, messages: list[Message], turn: int, text: str, lead_in: str

@@ -1,64 +1,63 @@
 """A row's values, each checked to be what its column is for."""
 
 import json
+import re
 import sys
 from typing import Any
 
-from snugfit.data.examples import Message, Text
-from snugfit.data.reading import Row
+from snugfit.data.formats.json_rows import parse_json
+from snugfit.data.rows import Row
 from snugfit.errors import InputError
 
-_ROLES = ("system", "user", "assistant")
 _QUOTED_CHARACTERS = 60
+_TRUTH = {"true": True, "yes": True, "1": True, "1.0": True}
+_TRUTH |= {"false": False, "no": False, "0": False, "0.0": False}
+# With three digits after it, a comma might as well separate thousands.
+_DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|\d+,(?!\d{3}$)\d+|0,\d+)(e[-+]?\d+)?", re.IGNORECASE)
+
+
+def is_given(row: Row, column: str) -> bool:
+    """An optional column is empty as null in JSON, and as nothing in a table."""
+    value = row.get(column)
+    return bool(value.strip()) if isinstance(value, str) else value not in (None, [])
 
 
 def string(row: Row, column: str) -> str:
-    return _string(row[column], f"'{column}'")
+    return checked_string(row[column], f"'{column}'")
 
 
-def conversation(row: Row, column: str) -> list[Message]:
-    messages = row[column]
-    if not isinstance(messages, list) or not messages:
-        raise _wrong(f"'{column}'", "a list of one or more messages", messages)
-    for number, message in enumerate(messages, start=1):
-        _check_message(message, f"message {number} of '{column}'")
-    return messages
-
-
-def text(row: Row, column: str) -> Text:
-    if isinstance(row[column], list):
-        return conversation(row, column)
-    if isinstance(row[column], str):
-        return string(row, column)
-    raise _wrong(f"'{column}'", "a string or a list of messages", row[column])
+def truth(value: Any) -> bool | None:
+    return _TRUTH.get(str(value).strip().lower())
 
 
 def boolean(row: Row, column: str) -> bool:
-    if row[column] not in (0, 1):
-        raise _wrong(f"'{column}'", "true, false, 1 or 0", row[column])
-    return bool(row[column])
+    if (value := truth(row[column])) is None:
+        raise wrong(f"'{column}'", "true, false, 1 or 0", row[column])
+    return value
 
 
 def number(row: Row, column: str) -> float:
     value = row[column]
+    if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()):
+        value = float(value.replace(",", "."))
     if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
-        raise _wrong(f"'{column}'", "a finite number", value)
+        raise wrong(f"'{column}'", "a finite number such as 1234.5", row[column])
     return float(value)
 
 
-def _check_message(message: Any, name: str) -> None:
-    if not isinstance(message, dict) or not {"role", "content"} <= message.keys():
-        raise _wrong(name, "an object with 'role' and 'content'", message)
-    if message["role"] not in _ROLES:
-        raise _wrong(f"the role of {name}", f"one of {', '.join(_ROLES)}", message["role"])
-    if message.get("tool_calls"):
-        raise InputError(f"{name} has tool calls, which are not supported.")
-    _string(message["content"], f"the content of {name}")
+def structured(value: Any, name: str) -> Any:
+    """Lists and objects are often stored as JSON text, to keep a column to one type."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        return parse_json(value)
+    except InputError as error:
+        raise InputError(f"in {name}, {error}") from error
 
 
-def _string(value: Any, name: str) -> str:
+def checked_string(value: Any, name: str) -> str:
     if not isinstance(value, str):
-        raise _wrong(name, "a string", value)
+        raise wrong(name, "a string", value)
     try:
         value.encode()
     except UnicodeEncodeError as error:
@@ -67,8 +66,8 @@ def _string(value: Any, name: str) -> str:
     return value
 
 
-def _wrong(name: str, expected: str, value: Any) -> InputError:
-    quoted = json.dumps(value)
+def wrong(name: str, expected: str, value: Any) -> InputError:
+    quoted = json.dumps(value, default=repr, skipkeys=True)
     if len(quoted) > _QUOTED_CHARACTERS:
         quoted = quoted[:_QUOTED_CHARACTERS] + "…"
     return InputError(f"{name} must be {expected}, but is {quoted}.")

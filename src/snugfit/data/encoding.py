@@ -29,16 +29,16 @@ class Encoder:
                 "Give --tokenizer one that has a tokenizer.json."
             )
         self._tokenizer = tokenizer
+        # This call also turns off any truncation or padding that the backend was saved with.
         probe = tokenizer("a", return_special_tokens_mask=True)
+        self._backend = tokenizer.backend_tokenizer
         starts_with_added_token = probe["special_tokens_mask"][:1] == [1]
         self.start_id: int | None = probe["input_ids"][0] if starts_with_added_token else None
 
     def tokens(self, text: str) -> Tokens:
-        """The tokens of `text` and no others."""
-        encoded = self._tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        return Tokens(encoded["input_ids"], encoded["offset_mapping"])
+        """The tokens of `text` and no others. The wrapper costs more than a short text does."""
+        encoded = self._backend.encode(text, add_special_tokens=False)
+        return Tokens(encoded.ids, encoded.offsets)
 
     def opening(self, text: str) -> Tokens:
         """The tokens of a text that opens a sequence: one start token, if the model uses one."""

@@ -7,6 +7,8 @@ from typing import Any
 Message = dict[str, Any]
 Text = str | list[Message]
 """A prompt or a completion: a plain string, or the messages of a conversation."""
+Tools = tuple[dict[str, Any], ...]
+"""The JSON schemas of the functions that the assistant may call."""
 
 
 @dataclass(frozen=True, slots=True)

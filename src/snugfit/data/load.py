@@ -1,137 +1,127 @@
-"""From files to examples that fit the token limits, with an account of the rows left out."""
+"""From the data options to examples, with an account of the rows that were left out or cut."""
 
 import logging
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-from snugfit.config import RowKind
-from snugfit.data.examples import Example, Response, Text
-from snugfit.data.layouts import Layout, Record, UnusableRowError, detect_layout
-from snugfit.data.prefix import shared_length
-from snugfit.data.reading import read_rows, row_error
+from snugfit.config import Config, Overlong, RowKind
+from snugfit.data.caching import tokenised
+from snugfit.data.cautions import warn_of_untrained_tokens
+from snugfit.data.collection import Examples
+from snugfit.data.names import Renames, folded, parse_renames
+from snugfit.data.overlong import Limits
 from snugfit.data.render import Renderer
+from snugfit.data.sources import Source, find_source
+from snugfit.data.splits import stage_range
+from snugfit.data.store import Store
+from snugfit.data.tokenising import Recipe
 from snugfit.errors import InputError
+from snugfit.values import RowsInMemory, closest
 
 logger = logging.getLogger(__name__)
 
-_ROWS_NAMED = 5
 
-_Tokenised = tuple[list[int], tuple[Response, ...]]
+def load_data(
+    config: Config, renderer: Renderer, declared_stop_ids: Sequence[int]
+) -> tuple[Examples, Examples]:
+    """A job's training and held-out examples. The config's token limits must be filled in."""
+    options, algorithm = config.data, config.algorithm
+    if not options.data:
+        raise InputError("--data is required.")
+    assert options.max_prompt_tokens and options.max_response_tokens
+    load = partial(
+        load_examples,
+        kind=algorithm.rows,
+        renderer=renderer,
+        max_prompt_tokens=options.max_prompt_tokens,
+        max_response_tokens=options.max_response_tokens,
+        for_scoring=algorithm.head == "scalar",
+        overlong=options.overlong,
+        columns=options.columns,
+    )
+    training, held_out = load(options.data, stage_shares=options.stage_shares), Examples([])
+    if options.eval_data:
+        held_out = load(options.eval_data, held_out=True)
+    elif options.eval_fraction:
+        training, held_out = training.split(options.eval_fraction)
+        logger.info("Held out %d rows; %d are left to train on.", len(held_out), len(training))
 
-
-@dataclass(frozen=True)
-class _Limits:
-    prompt: int
-    response: int
-
-    def enforce(self, layout: Layout, prompt_tokens: int, response_tokens: int) -> None:
-        if not layout.has_own_prompt:
-            if prompt_tokens + response_tokens > self.prompt + self.response:
-                raise UnusableRowError(
-                    f"longer than {self.prompt + self.response} tokens in all; "
-                    "raise --max-prompt-tokens or --max-response-tokens"
-                )
-        elif prompt_tokens > self.prompt:
-            raise UnusableRowError(
-                f"prompt longer than {self.prompt} tokens; raise --max-prompt-tokens"
-            )
-        elif response_tokens > self.response:
-            raise UnusableRowError(
-                f"response longer than {self.response} tokens; raise --max-response-tokens"
-            )
+    has_conversations = any(report.conversations for _, report in training.reports)
+    if config.model.lora_rank and algorithm.head == "tokens" and has_conversations:
+        is_foreign = bool(options.chat_template or config.model.tokenizer)
+        warn_of_untrained_tokens(renderer, declared_stop_ids, template_is_foreign=is_foreign)
+    if options.chat_template and not has_conversations:
+        logger.warning("The rows are plain strings, which --chat-template is not applied to.")
+    return training, held_out
 
 
 def load_examples(
-    paths: Sequence[str],
+    sources: Sequence[str | RowsInMemory],
     kind: RowKind,
     renderer: Renderer,
     *,
     max_prompt_tokens: int,
     max_response_tokens: int,
     for_scoring: bool = False,
-) -> list[Example]:
-    """The rows of JSONL files, tokenised. A row is never cut: it is kept whole, or dropped.
+    overlong: Overlong = "drop",
+    columns: Sequence[str] = (),
+    stage_shares: Sequence[float] = (),
+    held_out: bool = False,
+) -> Examples:
+    """`for_scoring` tokenises pairs as a reward model will see them once it is trained.
 
-    `for_scoring` tokenises pairs as a reward model will see them once it is trained.
+    `held_out` takes the test split of a source that has several, and not the training split.
     """
-    limits = _Limits(max_prompt_tokens, max_response_tokens)
-    examples: list[Example] = []
-    drops: list[str] = []
-    for path in paths:
-        kept, dropped = _load_file(path, kind, renderer, limits, for_scoring)
-        examples += kept
-        drops += dropped
+    limits = Limits(max_prompt_tokens, max_response_tokens, overlong)
+    recipe = Recipe(
+        kind, limits, for_scoring, parse_renames(columns), stage_range(stage_shares, kind)
+    )
+    found = [find_source(entry, held_out=held_out) for entry in sources]
+    examples = Examples([store for source in found for store in _stores(source, recipe, renderer)])
+    reports = examples.reports
+    for name, report in reports:
+        logger.info("%s", report.summary(name))
+    warnings = [warning for name, report in reports for warning in report.warnings(name)]
     if not examples:
-        causes = drops or [f"There are no rows in {', '.join(paths) or 'the data'}."]
+        if any(report.other_stages for _, report in reports):
+            warnings.append("--stage-shares leaves none for this method.")
+        names = ", ".join(source.name for source in found) or "the data"
+        causes = warnings or [f"There are no rows in {names}."]
         raise InputError(" ".join(["No rows are left to use.", *causes]))
-    for drop in drops:
-        logger.warning(drop)
-    return _with_every_column(examples) if kind == "prompts" else examples
+    if not held_out:
+        _check_renames(recipe.renames, examples)
+    for warning in warnings:
+        logger.warning("%s", warning)
+    return examples
 
 
-def _load_file(
-    path: str, kind: RowKind, renderer: Renderer, limits: _Limits, for_scoring: bool
-) -> tuple[list[Example], list[str]]:
-    """A file's examples, and a sentence for each reason why other rows were dropped."""
-    examples = []
-    layouts: Counter[str] = Counter()
-    dropped: defaultdict[str, list[int]] = defaultdict(list)
-    for number, row in read_rows(path):
-        try:
-            layout = detect_layout(row, kind)
-            layouts[layout.name] += 1
-            record = layout.read(row, renderer.has_template)
-            prompt, responses = _tokenise(record, renderer, for_scoring)
-            limits.enforce(layout, len(prompt), max((len(r.ids) for r in responses), default=0))
-        except UnusableRowError as reason:
-            dropped[str(reason)].append(number)
-        except InputError as error:
-            raise row_error(path, number, error) from error
-        else:
-            compact = tuple(Response(array("i", r.ids), r.trained) for r in responses)
-            examples.append(Example(array("i", prompt), compact, number, record.columns))
-    total = layouts.total()
-    names = " and as ".join(layouts) or "empty"
-    logger.info("%s: read as %s; kept %d of %d rows.", path, names, len(examples), total)
-    return examples, [_describe_drop(path, *drop, total) for drop in dropped.items()]
+def _stores(source: Source, recipe: Recipe, renderer: Renderer) -> Iterator[tuple[str, Store]]:
+    """The source's first rows, as many as it asks for."""
+    wanted = source.rows
+    if source.fraction is not None and source.fraction < 1:
+        rows = (part.rows(recipe.known_columns, lambda _: None) for part in source.parts)
+        wanted = max(1, round(source.fraction * sum(1 for some in rows for _ in some)))
+    left = wanted
+    for part in source.parts:
+        if left == 0:
+            return
+        store = tokenised(part, left, recipe, renderer)
+        left = None if left is None else left - store.report.read
+        yield part.name, store
+    if source.rows and left:
+        raise InputError(f"{source.name} has {source.rows - left} rows, not rows={source.rows}.")
 
 
-def _tokenise(record: Record, renderer: Renderer, for_scoring: bool) -> _Tokenised:
-    if record.prompt is None:
-        prompt, responses = renderer.document(str(record.completions[0]))
-    elif not record.completions:
-        prompt, responses = renderer.prompt(record.prompt), ()
-    elif for_scoring:
-        prompt, responses = _as_scored(record.prompt, record.completions, renderer)
-    else:
-        prompt, responses = renderer.training(record.prompt, record.completions)
-    if not all(response.ids for response in responses):
-        raise UnusableRowError("no response text to train on")
-    return prompt, responses
-
-
-def _as_scored(prompt: Text, completions: Sequence[Text], renderer: Renderer) -> _Tokenised:
-    # Cutting no later than the prompt's end keeps each limit to the part that it is named for.
-    prompt_tokens = len(renderer.prompt(prompt))
-    texts = [renderer.scoring(prompt, completion) for completion in completions]
-    eos = renderer.tokenizer.eos_token_id
-    if isinstance(prompt, str) and eos is not None:
-        texts = [ids if ids[-1] == eos else [*ids, eos] for ids in texts]
-    cut = min(prompt_tokens, shared_length(*(ids[:-1] for ids in texts)))
-    if not cut:
-        raise UnusableRowError("chosen and rejected share no first token; give them a prompt")
-    return texts[0][:cut], tuple(Response(ids[cut:]) for ids in texts)
-
-
-def _describe_drop(path: str, reason: str, rows: list[int], total: int) -> str:
-    named = ", ".join(map(str, rows[:_ROWS_NAMED])) + (", …" if len(rows) > _ROWS_NAMED else "")
-    noun = "row" if len(rows) == 1 else "rows"
-    return f"{path}: dropped {len(rows)} of {total} rows ({noun} {named}): {reason}."
-
-
-def _with_every_column(examples: list[Example]) -> list[Example]:
-    """Reward functions take columns by keyword, so every batch must have the same ones."""
-    blank = dict.fromkeys(column for example in examples for column in example.columns)
-    return [replace(example, columns={**blank, **example.columns}) for example in examples]
+def _check_renames(renames: Renames, examples: Examples) -> None:
+    """A mapping that does nothing would leave some other column to be trained on."""
+    reports = [report for _, report in examples.reports]
+    present = {folded(column): column for report in reports for column in report.columns}
+    for ours, theirs in renames:
+        if folded(theirs) not in present:
+            hint = closest(theirs, present.values()) or f" It has {', '.join(present.values())}."
+            raise InputError(f"--columns {ours}={theirs}: the data has no column {theirs!r}.{hint}")
+        if not any(ours in report.used for report in reports):
+            layouts = " and ".join(dict.fromkeys(n for report in reports for n in report.layouts))
+            raise InputError(
+                f"--columns {ours}={theirs}: the rows are read as {layouts}, which has no {ours!r}."
+            )

@@ -1,63 +1,63 @@
-"""From a file to its rows."""
+"""From a file to its rows. Its first bytes and its name say which reader it needs."""
 
-import io
-import json
-from collections.abc import Iterator
+import re
+import zlib
+from collections.abc import Callable, Set
 from pathlib import Path
-from typing import Any
 
+from snugfit.data.formats.arrow import read_arrow
+from snugfit.data.formats.json_rows import read_json
+from snugfit.data.formats.sheets import read_workbook
+from snugfit.data.formats.tables import read_delimited, sniff
+from snugfit.data.formats.text import TextFile, open_bytes, read_plain_text
+from snugfit.data.names import KNOWN_COLUMNS
+from snugfit.data.rows import NumberedRows
 from snugfit.errors import InputError
 
-Row = dict[str, Any]
+_JSON_LINES = (".jsonl", ".ndjson")
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_COLUMNAR = (".parquet", ".arrow", ".feather")
+SUFFIXES = (*_JSON_LINES, ".json", *_DELIMITERS, ".txt", *_COLUMNAR, ".xlsx")
 
-_BYTE_ORDER_MARK = "\ufeff"
-_FORMAT = "The file must be JSONL: one JSON object on each line."
-
-
-def row_error(path: str, number: int, cause: object) -> InputError:
-    return InputError(f"{path}, row {number}: {cause}")
-
-
-def read_rows(path: str) -> Iterator[tuple[int, Row]]:
-    """The objects of a JSONL file. A row's number is that of its line, as an editor shows it."""
-    for number, line in enumerate(_lines(path), start=1):
-        # Files that were joined end to end have byte-order marks in the middle.
-        line = line.lstrip(_BYTE_ORDER_MARK)
-        if not line.strip():
-            continue
-        try:
-            yield number, _parse(line)
-        except InputError as error:
-            raise row_error(path, number, error) from error
+_COLUMNAR_MAGIC = (b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")
+_LIKE_JSON = re.compile(r'\s*(\[\s*)*\{\s*"')
 
 
-def _lines(path: str) -> Iterator[str]:
+def format_suffix(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+def read_rows(
+    name: str,
+    known: Set[str] = KNOWN_COLUMNS,
+    sheet: str | None = None,
+    warn: Callable[[str], None] = lambda _: None,
+) -> NumberedRows:
+    """`known` are the column names by which a table's header is found."""
+    path, suffix = Path(name).expanduser(), format_suffix(name)
     try:
-        with Path(path).expanduser().open("rb") as file:
-            encoding = json.detect_encoding(file.peek(4)[:4])
-            # Bad bytes are let through so that the error can name their row.
-            with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-                yield from text
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        with open_bytes(path) as file:
+            magic = file.read(8)
+        if suffix == ".xlsx":
+            yield from read_workbook(path, name, known, sheet)
+        elif suffix in _COLUMNAR or magic.startswith(_COLUMNAR_MAGIC):
+            yield from read_arrow(path, name)
+        else:
+            yield from _read_text(TextFile(path, name, warn), suffix, known)
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {name}: {cause}.") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"Cannot read {path}: it is not valid {error.encoding} text.") from error
+        raise InputError(f"Cannot read {name}: it is not valid {error.encoding} text.") from error
 
 
-def _parse(line: str) -> Row:
-    try:
-        line.encode()
-        row = json.loads(line.rstrip())
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"character {error.start + 1} is not UTF-8. Save the file as UTF-8 text."
-        ) from error
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"broken JSON at character {error.colno} ({error.msg}). {_FORMAT}"
-        ) from error
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"the JSON cannot be read ({error}).") from error
-    if not isinstance(row, dict):
-        raise InputError(f"this is not a JSON object. {_FORMAT}")
-    return row
+def _read_text(file: TextFile, suffix: str, known: Set[str]) -> NumberedRows:
+    head = file.head()
+    if suffix == ".json" or suffix in _JSON_LINES or _LIKE_JSON.match(head):
+        return read_json(file, by_line=suffix != ".json")
+    dialect = sniff(head, known, _DELIMITERS.get(suffix, "\t"))
+    if suffix in _DELIMITERS or dialect.is_convincing:
+        return read_delimited(file, dialect, known)
+    if suffix == ".txt":
+        return read_plain_text(file)
+    raise InputError(f"{file.name} is in no known format. Those are {', '.join(SUFFIXES)}.")

@@ -1,14 +1,18 @@
 """Prompts and completions as token ids: to sample from, to train on and to score."""
 
+import copy
+import hashlib
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from snugfit.data.chat import ChatTemplate, Transcript, as_messages, joined
 from snugfit.data.decoding import Decoder
 from snugfit.data.encoding import Encoder, Span
-from snugfit.data.examples import Message, Response, Text
+from snugfit.data.examples import Message, Response, Text, Tools
 from snugfit.data.prefix import shared_length
+from snugfit.data.templates import find_template
 from snugfit.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,18 +22,51 @@ _BLANK_LINE = "\n\n"
 
 
 class Renderer:
-    """One model's view of text. `stop_ids` are those that its config files declare."""
+    """One model's view of text. `stop_ids` are those that its config files declare.
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Sequence[int] = ()) -> None:
+    A `chat_template` is set on the tokenizer, so that the exported model keeps it.
+    """
+
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        stop_ids: Sequence[int] = (),
+        chat_template: str | None = None,
+    ) -> None:
+        if chat_template is not None:
+            tokenizer.chat_template = find_template(chat_template, tokenizer)
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.tokenizer = tokenizer
         self.has_template = bool(tokenizer.chat_template)
         self._encoder = Encoder(tokenizer)
-        self._template = ChatTemplate(tokenizer, [*eos, *stop_ids])
-        self.stop_ids: frozenset[int] = self._template.stop_ids
+        self.template = ChatTemplate(tokenizer, [*eos, *stop_ids])
+        self.stop_ids: frozenset[int] = self.template.stop_ids
+        self.start_id = self._encoder.start_id
         self._decoder = Decoder(tokenizer, self.stop_ids)
         self._plain_stop_id = next(iter([*eos, *stop_ids, *self.stop_ids]), None)
         self._stop_texts = tuple(filter(None, tokenizer.convert_ids_to_tokens([*self.stop_ids])))
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes with anything that could change a row's tokens."""
+        tokenizer = self.tokenizer
+        settings = tokenizer.chat_template, tokenizer.special_tokens_map, self._plain_stop_id
+        described = repr((settings, sorted(self.stop_ids), tokenizer.split_special_tokens))
+        backend = tokenizer.backend_tokenizer.to_str()
+        return hashlib.sha256((described + backend).encode()).hexdigest()
+
+    @cached_property
+    def prompt_ending(self) -> list[int]:
+        """The tokens after the user's last words that call on the assistant."""
+        return self._encoder.continuation("0", self.template.frame()[1]).ids
+
+    def with_tools(self, tools: Tools) -> "Renderer":
+        """A renderer whose conversations offer these tools."""
+        if not tools:
+            return self
+        renderer = copy.copy(self)
+        renderer.template = self.template.with_tools(tools)
+        return renderer
 
     def prompt(self, prompt: Text) -> list[int]:
         """The ids to sample from."""
@@ -62,7 +99,7 @@ class Renderer:
             return self._encoder.stock(prompt + completion) or self.prompt("")
         messages = joined(prompt, completion)
         if self.has_template:
-            return self._encoder.tokens(self._template.render(messages)).ids
+            return self._encoder.tokens(self.template.render(messages)).ids
         return self._encoder.stock(_without_template(messages))
 
     def aligned(self, prompt: Text, completion: str) -> tuple[list[int], list[int], list[int]]:
@@ -85,7 +122,7 @@ class Renderer:
         return self._decoder.offsets(prompt_ids, completion_ids)
 
     def _prompt_text(self, prompt: Text) -> str:
-        return prompt if isinstance(prompt, str) else self._template.prompt(prompt)
+        return prompt if isinstance(prompt, str) else self.template.prompt(prompt)
 
     def _prompt_ids(self, text: str) -> list[int]:
         # With no start token and no text, the end of an earlier document is the context.
@@ -94,9 +131,9 @@ class Renderer:
     def _conversations(
         self, prompt: list[Message], completions: list[list[Message]]
     ) -> tuple[list[int], tuple[Response, ...]]:
-        context = self._template.prompt(prompt)
+        context = self.template.prompt(prompt)
         prompt_ids = self._prompt_ids(context)
-        transcripts = [self._template.transcript(prompt, messages) for messages in completions]
+        transcripts = [self.template.transcript(prompt, messages) for messages in completions]
         rows = [self._masked(context, prompt_ids, transcript) for transcript in transcripts]
         # A template may show less of the generation prompt once the turn is there.
         cut = shared_length(prompt_ids, *(ids for ids, _ in rows if ids))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from snugfit.config import DEFAULT_TOKEN_LIMIT, Config
+from snugfit.config import Config
 from snugfit.engine.trunk import TrunkSource
 from snugfit.errors import InputError
 from snugfit.methods.base import Method
@@ -35,8 +35,13 @@ class Casting:
 
     def with_retokenising_critic(self, retokenises: bool) -> "Casting":
         """Configs only hint at whether two models share a tokenizer. The tokenizers settle it."""
+        # A policy's embedding may have spare rows, and it can sample ids that the critic lacks.
+        ids = self.job.policy.shape.vocabulary
         roles = [
-            replace(r, retokenises=retokenises) if r.name == "critic" else r for r in self.job.roles
+            replace(role, retokenises=retokenises or role.shape.vocabulary < ids)
+            if role.name == "critic"
+            else role
+            for role in self.job.roles
         ]
         casting = replace(self, job=replace(self.job, roles=tuple(roles)))
         _check_positions(casting.job, casting.sources)
@@ -47,7 +52,7 @@ def cast_models(config: Config, *, only_policy: bool = False) -> Casting:
     method = find_method(config.method)
     policy = ModelSource.find(config.model.model, config.model.revision)
     models = {"policy": policy} if only_policy else _find_models(config, policy)
-    config = _with_limits(config, models["policy"])
+    config = replace(config, data=config.data.with_limits(policy.positions))
     random_seed = config.run.seed if config.model.random_weights else None
 
     measured: dict[Location, tuple[Behaviour, ModelShape]] = {}
@@ -92,15 +97,6 @@ def _find_models(config: Config, policy: ModelSource) -> dict[str, ModelSource]:
     return models
 
 
-def _with_limits(config: Config, policy: ModelSource) -> Config:
-    prompt, response = config.data.max_prompt_tokens, config.data.max_response_tokens
-    positions = policy.positions or 1 << 30
-    prompt = prompt or max(1, min(DEFAULT_TOKEN_LIMIT, positions - (response or positions // 2)))
-    response = response or max(1, min(DEFAULT_TOKEN_LIMIT, positions - prompt))
-    data = replace(config.data, max_prompt_tokens=prompt, max_response_tokens=response)
-    return replace(config, data=data)
-
-
 def _adapter_of(
     model: ModelSource, config: Config, *, trained: bool, is_policy: bool
 ) -> Adapter | None:
@@ -140,7 +136,7 @@ def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, 
         reference_is_cacheable=algorithm.uses_reference and method.reference_batches is not None,
         truncates_sampling=sampling is not None and (sampling.top_k > 0 or sampling.top_p < 1),
         averages_weights=getattr(algorithm, "ema_decay", None) is not None,
-        evaluates=bool(data.eval_data),
+        evaluates=data.holds_out,
         checkpoints=0 if config.run.save_every == 0 else KEPT_CHECKPOINTS + 1,
     )
 

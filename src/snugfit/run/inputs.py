@@ -1,17 +1,15 @@
 """Tokenizers, data and rewards: everything that can be wrong before any weight is loaded."""
 
-import hashlib
 import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-import numpy as np
 from torch import Tensor
 
+from snugfit.data.collection import Examples
 from snugfit.data.examples import Example
-from snugfit.data.load import load_examples
+from snugfit.data.load import load_data, load_examples
 from snugfit.data.order import BatchOrder
 from snugfit.data.render import Renderer
 from snugfit.engine.ranks import Ranks
@@ -28,7 +26,7 @@ log = logging.getLogger(__name__)
 class Rows:
     """Examples, and the order in which steps take them."""
 
-    examples: Sequence[Example]
+    examples: Examples
     order: BatchOrder
 
     def of_step(self, step: int) -> list[Example]:
@@ -60,17 +58,8 @@ class Inputs:
 
     def fingerprint(self) -> str:
         """Changes with anything in the data that a step could learn from."""
-        digest = hashlib.blake2b(digest_size=16)
-        for rows in filter(None, (self.training, self.texts)):
-            for example in rows.examples:
-                parts = [example.prompt]
-                parts += [part for r in example.responses for part in (r.ids, r.trained or ())]
-                for part in parts:
-                    digest.update(
-                        np.array([len(part)]).tobytes() + np.asarray(part, np.int32).tobytes()
-                    )
-                digest.update(repr(sorted(example.columns.items())).encode())
-        return digest.hexdigest()
+        both = filter(None, (self.training, self.texts))
+        return "".join(rows.examples.fingerprint() for rows in both)
 
 
 def read_inputs(casting: Casting, ranks: Ranks) -> Inputs:
@@ -78,31 +67,32 @@ def read_inputs(casting: Casting, ranks: Ranks) -> Inputs:
     algorithm, run = config.algorithm, config.run
     if not config.data.data:
         raise InputError("--data is required.")
-    if run.eval_every and not config.data.eval_data:
-        raise InputError("--eval-every needs --eval-data.")
+    if run.eval_every and not config.data.holds_out:
+        raise InputError("--eval-every needs --eval-data or --eval-fraction.")
     functions = _reward_functions(casting, ranks)
     renderers = _renderers(casting)
 
-    load = partial(
-        load_examples,
-        renderer=renderers["policy"],
-        max_prompt_tokens=job.prompt_tokens,
-        max_response_tokens=job.response_tokens,
-    )
-
-    def ordered(examples: Sequence[Example]) -> Rows:
+    def ordered(examples: Examples) -> Rows:
         return Rows(examples, BatchOrder(len(examples), run.batch_size, run.seed))
 
-    scoring = algorithm.head == "scalar"
-    training = ordered(load(config.data.data, algorithm.rows, for_scoring=scoring))
-    held_out: Sequence[Example] = []
-    if config.data.eval_data:
-        held_out = load(config.data.eval_data, algorithm.rows, for_scoring=scoring)
+    renderer = renderers["policy"]
+    kept, held_out = load_data(config, renderer, casting.sources["policy"].model.stop_ids())
+    training = ordered(kept)
     for examples in filter(None, (training.examples, held_out)):
         for function in functions:
             function.check_columns(examples[0].columns)
-    text_files = getattr(algorithm, "pretrain_data", ())
-    texts = ordered(load(text_files, "responses")) if text_files else None
+    texts = None
+    if text_files := getattr(algorithm, "pretrain_data", ()):
+        texts = ordered(
+            load_examples(
+                text_files,
+                "responses",
+                renderer,
+                max_prompt_tokens=job.prompt_tokens,
+                max_response_tokens=job.response_tokens,
+                overlong=config.data.overlong,
+            )
+        )
 
     steps = run.steps or math.ceil((run.epochs or 1) * training.order.steps_per_epoch)
     heads = {} if config.model.random_weights else _stored_heads(casting)
@@ -136,7 +126,7 @@ def policy_renderer(casting: Casting) -> Renderer:
         if known is None and (len(ids) != 1 or ids[0] == tokenizer.unk_token_id):
             raise InputError(f"--stop-token {token!r} is not one token of the tokenizer.")
         stop_ids.append(ids[0] if known is None else known)
-    return Renderer(tokenizer, stop_ids)
+    return Renderer(tokenizer, stop_ids, config.data.chat_template)
 
 
 def _renderers(casting: Casting) -> dict[str, Renderer]:
@@ -145,7 +135,7 @@ def _renderers(casting: Casting) -> dict[str, Renderer]:
     renderers = {}
     for role, source in casting.sources.items():
         model = source.model
-        borrows = model.name == policy.name or (
+        borrows = model.location == policy.location or (
             config.model.random_weights and not model.has_tokenizer
         )
         renderers[role] = shared if borrows else Renderer(model.load_tokenizer(), model.stop_ids())

@@ -1,0 +1,112 @@
+"""`snugfit data`: what the rows become, shown before anything is trained."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+from rich.table import Table
+from rich.text import Text
+
+from snugfit.cli.console import printable, results
+from snugfit.config import Config
+from snugfit.data.collection import Examples
+from snugfit.data.examples import Example, Response
+from snugfit.data.load import load_data
+from snugfit.data.render import Renderer
+from snugfit.data.report import MOST_ROWS_NAMED
+from snugfit.errors import InputError
+from snugfit.models.source import ModelSource
+
+_TRAINED, _CONTEXT = "bold green", "dim"
+_BINS = 8
+_BAR_WIDTH = 40
+
+
+def show_data(config: Config, *, as_json: bool, rows_shown: int) -> None:
+    if rows_shown < 0:
+        raise InputError(f"--show must be at least 0, not {rows_shown}.")
+    model = ModelSource.find(config.model.model, config.model.revision)
+    config = replace(config, data=config.data.with_limits(model.positions))
+    tokenizer = model.load_tokenizer(config.model.tokenizer)
+    renderer = Renderer(tokenizer, model.stop_ids(), config.data.chat_template)
+    training, held_out = load_data(config, renderer, model.stop_ids())
+    if as_json:
+        _print_json(training, renderer, {})
+        _print_json(held_out, renderer, {"held_out": True})
+        return
+    for index, example in enumerate(training[:rows_shown]):
+        title = printable(f"{training.source(index)}, row {example.row}")
+        results.print(Text(title, "bold underline"))
+        for part in _parts(example, renderer, scored=config.algorithm.head == "scalar"):
+            results.print(part)
+        results.print()
+    results.print(_histogram("Prompt", training.numbers("prompt_tokens")), soft_wrap=False)
+    if config.algorithm.rows != "prompts":
+        results.print(_histogram("Response", training.numbers("response_tokens")), soft_wrap=False)
+    for name, report in training.reports + (held_out.reports if config.data.eval_data else []):
+        for line in (report.summary(name), *report.warnings(name, MOST_ROWS_NAMED)):
+            results.print(printable(line))
+    results.print(f"{len(training)} examples to train on, {len(held_out)} held out.")
+
+
+def _print_json(examples: Examples, renderer: Renderer, marks: dict[str, bool]) -> None:
+    for index, example in enumerate(examples):
+        trained = [
+            "".join(text for text, is_trained in _runs(example, response, renderer) if is_trained)
+            for response in example.responses
+        ]
+        shown = {
+            "row": example.row,
+            "prompt": _text(example.prompt, renderer),
+            "responses": trained,
+        }
+        source = {"source": examples.source(index)} if len(examples.reports) > 1 else {}
+        print(json.dumps(shown | source | marks))
+
+
+def _parts(example: Example, renderer: Renderer, *, scored: bool) -> Iterator[Text]:
+    """Brackets mark the trained text too, for where there is no colour."""
+    prompt = printable(_text(example.prompt, renderer))
+    yield Text.assemble((f"prompt, {len(example.prompt)} tokens:\n", "cyan"), (prompt, _CONTEXT))
+    names = ("chosen", "rejected") if len(example.responses) == 2 else ("response",)
+    if example.responses and "label" in example.columns:
+        names = (f"response labelled {str(example.columns['label']).lower()}",)
+    for name, response in zip(names, example.responses, strict=False):
+        use = "scored" if scored else "trained"
+        text = Text.assemble((f"{name}, {len(response.ids)} tokens, ⟦{use}⟧:\n", "cyan"))
+        for words, is_trained in _runs(example, response, renderer):
+            shown = printable(words)
+            text.append(*((f"⟦{shown}⟧", _TRAINED) if is_trained else (shown, _CONTEXT)))
+        yield text
+
+
+def _runs(example: Example, response: Response, renderer: Renderer) -> Iterator[tuple[str, bool]]:
+    """Each stretch is decoded with all before it, since alone it could lose a leading space."""
+    ids, end = [*example.prompt, *response.ids], len(example.prompt)
+    shown = len(_text(example.prompt, renderer))
+    for is_trained, flags in groupby(response.trained or [True] * len(response.ids)):
+        end += len(list(flags))
+        text = _text(ids[:end], renderer)
+        yield text[shown:], is_trained
+        shown = len(text)
+
+
+def _text(ids: Sequence[int], renderer: Renderer) -> str:
+    return renderer.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+
+def _histogram(what: str, lengths: np.ndarray) -> Table:
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = -(-(longest - shortest + 1) // _BINS)
+    counts = np.bincount((lengths - shortest) // width)
+    table = Table(box=None, padding=(0, 1), show_header=False, title_justify="left", min_width=60)
+    table.title = f"{what} tokens: median {np.median(lengths):.0f}, longest {longest}"
+    for justify in ("right", "right", "left"):
+        table.add_column(justify=justify, no_wrap=True)
+    for place, count in enumerate(counts):
+        low = shortest + place * width
+        bar = "█" * -(-_BAR_WIDTH * int(count) // int(counts.max()))
+        table.add_row(f"{low}-{min(low + width - 1, longest)}", str(count), Text(bar, "cyan"))
+    return table

@@ -1,0 +1,61 @@
+"""What is trained as given, but may not be what the user meant."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+
+from snugfit.data.records import Record
+from snugfit.data.render import Renderer
+from snugfit.data.tools import uses_tools
+
+logger = logging.getLogger(__name__)
+
+
+class Cautions:
+    def __init__(self, renderer: Renderer) -> None:
+        tokenizer = renderer.tokenizer
+        controls = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
+        controls |= {t for t in tokenizer.convert_ids_to_tokens([*renderer.stop_ids]) if t}
+        self._control = re.compile("|".join(map(re.escape, sorted(controls))) or "(?!)")
+        self._support = renderer.template.tool_support
+        self._omits_system = renderer.template.omits_system()
+
+    def about(self, record: Record) -> Iterator[str]:
+        turns = list(record.messages())
+        if not turns:
+            return  # A plain string may be a conversation that is rendered already.
+        strings = [part for part in (record.prompt, *record.completions) if isinstance(part, str)]
+        for words in (*(turn["content"] for turn in turns), *strings):
+            if found := self._control.search(words):
+                yield f"a message holds the text {found[0]}, which becomes that control token"
+        if self._omits_system and any(turn["role"] == "system" for turn in turns):
+            yield "the chat template leaves the system message out"
+        if (record.tools and not self._support.schemas) or (
+            uses_tools(turns, ()) and not self._support.calls
+        ):
+            yield "the chat template has no place for tools, so they are written into the messages"
+
+
+def warn_of_untrained_tokens(
+    renderer: Renderer, declared_stop_ids: Sequence[int], *, template_is_foreign: bool
+) -> None:
+    """For LoRA, which trains neither embeddings nor head.
+
+    Base models often ship a chat template whose tokens they never saw. Their config gives them
+    away: it does not stop at the token that ends a turn.
+    """
+    tokenizer = renderer.tokenizer
+    added = tokenizer.added_tokens_decoder
+    written = tokenizer.encode(renderer.template.frame()[0], add_special_tokens=False)
+    familiar = {renderer.start_id, tokenizer.unk_token_id, *declared_stop_ids}
+    controls = [token for token in written if token in added and added[token].content.strip()]
+    new = [token for token in dict.fromkeys(controls) if token not in familiar]
+    ends_turns = renderer.stop_ids.intersection(controls)
+    is_chat_model = ends_turns and ends_turns <= set(declared_stop_ids)
+    if new and not is_chat_model and (template_is_foreign or ends_turns):
+        logger.warning(
+            "The chat template needs %s, which this model may never have been trained on. LoRA "
+            "leaves their embeddings as they are, so it may not learn to end its turn. Train all "
+            "weights, start from a chat model, or use --chat-template tulu, which needs no such token.",
+            ", ".join(added[token].content for token in new),
+        )

@@ -1,0 +1,82 @@
+"""Excel workbooks. Cells become the text that a person sees in them."""
+
+import re
+import warnings
+from collections.abc import Iterator, Set
+from contextlib import closing
+from datetime import datetime, time
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from snugfit.data.formats.tables import HEADER_WITHIN, Cells, count_known, read_table
+from snugfit.data.formats.text import open_bytes
+from snugfit.data.rows import NumberedRows
+from snugfit.errors import InputError, first_line
+
+_PLAIN_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
+_DIGITS_SHOWN = 15
+
+
+def read_workbook(path: Path, name: str, known: Set[str], sheet: str | None) -> NumberedRows:
+    try:
+        import openpyxl
+    except ImportError as error:
+        raise InputError(f"Reading {name} needs openpyxl: pip install openpyxl.") from error
+    try:
+        with open_bytes(path) as file:
+            with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            with closing(book):
+                yield from read_table(name, _lines(_choose(book, name, known, sheet), name), known)
+    except InputError:
+        raise
+    except Exception as error:  # zip and XML errors of many kinds
+        raise InputError(f"Cannot read {name} as a workbook. {first_line(error)}") from error
+
+
+def _choose(book: Any, name: str, known: Set[str], title: str | None) -> Any:
+    sheets = book.worksheets
+    if title is not None:
+        candidates = [sheet for sheet in sheets if sheet.title == title]
+    else:
+        visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+        candidates = [sheet for sheet in visible if _has_header(sheet, name, known)] or visible[:1]
+    if len(candidates) != 1:
+        titles = ", ".join(repr(sheet.title) for sheet in sheets)
+        raise InputError(f"{name} has the sheets {titles}. Choose one with {name}:sheet=NAME.")
+    return candidates[0]
+
+
+def _has_header(sheet: Any, name: str, known: Set[str]) -> bool:
+    return any(count_known(cells, known) for _, cells in islice(_lines(sheet, name), HEADER_WITHIN))
+
+
+def _lines(sheet: Any, name: str) -> Iterator[tuple[int, Cells]]:
+    sheet.reset_dimensions()  # some programs state a wrong size, which would hide rows
+    width = 0
+    for line, cells in enumerate(sheet.iter_rows(), start=1):
+        for cell in cells:
+            if cell.data_type == "e":
+                raise InputError(f"{name}, cell {cell.coordinate}: it holds the error {cell.value}")
+        width = max(width, len(cells))
+        yield line, [*map(_text, cells), *[""] * (width - len(cells))]
+
+
+def _text(cell: Any) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value.replace("_x000D_", "\r").replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    if not isinstance(value, int | float):
+        return str(value)
+    if shape := _PLAIN_FORMAT.fullmatch(cell.number_format):
+        whole, decimals, percent = shape.groups("")
+        width = len(whole) + (len(decimals) + 1 if decimals else 0)
+        return f"{value * (100 if percent else 1):0{width}.{len(decimals)}f}{percent}"
+    return str(value) if isinstance(value, int) else f"{value:.{_DIGITS_SHOWN}g}"

@@ -1,0 +1,36 @@
+"""A row's content, whichever layout it came in."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from snugfit.data.examples import Message, Text, Tools
+
+
+class UnusableRowError(Exception):
+    """A well-formed row that cannot be trained on. Rows are counted by this message."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """A document has no prompt."""
+
+    prompt: Text | None
+    completions: tuple[Text, ...] = ()
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    tools: Tools = ()
+
+    def messages(self) -> Iterator[Message]:
+        for part in (self.prompt, *self.completions):
+            if isinstance(part, list):
+                yield from part
+
+    def request(self) -> str:
+        """What was asked, in a form that is the same for every method and tokenizer."""
+        if self.prompt is None or isinstance(self.prompt, str):
+            asked = self.prompt or str(self.completions[:1])
+        else:
+            follow_ups = [turn for c in self.completions[:1] if isinstance(c, list) for turn in c]
+            turns = [turn for turn in (*self.prompt, *follow_ups) if turn["role"] == "user"]
+            asked = " ".join(turn["content"] for turn in turns or self.prompt)
+        return " ".join(asked.split())

@@ -1,0 +1,186 @@
+"""What an entry of `--data` stands for: files, a data set, or rows in memory."""
+
+import glob
+import hashlib
+import logging
+import os
+import pickle
+import re
+from collections.abc import Callable, Iterable, Sequence, Set
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from snugfit.data import hub
+from snugfit.data.formats.arrow import from_columnar
+from snugfit.data.reading import SUFFIXES, format_suffix, read_rows
+from snugfit.data.rows import NumberedRows, as_row, check_bounds, row_error
+from snugfit.errors import InputError, first_line
+from snugfit.values import RowsInMemory, closest, convert
+
+logger = logging.getLogger(__name__)
+
+Warn = Callable[[str], None]
+
+_SETTINGS = {"config": str, "split": str, "sheet": str, "rows": int, "fraction": float}
+_SETTING = re.compile(r":(\w+)=")
+_SPLIT_WORDS = ("train", "test", "validation", "valid", "val", "dev", "eval")
+_NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|dataset_infos?)\.", re.IGNORECASE)
+
+
+class Part(Protocol):
+    """Rows that are numbered together, such as those of one file."""
+
+    @property
+    def name(self) -> str: ...
+
+    def identity(self) -> object:
+        """Plain data that changes whenever the rows do."""
+
+    def rows(self, known: Set[str], warn: Warn) -> NumberedRows: ...
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    parts: Sequence[Part]
+    rows: int | None = None
+    fraction: float | None = None
+
+
+@dataclass(frozen=True)
+class _File:
+    name: str
+    sheet: str | None
+
+    def identity(self) -> object:
+        try:
+            with Path(self.name).expanduser().open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise InputError(f"Cannot read {self.name}: {error.strerror}.") from error
+        return digest, format_suffix(self.name), self.sheet
+
+    def rows(self, known: Set[str], warn: Warn) -> NumberedRows:
+        return read_rows(self.name, known, self.sheet, warn)
+
+
+@dataclass(frozen=True)
+class _Collection:
+    """A list of rows, or a `datasets.Dataset`."""
+
+    name: str
+    items: Iterable[Any]
+
+    def identity(self) -> object:
+        digest = hashlib.sha256()
+        for number, row in self.rows(frozenset(), logger.warning):
+            try:
+                digest.update(pickle.dumps(row))
+            except Exception as error:  # a value's own __reduce__ may raise anything
+                cause = f"a value cannot be stored. {first_line(error)}"
+                raise row_error(self.name, number, cause) from error
+        return digest.hexdigest()
+
+    def rows(self, known: Set[str], warn: Warn) -> NumberedRows:
+        if not isinstance(self.items, list | tuple):
+            yield from from_columnar(hub.plain_rows(self.items, self.name), self.name)
+            return
+        for number, item in enumerate(self.items, start=1):
+            try:
+                check_bounds(item)
+                yield number, as_row(item)
+            except InputError as error:
+                raise row_error(self.name, number, error) from error
+
+
+def find_source(entry: str | RowsInMemory, *, held_out: bool = False) -> Source:
+    """`held_out` says which split is meant where the entry has several and names none."""
+    if isinstance(entry, RowsInMemory):
+        return Source(str(entry), [_Collection(str(entry), entry.rows)])
+    name, settings = _parse(entry)
+    rows, fraction = settings.pop("rows", None), settings.pop("fraction", None)
+    if rows is not None and fraction is not None:
+        raise InputError(f"{entry}: give rows= or fraction=, not both.")
+    if (rows is not None and rows < 1) or (fraction is not None and not 0 < fraction <= 1):
+        raise InputError(f"{entry}: rows= must be at least 1, and fraction= above 0 and at most 1.")
+    parts = _parts(name, settings, _SPLIT_WORDS[1:] if held_out else _SPLIT_WORDS[:1])
+    if settings:
+        raise InputError(f"{entry}: {next(iter(settings))}= has no meaning for this source.")
+    return Source(name, parts, rows, fraction)
+
+
+def _parse(entry: str) -> tuple[str, dict[str, Any]]:
+    if os.path.lexists(entry):
+        return entry, {}
+    name, *rest = _SETTING.split(entry)
+    settings = {}
+    for key, value in zip(rest[::2], rest[1::2], strict=True):
+        if key not in _SETTINGS:
+            hint = closest(key, _SETTINGS) or f" Those are {', '.join(_SETTINGS)}."
+            raise InputError(f"{entry}: a source has no setting {key}.{hint}")
+        settings[key] = convert(value, _SETTINGS[key], f"{entry}: {key}=")
+    return name, settings
+
+
+def _parts(name: str, settings: dict[str, Any], usual: Sequence[str]) -> list[Part]:
+    """Removes the settings that it uses."""
+    if not name or re.fullmatch(r"<.* in memory>", name):
+        raise InputError(f"{name!r} names no data. Rows from Python must be given again.")
+    path = Path(name).expanduser()
+    if hub.is_data_set(name) or (path.is_dir() and "config" in settings):
+        config, split = settings.pop("config", None), settings.pop("split", None)
+        return [_Collection(*hub.open_data_set(name, config, split, usual))]
+    if path.is_dir():
+        files = _of_split(path, _files_in(path), settings.pop("split", None), usual)
+    elif path.is_file():
+        files = [name]
+    elif path.exists():
+        raise InputError(f"{name} is a pipe or a device. Save its rows in a file first.")
+    elif glob.has_magic(name):
+        matches = sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207 (may be absolute)
+        files = [match for match in matches if Path(match).is_file()]
+        if not files:
+            raise InputError(f"No file matches {name}.")
+    else:
+        raise InputError(f"Cannot read {name}: No such file or directory.")
+    has_sheets = all(format_suffix(file) == ".xlsx" for file in files)
+    sheet = settings.pop("sheet", None) if has_sheets else None
+    return [_File(file, sheet) for file in files]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    files = [
+        file
+        for file in sorted(folder.rglob("*"))
+        if format_suffix(file.name) in SUFFIXES
+        and file.is_file()
+        and not any(map(_NOT_DATA.match, file.relative_to(folder).parts))
+    ]
+    if not files:
+        raise InputError(f"{folder} holds no data files. Those end in {', '.join(SUFFIXES)}.")
+    return files
+
+
+def _of_split(
+    folder: Path, files: list[Path], split: str | None, usual: Sequence[str]
+) -> list[str]:
+    """A folder with train.jsonl and test.jsonl must not be trained on whole."""
+
+    def named(word: str) -> list[str]:
+        pattern = re.compile(rf"(?<![a-z]){re.escape(word)}(?![a-z])", re.IGNORECASE)
+        return [str(file) for file in files if pattern.search(str(file.relative_to(folder)))]
+
+    if split is None:
+        present = [word for word in _SPLIT_WORDS if named(word)]
+        if set(present) <= set(usual[:1]) or (len(present) == 1 and present[0] in usual):
+            return [str(file) for file in files]
+        split = next((word for word in usual if word in present), usual[0])
+    chosen = named(split)
+    if not chosen:
+        raise InputError(
+            f"No file in {folder} has {split!r} in its name. "
+            f"Choose with {folder}:split=NAME, or take all with '{folder}/*'."
+        )
+    logger.info("%s: the %s split is %d of its %d files.", folder, split, len(chosen), len(files))
+    return chosen

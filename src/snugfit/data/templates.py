@@ -1,0 +1,53 @@
+"""The chat templates that have a name, and finding the one that a user asks for."""
+
+from pathlib import Path
+from typing import Any
+
+from snugfit.errors import InputError, first_line
+
+NAMED_TEMPLATES = {
+    "tulu": (
+        "{% for m in messages %}{{ '<|' + m.role + '|>\\n' + m.content }}"
+        "{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}"
+        "{% if m.role != 'assistant' or not loop.last %}{{ '\\n' }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+    ),
+    "chatml": (
+        "{% for m in messages %}"
+        "{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    ),
+    "hh": (
+        "{% for m in messages %}"
+        "{{ '\\n\\n' + ('Human' if m.role == 'user' else m.role | capitalize) + ': ' + m.content }}"
+        "{% if m.role == 'assistant' and loop.last %}{{ eos_token }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
+    ),
+}
+
+
+def find_template(given: str, tokenizer: Any) -> str:
+    """From a name, a file or the Jinja text itself."""
+    if given in NAMED_TEMPLATES:
+        return NAMED_TEMPLATES[given]
+    template = given if "{{" in given or "{%" in given else _read(given)
+    words = "Does the template show this?"
+    try:
+        shown = tokenizer.apply_chat_template(
+            [{"role": "user", "content": words}], chat_template=template, tokenize=False
+        )
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise InputError(f"--chat-template does not render. {first_line(error)}") from error
+    if words not in shown:
+        raise InputError("--chat-template does not show the content of the messages.")
+    return template
+
+
+def _read(name: str) -> str:
+    try:
+        return Path(name).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"--chat-template takes {', '.join(NAMED_TEMPLATES)}, Jinja text or a UTF-8 file of it. "
+            f"{name} is none of these."
+        ) from error

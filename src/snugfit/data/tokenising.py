@@ -1,0 +1,149 @@
+"""From one file's rows to examples that fit the limits, with an account of every row."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass
+from itertools import islice
+
+from snugfit.config import RowKind
+from snugfit.data.cautions import Cautions
+from snugfit.data.examples import Example, Response, Text
+from snugfit.data.interpreting import Reading
+from snugfit.data.layouts import Layout
+from snugfit.data.names import KNOWN_COLUMNS, Renames, folded
+from snugfit.data.overlong import Fitted, Limits
+from snugfit.data.prefix import shared_length
+from snugfit.data.records import Record, UnusableRowError
+from snugfit.data.render import Renderer
+from snugfit.data.report import Report
+from snugfit.data.rows import Row, row_error
+from snugfit.data.sources import Part
+from snugfit.data.splits import prompt_hashes
+from snugfit.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+SECONDS_BEFORE_PROGRESS = 2.0
+_SECONDS_BETWEEN_PROGRESS = 10.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything besides the file and the renderer that decides what a row becomes."""
+
+    kind: RowKind
+    limits: Limits
+    for_scoring: bool
+    renames: Renames
+    stage: tuple[float, float]
+
+    @property
+    def known_columns(self) -> Set[str]:
+        return KNOWN_COLUMNS | {folded(theirs) for _, theirs in self.renames}
+
+
+class Tokenising:
+    """One pass over a part. `report` is complete once `examples` is exhausted."""
+
+    def __init__(self, recipe: Recipe, renderer: Renderer) -> None:
+        self.report = Report()
+        self._recipe, self._renderer = recipe, renderer
+        self._cautions = Cautions(renderer)
+        self._seen: set[tuple[int, tuple[str, ...]]] = set()
+
+    def examples(self, part: Part, most_rows: int | None) -> Iterator[tuple[Example, int]]:
+        """Each comes with its prompt's rank for holding out."""
+        report = self.report
+        due = time.monotonic() + SECONDS_BEFORE_PROGRESS
+        rows = part.rows(self._recipe.known_columns, report.remarks.append)
+        for number, row in islice(rows, most_rows):
+            report.read += 1
+            try:
+                yield from self._examples_of(number, row)
+            except UnusableRowError as reason:
+                report.count("dropped", str(reason), number)
+            except InputError as error:
+                raise row_error(part.name, number, error) from error
+            if time.monotonic() >= due:
+                logger.info("%s: tokenised %s rows so far.", part.name, f"{report.read:,}")
+                due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS
+
+    def _examples_of(self, number: int, row: Row) -> list[tuple[Example, int]]:
+        recipe, report = self._recipe, self.report
+        reading = Reading.of(row, recipe.kind, recipe.renames)
+        self._note_layout(reading)
+        content = reading.content(self._renderer.has_template)
+        place, rank = prompt_hashes(content.request())
+        if not recipe.stage[0] <= place < recipe.stage[1]:
+            report.other_stages += 1
+            return []
+        records = reading.for_method(content)
+        fitted = [self._fit(record, reading.layout) for record in records]
+        report.kept += 1
+        report.conversations += any(content.messages())
+        for cut in dict.fromkeys(cut for one in fitted for cut in one.cuts):
+            report.count("cut", cut, number)
+        for caution in dict.fromkeys(c for record in records for c in self._cautions.about(record)):
+            report.count("check", caution, number)
+        return [
+            (Example(one.prompt, one.responses, number, record.columns), rank)
+            for one, record in zip(fitted, records, strict=True)
+        ]
+
+    def _note_layout(self, reading: Reading) -> None:
+        layout, report = reading.layout, self.report
+        if (seen := (id(layout), tuple(reading.row))) in self._seen:
+            return
+        self._seen.add(seen)
+        used = [
+            name for name in (*layout.columns, *layout.extras, "tools") if name in reading.values
+        ]
+        if reading.kind == "prompts":
+            used = list(reading.values)
+            _extend(report.passed_on, [*(key.strip() for key in reading.row), *used, "prompt"])
+        _extend(report.layouts, [layout.name])
+        _extend(report.columns, list(reading.row))
+        _extend(report.used, used)
+
+    def _fit(self, record: Record, layout: Layout) -> Fitted:
+        limits, renderer = self._recipe.limits, self._renderer
+        row = self._tokenise(record)
+        if not all(response.ids for response in row.responses):
+            raise UnusableRowError("no response text to train on")
+        excess = limits.excess(row, has_own_prompt=layout.has_own_prompt)
+        if excess is None:
+            return row
+        if limits.overlong == "drop":
+            raise UnusableRowError(excess)
+        if record.prompt is None:
+            return limits.cut_document(row, renderer.start_id)
+        ending = renderer.prompt_ending if any(record.messages()) else []
+        return limits.cut(row, renderer.start_id, ending, has_own_prompt=layout.has_own_prompt)
+
+    def _tokenise(self, record: Record) -> Fitted:
+        renderer = self._renderer.with_tools(record.tools)
+        if record.prompt is None:
+            return Fitted(*renderer.document(str(record.completions[0])))
+        if not record.completions:
+            return Fitted(renderer.prompt(record.prompt), ())
+        if self._recipe.for_scoring:
+            return _as_scored(record.prompt, record.completions, renderer)
+        return Fitted(*renderer.training(record.prompt, record.completions))
+
+
+def _as_scored(prompt: Text, completions: Sequence[Text], renderer: Renderer) -> Fitted:
+    # Cutting no later than the prompt's end keeps each limit to the part that it is named for.
+    prompt_tokens = len(renderer.prompt(prompt))
+    texts = [renderer.scoring(prompt, completion) for completion in completions]
+    eos = renderer.tokenizer.eos_token_id
+    if isinstance(prompt, str) and eos is not None:
+        texts = [ids if ids[-1] == eos else [*ids, eos] for ids in texts]
+    cut = min(prompt_tokens, shared_length(*(ids[:-1] for ids in texts)))
+    if not cut:
+        raise UnusableRowError("chosen and rejected share no first token; give them a prompt")
+    return Fitted(texts[0][:cut], tuple(Response(ids[cut:]) for ids in texts))
+
+
+def _extend(names: list[str], more: list[str]) -> None:
+    names += [name for name in dict.fromkeys(more) if name not in names]
