@@ -7,15 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from snugfit.config import MethodOptions, option
+from snugfit.data.examples import Example
 from snugfit.errors import DoesNotFitError, InputError, SnugfitError
 
 if TYPE_CHECKING:
     from snugfit.api import plan, train
+    from snugfit.engine.batch import Batch
     from snugfit.methods.base import Method
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batch",
     "DoesNotFitError",
+    "Example",
     "InputError",
     "Method",
     "MethodOptions",
@@ -26,7 +30,12 @@ __all__ = [
 ]
 
 # These need torch, which takes seconds to import.
-_HOMES = {"train": "snugfit.api", "plan": "snugfit.api", "Method": "snugfit.methods.base"}
+_HOMES = {
+    "Batch": "snugfit.engine.batch",
+    "Method": "snugfit.methods.base",
+    "plan": "snugfit.api",
+    "train": "snugfit.api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,13 @@ def load_plugin(text: str) -> Any:
     if not hasattr(module, name):
         raise InputError(f"{file} defines no {name}.{closest(name, vars(module))}")
     return getattr(module, name)
+
+
+def load_function(text: str) -> Callable[..., Any]:
+    function = load_plugin(text)
+    if not callable(function):
+        raise InputError(f"{text} is not a function.")
+    return function
 
 
 def _import_file(path: Path) -> Any:

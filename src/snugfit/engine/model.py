@@ -61,6 +61,7 @@ class Model(ABC):
                 output = self._forward(batch, pack)
                 if pack.rows:
                     share = loss(output, **{k: self._cut(v, pack) for k, v in arguments.items()})
+                    _check_share(share)
                 else:  # an idle rank still takes part in its team's gathers and reductions
                     share = {"loss": output.sum()}
             if self._learning:
@@ -138,6 +139,14 @@ class Model(ABC):
 
     def _observe(self, batch: Batch, outputs: list[tuple[Pack, Tensor]]) -> None:  # noqa: B027
         """A chance to measure something on a pass that is made anyway."""
+
+
+def _check_share(share: Any) -> None:
+    if not isinstance(share, Mapping) or "loss" not in share:
+        raise InputError('A loss function must return a dictionary, such as {"loss": total}.')
+    for name, value in share.items():
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise InputError(f"The {name!r} that a loss function returns must be a scalar tensor.")
 
 
 class LanguageModel(Model):

@@ -14,6 +14,7 @@ from snugfit.engine.batch import Batch
 from snugfit.engine.critic import Critic
 from snugfit.engine.model import LanguageModel
 from snugfit.engine.tally import Tally
+from snugfit.errors import InputError
 from snugfit.methods.losses import kl_estimate
 
 OptionsT = TypeVar("OptionsT", bound=MethodOptions)
@@ -32,6 +33,20 @@ class Tools:
     """The pretraining text of a step."""
     response_limit: int
     tally: Tally
+
+
+@dataclass(frozen=True)
+class _NotLoaded:
+    """Takes the place of a model that the options did not ask for, and says how to ask."""
+
+    advice: str
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("_") else InputError(self.advice)
+
+
+_NO_REFERENCE: Any = _NotLoaded("To use self.reference, a method's Options need a beta above 0.")
+_NO_CRITIC: Any = _NotLoaded("To use self.critic, a method's Options need a critic option.")
 
 
 class Method(ABC, Generic[OptionsT]):
@@ -55,8 +70,8 @@ class Method(ABC, Generic[OptionsT]):
     def __init__(self, options: OptionsT, tools: Tools) -> None:
         self.options, self.tools = options, tools
         self.policy: LanguageModel = tools.policy
-        self.reference: LanguageModel = tools.reference
-        self.critic: Critic = tools.critic
+        self.reference: LanguageModel = tools.reference or _NO_REFERENCE
+        self.critic: Critic = tools.critic or _NO_CRITIC
         self.state: dict[str, Any] = {}
         """Numbers that must outlast a step. They are saved in checkpoints."""
         self.step_number = 0

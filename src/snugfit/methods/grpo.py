@@ -18,6 +18,8 @@ class Grpo(Method[GrpoOptions]):
         options = self.options
         batch = self.sample(examples)
         rewards = batch.by_prompt(self.score(batch))
+        if rewards.isnan().all():
+            return
         advantages = group_relative(rewards, options.scale_rewards).view(-1, 1)
 
         old = self.policy.logprobs(batch) if options.scores_policy else None

@@ -22,10 +22,7 @@ class Kto(Method[KtoOptions]):
     def step(self, examples: Sequence[Example]) -> None:
         options = self.options
         batch, unrelated = self.reference_batches(examples)
-        drift = self.policy.sequence_logprobs(unrelated) - self.reference.sequence_logprobs(
-            unrelated
-        )
-        reference_point = drift.mean().clamp(min=0)
+        reference_point = self._estimate_kl(unrelated)
         self.log(kl=reference_point)
 
         desirable = batch.column("label").bool()
@@ -40,6 +37,12 @@ class Kto(Method[KtoOptions]):
             beta=options.beta,
         )
         self.policy.step()
+
+    def _estimate_kl(self, unrelated: Batch) -> Tensor:
+        if len(unrelated) == 1:  # its own response would cancel the very gain that is trained
+            return torch.zeros(())
+        logprobs = self.policy.sequence_logprobs(unrelated)
+        return (logprobs - self.reference.sequence_logprobs(unrelated)).mean().clamp(min=0)
 
 
 def mismatched(examples: Sequence[Example]) -> Batch:

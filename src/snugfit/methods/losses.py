@@ -22,9 +22,8 @@ def token_weights(mask: Tensor, normalisation: Normalisation = "dapo", limit: in
     return mask / (lengths * len(mask))
 
 
-def likelihood_loss(logprobs: Tensor, weights: Tensor, name: str = "loss") -> dict[str, Tensor]:
-    loss = -(logprobs * weights).sum()
-    return {"loss": loss, name: loss}
+def likelihood_loss(logprobs: Tensor, weights: Tensor) -> dict[str, Tensor]:
+    return {"loss": -(logprobs * weights).sum()}
 
 
 def kl_estimate(log_ratios: Tensor, estimator: KlEstimator) -> Tensor:

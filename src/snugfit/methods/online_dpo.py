@@ -19,6 +19,8 @@ class OnlineDpo(Method[OnlineDpoOptions]):
     def step(self, examples: Sequence[Example]) -> None:
         rollout = self.sample(examples)
         pairs = rollout.select(best_and_worst(rollout.by_prompt(self.score(rollout))))
+        if not len(pairs):
+            return
         self.policy.backward(
             pairs,
             online_dpo_loss,

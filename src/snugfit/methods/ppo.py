@@ -87,9 +87,16 @@ class Ppo(Method[PpoOptions]):
         )
         if self.tools.texts is not None:
             texts = self.tools.texts(self.step_number)
-            weights = options.pretrain_weight * token_weights(texts.mask)
-            self.policy.backward(texts, likelihood_loss, weights=weights, name="pretrain_loss")
+            weights = token_weights(texts.mask)
+            self.policy.backward(
+                texts, pretraining_loss, weights=weights, factor=options.pretrain_weight
+            )
         self.policy.step()
+
+
+def pretraining_loss(logprobs: Tensor, weights: Tensor, factor: float) -> dict[str, Tensor]:
+    loss = likelihood_loss(logprobs, weights)["loss"]
+    return {"loss": factor * loss, "pretrain_loss": loss}
 
 
 def adapted_beta(beta: float, response_kls: Tensor, target: float, horizon: int) -> float:

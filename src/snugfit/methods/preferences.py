@@ -1,4 +1,4 @@
-"""Losses on preference pairs. To add one, write its function and name it in `LOSSES`."""
+"""Losses on preference pairs. Each is one function that gives a value for every pair."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from snugfit.config import PreferenceLoss, PreferenceOptions
+from snugfit.config import PreferenceOptions
+from snugfit.errors import InputError
 
 
 class Pairs(NamedTuple):
@@ -55,7 +56,7 @@ def orpo(pairs: Pairs, options: PreferenceOptions) -> Tensor:
     return -means[:, 0] - options.beta * logsigmoid(log_odds[:, 0] - log_odds[:, 1])
 
 
-LOSSES: Mapping[PreferenceLoss, Callable[[Pairs, PreferenceOptions], Tensor]] = {
+LOSSES: Mapping[str, Callable[[Pairs, PreferenceOptions], Tensor]] = {
     "sigmoid": sigmoid,
     "sigmoid_norm": sigmoid_norm,
     "simpo": sigmoid_norm,
@@ -76,7 +77,10 @@ def preference_loss(
 ) -> dict[str, Tensor]:
     """Rows alternate between chosen and rejected. The two counts are those of the whole step."""
     pairs = Pairs(*(rows.view(-1, 2) for rows in (logprobs.sum(1), reference, lengths)))
-    loss = LOSSES[options.loss_type](pairs, options).sum() / pair_count
+    losses = (LOSSES.get(options.loss_type) or options.own_loss)(pairs, options)
+    if getattr(losses, "shape", None) != (len(pairs.policy),):
+        raise InputError(f"{options.loss_type} must return a tensor with one loss for each pair.")
+    loss = losses.sum() / pair_count
     gap = pairs.gap(per_token=options.loss_type in ("simpo", "orpo")).detach()
     return {
         "loss": loss - options.sft_weight * pairs.policy[:, 0].sum() / chosen_tokens,

@@ -1,7 +1,9 @@
 """Finding a method by its name, or by `FILE.py:NAME`."""
 
+from dataclasses import Field
 from typing import Any
 
+from snugfit.config import MethodOptions
 from snugfit.errors import InputError
 from snugfit.methods.base import Method
 from snugfit.methods.dpo import Dpo
@@ -38,4 +40,9 @@ def find_method(name: str) -> type[Method[Any]]:
         raise InputError(f"{name} is not a subclass of snugfit.Method.")
     if method.__abstractmethods__:
         raise InputError(f"{name} has no step method.")
+    options = method.Options
+    if not (isinstance(options, type) and issubclass(options, MethodOptions)):
+        raise InputError(f"The Options of {name} are not a subclass of snugfit.MethodOptions.")
+    if any(isinstance(value, Field) for value in vars(options).values()):
+        raise InputError(f"The Options of {name} need @dataclass(frozen=True).")
     return method

@@ -18,6 +18,8 @@ class Rloo(Method[RlooOptions]):
         options = self.options
         batch = self.sample(examples)
         rewards = self.score(batch)
+        if rewards.isnan().all():
+            return
 
         old = self.policy.logprobs(batch) if options.scores_policy else None
         if old is not None and options.beta:
