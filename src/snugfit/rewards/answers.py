@@ -12,13 +12,14 @@ from snugfit.errors import InputError
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/[1-9]\d*)?"
 )
-_MARKERS = ("####", "\\boxed")
+# A Markdown heading such as "#### Step 2" marks no answer.
+_MARKER = re.compile(r"####(?=[\s*$\\]*-?\$?\.?\d)|\\boxed")
 _LONGEST_NUMBER = 100
 
 
 def final_number(text: str) -> Fraction | None:
     """The first number after the last `####` or `\\boxed`, or else the last number of all."""
-    marked = max(text.rfind(marker) for marker in _MARKERS)
+    marked = max((marker.start() for marker in _MARKER.finditer(text)), default=-1)
     after_marker = _NUMBER.findall(text[marked:]) if marked >= 0 else []
     found = after_marker[:1] or _NUMBER.findall(text)[-1:]
     if not found or len(found[0]) > _LONGEST_NUMBER:

@@ -1,21 +1,19 @@
 """Calling a user's reward function, and finding the completion at fault when it fails."""
 
-import asyncio
 import inspect
 import logging
 import math
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from concurrent.futures import CancelledError
+from asyncio import CancelledError
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
-from functools import cache
-from threading import Thread
 from typing import Any
 
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError, RewardError, first_line
 from snugfit.options import callable_name
-from snugfit.plugins import is_plugin, load_plugin
+from snugfit.plugins import is_plugin, load_function
 from snugfit.rewards.answers import built_in
+from snugfit.rewards.awaiting import wait_for
 from snugfit.rewards.completions import Completion, Group
 from snugfit.rewards.deadline import DeadlinePassed, deadline
 
@@ -35,17 +33,16 @@ _Outcome = float | None | _Failure
 
 
 class RewardFunction:
-    """Has TRL's signature. An async one runs on a single event loop for the whole run."""
+    """A function with TRL's signature, plain or async."""
 
     def __init__(self, given: str | Callable[..., Any], timeout: float, ranks: Ranks) -> None:
-        function: Any = given
-        if isinstance(given, str):
-            function = load_plugin(given) if is_plugin(given) else built_in(given)
-        if not callable(function):
-            raise InputError(f"The reward {given} is not a function.")
+        function = given
+        if isinstance(function, str):
+            function = load_function(function) if is_plugin(function) else built_in(function)
         self.name = callable_name(function)
         self._function, self._timeout, self._ranks = function, timeout, ranks
         self._parameters = inspect.signature(function).parameters
+        self._last_step_was_sound = False
 
     def check_columns(self, columns: Collection[str]) -> None:
         for name, parameter in self._parameters.items():
@@ -56,7 +53,7 @@ class RewardFunction:
                 raise InputError(f"The reward {self.name} takes {name}, but is given {offered}.")
 
     def score(self, groups: Sequence[Group]) -> list[float | None]:
-        """One reward for each completion: None where the function gave none, NaN where it failed."""
+        """For each completion: None where the function gave no reward, NaN where it failed."""
         ranks = self._ranks
         own = [completion for group in ranks.share(groups) for completion in group]
         shares = [iter(share) for share in ranks.gather(self._outcomes(own) if own else [])]
@@ -70,7 +67,11 @@ class RewardFunction:
             for completion, outcome in outcomes
             if isinstance(outcome, _Failure)
         ]
-        if 2 * len(failures) > len(outcomes):
+        sound = 2 * len(failures) <= len(outcomes)
+        # One bad row is all of a small step, and stopping there would stop every resume too.
+        isolated = self._last_step_was_sound and len(failures) <= max(map(len, groups), default=0)
+        self._last_step_was_sound = sound
+        if not sound and not isolated:
             raise RewardError(f"{failures[0]} It failed on {len(failures)} of {len(outcomes)}.")
         for failure in failures[:_FAILURES_SHOWN]:
             log.warning("%s That sample is left out.", failure)
@@ -89,10 +90,15 @@ class RewardFunction:
             given_up = outcomes.count(_HANG) >= _MOST_HANGS
             alone = _HANG if given_up else self._attempt([completion])
             outcomes += [alone] if isinstance(alone, _Failure) else alone
-        if not any(isinstance(outcome, _Failure) for outcome in outcomes):
-            # No completion is at fault. Once is bad luck, but twice is the function's doing.
-            together = self._attempt(completions)
-            return [together] * len(completions) if isinstance(together, _Failure) else together
+
+        # A reward may compare completions, so those that passed are scored together again.
+        passed = [i for i, outcome in enumerate(outcomes) if not isinstance(outcome, _Failure)]
+        again = self._attempt([completions[i] for i in passed]) if passed else []
+        if isinstance(again, _Failure):
+            # No one completion is at fault. Once is bad luck, but twice is the function's doing.
+            again = [again] * len(passed)
+        for index, outcome in zip(passed, again, strict=True):
+            outcomes[index] = outcome
         return outcomes
 
     def _attempt(self, completions: Sequence[Completion]) -> list[_Outcome] | _Failure:
@@ -100,14 +106,15 @@ class RewardFunction:
             with deadline(self._timeout):
                 result = self._function(**self._arguments(completions))
                 if inspect.isawaitable(result):
-                    result = _wait_for(result)
+                    result = wait_for(result)
+                if isinstance(result, Iterator):
+                    result = list(result)
         except DeadlinePassed:
             return _HANG
-        except (Exception, CancelledError) as error:
+        except (Exception, CancelledError, SystemExit) as error:  # generated code may call exit()
             return _Failure(f"raised {first_line(error)}")
-        try:
-            values = list(result)
-        except TypeError:
+        values = _as_list(result)
+        if values is None:
             return _Failure(f"returned a {type(result).__name__} and not a list")
         if len(values) != len(completions):
             return _Failure(f"returned {len(values)} values in place of {len(completions)}")
@@ -130,31 +137,19 @@ class RewardFunction:
         }
 
 
+def _as_list(result: Any) -> list[Any] | None:
+    try:
+        return None if isinstance(result, str | Mapping | set) else list(result)
+    except TypeError:
+        return None
+
+
 def _checked(value: Any) -> _Outcome:
     if value is None:
         return None
     try:
         if not isinstance(value, str) and math.isfinite(number := float(value)):
             return number
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         pass
     return _Failure(f"returned {value!r:.40}")
-
-
-def _wait_for(awaitable: Awaitable[Any]) -> Any:
-    async def wait() -> Any:
-        return await awaitable
-
-    future = asyncio.run_coroutine_threadsafe(wait(), _event_loop())
-    try:
-        return future.result()
-    finally:
-        future.cancel()
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """In a thread of its own, since a notebook's main thread already runs one."""
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, daemon=True).start()
-    return loop

@@ -101,12 +101,16 @@ class Judge:
     def _watch(self, batch: Batch, rewards: Tensor) -> None:
         assert batch.sampled is not None
         shaped = self._shaped(rewards, batch.sampled.finished)
-        constant = len(batch) > 1 and len(shaped[shaped.isfinite()].unique()) <= 1
-        cut_off = not batch.sampled.finished.any()
+        given = shaped[shaped.isfinite()]
+        constant = len(given) > 1 and len(given.unique()) == 1
+        # A few may stop by chance, which is no comfort if none earns anything.
+        unfinished = float((~batch.sampled.finished).float().mean())
+        cut_off = unfinished == 1 or (constant and unfinished > 0.5)
         symptoms = {
-            "every completion was cut off at the limit. If they need more room to earn a reward, "
-            "raise --max-response-tokens": cut_off,
+            "all or most completions were cut off at the limit. If they need more room to earn a "
+            "reward, raise --max-response-tokens": cut_off,
             "every completion got the same reward, so there is no learning signal": constant,
+            "no completion got a reward, so there is no learning signal": not len(given),
         }
         for symptom, present in symptoms.items():
             self._streaks[symptom] = self._streaks[symptom] + 1 if present else 0
