@@ -78,8 +78,13 @@ class ModelSource:
             raise InputError(f"The base model of the adapter {name} is missing: {error}") from error
 
     @property
+    def location(self) -> Location:
+        """What the user named. Two revisions of one repository are different models."""
+        return self.adapter or self.base
+
+    @property
     def name(self) -> str:
-        return (self.adapter or self.base).name
+        return self.location.name
 
     @property
     def positions(self) -> int | None:

@@ -98,11 +98,13 @@ class Checkpoint:
         self._prefixes = (*_OTHER_PREFIXES, f"{backbone.stock.base_model_prefix}.")
         self._files = TensorFiles(weight_paths(source.base))
         self._index(backbone)
-        if self._missing(backbone):
+        scores = any(name in self._files.shapes for name in _SCORE_HEADS)
+        # Converting loads the whole model, and would not give a reward model a language head.
+        if any(not scores or self._bare(name) != name for name in self._missing(backbone)):
             self._convert(source, backbone.dtype)
             self._index(backbone)
         if missing := self._missing(backbone):
-            hint = " Is it a reward model?" if stored_score_head(source.base) is not None else ""
+            hint = " Is it a reward model?" if scores else ""
             raise InputError(f"{self._name} lacks the weight {missing[0]}.{hint}")
 
     def read(self, name: str, shape: torch.Size, region: Region = ()) -> Tensor:
