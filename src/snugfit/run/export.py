@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, GenerationConfig
 
@@ -154,9 +155,15 @@ class Export:
         eos, plain = tokenizer.eos_token_id, tokenizer.encode("a")
         if not self._scalar or eos is None or plain[-1:] == [eos]:
             return tokenizer
+        # Not through add_eos_token, which drops a start token that is not the declared bos_token.
+        start = plain[: len(plain) - len(tokenizer.encode("a", add_special_tokens=False))]
+        *opening, stop = names = tokenizer.convert_ids_to_tokens([*start, eos])
         tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.add_bos_token = plain != tokenizer.encode("a", add_special_tokens=False)
-        tokenizer.add_eos_token = True
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            single=[*opening, "$A", stop],
+            pair=[*opening, "$A", "$B", stop],
+            special_tokens=list(zip(names, [*start, eos], strict=True)),
+        )
         return tokenizer
 
 
