@@ -1,0 +1,137 @@
+"""Methods and preference losses from a user's file."""
+
+import json
+import math
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+import snugfit
+
+from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients, train
+from support.stock import gradients_of, sample_logprobs
+from support.tiny import random_rows, stock_model, write_rows
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "reinforce.py"
+REINFORCE = f"{EXAMPLE}:Reinforce"
+
+
+def own_file(folder, source, name):
+    path = folder / "own.py"
+    path.write_text("import snugfit\n" + textwrap.dedent(source))
+    return f"{path}:{name}"
+
+
+def test_the_example_is_short_and_uses_only_public_names():
+    source = EXAMPLE.read_text()
+    assert len(source.splitlines()) < 60 and "from snugfit" not in source
+    assert set(re.findall(r"snugfit\.(\w+)", source)) <= set(snugfit.__all__)
+
+
+def test_the_example_is_planned_like_rloo(tiny):
+    options = {"model": tiny(), "hardware": "2xH100-80GB", "samples_per_prompt": 4}
+    plan = snugfit.plan(REINFORCE, **options)
+    assert plan.fits and plan.peak_bytes == snugfit.plan("rloo", **options).peak_bytes
+
+
+def test_the_example_follows_the_policy_gradient(tiny, tmp_path):
+    trainer = build_trainer(REINFORCE, tiny(), tmp_path, **PLAIN_STEP, baseline_decay=0.5)
+    trainer.method.state["baseline"] = 0.75
+    _, samples = build_trainer(REINFORCE, tiny(), tmp_path).step(1)
+    _, gradients = step_gradients(trainer)
+    model, rewards = stock_model(tiny()), [sample["reward"] for sample in samples]
+    pairs = zip(rewards, sample_logprobs(model, samples), strict=True)
+    loss = -sum((reward - 0.75) * logprobs.sum() for reward, logprobs in pairs) / 4
+    assert relative_error(gradients, gradients_of(loss, model)) < 1e-4
+    assert trainer.method.state["baseline"] == approx((0.75 + sum(rewards) / 4) / 2)
+
+
+def test_the_example_resumes_exactly(tiny, tmp_path):
+    whole = train(REINFORCE, tiny(), tmp_path / "whole", steps=4)
+    train(REINFORCE, tiny(), tmp_path / "parts", steps=2)
+    parts = train(REINFORCE, tiny(), tmp_path / "parts", steps=4)
+    baselines = [line["baseline"] for line in whole.metrics]
+    assert [line["baseline"] for line in parts.metrics] == baselines and len(set(baselines)) > 2
+    weights = [(run.model / "model.safetensors").read_bytes() for run in (whole, parts)]
+    assert weights[0] == weights[1]
+    assert json.loads((parts.model / "config.json").read_text())["model_type"] == "llama"
+
+
+def test_an_own_offline_method(tiny, tmp_path):
+    source = """
+        class Options(snugfit.MethodOptions):
+            rows = "responses"
+
+        class Own(snugfit.Method):
+            Options = Options
+
+            def step(self, examples):
+                batch = snugfit.Batch(examples)
+                tokens = int(batch.lengths.sum())
+                self.policy.backward(batch, lambda logprobs: {"loss": -logprobs.sum() / tokens})
+                self.policy.step()
+    """
+    data = write_rows(tmp_path / "data.jsonl", random_rows()["responses"])
+    own, sft = (
+        train(method, tiny(), tmp_path / name, data=data, eval_data=data, reward=None).metrics[-1]
+        for name, method in (("own", own_file(tmp_path, source, "Own")), ("sft", "sft"))
+    )
+    assert own["loss"] == approx(sft["loss"])
+    assert own["eval_loss"] == approx(sft["eval_loss"], rel=0.02)  # averaged by rows, not tokens
+
+
+def test_a_new_preference_loss_is_one_function(tiny, tmp_path):
+    source = """
+        def exponential(pairs, options):
+            return (options.margin - options.beta * pairs.gap()).exp()
+    """
+    loss = own_file(tmp_path, source, "exponential")
+    losses = [m["loss"] for m in train("dpo", tiny(), tmp_path, loss_type=loss, margin=1).metrics]
+    assert losses[0] == approx(math.e) and losses[1] < losses[0]
+
+
+def test_a_preference_loss_must_give_a_value_for_each_pair(tiny, tmp_path):
+    loss = own_file(tmp_path, "def mean(pairs, options): return pairs.gap().mean()", "mean")
+    with pytest.raises(snugfit.InputError, match="one loss for each pair"):
+        train("dpo", tiny(), tmp_path, loss_type=loss)
+
+
+def stepping(statement):
+    return f"""
+        class Own(snugfit.Method):
+            def step(self, examples):
+                batch = self.sample(examples)
+                {statement}
+    """
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("Own = 3", "not a subclass of snugfit.Method"),
+        ("class Owl: ...", "defines no Own. Did you mean Owl"),
+        ("1 / 0", "fails to import. ZeroDivisionError"),
+        ("class Own(snugfit.Method): ...", "has no step method"),
+        (
+            """
+            class Own(snugfit.Method):
+                class Options(snugfit.MethodOptions):
+                    size: int = snugfit.option(1, "A size.")
+                def step(self, examples): ...
+            """,
+            "need @dataclass",
+        ),
+        (stepping("self.reference.logprobs(batch)"), "need a beta above 0"),
+        (stepping("self.critic.values(batch)"), "need a critic option"),
+        (stepping("self.policy.backward(batch, lambda p: p.sum())"), "must return a dictionary"),
+        (stepping("self.policy.backward(batch, lambda p: {'loss': p})"), "must be a scalar"),
+        (stepping("self.policy.backward(batch, max, x=batch.mask[1:])"), "x has 3 rows for 4"),
+    ],
+    ids=range(10),
+)
+def test_a_mistake_in_an_own_method_is_named(tiny, tmp_path, source, message):
+    with pytest.raises(snugfit.InputError, match=message):
+        train(own_file(tmp_path, source, "Own"), tiny(), tmp_path)

@@ -1,0 +1,79 @@
+"""The built-in answer checkers, and the GSM8K example."""
+
+from fractions import Fraction
+from pathlib import Path
+
+import pytest
+
+from snugfit.errors import InputError
+from snugfit.plugins import load_function
+from snugfit.rewards import answers
+
+from support.jobs import build_trainer
+from support.tiny import write_rows
+
+GSM8K = Path(__file__).parents[2] / "examples" / "gsm8k.py"
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("48/2 = <<48/2=24>>24 clips.\n#### 72", 72),
+        ("#### 72\nQuestion 2: ...", 72),
+        ("#### Step 1\nAdd them to get 5.", 5),
+        ("So \\boxed{1,250} apples in 3 days", 1250),
+        ("She pays $1,234.50.", Fraction("1234.5")),
+        ("It falls to -7 degrees", -7),
+        ("It costs -$7", -7),
+        ("pages 3-7", 7),
+        ("1, 2,3", 3),
+        ("about .5", Fraction(1, 2)),
+        ("3/4 of it", Fraction(3, 4)),
+        ("no number", None),
+        ("9" * 5000, None),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_final_number(text, number):
+    assert answers.final_number(text) == number
+
+
+def test_answer_compares_numbers_and_abstains_without_one():
+    completions = ["It is 72.0", [{"role": "assistant", "content": "72"}], "71", "none", "72"]
+    solutions = ["48 + 24\n#### 72", 72, "72", "72", None]
+    assert answers.answer(completions, solutions) == [1, 1, 0, 0, None]
+
+
+def test_math_compares_expressions():
+    pytest.importorskip("math_verify")
+    completions = ["So \\boxed{0.5}", "It is $(x+1)^2$.", "It is 72.", "It is 71.", "1"]
+    solutions = ["\\frac{1}{2}", "x^2+2x+1", "48 + 24\n#### 72", 72, None]
+    assert answers.math(completions, solutions) == [1, 1, 1, 0, None]
+
+
+def test_math_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(answers, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match="pip install"):
+        answers.built_in("math")
+
+
+def test_the_gsm8k_example_scores_strings_and_messages():
+    correct, concludes = (load_function(f"{GSM8K}:{name}") for name in ("correct", "concludes"))
+    completions = [
+        "600 * 2\nIt is $1,200.00.",
+        [{"role": "assistant", "content": "2 + 1200"}],
+        "no",
+    ]
+    assert correct(completions, ["2 * 600\n#### 1200"] * 3) == [1, 1, 0]
+    assert concludes(completions) == [1, 0, 0]
+
+
+@pytest.mark.parametrize("reward", ["answer", f"{GSM8K}:correct"], ids=["built in", "example"])
+def test_rows_of_gsm8k_reach_the_checker(tiny, tmp_path, reward):
+    data = write_rows(tmp_path / "rows.jsonl", [{"question": "w3 w4", "answer": "3 + 4\n#### 7"}])
+    options = {"samples_per_prompt": 200, "max_response_tokens": 1, "log_samples": -1}
+    _, samples = build_trainer("grpo", tiny(), tmp_path, data=data, reward=reward, **options).step(
+        1
+    )
+    expected = [sample["completion_ids"] == [7] for sample in samples]
+    assert any(expected) and [sample["reward"] for sample in samples] == expected

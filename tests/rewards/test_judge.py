@@ -1,0 +1,115 @@
+"""Several rewards as one score, and warnings that there is nothing to learn."""
+
+from statistics import mean
+
+import pytest
+from pytest import approx
+
+from support.jobs import build_trainer
+from support.rewards import low_words
+from support.stock import standalone_scores
+from support.tiny import random_rows, word_tokenizer, write_model, write_rows
+
+
+def test_functions_and_models_are_weighted_summed_and_each_logged(tiny, tmp_path):
+    async def odd_rows(completions):
+        return [index if index % 2 else None for index in range(len(completions))]
+
+    models = [tiny(scalar=True, seed=1), tiny("opt", scalar=True)]
+    options = {"reward": [low_words, odd_rows], "reward_model": models}
+    trainer = build_trainer("ppo", tiny(), tmp_path, reward_weights=[2, -1, 0.5, 3], **options)
+    figures, samples = trainer.step(1)
+    texts = [sample["prompt"] + sample["completion"] for sample in samples]
+    low = low_words([sample["completion_ids"] for sample in samples])
+    first, second = (standalone_scores(model, texts) for model in models)
+    totals = [2 * low[i] - i * (i % 2) + 0.5 * first[i] + 3 * second[i] for i in range(4)]
+    assert [sample["reward"] for sample in samples] == approx(totals, abs=1e-4)
+    assert {name: value for name, value in figures.items() if name.startswith("reward")} == approx(
+        {
+            "reward": mean(totals),
+            "reward/low_words": mean(low),
+            "reward/odd_rows": 2,
+            "reward/model": mean(first),
+            "reward/model2": mean(second),
+        },
+        abs=1e-4,
+    )
+
+
+def test_functions_of_one_name_are_logged_apart(tiny, tmp_path):
+    rewards = [lambda **_: [1] * 4, lambda **_: [2] * 4]
+    figures, _ = build_trainer("ppo", tiny(), tmp_path, reward=rewards).step(1)
+    assert (figures["reward/<lambda>1"], figures["reward/<lambda>2"]) == (1, 2)
+
+
+@pytest.mark.parametrize(("mode", "cut_off"), [("subtract", 2 - 0.5), ("replace", -0.5)])
+def test_the_score_is_clipped_then_penalised_but_logged_as_given(tiny, tmp_path, mode, cut_off):
+    options = {"score_clip": 2, "missing_stop_penalty": 0.5, "missing_stop_mode": mode}
+    options |= {"samples_per_prompt": 4, "stop_token": ["w20", "w21"]}
+    trainer = build_trainer("rloo", tiny(), tmp_path, reward=lambda **_: [9] * 16, **options)
+    batch = trainer.method.sample(trainer.inputs.training.of_step(1))
+    expected = [2 if r.ids[-1] in (1, 20, 21) else cut_off for r in batch.responses]
+    assert trainer.method.score(batch).tolist() == expected and len(set(expected)) == 2
+    assert trainer.assembly.tally.take()["reward"] == 9
+
+
+@pytest.mark.parametrize(("keep", "kept"), [(0, 0), (3, 3), (-1, 8)])
+def test_log_samples(tiny, tmp_path, keep, kept):
+    trainer = build_trainer("online-dpo", tiny(), tmp_path, log_samples=keep)
+    assert len(trainer.step(1)[1]) == kept
+
+
+@pytest.mark.parametrize("limit", [8, 30])
+def test_r23_rollouts_too_short_to_earn_a_reward_get_a_warning(tiny, tmp_path, limit, caplog):
+    def marker_after_token_20(completion_ids):
+        return [float(any(token < 13 for token in ids[20:22])) for ids in completion_ids]
+
+    options = {"reward": marker_after_token_20, "max_response_tokens": limit, "steps": 3}
+    trainer = build_trainer("grpo", tiny(num_hidden_layers=1), tmp_path, **options)
+    for step in (1, 2, 3):
+        trainer.step(step)
+    for advice in ("cut off at the limit", "--max-response-tokens", "no learning signal"):
+        assert (advice in caplog.text) == (limit == 8)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_r32_a_reward_model_with_another_tokenizer_and_template(tmp_path, chat):
+    ours, theirs = word_tokenizer(), word_tokenizer(order=range(49, 2, -1))
+    ours.chat_template = "{% for m in messages %}w40 {{ m.content }} w41{% endfor %}"
+    theirs.chat_template = "{% for m in messages %}w30 w31 {{ m.content }} <eos> {% endfor %}"
+    policy = write_model(tmp_path / "policy", tokenizer=ours)
+    judge = write_model(tmp_path / "judge", tokenizer=theirs, scalar=True, seed=1)
+    prompts = [row["prompt"] for row in random_rows()["prompts"]]
+    rows = [{"prompt": [{"role": "user", "content": p}] if chat else p} for p in prompts]
+    options = {"data": write_rows(tmp_path / "rows.jsonl", rows), "samples_per_prompt": 3}
+    trainer = build_trainer(
+        "ppo", policy, tmp_path, reward=None, reward_model=judge, log_samples=-1, **options
+    )
+    batch = trainer.method.sample(trainer.inputs.training.of_step(1))
+    values = trainer.method.critic.values(batch)
+
+    def text(prompt, ids):
+        said = "".join(f" w{token}" for token in ids if token > 2)
+        return [*prompt, {"role": "assistant", "content": said}] if chat else prompt + said
+
+    rollout = [(e.columns["prompt"], r.ids) for e in batch.examples for r in e.responses]
+    expected = standalone_scores(judge, [text(*each) for each in rollout])
+    assert trainer.method.score(batch).tolist() == approx(expected, abs=1e-4)
+
+    # The critic starts from it, and so needs the same translation.
+    prompt, ids = max(rollout, key=lambda each: len(each[1]))
+    context = f"w30 w31 {prompt[0]['content']} <eos>" if chat else prompt
+    before = [context + "".join(f" w{t}" for t in ids[:i] if t > 2) for i in range(len(ids))]
+    row = rollout.index((prompt, ids))
+    assert values[row].tolist() == approx(standalone_scores(judge, before), abs=1e-4)
+
+
+def test_a_short_reward_model_scores_the_end_of_the_text_and_says_so(tiny, tmp_path, caplog):
+    judge = tiny("opt", scalar=True, max_position_embeddings=12)
+    trainer = build_trainer("rloo", tiny(), tmp_path, reward=None, reward_model=judge)
+    _, samples = trainer.step(1)
+    ends = [" ".join((s["prompt"] + s["completion"]).split()[-12:]) for s in samples]
+    assert [sample["reward"] for sample in samples] == approx(
+        standalone_scores(judge, ends), abs=1e-4
+    )
+    assert caplog.text.count("sees only a text's last 12 tokens") == 1

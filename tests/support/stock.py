@@ -1,0 +1,53 @@
+"""What stock transformers and PEFT make of a step, to compare a trainer with."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from support.tiny import stock_logprobs, stock_model
+
+
+def gradients_of(loss, model, role="policy"):
+    """Under the names that `step_gradients` uses."""
+    names, weights = zip(*model.named_parameters(), strict=True)
+    slopes = torch.autograd.grad(loss, weights, retain_graph=True, materialize_grads=True)
+    return {f"{role}/{name}": slope for name, slope in zip(names, slopes, strict=True)}
+
+
+def of_role(tensors, role):
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(f"{role}/")}
+
+
+def sample_logprobs(model, samples, temperature=1.0):
+    """A tensor for each logged sample."""
+    return [
+        stock_logprobs(model, sample["prompt_ids"], sample["completion_ids"], temperature)
+        for sample in samples
+    ]
+
+
+def stock_classifier(folder):
+    return stock_model(folder, AutoModelForSequenceClassification)
+
+
+def stock_values(classifier, ids):
+    """The scalar head's output after each of `ids`."""
+    return classifier.score(classifier.base_model(torch.tensor([ids])).last_hidden_state)[0, :, 0]
+
+
+@torch.no_grad()
+def standalone_scores(folder, texts):
+    """Strings or conversations, scored as a reward model's card would tell its users to."""
+    if Path(folder, "adapter_config.json").exists():
+        from peft import AutoPeftModelForSequenceClassification
+
+        model = AutoPeftModelForSequenceClassification.from_pretrained(folder, num_labels=1).eval()
+    else:
+        model = stock_classifier(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    encoded = [
+        tokenizer(text) if isinstance(text, str) else tokenizer.apply_chat_template(text)
+        for text in texts
+    ]
+    return [float(model(torch.tensor([each["input_ids"]])).logits) for each in encoded]
