@@ -83,6 +83,13 @@ def export(arguments: Sequence[str]) -> None:
     results.print(f"The model of step {step} is in {given.to}")
 
 
+def translate(arguments: Sequence[str]) -> None:
+    """Print the config that does what another trainer's command line did."""
+    from snugfit.cli.translation import print_translation
+
+    print_translation(_parser("translate"), arguments)
+
+
 def demo(arguments: Sequence[str]) -> None:
     """A small real RL run, in about two minutes on a CPU."""
     parser = _parser("demo")
@@ -94,7 +101,9 @@ def demo(arguments: Sequence[str]) -> None:
     run_demo(given.output or f"runs/demo-{given.seed}", given.seed)
 
 
-COMMANDS = {command.__name__: command for command in (train, plan, rehearse, data, export, demo)}
+COMMANDS = {
+    command.__name__: command for command in (train, plan, rehearse, data, export, translate, demo)
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

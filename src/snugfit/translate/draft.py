@@ -1,0 +1,149 @@
+"""A config in the making. A flag that nothing here accounts for is reported as not carried."""
+
+import math
+import textwrap
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+import yaml
+
+from snugfit.errors import InputError
+from snugfit.translate.flags import Flags
+
+_WIDTH = 100
+_SCHEDULES = {
+    "linear": "linear",
+    "cosine": "cosine",
+    "constant": "constant",
+    "constant_with_warmup": "constant",
+}
+
+
+class Draft:
+    def __init__(self, tool: str, method: str, flags: Flags, ranks: int) -> None:
+        self.tool, self.method, self.flags, self.ranks = tool, method, flags, ranks
+        self.options: dict[str, Any] = {}
+        self._origins: dict[str, str] = {}
+        self._differences: list[str] = []
+        self._lost: list[str] = []
+        self._unneeded: list[str] = []
+        self._bookkeeping: list[str] = []
+        self._accounted: set[str] = set()
+
+    def put(self, option: str, value: Any, *origins: str, working: str = "") -> None:
+        """`origins` are the flags that decide the value, whether or not they were given."""
+        if value is not None:
+            self.options[option] = value
+            given = self._account(origins)
+            origin = ", ".join(given) or ("" if working else f"{self.tool}'s default")
+            self._origins[option] = "; ".join(filter(None, (working, origin)))
+        elif given := self._account(origins):
+            self._unneeded += given
+
+    def explain(self, option: str, remark: str) -> None:
+        self._origins[option] += f"; {remark}"
+
+    def carry(self, option: str, flag: str, default: Any = None, kind: type | None = None) -> None:
+        self.put(option, self.flags.get(flag, default, kind), flag)
+
+    def require(self, option: str, flag: str) -> None:
+        if self.flags.get(flag) is None:
+            raise InputError(f"The old command has no {self.flags.spelt(flag)}.")
+        self.carry(option, flag)
+
+    def choose(self, option: str, flag: str, default: str, ours: dict[str, Any]) -> None:
+        """For a flag with a fixed set of values, only some of which may have a counterpart."""
+        value = self.flags.get(flag, default)
+        if value in ours:
+            self.put(option, ours[value], flag)
+        else:
+            self.put(option, ours[default])
+            self.lose(flag, f"there is no {value}; {ours[default]} stands in")
+
+    def differs(self, difference: str, *flags: str) -> None:
+        """Something that the old run did and this one does not."""
+        given = ", ".join(self._account(flags))
+        self._differences.append(f"{difference} ({given})" if given else difference)
+
+    def lose(self, flag: str, reason: str) -> None:
+        self._lost += [f"{spelt}: {reason}." for spelt in self._account([flag])]
+
+    def unneeded(self, *patterns: str) -> None:
+        """Flags for memory, speed and placement, which the planner decides, or with no effect."""
+        self._unneeded += self._account(self._left(patterns))
+
+    def bookkeeping(self, *patterns: str) -> None:
+        self._bookkeeping += self._account(self._left(patterns))
+
+    def launched_with(self, names: Iterable[str]) -> None:
+        self._unneeded += names
+
+    def schedule(self, default: str, warmup_flag: str, warmup: float, updates: int = 1) -> None:
+        """`warmup` counts updates, of which a step has `updates`."""
+        self.choose("lr_schedule", "lr_scheduler_type", default, _SCHEDULES)
+        if self.flags.get("lr_scheduler_type", default) == "constant":
+            warmup = 0  # transformers' constant schedule ignores it
+        working = f"{warmup:g} updates, at {updates} a step" if warmup and updates > 1 else ""
+        self.put("warmup_steps", math.ceil(warmup / updates), warmup_flag, working=working)
+
+    def split_length(self, flag: str, total: int, overlong: str) -> None:
+        """For a tool that has one limit on prompt and response together."""
+        self.put("max_prompt_tokens", total // 2, flag)
+        self.put("max_response_tokens", total - total // 2, flag)
+        self.put("overlong", overlong)
+        self.differs(
+            f"The limit of {total} tokens is divided evenly between prompt and response. "
+            "`snugfit data` shows the lengths; move the division if either side needs more."
+        )
+
+    def as_yaml(self) -> str:
+        lines = [f"# Translated from {self.tool}.", f"method: {self.method}"]
+        for option, value in self.options.items():
+            dumped = yaml.safe_dump({option: value}, allow_unicode=True, width=math.inf)
+            first, *rest = dumped.rstrip("\n").split("\n")
+            if rest and not isinstance(value, list):
+                lines += [*_comment(self._origins[option]), first, *rest]
+            else:
+                lines += [f"{first}  # {_one_line(self._origins[option])}", *rest]
+        unknown = [
+            f"{self.flags.spelt(name)}: snugfit has nothing like it." for name in self._left("*")
+        ]
+        sections = {
+            "NOT carried over:": self._lost + unknown,
+            "What differs:": self._differences,
+            "No longer needed (memory, speed, launching, or no effect):": _listed(self._unneeded),
+            "Left out, with no effect on learning:": _listed(self._bookkeeping),
+        }
+        for title, entries in sections.items():
+            if entries:
+                lines += ["", f"# {title}", *(line for e in entries for line in _comment(e, "- "))]
+        return "\n".join(lines) + "\n"
+
+    def _left(self, patterns: Iterable[str]) -> list[str]:
+        names = (name for name in self.flags.values if name not in self._accounted)
+        return [name for name in names if any(fnmatchcase(name, one) for one in patterns)]
+
+    def _account(self, names: Iterable[str]) -> list[str]:
+        given = [name for name in names if name in self.flags]
+        self._accounted.update(given)
+        return [self.flags.spelt(name) for name in given]
+
+
+def _listed(names: list[str]) -> list[str]:
+    return [", ".join(dict.fromkeys(names))] if names else []
+
+
+def _one_line(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
+def _comment(text: str, bullet: str = "") -> Iterator[str]:
+    yield from textwrap.wrap(
+        _one_line(text),
+        _WIDTH,
+        initial_indent=f"# {bullet}",
+        subsequent_indent="# " + " " * len(bullet),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

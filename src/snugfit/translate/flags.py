@@ -1,0 +1,76 @@
+"""The flags of an old command, as text, with typed ways to read them."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from snugfit.errors import InputError
+from snugfit.values import convert
+
+_FLAG = re.compile(r"--?[A-Za-z]")
+
+
+class Flags:
+    def __init__(self, values: Mapping[str, Sequence[str]], prefix: str = "--") -> None:
+        self.values = dict(values)
+        self._prefix = prefix
+
+    @classmethod
+    def parse(cls, words: Iterable[str]) -> "Flags":
+        """`--name A B`, `--name=A` or a bare `--name`. The last of a repeated flag counts."""
+        values: dict[str, list[str]] = {}
+        current: list[str] | None = None
+        for word in words:
+            if _FLAG.match(word):
+                name, equals, value = word.lstrip("-").partition("=")
+                current = values[name.replace("-", "_")] = [value] if equals else []
+            elif current is None:
+                raise InputError(f"{word!r} belongs to no flag of the old command.")
+            else:
+                current.append(word)
+        return cls(values)
+
+    @classmethod
+    def parse_assignments(cls, words: Iterable[str]) -> "Flags":
+        """Hydra's `key=value`."""
+        values = {}
+        for word in words:
+            name, equals, value = word.lstrip("+").partition("=")
+            if not equals:
+                raise InputError(f"{word!r} is not of the form key=value.")
+            values[name] = [value]
+        return cls(values, prefix="")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.values
+
+    def spelt(self, name: str) -> str:
+        return self._prefix + name
+
+    def first_given(self, *names: str) -> str:
+        """For a flag that has had several names."""
+        return next((name for name in names if name in self), names[0])
+
+    def words(self, name: str) -> list[str]:
+        return list(self.values.get(name, ()))
+
+    def get(self, name: str, default: Any = None, kind: type | None = None) -> Any:
+        """As a value of the default's type, or as text if there is none."""
+        if name not in self:
+            return default
+        kind = kind or (str if default is None else type(default))
+        words = self.words(name)
+        if kind is bool and not words:
+            return True
+        if len(words) != 1:
+            raise InputError(f"{self.spelt(name)} takes one value, but has {len(words)}.")
+        if default is None and words[0] in ("None", "null"):
+            return None
+        return convert(words[0], kind, self.spelt(name))
+
+    def count(self, name: str, default: int) -> int:
+        """A size that others are divided or multiplied by."""
+        value = self.get(name, default)
+        if value < 1:
+            raise InputError(f"{self.spelt(name)} must be at least 1, not {value}.")
+        return value
