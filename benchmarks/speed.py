@@ -1,6 +1,6 @@
 """Time whole steps of `snugfit train` on the workloads, with the planner's own choices.
 
-    python benchmarks/speed.py grpo-1.5b sft-8b [--steps 5] [--tiny] [-- MORE SNUGFIT FLAGS]
+    python benchmarks/speed.py grpo-1.5b sft-8b [--steps 5] [--warm] [--tiny] [-- MORE SNUGFIT FLAGS]
 
 Prints one JSON line for each. Seconds a step is the median of the steps after the first.
 """
@@ -41,7 +41,7 @@ def command(name: str, folder: Path, steps: int, tiny: bool) -> list[str]:
     return [sys.executable, "-m", "snugfit", "train", load.method, "--random-weights", *flags]
 
 
-def measure(name: str, steps: int, tiny: bool, more: list[str]) -> dict[str, object]:
+def measure(name: str, given: argparse.Namespace, more: list[str]) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         metrics = folder / "run" / "metrics.jsonl"
@@ -49,9 +49,10 @@ def measure(name: str, steps: int, tiny: bool, more: list[str]) -> dict[str, obj
             "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor",
             "TRITON_CACHE_DIR": f"{scratch}/triton",
         }
-        arguments = command(name, folder, steps, tiny) + more
+        arguments = command(name, folder, given.steps, given.tiny) + more
+        environment = os.environ | ({} if given.warm else cold)
         start = time.monotonic()
-        with subprocess.Popen(arguments, stdout=sys.stderr, env=os.environ | cold) as run:
+        with subprocess.Popen(arguments, stdout=sys.stderr, env=environment) as run:
             while run.poll() is None and not metrics.exists():
                 time.sleep(0.1)
             first_step = time.monotonic() - start
@@ -79,10 +80,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=workloads.WORKLOADS)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--warm", action="store_true", help="Keep the compile cache.")
     parser.add_argument("--tiny", action="store_true", help="Shrink the model, for a dry run.")
     given = parser.parse_args(own)
     for name in given.names:
-        print(json.dumps(measure(name, given.steps, given.tiny, more)), flush=True)
+        print(json.dumps(measure(name, given, more)), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from snugfit.kernels.attention import PAGE_TOKENS
 from snugfit.kernels.logits import LogitTransform
-from snugfit.kernels.quantised import group_size, levels, quantise
+from snugfit.kernels.quantised import levels, quantise
 from snugfit.kernels.select import PORTABLE, select_kernels
+from snugfit.planner.storage import PAGE_TOKENS, group_size
 
 pytest.importorskip("triton")
 

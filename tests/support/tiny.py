@@ -29,7 +29,7 @@ FAMILIES = {
     "qwen2": _LLAMA_LIKE | {"tie_word_embeddings": True},
     "qwen3": _LLAMA_LIKE,
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 1.5},
-    "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
     "opt": {
         "hidden_size": 64,
         "ffn_dim": 96,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.kernels.quantised import group_size
+from snugfit.planner.storage import group_size
 
 _PIECE = {"cuda": 1 << 24, "cpu": 1 << 20}  # small enough for a processor's cache
 _GOLDEN = (math.sqrt(5) - 1) / 2

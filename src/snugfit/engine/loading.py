@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from snugfit.engine.sharding import fill, local_region
-from snugfit.kernels.quantised import CODES_PER_BYTE, group_size, quantise
+from snugfit.kernels.quantised import quantise
 from snugfit.models.backbone import Backbone
 from snugfit.models.projection import Projection
 from snugfit.models.weights import Region, Weights
+from snugfit.planner.storage import CODES_PER_BYTE, group_size
 
 
 def load_weights(
@@ -32,7 +33,7 @@ def load_weights(
         columns = slice(columns.start * CODES_PER_BYTE[kind], columns.stop * CODES_PER_BYTE[kind])
         shape = torch.Size((layer.out_features, layer.in_features))
         weight = read(names.pop(layer.weight), shape, (rows, columns)).to(device, backbone.dtype)
-        codes, scales = quantise(weight, kind, group_size(layer.in_features))
+        codes, scales = quantise(weight.contiguous(), kind, group_size(layer.in_features))
         del names[layer.scales]
         fill(layer.weight, codes)
         fill(layer.scales, scales)

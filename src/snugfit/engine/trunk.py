@@ -19,10 +19,11 @@ from snugfit.models.comparison import Behaviour
 from snugfit.models.portable import PortableLayout
 from snugfit.models.rows import Row, Tree
 from snugfit.models.source import ModelSource
-from snugfit.models.tuned import TunedLayout, padded_length
+from snugfit.models.tuned import TunedLayout
 from snugfit.models.weights import Checkpoint, RandomWeights, Weights
 from snugfit.planner.job import TrunkSpec
 from snugfit.planner.plan import Choices
+from snugfit.planner.storage import padded_length
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

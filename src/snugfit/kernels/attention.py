@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-PAGE_TOKENS = 16
+from snugfit.planner.storage import PAGE_TOKENS
 
 
 def masked_attention(

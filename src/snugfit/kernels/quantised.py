@@ -1,19 +1,14 @@
 """Frozen weights in 8 or 4 bits: a code for each, and one scale for each group along a row."""
 
-import math
 from functools import cache
 
 import torch
 from torch import Tensor
 
-GROUP = 64
-CODES_PER_BYTE = {"int8": 1, "nf4": 2}
+from snugfit.planner.storage import CODES_PER_BYTE
+
 _ROWS_AT_ONCE = 512  # bounds the temporaries
 _NF4_TAIL = 0.9677083
-
-
-def group_size(columns: int) -> int:
-    return math.gcd(columns, GROUP)
 
 
 @cache

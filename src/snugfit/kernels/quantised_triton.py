@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels.quantised import CODES_PER_BYTE, levels
+from snugfit.kernels.quantised import levels
+from snugfit.planner.storage import CODES_PER_BYTE
 
 _BLOCK_BYTES = 2048
 

@@ -2,8 +2,8 @@
 
 from enum import Enum, auto
 
-from snugfit.kernels.quantised import group_size
 from snugfit.models.backbone import Backbone
+from snugfit.planner.storage import group_size
 
 # In these, nothing between the layers of a pair mixes heads or channels.
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")

@@ -10,8 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from snugfit.kernels.attention import masked_attention
 from snugfit.models.attention import Scoring
 from snugfit.models.rows import Row
-
-TILE_TOKENS = 256
+from snugfit.planner.storage import PORTABLE_TILE_TOKENS as TILE_TOKENS
 
 
 class PortableLayout:

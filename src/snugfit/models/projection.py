@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from snugfit.kernels.quantised import CODES_PER_BYTE, group_size
 from snugfit.kernels.select import select_kernels
+from snugfit.planner.storage import CODES_PER_BYTE, group_size
 
 
 @dataclass

@@ -9,8 +9,9 @@ from snugfit.models.backbone import Backbone, block_matrices
 from snugfit.models.projection import Projection
 from snugfit.planner.job import ModelShape
 
-# Activations that transformers writes out as a formula, and the tensors that each keeps.
-_SPELT_OUT = {"NewGELUActivation": 4, "FastGELUActivation": 7, "QuickGELUActivation": 1}
+# Tensors that an activation keeps besides its input. Some are written out as a formula, and
+# ReLU keeps its output instead.
+_KEPT = {"NewGELUActivation": 3, "FastGELUActivation": 7, "QuickGELUActivation": 1, "ReLU": -1}
 
 
 def measure_shape(config: Any) -> ModelShape:
@@ -50,8 +51,8 @@ def measure_shape(config: Any) -> ModelShape:
         mlp_opening_width=opening,
         mlp_width=mlp_width,
         norm_width=_norm_width(block, heads, kv_heads, head_dim),
-        activation_temporaries=gated
-        + sum(_SPELT_OUT.get(type(m).__name__, 0) for m in block.modules()),
+        activation_temporaries=gated + sum(_KEPT.get(type(m).__name__, 0) for m in block.modules()),
+        fused_norms=any(type(module) is nn.LayerNorm for module in block.modules()),
         softcap=getattr(config, "attn_logit_softcapping", None) is not None,
         static=not experts and "'dynamic'" not in rope and "'longrope'" not in rope,
         separate_mlp=hasattr(block, "mlp") and not experts,

@@ -12,14 +12,9 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from snugfit.models.attention import Scoring
 from snugfit.models.compiling import compiled, varying
 from snugfit.models.rows import Row
+from snugfit.planner.storage import TUNED_TILE_TOKENS as TILE_TOKENS
 
-TILE_TOKENS = 128
 _KERNEL_OPTIONS: Any = {"IS_DIVISIBLE": True, "BACKEND": "TRITON"}
-
-
-def padded_length(tokens: int) -> int:
-    """Whole tiles, and two at least: the compiler treats a size of one as a case of its own."""
-    return TILE_TOKENS * max(2, -(-tokens // TILE_TOKENS))
 
 
 def classify_tiles(row: Row, window: int | None) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:

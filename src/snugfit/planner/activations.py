@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from snugfit.planner.job import Role, TrunkSpec
-from snugfit.planner.sizes import FP32, Sizes, ceil_div
+from snugfit.planner.sizes import FP32, Sizes
+from snugfit.planner.storage import PORTABLE_TILE_TOKENS, ceil_div
 
-PORTABLE_TILE_TOKENS = 256
 # fp32 copies of a chunk of logits, or of a tile's scores, that plain PyTorch holds at one time.
 _PLAIN_TEMPORARIES = 3
 
@@ -40,7 +40,7 @@ class Pass:
         inputs = state * (min(recomputed, 2) if choices.offload_activations else recomputed)
         block = self.tokens * self._saved_per_token
         kept = inputs + (shape.layers - recomputed) * block
-        working = self.tokens * self._backward_per_token + self._attention_tile + self._dequantised
+        working = self._in_backward + self._dequantised
 
         block_grads = head_grads = embedding_grads = 0.0
         if self.trunk.trained:
@@ -67,8 +67,8 @@ class Pass:
         attention = shape.hidden + 2 * shape.query_width + 2 * shape.kv_width
         mlp = shape.hidden + (self._mlp_saved if choices.mlp_chunks == 1 else 0)
         adapters = self.sizes.job.adapter_rank(self.role) * len(shape.linears)
-        # An uncompiled norm keeps its input in fp32, and for a trained scale its output too.
-        norm = element if choices.compile else FP32 * (1 + self.trunk.trained)
+        # A norm that is written out keeps its input in fp32, and for a trained scale its output.
+        norm = element if choices.compile or shape.fused_norms else FP32 * (1 + self.trunk.trained)
         log_totals = FP32 * shape.heads
         return element * (attention + mlp + adapters) + norm * shape.norm_width + log_totals
 
@@ -86,16 +86,16 @@ class Pass:
         return shape.mlp_opening_width * (2 if self._has_adapter else 1)
 
     @cached_property
-    def _backward_per_token(self) -> float:
-        """The gradients in flight inside one block."""
+    def _in_backward(self) -> float:
+        """The gradients in flight inside one block: in its MLP, or later in its attention."""
         shape, chunks = self.role.shape, self.sizes.choices.mlp_chunks
-        mlp = shape.mlp_opening_width + shape.mlp_width
+        width = self.tokens * self.sizes.element
+        mlp, freed = shape.mlp_opening_width + shape.mlp_width, self._mlp_saved
         if chunks > 1:
-            mlp = ceil_div(mlp + self._mlp_saved, chunks) + 2 * shape.hidden
-        attention = 3 * shape.query_width + 4 * shape.kv_width
-        return (
-            self.sizes.element * (2 * shape.hidden + max(mlp, attention)) + self._norm_temporaries
-        )
+            mlp, freed = ceil_div(mlp + self._mlp_saved, chunks) + 2 * shape.hidden, 0
+        attention = 3 * shape.query_width + 4 * shape.kv_width - freed
+        fullest = max(width * mlp, width * attention + self._attention_tile)
+        return fullest + width * 2 * shape.hidden + self.tokens * self._norm_temporaries
 
     @cached_property
     def _has_adapter(self) -> bool:
@@ -130,7 +130,7 @@ class Pass:
         queries = min(self.tokens, PORTABLE_TILE_TOKENS)
         keys = min(self.tokens, self.sizes.job.longest(self.role) + PORTABLE_TILE_TOKENS)
         if shape.softcap:
-            return queries * keys * shape.heads * FP32 * 2 * _PLAIN_TEMPORARIES
+            return queries * keys * shape.heads * FP32 * (1 + _PLAIN_TEMPORARIES)
         return queries * keys * (shape.heads // shape.kv_heads) * (1 + FP32)
 
     @cached_property

@@ -33,6 +33,7 @@ class ModelShape:
     norm_width: int
     activation_temporaries: int
     """How many tensors an uncompiled activation function keeps, besides its input."""
+    fused_norms: bool
     softcap: bool
     static: bool
     """Whether the forward pass is free of branches on data, so it can be compiled and captured."""

@@ -48,7 +48,6 @@ class Memory:
     def phases(self) -> dict[str, Parts]:
         """In the order in which a run meets them."""
         sizes, job = self.sizes, self.sizes.job
-        frozen = [pair for pair in sizes.roles if not pair[0].trained or job.online]
         phases = {"load": self._with_overheads(self._weights, self._loading())}
         if sizes.choices.reference == "cached":
             phases["reference"] = self._with_overheads(
@@ -58,8 +57,8 @@ class Memory:
         steady: dict[str, _Bytes] = {}
         if job.online:
             steady["generate"] = self._generating()
-        if frozen:
-            steady["score"] = _fullest(self._scoring(*pair) for pair in frozen)
+        if sizes.scored:
+            steady["score"] = _fullest(self._scoring(*pair) for pair in sizes.scored)
         steady["update"] = _fullest(self._updating(*pair) for pair in sizes.trained)
         steady["optimizer"] = _fullest(self._stepping(*pair) for pair in sizes.trained)
         if job.evaluates:
@@ -202,9 +201,9 @@ class Memory:
         sizes, job, choices = self.sizes, self.sizes.job, self.sizes.choices
         role, trunk = sizes.roles[0]
         prompts = min(job.batch_size, sizes.completions) * job.prompt_tokens
-        preempts = choices.cache_tokens < sizes.cache_tokens_for(sizes.completions)
         tokens = sizes.pack_tokens(role, backward=False)
-        prefill = Pass(sizes, role, trunk, tokens if preempts else min(tokens, prompts))
+        tokens = tokens if sizes.prefills_whole_packs else min(tokens, prompts)
+        prefill = Pass(sizes, role, trunk, tokens)
         parts = {"activations": max(prefill.block_inference(), self._decode_step)}
         if choices.shards > 1 and choices.generate == "replica":
             parts["replica"] = sizes.sharded_bytes(trunk) + self._largest(trunk) * sizes.element

@@ -12,7 +12,8 @@ from snugfit.planner.job import Job
 from snugfit.planner.memory import Memory
 from snugfit.planner.pins import Pins, can_tune, check_pins, conflict
 from snugfit.planner.plan import Choices, Plan
-from snugfit.planner.sizes import PAGE_TOKENS, Sizes, ceil_div
+from snugfit.planner.sizes import Sizes
+from snugfit.planner.storage import PAGE_TOKENS, ceil_div
 from snugfit.planner.timing import Timing
 
 # Larger packs and decode batches than these gain nothing measurable.

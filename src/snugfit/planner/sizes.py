@@ -6,21 +6,16 @@ from functools import cached_property
 from snugfit.planner.hardware import Hardware
 from snugfit.planner.job import Job, Role, TrunkSpec
 from snugfit.planner.plan import Choices
+from snugfit.planner.storage import (
+    CODES_PER_BYTE,
+    PAGE_TOKENS,
+    ceil_div,
+    group_size,
+    padded_length,
+    round_up,
+)
 
 FP32 = 4
-PAGE_TOKENS = 16
-TILE_TOKENS = 128
-QUANTISED_GROUP = 64
-"""Quantised weights share one scale among this many."""
-_QUANTISED_BYTES = {"int8": 1.0, "nf4": 0.5}
-
-
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -46,14 +41,20 @@ class Sizes:
     def trained(self) -> list[tuple[Role, TrunkSpec]]:
         return [(role, trunk) for role, trunk in self.roles if role.trained]
 
+    @cached_property
+    def scored(self) -> list[tuple[Role, TrunkSpec]]:
+        """Those that make a pass without gradients in every step."""
+        return self.roles if self.job.scores_policy else self.roles[1:]
+
     def block_bytes(self, trunk: TrunkSpec) -> float:
         """One whole block's matrices, as they rest."""
         shape = trunk.shape
         if trunk.quantize is None:
             return shape.block_weights * self.element
         linear = sum(outputs * inputs for outputs, inputs in shape.linears)
-        each = _QUANTISED_BYTES[trunk.quantize] + self.element / QUANTISED_GROUP
-        return linear * each + (shape.block_weights - linear) * self.element
+        scales = sum(outputs * inputs // group_size(inputs) for outputs, inputs in shape.linears)
+        unquantised = scales + shape.block_weights - linear
+        return linear / CODES_PER_BYTE[trunk.quantize] + unquantised * self.element
 
     def sharded_bytes(self, trunk: TrunkSpec) -> float:
         """All that is divided among a team's ranks."""
@@ -89,7 +90,7 @@ class Sizes:
 
     def pack_tokens(self, role: Role, *, backward: bool) -> int:
         tokens = self.unpadded_pack_tokens(role, backward=backward)
-        return max(2 * TILE_TOKENS, round_up(tokens, TILE_TOKENS)) if self.choices.tuned else tokens
+        return padded_length(tokens) if self.choices.tuned else tokens
 
     def recomputed(self, role: Role) -> int:
         return min(self.choices.recompute_blocks, role.shape.layers)
@@ -110,6 +111,12 @@ class Sizes:
         shape = self.job.policy.shape
         kv_heads = ceil_div(shape.kv_heads, self.decoding_team)
         return 2 * shape.layers * kv_heads * shape.head_dim * self.element
+
+    @cached_property
+    def prefills_whole_packs(self) -> bool:
+        """With more than prompts: after a pre-emption, or to prove a long portable step."""
+        is_short = self.choices.cache_tokens < self.cache_tokens_for(self.completions)
+        return is_short or not self.choices.tuned
 
     def cache_tokens_for(self, completions: int) -> int:
         """Room for this many neighbouring completions at their limits, and the scratch page."""

@@ -5,7 +5,8 @@ from functools import cached_property
 
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.memory import OPTIMIZER_STATE
-from snugfit.planner.sizes import FP32, Sizes, ceil_div
+from snugfit.planner.sizes import FP32, Sizes
+from snugfit.planner.storage import ceil_div
 
 # Shares of the card's best rate that whole passes reach.
 COMPILED_EFFICIENCY = 0.72
@@ -33,14 +34,9 @@ class Timing:
 
     def phases(self) -> dict[str, float]:
         sizes, job = self.sizes, self.sizes.job
-        scored = [
-            (role, trunk)
-            for role, trunk in sizes.roles
-            if not role.trained or role.name == "critic" or job.scores_policy
-        ]
         seconds = {
             "generate": self._generate() if job.online else 0.0,
-            "score": sum(self._forward(*pair) + self._unpark(pair[1]) for pair in scored),
+            "score": sum(self._forward(*pair) + self._unpark(pair[1]) for pair in sizes.scored),
             "update": job.update_epochs * sum(self._update(*pair) for pair in sizes.trained),
             "optimizer": job.updates * sum(self._step(*pair) for pair in sizes.trained),
         }

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from snugfit.engine.packs import balance, tree_size
-from snugfit.kernels.attention import PAGE_TOKENS
 from snugfit.models.compiling import varying
 from snugfit.models.rows import Tree
+from snugfit.planner.storage import PAGE_TOKENS
 from snugfit.rollout.cache import Decode, Prefill, slots_of
 from snugfit.rollout.graphs import Graphs
 from snugfit.rollout.scheduler import SCRATCH_PAGE, Completion, Stem, pages_for

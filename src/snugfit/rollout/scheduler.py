@@ -5,14 +5,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from snugfit.kernels.attention import PAGE_TOKENS
+from snugfit.planner.storage import PAGE_TOKENS, ceil_div
 
 SCRATCH_PAGE = 0
 """Takes the writes of filler tokens, and belongs to no one."""
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    return ceil_div(tokens, PAGE_TOKENS)
 
 
 @dataclass(eq=False)

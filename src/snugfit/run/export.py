@@ -12,17 +12,22 @@ from typing import Any
 import torch
 from tokenizers.processors import TemplateProcessing
 from torch import Tensor
-from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, GenerationConfig
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    GenerationConfig,
+    PreTrainedTokenizerFast,
+)
 
 from snugfit.data.render import Renderer
 from snugfit.engine.trunk import DTYPES
 from snugfit.errors import InputError, SnugfitError
-from snugfit.kernels.quantised import dequantise, group_size, quantise
+from snugfit.kernels.quantised import dequantise, quantise
 from snugfit.models.adapters import ADAPTER_WEIGHTS, PEFT_PREFIX
 from snugfit.models.backbone import Backbone
 from snugfit.models.projection import Projection
 from snugfit.models.source import ADAPTER_CONFIG
 from snugfit.models.weights import SCORE_HEAD
+from snugfit.planner.storage import group_size
 from snugfit.run.casting import Casting
 from snugfit.run.files import flush
 from snugfit.run.model_card import CARD, is_our_card, model_card
@@ -106,7 +111,7 @@ class Export:
 
     def _merged(self, weight: Tensor, name: str, layer: Projection, read: Read) -> Tensor:
         """Onto the base as training saw it: an adapter also makes up for quantisation's error."""
-        weight, kind = weight.to(self._dtype), self._casting.job.quantize
+        weight, kind = weight.to(self._dtype).contiguous(), self._casting.job.quantize
         if kind is not None and layer.can_quantise(kind):
             weight = dequantise(*quantise(weight, kind, group_size(layer.in_features)), kind)
         if "policy" not in layer.lora_scales:
@@ -158,13 +163,18 @@ class Export:
         # Not through add_eos_token, which drops a start token that is not the declared bos_token.
         start = plain[: len(plain) - len(tokenizer.encode("a", add_special_tokens=False))]
         *opening, stop = names = tokenizer.convert_ids_to_tokens([*start, eos])
-        tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        backend = copy.deepcopy(tokenizer.backend_tokenizer)
+        backend.post_processor = TemplateProcessing(
             single=[*opening, "$A", stop],
             pair=[*opening, "$A", "$B", stop],
             special_tokens=list(zip(names, [*start, eos], strict=True)),
         )
-        return tokenizer
+        # As the generic class: some others, such as GPT-NeoX's, reset the post-processor on load.
+        kept = ("chat_template", "model_max_length", "padding_side", "split_special_tokens")
+        settings = {name: getattr(tokenizer, name) for name in kept}
+        return PreTrainedTokenizerFast(
+            tokenizer_object=backend, **tokenizer.special_tokens_map, **settings
+        )
 
 
 def check_target(target: Path, casting: Casting) -> None:

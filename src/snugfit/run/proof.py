@@ -8,7 +8,6 @@ from torch import Tensor
 
 from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
-from snugfit.engine.model import Model
 from snugfit.planner.job import Role
 from snugfit.planner.sizes import Sizes
 from snugfit.rollout.scheduler import Completion, Stem
@@ -31,13 +30,14 @@ class WorstCase:
         yield "optimizer", self._assembly.allocate_training_state
         if job.online:
             yield "generate", self.generate
-        if job.scores_policy or job.evaluates or len(self._assembly.models) > 1:
+        if self._sizes.scored:
             yield "score", self.score
         yield "update", self.update
+        if job.evaluates and not job.online:
+            yield "evaluate", self.score_policy
 
-    def score_reference(self) -> None:
-        policy = self._assembly.models["policy"]
-        policy.outputs(self._full_packs(self._job.policy, backward=False, count=1))
+    def score_policy(self) -> None:
+        self._score(self._job.policy)
 
     def generate(self) -> None:
         """The widest prefill and decode step, and where it costs more, the longest."""
@@ -46,40 +46,33 @@ class WorstCase:
         assert sampler is not None and sampling is not None
         drawing = Drawing(sampling.temperature, sampling.top_k, sampling.top_p)
         rows = min(sizes.completions, sizes.choices.decode_rows)
-        preempts = sizes.choices.cache_tokens < sizes.cache_tokens_for(rows)
-        longest = [job.response_tokens - 1] if preempts or not sizes.choices.tuned else []
-        for said in (0, *longest):
-            stems = [Stem(self._tokens(job.policy, job.prompt_tokens - 1)) for _ in range(rows)]
-            completions = [
-                Completion(
-                    stems[row // job.responses],
-                    0,
-                    [0.5] * (said + 1),
-                    self._tokens(job.policy, said),
-                )
-                for row in range(rows)
-            ]
-            sampler.complete(completions, drawing)
+        # A few long ones fill a pack. The rest only widen the decode step, and so cost no time.
+        said = job.response_tokens - 1 if sizes.prefills_whole_packs else 0
+        long = sizes.unpadded_pack_tokens(job.policy, backward=False) // (job.prompt_tokens + said)
+        if not said:
+            long = min(long, job.batch_size)
+        completions = [Completion(Stem([]), 0, [0.5]) for _ in range(rows)]
+        for completion in completions[:long]:
+            completion.stem = Stem(self._tokens(job.policy, job.prompt_tokens - 1))
+            completion.tokens = self._tokens(job.policy, said)
+            completion.uniforms = [0.5] * (said + 1)
+        sampler.complete(completions, drawing)
 
     def score(self) -> None:
-        job = self._job
-        for role, model in self._roles():
-            if role.name != "policy" or job.scores_policy or job.evaluates:
-                model.outputs(self._full_packs(role, backward=False, count=1))
+        for role, _ in self._sizes.scored:
+            self._score(role)
 
     def update(self) -> None:
-        for role, model in self._roles():
-            if model.optimizer is not None:
-                # Two packs where a step has more than one: the second meets what the first left.
-                several = (
-                    self._sizes.step_tokens
-                    > self._sizes.choices.pack_tokens * model.trunk.ranks.size
-                )
-                model.backward(self._full_packs(role, backward=True, count=1 + several), _any_loss)
-                model.abandon_update()
+        sizes = self._sizes
+        # Two packs where a step has several: the second meets what the first has left.
+        count = 1 + (sizes.step_tokens > sizes.choices.pack_tokens * sizes.hardware.ranks)
+        for role, _ in sizes.trained:
+            model = self._assembly.models[role.name]
+            model.backward(self._full_packs(role, backward=True, count=count), _any_loss)
+            model.abandon_update()
 
-    def _roles(self) -> list[tuple[Role, Model]]:
-        return [(role, self._assembly.models[role.name]) for role, _ in self._sizes.roles]
+    def _score(self, role: Role) -> None:
+        self._assembly.models[role.name].outputs(self._full_packs(role, backward=False, count=1))
 
     def _full_packs(self, role: Role, *, backward: bool, count: int) -> Batch:
         """The longest sequences, nearly all trained, that fill `count` packs on each rank."""

@@ -103,7 +103,7 @@ def worst_case_phases(casting: Casting, plan: Plan, ranks: Ranks) -> Iterator[Ph
     (assembly,) = loaded
     worst_case = WorstCase(assembly, Sizes(casting.job, plan.hardware, plan.choices))
     if "reference" in plan.phases:
-        yield "reference", worst_case.score_reference
+        yield "reference", worst_case.score_policy
     yield from worst_case.phases()
     yield "save", _saver(assembly)
 

@@ -1,0 +1,27 @@
+"""The units in which the runtime stores and tiles things. The planner counts in the same."""
+
+import math
+
+PAGE_TOKENS = 16
+TUNED_TILE_TOKENS = 128
+PORTABLE_TILE_TOKENS = 256
+CODES_PER_BYTE = {"int8": 1, "nf4": 2}
+_LARGEST_GROUP = 64
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def padded_length(tokens: int) -> int:
+    """Whole tiles, and two at least: the compiler treats a size of one as a case of its own."""
+    return max(2 * TUNED_TILE_TOKENS, round_up(tokens, TUNED_TILE_TOKENS))
+
+
+def group_size(columns: int) -> int:
+    """How many quantised numbers along a row share one scale."""
+    return math.gcd(columns, _LARGEST_GROUP)
