@@ -1,6 +1,7 @@
 """The `snugfit` command. Slow imports wait until a command needs them, so `--help` is quick."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,9 @@ def train(arguments: Sequence[str]) -> None:
     config, _ = _job(arguments, "train", lambda parser: None)
     from snugfit.api import run_training
 
-    results.print(f"The model is in {run_training(config).model}")
+    model = run_training(config).model
+    if os.environ.get("RANK", "0") == "0":  # under torchrun, every rank gets here
+        results.print(f"The model is in {model}")
 
 
 def plan(arguments: Sequence[str]) -> None:
