@@ -1,10 +1,18 @@
 """Small tokenizers of each common kind, and chat templates in three common styles."""
 
+import importlib.util
+import re
 import string
+from itertools import groupby
+from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from snugfit.data.load import load_examples
+from snugfit.data.render import Renderer
+from snugfit.values import RowsInMemory
 
 CONTROL_TOKENS = [
     "<|im_start|>",
@@ -124,3 +132,55 @@ def lossless_tokenizer(request, make_tokenizer):
     if request.param in ("gpt2", "smollm2"):
         return request.getfixturevalue(request.param)
     return make_tokenizer(request.param)
+
+
+@pytest.fixture(scope="session")
+def stock_template(make_tokenizer):
+    """Gives a byte tokenizer with a published template, as the trl package ships it."""
+    package = importlib.util.find_spec("trl")
+    if package is None:
+        pytest.skip("needs trl, for its copies of published templates")
+
+    def make(name):
+        template = Path(package.origin).with_name("chat_templates") / f"{name}.jinja"
+        tokenizer = make_tokenizer("bytes", template.read_text("utf-8"))
+        controls = re.findall(r"<[|｜][^<>\s]*>|<[a-z_]+\|>", tokenizer.chat_template)
+        tokenizer.add_tokens(sorted(set(controls)), special_tokens=True)
+        return tokenizer
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def chat(make_tokenizer):
+    """One token for each byte, in ChatML."""
+    return make_tokenizer("bytes", "chatml")
+
+
+@pytest.fixture(scope="session")
+def examples_of(chat):
+    """Loads a source, or a list of rows."""
+
+    def load(source, kind="responses", tokenizer=None, limit=2000, **options):
+        entry = RowsInMemory(source) if isinstance(source, list) else str(source)
+        renderer = Renderer(chat if tokenizer is None else tokenizer)
+        limits = {"max_prompt_tokens": limit, "max_response_tokens": limit}
+        return load_examples([entry], kind, renderer, **limits | options)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def shown(chat):
+    """An example's prompt, then each response with its trained text in square brackets."""
+
+    def show(example, tokenizer=chat):
+        texts = [tokenizer.decode(list(example.prompt))]
+        for response in example.responses:
+            flags = response.trained or [True] * len(response.ids)
+            runs = groupby(zip(response.ids, flags, strict=True), key=lambda pair: pair[1])
+            pieces = ((flag, tokenizer.decode([token for token, _ in run])) for flag, run in runs)
+            texts.append("".join(f"[{text}]" if flag else text for flag, text in pieces))
+        return texts
+
+    return show

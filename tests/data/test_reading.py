@@ -29,11 +29,11 @@ def test_rows_are_numbered_by_line_in_files_joined_end_to_end(tmp_path):
     ("line", "cause"),
     [
         (b'{"text": "cut', "broken JSON at character 10"),
-        (b'[{"text": "a"}]', "not a JSON object"),
+        (b'[{"text": "a"}]', "neither an object .* nor a list of messages"),
         ('{"text": "café"}'.encode("cp1252"), "character 14 is not UTF-8"),
-        (b"[" * 100_000, "cannot be read"),
+        (b"[" * 100_000, "nested deeper than 64 levels"),
     ],
-    ids=["cut short", "array", "Windows-1252", "deeply nested"],
+    ids=["cut short", "array", "two encodings", "deeply nested"],
 )
 def test_a_bad_line_is_named(tmp_path, line, cause):
     with pytest.raises(InputError, match=rf"rows\.jsonl, row 3: .*{cause}"):

@@ -1,6 +1,8 @@
 """`snugfit data`: what the rows become, shown before anything is trained."""
 
+import io
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -36,6 +38,8 @@ def show_data(config: Config, *, as_json: bool, rows_shown: int) -> None:
         _print_json(training, renderer, {})
         _print_json(held_out, renderer, {"held_out": True})
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # rows may hold what the terminal cannot show
     for index, example in enumerate(training[:rows_shown]):
         title = printable(f"{training.source(index)}, row {example.row}")
         results.print(Text(title, "bold underline"))

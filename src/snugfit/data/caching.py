@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 def tokenised(part: Part, most_rows: int | None, recipe: Recipe, renderer: Renderer) -> Store:
-    described = repr((_code_identity(), part.identity(), most_rows, recipe, renderer.identity))
+    content = part.identity(most_rows), most_rows
+    described = repr((_code_identity(), content, recipe, renderer.identity))
     name = hashlib.sha256(described.encode()).hexdigest()[:32] + ".arrow"
 
     def build(path: Path) -> Store:

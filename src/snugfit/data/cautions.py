@@ -22,6 +22,8 @@ class Cautions:
 
     def about(self, record: Record) -> Iterator[str]:
         turns = list(record.messages())
+        if record.prompt is not None and not record.request():
+            yield "the prompt is empty"
         if not turns:
             return  # A plain string may be a conversation that is rendered already.
         strings = [part for part in (record.prompt, *record.completions) if isinstance(part, str)]
@@ -56,6 +58,7 @@ def warn_of_untrained_tokens(
         logger.warning(
             "The chat template needs %s, which this model may never have been trained on. LoRA "
             "leaves their embeddings as they are, so it may not learn to end its turn. Train all "
-            "weights, start from a chat model, or use --chat-template tulu, which needs no such token.",
+            "weights, start from a chat model, or use --chat-template tulu, which needs no "
+            "such token.",
             ", ".join(added[token].content for token in new),
         )

@@ -137,6 +137,12 @@ class ChatTemplate:
         Searching for its content would fail where a template trims or rewrites it, and rendering
         turn by turn would fail where later turns change earlier ones, as with reasoning.
         """
+        if "tool_calls" in messages[turn] and turn + 1 < len(messages):
+            # Some templates show a tool's reply only after its call, so a swap would change both.
+            so_far = self.render(messages[: turn + 1])
+            span = self._find_turn(messages[: turn + 1], turn, so_far, lead_in)
+            if span and text.startswith(so_far[: span[1]]):
+                return span
         marked = self.render([*messages[:turn], _MARKED_TURN, *messages[turn + 1 :]])
         before, found, after = marked.partition(_MARKER)
         if not found:

@@ -125,7 +125,7 @@ def _hh(row: Row, chat: bool) -> Record:
 def _shp(row: Row, chat: bool) -> Record:
     first, second = columns.string(row, "human_ref_a"), columns.string(row, "human_ref_b")
     sides = (first, second) if columns.boolean(row, "labels") else (second, first)
-    return Record(_question({"question": columns.string(row, "history")}, chat), sides)
+    return split_pair(row, _question({"question": columns.string(row, "history")}, chat), *sides)
 
 
 def _plain_prompt(row: Row, chat: bool) -> Text:
@@ -150,8 +150,9 @@ _PAIRS = tuple(
         Layout(("input", "chosen", "rejected"), _pair(lambda row, _: messages.text(row, "input"))),
         Layout(("chosen", "rejected"), _hh, known_as="Anthropic HH", applies=_is_hh),
         Layout(("chosen", "rejected"), _pair(lambda row, chat: None)),
+        Layout(("history", "human_ref_a", "human_ref_b", "labels"), _shp, known_as="SHP"),
     )
-) + (Layout(("history", "human_ref_a", "human_ref_b", "labels"), _shp, known_as="SHP"),)
+)
 
 
 def _conversations(split: Callable[[str], Read], *, has_own_prompt: bool) -> tuple[Layout, ...]:

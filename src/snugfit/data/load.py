@@ -52,6 +52,11 @@ def load_data(
         warn_of_untrained_tokens(renderer, declared_stop_ids, template_is_foreign=is_foreign)
     if options.chat_template and not has_conversations:
         logger.warning("The rows are plain strings, which --chat-template is not applied to.")
+    elif options.chat_template == "chatml" and "<|im_end|>" not in renderer.tokenizer.get_vocab():
+        logger.warning(
+            "The tokenizer has no <|im_end|>, so ChatML's control tokens are spelt out as text and "
+            "only the last turn ends with a stop token. --chat-template tulu needs no such token."
+        )
     return training, held_out
 
 

@@ -41,7 +41,9 @@ def column_keys(keys: tuple[str, ...], renames: Renames) -> dict[str, str]:
         if not isinstance(key, str):
             raise InputError(f"the name of a column must be text, but one is {key!r}.")
     found = {}
-    for name, spelling in (*((name, name) for name in sorted(KNOWN_COLUMNS)), *renames):
+    # A column that is given another meaning loses its usual one.
+    usual = sorted(KNOWN_COLUMNS - {folded(theirs) for _, theirs in renames})
+    for name, spelling in (*((name, name) for name in usual), *renames):
         matches = [key for key in keys if folded(key) == folded(spelling)]
         if spelling in matches:
             found[name] = spelling

@@ -59,5 +59,5 @@ def _read_text(file: TextFile, suffix: str, known: Set[str]) -> NumberedRows:
     if suffix in _DELIMITERS or dialect.is_convincing:
         return read_delimited(file, dialect, known)
     if suffix == ".txt":
-        return read_plain_text(file)
+        return read_plain_text(file, known)
     raise InputError(f"{file.name} is in no known format. Those are {', '.join(SUFFIXES)}.")

@@ -27,8 +27,10 @@ class Record:
 
     def request(self) -> str:
         """What was asked, in a form that is the same for every method and tokenizer."""
-        if self.prompt is None or isinstance(self.prompt, str):
-            asked = self.prompt or str(self.completions[:1])
+        if self.prompt is None:
+            asked = str(self.completions[0])
+        elif isinstance(self.prompt, str):
+            asked = self.prompt
         else:
             follow_ups = [turn for c in self.completions[:1] if isinstance(c, list) for turn in c]
             turns = [turn for turn in (*self.prompt, *follow_ups) if turn["role"] == "user"]

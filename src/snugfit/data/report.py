@@ -25,7 +25,7 @@ class Report:
     passed_on: list[str] = field(default_factory=list)
     """Those that reward functions are given."""
     rows: dict[str, _Tally] = field(default_factory=dict)
-    """By what was done: dropped, cut or kept."""
+    """By outcome: dropped, cut, or kept for the user to check."""
     remarks: list[str] = field(default_factory=list)
 
     def count(self, outcome: str, reason: str, row: int) -> None:

@@ -8,6 +8,7 @@ import pickle
 import re
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -34,8 +35,8 @@ class Part(Protocol):
     @property
     def name(self) -> str: ...
 
-    def identity(self) -> object:
-        """Plain data that changes whenever the rows do."""
+    def identity(self, most_rows: int | None) -> object:
+        """Plain data that changes whenever the first rows do."""
 
     def rows(self, known: Set[str], warn: Warn) -> NumberedRows: ...
 
@@ -53,7 +54,7 @@ class _File:
     name: str
     sheet: str | None
 
-    def identity(self) -> object:
+    def identity(self, most_rows: int | None) -> object:
         try:
             with Path(self.name).expanduser().open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
@@ -72,9 +73,9 @@ class _Collection:
     name: str
     items: Iterable[Any]
 
-    def identity(self) -> object:
+    def identity(self, most_rows: int | None) -> object:
         digest = hashlib.sha256()
-        for number, row in self.rows(frozenset(), logger.warning):
+        for number, row in islice(self.rows(frozenset(), logger.warning), most_rows):
             try:
                 digest.update(pickle.dumps(row))
             except Exception as error:  # a value's own __reduce__ may raise anything

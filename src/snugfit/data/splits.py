@@ -29,7 +29,7 @@ def stage_range(shares: Sequence[float], kind: RowKind) -> tuple[float, float]:
 
 
 def held_out_mask(ranks: NDArray[np.int64], fraction: float) -> NDArray[np.bool_]:
-    """Whole prompts, lowest rank first, until they are as near to `fraction` of the rows as can be."""
+    """Whole prompts, lowest rank first, until they come nearest to `fraction` of the rows."""
     distinct, counts = np.unique(ranks, return_counts=True)
     if len(distinct) < 2:
         raise InputError("--eval-fraction needs at least two different prompts in the data.")

@@ -48,6 +48,6 @@ def _read(name: str) -> str:
         return Path(name).expanduser().read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise InputError(
-            f"--chat-template takes {', '.join(NAMED_TEMPLATES)}, Jinja text or a UTF-8 file of it. "
-            f"{name} is none of these."
+            f"--chat-template takes {', '.join(NAMED_TEMPLATES)}, Jinja text or a UTF-8 file "
+            f"of it. {name} is none of these."
         ) from error

@@ -74,7 +74,7 @@ class Tokenising:
         reading = Reading.of(row, recipe.kind, recipe.renames)
         self._note_layout(reading)
         content = reading.content(self._renderer.has_template)
-        place, rank = prompt_hashes(content.request())
+        place, rank = prompt_hashes(content.request() or repr(content.completions[:1]))
         if not recipe.stage[0] <= place < recipe.stage[1]:
             report.other_stages += 1
             return []

@@ -24,7 +24,7 @@ HEADER_WITHIN = 30
 
 _DELIMITERS = ",;\t|"
 _LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1\s*:""")
-_NAME = re.compile(r"\s*[^\W\d]\w*\s*")
+_NAME = re.compile(r"[^\W\d]\w*")
 
 
 class Dialect(NamedTuple):

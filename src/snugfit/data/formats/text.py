@@ -4,11 +4,12 @@ import gzip
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
+from snugfit.data.names import folded
 from snugfit.data.rows import MAX_ROW_BYTES, TOO_LARGE, NumberedRows, byte_length
 from snugfit.errors import InputError
 
@@ -79,7 +80,11 @@ class TextFile:
         return io.TextIOWrapper(open_bytes(self.path), encoding, errors)
 
 
-def read_plain_text(file: TextFile) -> NumberedRows:
+def read_plain_text(file: TextFile, known: Set[str]) -> NumberedRows:
+    """A row for each line. A first line that is only a column's name is a header."""
+    column = "text"
     for number, line in enumerate(file.lines(), start=1):
-        if line.strip():
-            yield number, {"text": line.removesuffix("\n")}
+        if number == 1 and folded(line) in known:
+            column = line.strip()
+        elif line.strip():
+            yield number, {column: line.rstrip()}

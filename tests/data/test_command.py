@@ -1,0 +1,86 @@
+"""`snugfit data`, and the data options in a real run."""
+
+import json
+
+import pytest
+import yaml
+from transformers import AutoTokenizer
+
+import snugfit
+from snugfit.cli.main import main
+
+from support.tiny import tiny_config
+
+
+def turns(*contents):
+    roles = ("user", "assistant") * len(contents)
+    return [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
+
+
+@pytest.fixture
+def run(tmp_path, make_tokenizer, capsys):
+    """The model's folder has no weights."""
+    tiny_config(eos_token_id=2).save_pretrained(tmp_path / "model")
+    make_tokenizer("metaspace", "chatml").save_pretrained(tmp_path / "model")
+
+    def run_command(method, rows, *flags):
+        (tmp_path / "rows.json").write_text(json.dumps(rows))
+        places = ["--model", str(tmp_path / "model"), "--data", str(tmp_path / "rows.json")]
+        status = main(["data", method, *places, *flags])
+        return status, *capsys.readouterr()
+
+    return run_command
+
+
+def test_json_has_each_kept_rows_prompt_and_trained_text(run):
+    rows = [{"prompt": "a", "completion": " flower"}, {"text": " "}, {"messages": turns(*"QARB")}]
+    status, out, _ = run("sft", rows, "--json")
+    first, second = map(json.loads, out.splitlines())
+    assert (status, first) == (0, {"row": 1, "prompt": "<s> a", "responses": [" flower</s>"]})
+    assert second == {
+        "row": 3,
+        "prompt": "<s><|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n",
+        "responses": ["A<|im_end|>B<|im_end|>"],
+    }
+
+
+def test_the_view_marks_trained_text_and_counts_lengths_and_drops(run):
+    pair = {"prompt": "a\x1b[2J", "chosen": "good", "rejected": "bad"}
+    rows = [pair, pair | {"rejected": "good"}, pair | {"chosen": "x" * 20}, pair]
+    status, out, _ = run("dpo", rows, "--show", "1", "--max-response-tokens", "9")
+    assert status == 0 and "\x1b" not in out and "a\\x1b[2J" in out
+    assert out.count("⟦good</s>⟧") == out.count("⟦bad</s>⟧") == 1
+    assert "Response tokens: median 5, longest 5" in out and "█" in out
+    assert "dropped 1 of 4 rows (row 2): chosen and rejected are the same" in out
+    assert "dropped 1 of 4 rows (row 3): response longer than 9 tokens" in out
+
+
+def test_r22_nothing_left_exits_with_status_2(run):
+    status, out, err = run(
+        "sft", [{"prompt": "a" * 40, "completion": "b"}], "--max-prompt-tokens", "32"
+    )
+    assert (status, out) == (2, "") and "No rows are left" in err
+
+
+@pytest.mark.parametrize("rank", ["0", "4"])
+def test_only_lora_is_warned_of_untrained_tokens(run, caplog, rank):
+    run("sft", [{"messages": turns("Q", "A")}], "--lora-rank", rank)
+    assert ("LoRA leaves their embeddings" in caplog.text) == (rank == "4")
+
+
+def test_a_template_that_cannot_do_its_job_is_warned_of(run, tiny, caplog):
+    run("sft", [{"text": "a b"}], "--chat-template", "tulu")
+    assert "plain strings, which --chat-template is not applied to" in caplog.text
+    run("sft", [{"messages": turns("w3", "w4")}], "--chat-template", "chatml", "--model", tiny())
+    assert "The tokenizer has no <|im_end|>" in caplog.text
+
+
+def test_a_run_takes_rows_from_python_holds_some_out_and_keeps_its_template(tiny, tmp_path):
+    rows = [{"messages": turns(f"w{number}", "w3 w4")} for number in range(5, 15)]
+    options = {"eval_fraction": 0.2, "eval_every": 1, "chat_template": "tulu", "batch_size": 4}
+    result = snugfit.train("sft", model=tiny(), data=rows, output=tmp_path / "run", **options)
+    assert ["eval_loss" in line for line in result.metrics] == [True, True]
+    stored = yaml.safe_load((result.output / "config.yaml").read_text())
+    assert stored["data"] == ["<10 rows in memory>"]
+    exported = AutoTokenizer.from_pretrained(result.model)
+    assert exported.apply_chat_template(turns("Q"), tokenize=False) == "<|user|>\nQ\n"
