@@ -133,7 +133,7 @@ def _offline(draft: Draft) -> None:
     flags = draft.flags
     origins = "per_device_train_batch_size", "gradient_accumulation_steps"
     each, accumulated = map(flags.count, origins, (16, 1))
-    working = f"{each} × {accumulated} × {draft.ranks}"
+    working = f"{each} x {accumulated} x {draft.ranks}"
     draft.put("batch_size", each * accumulated * draft.ranks, *origins, working=working)
     draft.split_length("max_seq_len", flags.get("max_seq_len", 512), "keep_start")
     draft.carry("lr", "learning_rate", 5e-5 if draft.method == "reward" else 1e-3)

@@ -122,7 +122,7 @@ def _duration(draft: Draft) -> None:
     draft.put("batch_size", batch, "batch_size")
     if examples := flags.get("n_examples", kind=int):
         draft.put(
-            "steps", math.ceil(examples / batch), "n_examples", working=f"{examples} ÷ {batch}"
+            "steps", math.ceil(examples / batch), "n_examples", working=f"{examples} / {batch}"
         )
         if "n_epochs" not in flags or flags.get("n_epochs") is not None:
             draft.differs("That code also stopped after n_epochs, if that came first.", "n_epochs")

@@ -100,7 +100,7 @@ class Draft:
     def as_yaml(self) -> str:
         lines = [f"# Translated from {self.tool}.", f"method: {self.method}"]
         for option, value in self.options.items():
-            dumped = yaml.safe_dump({option: value}, allow_unicode=True, width=math.inf)
+            dumped = yaml.safe_dump({option: value}, width=math.inf)
             first, *rest = dumped.rstrip("\n").split("\n")
             if rest and not isinstance(value, list):
                 lines += [*_comment(self._origins[option]), first, *rest]
@@ -135,7 +135,8 @@ def _listed(names: list[str]) -> list[str]:
 
 
 def _one_line(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in text)
+    """In ASCII, so that the config survives any terminal and redirection."""
+    return "".join(c if " " <= c <= "~" else "?" for c in text)
 
 
 def _comment(text: str, bullet: str = "") -> Iterator[str]:

@@ -62,7 +62,7 @@ def count_ranks(command: Command, flags: Flags) -> tuple[int | None, str]:
     machines = given.first_given("nnodes", "num_nodes")
     for name in ("nproc_per_node", "num_gpus"):
         if given.get(name, "").isdecimal():
-            source = f"--{name}" + (f" × --{machines}" if machines in given else "")
+            source = f"--{name}" + (f" x --{machines}" if machines in given else "")
             return given.count(name, 1) * given.count(machines, 1), source
     hosts = command.launcher.get("include", "").split("@")
     if all(":" in host for host in hosts):

@@ -99,18 +99,18 @@ def _batch(draft: Draft) -> None:
     }
     each, accumulated, parts = (flags.count(name, value) for name, value in defaults.items())
     batch = each * accumulated * parts * draft.ranks
-    working = f"{each} × {accumulated} × {parts} × {draft.ranks}"
+    working = f"{each} x {accumulated} x {parts} x {draft.ranks}"
     if draft.method == "ppo":
         draft.put("batch_size", batch, *defaults, working=working)
         draft.carry("samples_per_prompt", "number_samples_per_prompt", kind=int)
     else:
         samples = flags.count("num_generation_per_prompt", 2)
         prompts = max(1, batch // samples)
-        draft.put("batch_size", prompts, *defaults, working=f"{working} ÷ {samples}")
+        draft.put("batch_size", prompts, *defaults, working=f"{working} / {samples}")
         draft.put("samples_per_prompt", samples, "num_generation_per_prompt")
     episodes = flags.count("total_episodes", 100_000)
     steps = max(1, episodes // batch)
-    draft.put("steps", steps, "total_episodes", working=f"{episodes} ÷ {batch}")
+    draft.put("steps", steps, "total_episodes", working=f"{episodes} / {batch}")
     if "eval_data" in draft.options:
         draft.put("eval_every", max(1, steps // flags.count("num_evals", 4)), "num_evals")
     if (every := flags.get("save_freq", -1)) > 0:

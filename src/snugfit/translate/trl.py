@@ -131,7 +131,7 @@ def _data(draft: Draft) -> None:
 def _offline_batch(draft: Draft) -> None:
     origins = "per_device_train_batch_size", "gradient_accumulation_steps"
     each, accumulated = draft.flags.count(origins[0], 8), draft.flags.count(origins[1], 1)
-    working = f"{each} × {accumulated} × {draft.ranks}"
+    working = f"{each} x {accumulated} x {draft.ranks}"
     draft.put("batch_size", each * accumulated * draft.ranks, *origins, working=working)
 
 

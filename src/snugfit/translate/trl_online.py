@@ -59,7 +59,7 @@ def _batch(draft: Draft, samples: int) -> int:
         )
     if rollout % update:
         draft.differs(f"Updates of {update} completions do not divide a rollout of {rollout}.")
-    working = f"{rollout} completions ÷ {samples}"
+    working = f"{rollout} completions / {samples}"
     draft.put("batch_size", rollout // samples, *origins, working=working)
     draft.put("samples_per_prompt", samples, "num_generations")
     draft.put("mini_batches", rollout // update, working=f"{update} completions an update")
