@@ -108,7 +108,7 @@ def _message(turn: Any, name: str) -> Message:
     if role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
     words = "" if calls and content is None else _content(content, f"the content of {name}")
-    message = {"role": role, "content": words}
+    message: Message = {"role": role, "content": words}
     if calls:
         calls = structured(calls, name)
         listed = calls if isinstance(calls, list) else [calls]
