@@ -8,7 +8,7 @@ import pytest
 import torch
 from pytest import approx
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GPTNeoXTokenizer
 
 import snugfit
 from snugfit.data.examples import Example, Response
@@ -102,7 +102,14 @@ def with_undeclared_start_token():
     return tokenizer
 
 
+def as_pythias():
+    """Its class builds a new post-processor whenever it is loaded."""
+    vocabulary = byte_tokenizer().get_vocab()
+    return GPTNeoXTokenizer(vocabulary, [], eos_token="<eos>", pad_token="<pad>")
+
+
 TOKENIZERS = {
+    "pythia": ("gpt_neox", as_pythias),
     "gpt2": ("gpt2", lambda: AutoTokenizer.from_pretrained("openai-community/gpt2")),
     "smollm2": (
         "llama",
@@ -117,8 +124,10 @@ TOKENIZERS = {
 def test_a_reward_model_sees_the_same_ids_in_training_and_after_reloading(tiny, tmp_path, name):
     family, make = TOKENIZERS[name]
     tokenizer = make()
-    ids = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
-    model = write_with(tmp_path / "base", tokenizer, family, num_hidden_layers=1, **ids)
+    config = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    if family == "gpt_neox":  # it does not read these, and a tiny model has them by default
+        config |= {"num_key_value_heads": None, "head_dim": None}
+    model = write_with(tmp_path / "base", tokenizer, family, num_hidden_layers=1, **config)
     row = {"prompt": "The sun", "chosen": "flower grows.", "rejected": " sets "}
     data = write_rows(tmp_path / "pairs.jsonl", [row])
     options = {"data": data, "lr": 0, "optimizer": "sgd", "max_response_tokens": 20}
@@ -129,7 +138,10 @@ def test_a_reward_model_sees_the_same_ids_in_training_and_after_reloading(tiny, 
     assert trained_on == [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in texts]
 
     folder = train("reward", model, tmp_path, steps=1, save_every=0, **options).model
-    assert AutoTokenizer.from_pretrained(folder)(texts)["input_ids"] == trained_on
+    reloaded = AutoTokenizer.from_pretrained(folder)
+    assert reloaded(texts)["input_ids"] == trained_on
+    assert reloaded.chat_template == tokenizer.chat_template
+    assert reloaded.special_tokens_map == tokenizer.special_tokens_map
     scores = trainer.method.policy.scores(Batch([example])).tolist()
     assert standalone_scores(folder, texts) == approx(scores, abs=1e-5)
 
