@@ -8,7 +8,7 @@ from pytest import approx
 from support.jobs import build_trainer
 from support.rewards import low_words
 from support.stock import standalone_scores
-from support.tiny import random_rows, word_tokenizer, write_model, write_rows
+from support.tiny import random_rows, word_tokenizer, words, write_model, write_rows
 
 
 def test_functions_and_models_are_weighted_summed_and_each_logged(tiny, tmp_path):
@@ -81,6 +81,8 @@ def test_r32_a_reward_model_with_another_tokenizer_and_template(tmp_path, chat):
     judge = write_model(tmp_path / "judge", tokenizer=theirs, scalar=True, seed=1)
     prompts = [row["prompt"] for row in random_rows()["prompts"]]
     rows = [{"prompt": [{"role": "user", "content": p}] if chat else p} for p in prompts]
+    if not chat:
+        rows = [row | {"tools": "only data, beside a plain prompt"} for row in rows]
     options = {"data": write_rows(tmp_path / "rows.jsonl", rows), "samples_per_prompt": 3}
     trainer = build_trainer(
         "ppo", policy, tmp_path, reward=None, reward_model=judge, log_samples=-1, **options
@@ -102,6 +104,27 @@ def test_r32_a_reward_model_with_another_tokenizer_and_template(tmp_path, chat):
     before = [context + "".join(f" w{t}" for t in ids[:i] if t > 2) for i in range(len(ids))]
     row = rollout.index((prompt, ids))
     assert values[row].tolist() == approx(standalone_scores(judge, before), abs=1e-4)
+
+
+def test_a_reward_model_and_its_critic_are_shown_a_rows_tools(tmp_path):
+    template = (
+        "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+        "{% for m in messages %}w40 {{ m.content }} {% endfor %}"
+    )
+    ours, theirs = word_tokenizer(), word_tokenizer(order=range(49, 2, -1))
+    ours.chat_template = theirs.chat_template = template
+    policy = write_model(tmp_path / "policy", tokenizer=ours)
+    judge = write_model(tmp_path / "judge", tokenizer=theirs, scalar=True, seed=1)
+    tool = {"type": "function", "function": {"name": "w9", "parameters": {}}}
+    row = {"prompt": [{"role": "user", "content": "w3"}], "tools": [tool]}
+    data = write_rows(tmp_path / "rows.jsonl", [row])
+    trainer = build_trainer("ppo", policy, tmp_path, data=data, reward=None, reward_model=judge)
+    batch = trainer.method.sample(trainer.inputs.training.of_step(1))
+    said = words(token for token in batch.responses[0].ids if token > 2)
+    ours = [trainer.method.critic.values(batch)[0, 0].item(), trainer.method.score(batch).item()]
+    assert ours == approx(
+        standalone_scores(judge, ["w9 w40 w3", f"w9 w40 w3 w40 {said}"]), abs=1e-4
+    )
 
 
 def test_a_short_reward_model_scores_the_end_of_the_text_and_says_so(tiny, tmp_path, caplog):

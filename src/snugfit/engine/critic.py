@@ -12,6 +12,7 @@ from snugfit.data.examples import Example, Response
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
 from snugfit.engine.model import Loss, ScalarModel
+from snugfit.engine.prompts import renderer_for
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,10 @@ class Translation:
         for example in batch.examples:
             prompt: list[int] = []
             responses = []
+            critic = renderer_for(example, self.critic)
             for response in example.responses:
                 text = self.policy.completion_text(example.prompt, response.ids)
-                prompt, ids, ends = self.critic.aligned(example.columns["prompt"], text)
+                prompt, ids, ends = critic.aligned(example.columns["prompt"], text)
                 prompt = prompt[-self.prompt_limit :]
                 ids = ids[: self.limit - len(prompt)]
                 starts = self.policy.completion_offsets(example.prompt, response.ids)

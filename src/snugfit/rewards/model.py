@@ -8,6 +8,7 @@ from snugfit.data.prefix import shared_length
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
 from snugfit.engine.model import ScalarModel
+from snugfit.engine.prompts import renderer_for
 from snugfit.rewards.completions import Completion, Group
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,8 @@ class RewardModel:
         return self._model.scores(Batch(examples)).tolist()
 
     def _ids(self, completion: Completion) -> list[int]:
-        ids = self._renderer.scoring(completion.prompt, completion.content)
+        renderer = renderer_for(completion.example, self._renderer)
+        ids = renderer.scoring(completion.prompt, completion.content)
         while len(ids) > 1 and ids[-1] == self._model.pad_id:
             ids.pop()
         if len(ids) > self._limit and not self._has_cut:
