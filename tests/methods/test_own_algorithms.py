@@ -11,7 +11,16 @@ from pytest import approx
 
 import snugfit
 
-from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients, train
+from support.groups import on_ranks
+from support.jobs import (
+    PLAIN_STEP,
+    build_trainer,
+    job_options,
+    relative_error,
+    step_gradients,
+    train,
+)
+from support.runs import trainer_on
 from support.stock import gradients_of, sample_logprobs
 from support.tiny import random_rows, stock_model, write_rows
 
@@ -47,6 +56,16 @@ def test_the_example_follows_the_policy_gradient(tiny, tmp_path):
     loss = -sum((reward - 0.75) * logprobs.sum() for reward, logprobs in pairs) / 4
     assert relative_error(gradients, gradients_of(loss, model)) < 1e-4
     assert trainer.method.state["baseline"] == approx((0.75 + sum(rewards) / 4) / 2)
+
+
+def test_the_example_has_the_same_gradient_when_sharded(tiny, tmp_path):
+    def gradients(ranks, options):
+        return step_gradients(trainer_on(ranks, method, options))[1]
+
+    method, options = REINFORCE, job_options(REINFORCE, tiny(), tmp_path, **PLAIN_STEP)
+    (alone,) = on_ranks(1, gradients, options)
+    for sharded in on_ranks(2, gradients, options | {"pin": "shards=2"}):
+        assert relative_error(sharded, alone) < 1e-5
 
 
 def test_the_example_resumes_exactly(tiny, tmp_path):
