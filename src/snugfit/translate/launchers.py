@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path, PurePath
 
-from snugfit.config_file import read_options
 from snugfit.errors import InputError
+from snugfit.options import read_config_file
 from snugfit.translate.flags import Flags
 
 _ASSIGNMENT = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
@@ -91,5 +91,5 @@ def _launcher(words: Sequence[str]) -> Flags:
 def _processes_in(name: str) -> int | None:
     if not Path(name).expanduser().is_file():
         return 1 if name == "single_gpu" else _TRL_PRESETS.get(name)
-    count = read_options(Path(name), as_text=False).get("num_processes")
+    count = read_config_file(Path(name)).get("num_processes")
     return count if isinstance(count, int) else None

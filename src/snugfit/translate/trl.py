@@ -4,7 +4,7 @@ import json
 import math
 from pathlib import Path, PurePath
 
-from snugfit.config_file import read_options
+from snugfit.options import read_config_file
 from snugfit.translate import trl_online
 from snugfit.translate.draft import Draft
 from snugfit.translate.flags import Flags
@@ -42,7 +42,7 @@ def with_config_file(flags: Flags) -> Flags:
     if "config" not in flags:
         return flags
     stored = {}
-    for name, value in read_options(Path(flags.get("config", "")), as_text=True).items():
+    for name, value in read_config_file(Path(flags.get("config", "")), as_text=True).items():
         items = value if isinstance(value, list) else [value]
         stored[name] = [item if isinstance(item, str) else json.dumps(item) for item in items]
     return Flags(stored | flags.values)
