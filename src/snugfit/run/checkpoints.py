@@ -129,7 +129,7 @@ def _checksum(path: Path) -> int | None:
     try:
         with path.open("rb") as file:
             checksum = 0
-            while piece := file.read(1 << 24):
+            while piece := file.read(1 << 20):
                 checksum = zlib.crc32(piece, checksum)
             return checksum
     except OSError:

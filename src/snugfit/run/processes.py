@@ -29,6 +29,6 @@ def run_job(config: Config, make_observer: MakeObserver) -> None:
                 run_children(pack_job(config, make_observer), count)
             return
         except OutOfMemoryError as error:
-            log.warning("%s", error)
+            log.warning("%s", str(error))  # a kept record must not keep the traceback's tensors
         finally:
             release_memory()

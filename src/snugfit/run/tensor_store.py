@@ -81,6 +81,10 @@ def _plain_errors() -> Iterator[None]:
             yield
     except CheckpointException as wrapper:
         cause, _ = next(iter(wrapper.failures.values()))
+        if isinstance(cause, pickle.UnpicklingError):
+            raise InputError(
+                "A checkpoint cannot be read safely: it holds more than tensors."
+            ) from None
         raise cause from None
 
 

@@ -1,6 +1,5 @@
 """Being one of the ranks that torchrun, or a launcher with the same variables, has started."""
 
-import itertools
 import os
 import sys
 import time
@@ -20,7 +19,6 @@ from snugfit.run.rank import PATIENCE, MakeObserver, join_ranks, release_memory,
 
 _SECONDS_TO_SPEAK = 5
 """A launcher ends every rank when one exits, so those with nothing to say wait for the one."""
-_jobs = itertools.count()
 
 
 def launched_ranks() -> int | None:
@@ -34,8 +32,8 @@ def run_launched(config: Config, make_observer: MakeObserver) -> None:
     index = int(os.environ.get("LOCAL_RANK", 0))
     per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # The launcher's store outlasts a restart, and a script may train more than once.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-    store = dist.PrefixStore(f"snugfit/{attempt}/{next(_jobs)}", _launcher_store())
+    start = _launcher_store().add(f"snugfit/starts/{rank}", 1)
+    store = dist.PrefixStore(f"snugfit/{start}", _launcher_store())
     ranks = join_ranks(rank, size, index, per_machine, store)
     lifeline = _Lifeline(ranks, store)
     try:
