@@ -1,5 +1,7 @@
 """Real gloo ranks that stay up between tests, so that each test pays for no imports."""
 
+import atexit
+import functools
 import multiprocessing
 import os
 import sys
@@ -33,6 +35,32 @@ def forking():
     return context
 
 
+def by_value(work):
+    """Pickled with the code of the tests, whose modules no other process can import."""
+    tests = [m for name, m in list(sys.modules.items()) if name.startswith("tests.")]
+    for module in tests:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(work)
+    finally:
+        for module in tests:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def on_ranks(size, function, /, *args, **kwargs):
+    """Every rank's `function(ranks, ...)`. One rank is this process, with no process group."""
+    if size == 1:
+        return [function(Ranks(torch.device("cpu")), *args, **kwargs)]
+    return _lasting_group(size).run(function, *args, **kwargs)
+
+
+@functools.cache
+def _lasting_group(size):
+    group = Group(size)
+    atexit.register(group.close)
+    return group
+
+
 class Group:
     """`size` ranks on the CPU. A failure ends them all, and the next call starts new ones."""
 
@@ -40,11 +68,11 @@ class Group:
         self.size = size
         self._members = []
 
-    def run(self, function, *args, timeout=200, **kwargs):
+    def run(self, function, /, *args, timeout=200, **kwargs):
         """Every rank's `function(ranks, *args, **kwargs)`."""
         if not self._members:
             self._start()
-        work = cloudpickle.dumps((function, args, kwargs, os.environ["SNUGFIT_CACHE"]))
+        work = by_value((function, args, kwargs, os.environ["SNUGFIT_CACHE"]))
         pipes = [pipe for _, pipe in self._members]
         results, deadline = {}, time.monotonic() + timeout
         try:
@@ -60,6 +88,16 @@ class Group:
             self.close()
             raise
         return [results[pipe] for pipe in pipes]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    @property
+    def processes(self):
+        return [process for process, _ in self._members]
 
     def close(self):
         for process, pipe in self._members:
