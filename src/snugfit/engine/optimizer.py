@@ -2,6 +2,7 @@
 
 import logging
 import math
+import weakref
 from collections.abc import Iterator, Mapping
 from functools import partial
 
@@ -57,8 +58,11 @@ class Optimizer:
         self._gradients: dict[bool, Tensor] = {}
         """One flat buffer for sharded weights and one for whole ones, each reduced in one go."""
         self._rule = self._update_rule()
+        # Weakly: the garbage collector cannot see a cycle through these hooks, so no weight would
+        # ever be freed, not even for a retry after running out of memory.
+        collect = partial(Optimizer._collect, weakref.proxy(self))
         for name, weight in parameters.items():
-            weight.requires_grad_().register_post_accumulate_grad_hook(partial(self._collect, name))
+            weight.requires_grad_().register_post_accumulate_grad_hook(partial(collect, name))
 
     def backward(self, loss: Tensor) -> None:
         self._allocate_gradients()
