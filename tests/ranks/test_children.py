@@ -12,11 +12,14 @@ import pytest
 
 import snugfit
 from snugfit.errors import InputError
+from snugfit.run.observer import Observer
+from snugfit.run.parcel import open_job, pack_job
 
 from support.commands import Command
 from support.faulty import FAULTY
+from support.groups import on_ranks
 from support.jobs import job_options, train
-from support.runs import assert_same_run, metrics, read_lines, run_on, saved_steps
+from support.runs import assert_same_run, config_of, metrics, read_lines, run_on, saved_steps
 from support.tiny import random_rows, write_rows
 
 A_MINUTE = 60
@@ -51,6 +54,16 @@ def test_python_rewards_reach_children_that_listen_on_loopback_only(tiny, tmp_pa
     scorers = {sample["reward"] - half for sample in read_lines(result.output / "samples.jsonl")}
     assert len(scorers) == 2
     assert os.getpid() % 100_000 not in scorers
+
+
+def test_a_users_own_loss_reaches_a_process_that_never_saw_its_file(tiny, tmp_path):
+    def open_there(_, parcel):
+        config, _ = open_job(parcel)
+        return config.algorithm.own_loss()
+
+    (tmp_path / "mine.py").write_text("def loss(*_, **__):\n    return 7\n")
+    options = job_options("dpo", tiny(), tmp_path, loss_type=f"{tmp_path}/mine.py:loss")
+    assert on_ranks(2, open_there, pack_job(config_of("dpo", options), Observer)) == [7, 7]
 
 
 def test_a_reward_that_cannot_travel_is_refused_with_the_way_out(tiny, tmp_path):

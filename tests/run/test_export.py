@@ -170,7 +170,9 @@ def test_export_needs_neither_the_runs_directory_nor_its_code_nor_its_data(
     shutil.copy(faulty.__file__, project / "mine.py")
     monkeypatch.chdir(project)
     data = write_rows(Path("rows.jsonl"), random_rows()["responses"])
-    run = run_on(1, "mine.py:Faulty", job_options("sft", "base", project, data=data, lora_rank=2))
+    Path("chat.jinja").write_text(TEMPLATE)
+    changes = {"data": data, "lora_rank": 2, "chat_template": "chat.jinja"}
+    run = run_on(1, "mine.py:Faulty", job_options("sft", "base", project, **changes))
     Path("mine.py").unlink()
     Path(data).unlink()
 
@@ -178,6 +180,7 @@ def test_export_needs_neither_the_runs_directory_nor_its_code_nor_its_data(
     export_run("project/run", "merged", merge=True)
     adapted = PeftModel.from_pretrained(stock_model(tiny()), run / "model")
     torch.testing.assert_close(logprobs(stock_model("merged")), logprobs(adapted))
+    assert Path("merged/chat_template.jinja").read_text() == TEMPLATE
     assert "mine.py:Faulty" in Path("merged/README.md").read_text()
 
 

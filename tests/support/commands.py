@@ -1,13 +1,28 @@
 """A real command in the background, with all the processes that it starts."""
 
-import subprocess
+import os
 import sys
+import tempfile
 import time
 from contextlib import suppress
 
 import psutil
 
+from snugfit.cli.main import main
+
+from support.groups import forking
 from support.jobs import as_flags, child_environment
+
+
+def _start(arguments, log, environment):
+    os.environ.update(environment)
+    tempfile.tempdir = None  # so that TMPDIR is read again
+    with log.open("a") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    if arguments[0] == "snugfit":  # this fork has done its imports already
+        sys.exit(main(arguments[1:]))
+    os.execvp(arguments[0], arguments)
 
 
 class Command:
@@ -15,22 +30,17 @@ class Command:
 
     def __init__(self, arguments, log, **environment):
         self._log, self._seen = log, set()
-        with log.open("w") as file:
-            self.process = psutil.Popen(
-                list(map(str, arguments)),
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                env=child_environment(OMP_NUM_THREADS="1", **environment),
-            )
+        log.write_text("")
+        environment = child_environment(OMP_NUM_THREADS="1", **environment)
+        self._fork = forking().Process(
+            target=_start, args=(list(map(str, arguments)), log, environment)
+        )
+        self._fork.start()
+        self.process = psutil.Process(self._fork.pid)
 
     @classmethod
     def train(cls, method, options, log, **environment):
-        return cls(
-            [sys.executable, "-m", "snugfit", "train", method, *as_flags(options)],
-            log,
-            **environment,
-        )
+        return cls(["snugfit", "train", method, *as_flags(options)], log, **environment)
 
     def __enter__(self):
         return self
@@ -40,7 +50,7 @@ class Command:
         for process in (self.process, *self._seen):
             with suppress(psutil.NoSuchProcess):  # psutil also checks that the id was not reused
                 process.kill()
-        self.process.wait()
+        self._fork.join()
 
     @property
     def output(self):
@@ -59,13 +69,13 @@ class Command:
         self._look()
 
     def wait_for(self, condition):
-        self.wait_until(lambda: condition() or self.process.poll() is not None)
+        self.wait_until(lambda: condition() or not self._fork.is_alive())
         assert condition(), f"it ended early:\n{self.output}"
 
     def finish(self, seconds=240):
         """Its exit status, once no process of its own is left."""
-        self.wait_until(lambda: self.process.poll() is not None and not self._left(), seconds)
-        return self.process.returncode
+        self.wait_until(lambda: not self._fork.is_alive() and not self._left(), seconds)
+        return self._fork.exitcode
 
     def _look(self):
         with suppress(psutil.NoSuchProcess):

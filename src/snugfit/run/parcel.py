@@ -11,7 +11,7 @@ import cloudpickle
 
 from snugfit.config import Config
 from snugfit.errors import InputError, first_line
-from snugfit.methods.registry import find_method
+from snugfit.plugins import load_plugin
 from snugfit.run.rank import MakeObserver
 
 
@@ -21,7 +21,7 @@ def pack_job(config: Config, make_observer: MakeObserver) -> bytes:
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            return pickle.dumps((config.method, cloudpickle.dumps((config, make_observer))))
+            return pickle.dumps((_plugins(config), cloudpickle.dumps((config, make_observer))))
         except (pickle.PicklingError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(
                 f"A reward cannot be sent to the other ranks ({first_line(error)}). "
@@ -30,9 +30,16 @@ def pack_job(config: Config, make_observer: MakeObserver) -> bytes:
 
 
 def open_job(parcel: bytes) -> tuple[Config, MakeObserver]:
-    method, job = pickle.loads(parcel)
-    find_method(method)  # a user's file defines the class of the options
+    plugins, job = pickle.loads(parcel)
+    for plugin in plugins:
+        load_plugin(plugin)
     return pickle.loads(job)
+
+
+def _plugins(config: Config) -> list[str]:
+    """A user's own method and loss. The pickled options refer to what their files define."""
+    names = (config.method, getattr(config.algorithm, "loss_type", ""))
+    return [name for name in names if isinstance(name, str) and ".py:" in name]
 
 
 def _unimportable_reward_modules(config: Config) -> Iterator[ModuleType]:

@@ -20,7 +20,7 @@ from snugfit.run.inputs import policy_renderer
 from snugfit.run.recorded import located
 from snugfit.run.tensor_store import StoredTensors
 
-_OTHER_OPTIONS = ("seed", "max_prompt_tokens", "max_response_tokens", "stop_token")
+_OTHER_OPTIONS = ("seed", "chat_template", "max_prompt_tokens", "max_response_tokens", "stop_token")
 
 
 def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
@@ -51,7 +51,7 @@ def _policy_config(options: Mapping[str, Any], started_in: Path, scalar: bool) -
     """A built-in method with the same head stands in, so no method or reward file is run."""
     names = {field.name for field in fields(ModelOptions)} | set(_OTHER_OPTIONS)
     values = {name: value for name, value in options.items() if name in names}
-    for name in ("model", "tokenizer"):
+    for name in ("model", "tokenizer", "chat_template"):
         values[name] = located(values.get(name), started_in)
     method = "reward" if scalar else "rloo" if "stop_token" in values else "sft"
     return build_config(method, METHOD_OPTIONS[method], values)
