@@ -1,6 +1,6 @@
 """Time whole steps of `snugfit train` on the workloads, with the planner's own choices.
 
-    python benchmarks/speed.py grpo-1.5b sft-8b [--steps 5] [--warm] [--tiny] [-- MORE SNUGFIT FLAGS]
+    python benchmarks/speed.py grpo-1.5b sft-8b [--steps 5] [--warm] [--tiny] [-- SNUGFIT FLAGS]
 
 Prints one JSON line for each. Seconds a step is the median of the steps after the first.
 """

@@ -11,8 +11,11 @@ from snugfit.planner.plan import Parts
 from snugfit.planner.sizes import FP32, Sizes
 from snugfit.planner.units import GIB, MIB
 
-CUDA_CONTEXT = 768 * MIB
+CUDA_CONTEXT = 832 * MIB
 """The context with its loaded kernels, which PyTorch's allocator does not see."""
+SPILLED_REGISTERS = 256 * MIB
+"""What the context grows by when attention kernels for wide heads spill to local memory."""
+WIDEST_HEAD_IN_REGISTERS = 128
 CUBLAS_WORKSPACES = 128 * MIB
 NCCL_BUFFERS = 768 * MIB
 FRAGMENTATION = 0.04
@@ -106,7 +109,9 @@ class Memory:
     def _with_overheads(self, at_rest: _Bytes, passing: _Bytes) -> Parts:
         hardware = self.sizes.hardware
         if hardware.is_gpu:
-            runtime = CUDA_CONTEXT + CUBLAS_WORKSPACES
+            widest = max(role.shape.head_dim for role in self.sizes.job.roles)
+            spills = self.sizes.choices.tuned and widest > WIDEST_HEAD_IN_REGISTERS
+            runtime = CUDA_CONTEXT + CUBLAS_WORKSPACES + SPILLED_REGISTERS * spills
             wasted = FRAGMENTATION * sum(passing.values()) + ALLOCATOR_SLACK
         else:
             runtime = (hardware.resident or HOST_PROCESS["cpu"]) + CPU_WORKSPACES
@@ -220,7 +225,7 @@ class Memory:
         parts = _added(activations, self._gradients(role, trunk), self._gathered(trunk))
         if trunk.trained and sizes.choices.shards > 1:
             # FSDP2 copies a unit's gradients into fp32 and holds them until the next unit's.
-            unit = max(trunk.end_weights, 2 * trunk.shape.block_weights)
+            unit = max(trunk.end_weights, trunk.shape.block_weights)
             parts["communication"] += unit * FP32 * (1 + 1 / sizes.choices.shards)
         return _added(parts, self._fetched(trunk))
 
@@ -241,13 +246,12 @@ class Memory:
         return {"gradients": self.sizes.trained_weights(role, trunk) * FP32}
 
     def _gathered(self, trunk: TrunkSpec) -> _Bytes:
-        """The embedding and head, a block in use and the next, each beside its gather buffer."""
+        """The embedding, the head and two blocks, and the gathering stream's own buffers."""
         sizes = self.sizes
         if sizes.choices.shards == 1:
             return {}
-        return {
-            "communication": 2 * trunk.end_weights * sizes.element + 3 * sizes.block_bytes(trunk)
-        }
+        ends, blocks = trunk.end_weights * sizes.element, 2 * sizes.block_bytes(trunk)
+        return {"communication": ends + blocks + max(ends, blocks)}
 
     @staticmethod
     def _largest(trunk: TrunkSpec) -> int:

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from snugfit.config import OptimizerOptions
+from snugfit.data.examples import Example, Response
+from snugfit.engine.batch import Batch
+from snugfit.engine.packs import pack_batch, tree_size
+from snugfit.engine.schedule import scheduled_rate
+from snugfit.models.rows import Row, Tree
+from snugfit.models.tuned import classify_tiles
+from snugfit.planner.storage import TUNED_TILE_TOKENS, padded_length
+
+SEEDED = settings(max_examples=100, derandomize=True, deadline=None)
+
+
+def groups(longest):
+    lengths = st.integers(1, longest)
+    return st.lists(
+        st.tuples(lengths, st.lists(lengths, min_size=1, max_size=4)), min_size=1, max_size=6
+    )
+
+
+@SEEDED
+@given(groups(30), st.integers(1, 200), st.integers(1, 3), st.booleans())
+def test_packs_hold_every_response_once_within_the_budget(sizes, budget, ranks, whole_groups):
+    ids = iter(range(10_000))
+
+    def tokens(count):
+        return [next(ids) for _ in range(count)]
+
+    batch = Batch([Example(tokens(p), tuple(Response(tokens(r)) for r in rs)) for p, rs in sizes])
+    packs = pack_batch(batch, budget, ranks, whole_groups=whole_groups)
+    assert len(packs) % ranks == 0
+    assert sorted(row for pack in packs for row in pack.rows) == list(range(len(batch)))
+    for pack in packs:
+        sequences = [[*tree.stem, *branch] for tree in pack.trees for branch in tree.branches]
+        assert sequences == [
+            [*batch.examples[batch.owners[row]].prompt, *batch.responses[row].ids]
+            for row in pack.rows
+        ]
+        if sum(map(tree_size, pack.trees)) > budget:
+            assert len(pack.trees if whole_groups else pack.rows) == 1
+    if whole_groups:
+        assert sum(len(pack.trees) for pack in packs) == len(batch.examples)
+
+
+def test_a_prompt_is_computed_once_for_its_group():
+    example = Example([1] * 100, (Response([2] * 10),) * 8)
+    (pack,) = pack_batch(Batch([example]), 1000, 1, whole_groups=False)
+    assert sum(map(tree_size, pack.trees)) == 99 + 8 * 11
+
+
+def test_a_row_is_laid_out_as_its_picture_shows():
+    row = Row.of([Tree([1, 1], [[2, 2], [3, 3, 3]]), Tree([4], [[5]])], length=10)
+    assert row.positions.tolist() == [0, 1, 2, 3, 2, 3, 4, 0, 1, 0]
+    assert row.reach.tolist() == [7, 7, 4, 4, 7, 7, 7, 9, 9, 10]
+    assert row.branch_starts.tolist() == [2, 4, 8]
+
+
+@settings(SEEDED, max_examples=30)
+@given(groups(300), st.sampled_from([None, 7, 200]))
+def test_no_visible_pair_lies_in_a_skipped_tile_and_no_hidden_one_in_a_full_tile(sizes, window):
+    trees = [
+        Tree([0] * (stem - 1), [[0] * size for size in branches]) for stem, branches in sizes[:3]
+    ]
+    row = Row.of(trees, padded_length(sum(map(tree_size, trees))))
+    key = np.arange(len(row.tokens))
+    visible = (key <= key[:, None]) & (key[:, None] < row.reach)
+    if window:
+        visible &= row.positions[:, None] - row.positions < window
+    tiles = visible.reshape(-1, TUNED_TILE_TOKENS, len(key) // TUNED_TILE_TOKENS, TUNED_TILE_TOKENS)
+    partial, full = classify_tiles(row, window)
+    assert not (tiles.any((1, 3)) & ~(partial | full)).any()
+    assert np.array_equal(full, tiles.all((1, 3)))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("cosine", [0.5, 1, 1, 0.85355, 0.5, 0.14645]),
+    ],
+)
+def test_schedules(schedule, rates):
+    options = OptimizerOptions(lr=1.0, lr_schedule=schedule, warmup_steps=2)
+    assert [scheduled_rate(options, step, 6) for step in range(1, 7)] == pytest.approx(
+        rates, abs=1e-5
+    )

@@ -1,0 +1,86 @@
+"""The resident memory of a real process against its plan, with a vocabulary of 150,000."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support.jobs import OFFLINE, ONLINE, child_environment, job_options
+from support.tiny import random_rows, tiny_config, word_tokenizer, write_rows
+
+VOCABULARY = 150_000
+WORKER = """
+import json, sys, snugfit
+results = [snugfit.train(method, **options).metrics for method, options in json.load(sys.stdin)]
+open(sys.argv[1], "w").write(json.dumps(results))
+"""
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="measures a CPU run")
+
+
+def run_jobs(jobs, folder):
+    command = [sys.executable, "-c", WORKER, folder / "results.json"]
+    subprocess.run(command, input=json.dumps(jobs), text=True, env=child_environment(), check=True)
+    return json.loads((folder / "results.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def wide_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide")
+    narrow = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2}
+    tiny_config(vocab_size=VOCABULARY, max_position_embeddings=4096, **narrow).save_pretrained(
+        folder
+    )
+    word_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def job_of(method, model, folder, tokens, **changes):
+    """One step of about this many response tokens."""
+    length = tokens // 8
+    options = {
+        "random_weights": True,
+        "save_every": 0,
+        "steps": 1,
+        "max_response_tokens": length + 2,
+    }
+    if method in ONLINE:
+        options |= {"batch_size": 4, "samples_per_prompt": 2, "max_response_tokens": length}
+        options |= {"beta": 0} if method != "online-dpo" else {"reference_free": True}
+        return method, job_options(method, model, folder, **options | changes)
+    kind = {"sft": "responses", "kto": "labelled"}.get(method, "pairs")
+    count = 4 if kind == "pairs" else 8
+    folder.mkdir()
+    data = write_rows(folder / "rows.jsonl", random_rows(count, response=(length, length))[kind])
+    return method, job_options(
+        method, model, folder, data=data, batch_size=count, **options | changes
+    )
+
+
+def test_r1_logits_never_outweigh_the_model(wide_model, tmp_path):
+    sizes = (256, 4096)
+    jobs = [
+        job_of(m, wide_model, tmp_path / f"{m}{n}", n) for m in (*OFFLINE, *ONLINE) for n in sizes
+    ]
+    lines = [metrics[0] for metrics in run_jobs(jobs, tmp_path)]
+    assert all(line["peak_bytes"] <= line["planned_bytes"] for line in lines)
+    for short, long in zip(lines[::2], lines[1::2], strict=True):
+        more_tokens = long["tokens"] - short["tokens"]
+        assert more_tokens > 3500
+        assert long["peak_bytes"] - short["peak_bytes"] < more_tokens * VOCABULARY * 4 / 10
+
+
+def test_r6_r7_the_first_plan_covers_later_and_longer_steps(tiny, tmp_path):
+    model = tiny(hidden_size=128, intermediate_size=1024, eos_token_id=None)
+    rows = random_rows(200, response=(1, 4))["responses"]
+    rows += random_rows(4, prompt=(16, 16), response=(399, 399))["responses"]
+    limits = {"max_response_tokens": 400, "steps": None}
+    offline = job_options(
+        "sft", model, tmp_path / "sft", data=write_rows(tmp_path / "rows.jsonl", rows), **limits
+    )
+    online = job_options("rloo", model, tmp_path / "rloo", steps=3, max_response_tokens=64)
+    for metrics in run_jobs([("sft", offline), ("rloo", online)], tmp_path):
+        assert len(metrics) >= 3
+        assert all(line["peak_bytes"] <= line["planned_bytes"] for line in metrics)

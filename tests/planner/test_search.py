@@ -1,0 +1,152 @@
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import snugfit
+from snugfit.config import METHOD_OPTIONS
+from snugfit.options import build_config
+from snugfit.planner import local
+from snugfit.planner.advice import make_plan
+from snugfit.planner.hardware import CARDS, named_hardware, ranks_per_machine
+from snugfit.planner.search import search
+from snugfit.planner.units import GIB, parse_size
+from snugfit.run.casting import cast_models
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = {
+    "70b-rloo": [("8xH100-80GB", {}), ("4xH100-80GB", {}), ("1xH100-80GB", {"quantize": "nf4"})],
+    "7b-ppo": [("4xH100-94GB", {}), ("1xH100-80GB", {"optimizer": "adamw8bit"})],
+    "gemma-8k": [("4xA100-40GB", {}), ("1x8GB", {})],
+    "7b-ppo-small-critic": [("8xA100-40GB", {}), ("2xA100-40GB", {})],
+    "7b-dpo-no-bf16": [("2xRTX8000-45GB", {}), ("1xRTX8000-45GB", {})],
+    "8b-long-context": [("1xRTX4090-24GB", {})],
+}
+
+
+@cache
+def example_job(name):
+    options = yaml.safe_load((ROOT / "examples/configs" / f"{name}.yaml").read_text())
+    options |= {key: ROOT / options[key] for key in ("model", "reward_model") if key in options}
+    method = options.pop("method")
+    return cast_models(build_config(method, METHOD_OPTIONS[method], options)).job
+
+
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "examples/configs").glob("*.yaml")), ids=lambda p: p.stem
+)
+def test_every_example_config_plans_to_fit(path):
+    for hardware, changes in EXAMPLES[path.stem]:
+        plan = search(replace(example_job(path.stem), **changes), named_hardware(hardware), {})
+        assert plan.fits
+        assert plan.choices.precision == ("fp16" if "RTX8000" in hardware else "bf16")
+        assert plan.choices.tuned == ("RTX8000" not in hardware)
+
+
+def test_the_weights_of_a_plan_are_the_published_count():
+    plan = search(example_job("70b-rloo"), named_hardware("1x200GB"), {"streamed": ()})
+    assert plan.phases["optimizer"]["weights"] == 2 * 70_553_706_496
+
+
+@settings(max_examples=15, derandomize=True, deadline=None)
+@given(
+    name=st.sampled_from(sorted(EXAMPLES)),
+    ranks=st.sampled_from([1, 2, 3]),
+    sizes=st.tuples(st.integers(4, 60), st.integers(8, 200)),
+    more=st.tuples(st.integers(0, 9), st.integers(0, 40)),
+)
+def test_more_memory_never_turns_a_fit_into_a_refusal(name, ranks, sizes, more):
+    smaller, larger = (
+        search(example_job(name), named_hardware(f"{ranks}x{card}GB", host * GIB), {})
+        for card, host in (sizes, (sizes[0] + more[0], sizes[1] + more[1]))
+    )
+    assert larger.fits or not smaller.fits
+
+
+@pytest.mark.parametrize(
+    ("name", "hardware", "host", "expected"),
+    [
+        ("7b-dpo-no-bf16", "1xT4", 24, {"ranks", "lora_rank", "quantize"}),
+        ("7b-dpo-no-bf16", "1xA100-40GB", 40, {"ranks", "host_memory", "lora_rank", "quantize"}),
+        ("8b-long-context", "1x12GB", 64, {"max_response_tokens"}),
+    ],
+)
+def test_every_suggestion_fits_and_is_the_least_that_does(name, hardware, host, expected):
+    job, hardware = example_job(name), named_hardware(hardware, host * GIB)
+    plan = make_plan(job, hardware, {})
+    assert not plan.fits
+    assert {key for suggestion in plan.suggestions for key in suggestion.options} >= expected
+
+    def fits(ranks=1, host_memory=host, max_response_tokens=job.response_tokens, **options):
+        machine = replace(
+            hardware,
+            ranks=ranks,
+            per_machine=ranks_per_machine(ranks),
+            host_capacity=host_memory * GIB,
+        )
+        return search(
+            replace(job, response_tokens=max_response_tokens, **options), machine, {}
+        ).fits
+
+    for suggestion in plan.suggestions:
+        options = dict(suggestion.options)
+        if "host_memory" in options:
+            options["host_memory"] = parse_size(options["host_memory"], "") // GIB
+            assert not fits(host_memory=options["host_memory"] - 1)
+        if "max_response_tokens" in options:
+            assert not fits(max_response_tokens=options["max_response_tokens"] + 1)
+        assert fits(**options)
+        assert suggestion.text in plan.refusal
+
+
+def test_less_memory_is_met_with_recomputation_and_a_smaller_cache():
+    job = replace(example_job("7b-ppo"), lora_rank=16)
+    roomy, tight = (search(job, named_hardware(f"1xH100-{size}GB"), {}) for size in (200, 24))
+    assert roomy.fits and tight.fits
+    assert tight.choices.cache_tokens < roomy.choices.cache_tokens
+    assert roomy.choices.recompute_blocks == 0
+    assert tight.choices.recompute_blocks or tight.choices.pack_tokens < roomy.choices.pack_tokens
+    assert tight.step_seconds > roomy.step_seconds
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "card", "gib"),
+    [
+        ("8xH100-80GB", 8, "H100", 79.1),
+        ("h100-94gb", 1, "H100", 93.0),
+        ("2x24GB", 2, "GPU", 23.7),
+        ("L40S", 1, "L40S", 47.5),
+    ],
+)
+def test_hardware_names(name, ranks, card, gib):
+    hardware = named_hardware(name)
+    assert (hardware.ranks, hardware.card.name) == (ranks, card)
+    assert hardware.capacity / GIB == pytest.approx(gib)
+
+
+def test_every_known_card_can_be_named_with_any_size():
+    assert [named_hardware(f"3x{card}-10GB").card.name for card in CARDS] == list(CARDS)
+
+
+@pytest.mark.parametrize("limit", ["container", "slurm"])
+def test_r4_a_job_limit_below_the_machines_memory_is_named(limit, tmp_path, monkeypatch):
+    if limit == "slurm":
+        monkeypatch.setenv("SLURM_MEM_PER_NODE", "4096")
+    else:
+        (tmp_path / "own").write_text("0::/job/step\n")
+        (tmp_path / "job/step").mkdir(parents=True)
+        (tmp_path / "job/step/memory.max").write_text("max\n")
+        (tmp_path / "job/memory.max").write_text(f"{4 * GIB}\n")
+        monkeypatch.setattr(local, "CGROUPS", tmp_path)
+        monkeypatch.setattr(local, "OWN_CGROUPS", tmp_path / "own")
+    assert local.free_host_memory(0) == 4 * GIB
+
+    options = {"model": ROOT / "benchmarks/models/llama-3.2-1b", "pin": "host_optimizer=policy"}
+    plan = snugfit.plan("sft", **options)
+    assert not plan.fits
+    assert plan.host_bytes > 10e9
+    assert "the limit is 4.0 GiB" in plan.refusal

@@ -1,0 +1,94 @@
+import json
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from snugfit.data.examples import Example
+from snugfit.kernels.logits import LogitTransform, sample
+from snugfit.rollout.truncation import Drawing, truncation_floors
+
+from support.jobs import build_trainer
+from support.tiny import EOS, stock_greedy, stock_logprobs, stock_model, write_model
+
+PROMPTS = [Example(list(range(3, 19))), Example([9]), Example([7, 30, 4])]
+
+
+def draw(trainer, drawing, seed=0, samples=3, prompts=PROMPTS):
+    return trainer.assembly.sampler.sample(prompts, samples, drawing, np.random.default_rng(seed))
+
+
+def ids_of(batch):
+    return [list(response.ids) for response in batch.responses]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_seed_alone_decides_the_samples(family, tiny, tmp_path):
+    roomy, cramped = (
+        build_trainer("grpo", tiny(family), tmp_path, max_response_tokens=48, pin=pins)
+        for pins in ([], ["cache_tokens=128", "decode_rows=5", "pack_tokens=30"])
+    )
+    resumed, prefill = [], cramped.assembly.sampler.decoder.prefill
+    cramped.assembly.sampler.decoder.prefill = lambda *work: (
+        resumed.extend(work[1]),
+        prefill(*work),
+    )
+    first, second = draw(roomy, Drawing()), draw(cramped, Drawing())
+    assert resumed
+    assert ids_of(first) == ids_of(second) != ids_of(draw(roomy, Drawing(), seed=1))
+    assert len(set(map(tuple, ids_of(first)))) == len(first)
+    torch.testing.assert_close(first.sampled.logprobs, second.sampled.logprobs, atol=1e-4, rtol=0)
+
+
+def test_tokens_follow_the_softmax_at_the_temperature(tiny, tmp_path):
+    trainer = build_trainer("grpo", tiny(), tmp_path, max_response_tokens=1, pin="decode_rows=512")
+    counts = Counter(
+        ids[0] for ids in ids_of(draw(trainer, Drawing(0.5), samples=4000, prompts=PROMPTS[2:]))
+    )
+    model = stock_model(tiny())
+    expected = torch.cat([stock_logprobs(model, [7, 30, 4], [t], 0.5) for t in range(50)]).exp()
+    seen = torch.tensor([counts[token] / 4000 for token in range(50)])
+    assert (seen - expected).abs().sum() / 2 < 0.04
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (0, 0.6), (8, 0.5), (999, 0.999)])
+def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
+    raw = 3 * torch.randn(20, 60, generator=torch.Generator().manual_seed(0))
+    transform = LogitTransform(cap=5.0, temperature=0.7)
+    expected = transform.apply(raw)
+    if top_k:
+        expected = TopKLogitsWarper(top_k)(None, expected)
+    expected = TopPLogitsWarper(top_p)(None, expected)
+
+    floors = truncation_floors(raw, transform, Drawing(0.7, top_k, top_p))
+    assert torch.equal(raw >= floors[:, None], expected.isfinite())
+    for uniform in (0.0, 0.5, 0.9999):
+        tokens, _ = sample(raw, torch.full((20,), uniform), floors, transform)
+        assert expected.gather(1, tokens[:, None]).isfinite().all()
+
+
+@pytest.mark.parametrize("declared_by", ["generation_config", "stop_token"])
+def test_r26_the_second_of_two_stop_tokens_ends_a_completion(declared_by, tmp_path):
+    folder = write_model(tmp_path / "model")
+    model = stock_model(folder)
+    scripts = {word: stock_greedy(model, [word], 3) for word in range(3, 50)}
+    word, script = next((w, s) for w, s in scripts.items() if len(set(s) - {0, EOS, 2}) == 3)
+    options = {"stop_token": f"w{script[2]}"}
+    if declared_by == "generation_config":
+        declared, options = json.dumps({"eos_token_id": [EOS, script[2]]}), {}
+        Path(folder, "generation_config.json").write_text(declared)
+
+    trainer = build_trainer("grpo", folder, tmp_path, top_k=1, samples_per_prompt=2, **options)
+    batch = trainer.method.sample([Example([word])])
+    assert ids_of(batch) == [script] * 2
+    assert batch.sampled.finished.all()
+    assert trainer.method.policy.logprobs(batch).shape == batch.mask.shape == (2, 3)
+
+
+def test_the_cache_is_given_back_after_a_rollout(tiny, tmp_path):
+    trainer = build_trainer("grpo", tiny(), tmp_path, pin="keep_cache=false")
+    draw(trainer, Drawing())
+    assert not trainer.assembly.sampler.decoder._cache
