@@ -103,6 +103,13 @@ def test_every_suggestion_fits_and_is_the_least_that_does(name, hardware, host, 
         assert suggestion.text in plan.refusal
 
 
+def test_r14_with_room_to_spare_generation_never_reads_the_shards():
+    roomy, tight = (
+        search(example_job("70b-rloo"), named_hardware(f"8xH100-{n}GB"), {}) for n in (400, 80)
+    )
+    assert (roomy.choices.generate, tight.choices.generate) == ("replica", "shards")
+
+
 def test_less_memory_is_met_with_recomputation_and_a_smaller_cache():
     job = replace(example_job("7b-ppo"), lora_rank=16)
     roomy, tight = (search(job, named_hardware(f"1xH100-{size}GB"), {}) for size in (200, 24))

@@ -113,8 +113,13 @@ def _answers(config: Config, questions: Path) -> list[_Answer]:
     """One sample for each question, drawn as in training and with the same numbers each time."""
     casting = cast_models(config)
     renderer, job = policy_renderer(casting), casting.job
-    limits = {"max_prompt_tokens": job.prompt_tokens, "max_response_tokens": job.response_tokens}
-    prompts = load_examples([str(questions)], "prompts", renderer, for_scoring=False, **limits)
+    prompts = load_examples(
+        [str(questions)],
+        "prompts",
+        renderer,
+        max_prompt_tokens=job.prompt_tokens,
+        max_response_tokens=job.response_tokens,
+    )
     choices = plan_ahead(casting, None, None).choices
     sampler = Assembly(casting, choices, Ranks(local_device()), {}).sampler
     assert sampler is not None

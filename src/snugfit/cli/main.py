@@ -94,7 +94,7 @@ def translate(arguments: Sequence[str]) -> None:
 
 
 def demo(arguments: Sequence[str]) -> None:
-    """A small real RL run, in about two minutes on a CPU."""
+    """A small real RL run, in a few minutes on a CPU."""
     parser = _parser("demo")
     parser.add_argument("--output", metavar="DIR", default=None, help="Default: runs/demo-SEED.")
     parser.add_argument("--seed", metavar="N", type=int, default=0, help="Default: 0.")

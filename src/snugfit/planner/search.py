@@ -60,6 +60,8 @@ class _Search:
             if not fitting:
                 smallest = self._pack_sizes()[-1]
                 leanest += [self._evaluate(replace(c, pack_tokens=smallest)) for c in ladder[-12:]]
+        if any(map(self._has_room_to_spare, fitting)):
+            fitting = [plan for plan in fitting if plan.choices.generate == "replica"]
         if fitting:
             return min(fitting, key=lambda plan: plan.step_seconds)
         if not leanest:
@@ -85,6 +87,15 @@ class _Search:
         return peak <= (
             hardware.capacity if hardware.is_gpu else min(hardware.capacity, shared_host)
         )
+
+    def _has_room_to_spare(self, plan: Plan) -> bool:
+        """For a whole policy and all the cache it can use. Decoding from the shards waits on the
+        network twice a block, so it is then never worth the risk."""
+        sizes = Sizes(self.job, self.hardware, plan.choices)
+        wanted = sizes.cache_tokens_for(min(sizes.completions, _MOST_DECODE_ROWS[self._kind]))
+        choices = plan.choices
+        whole = choices.generate == "replica" and "policy" not in choices.streamed
+        return whole and choices.cache_tokens >= wanted
 
     def _base(self) -> Choices:
         job, hardware = self.job, self.hardware
