@@ -70,7 +70,7 @@ def test_more_memory_never_turns_a_fit_into_a_refusal(name, ranks, sizes, more):
 @pytest.mark.parametrize(
     ("name", "hardware", "host", "expected"),
     [
-        ("7b-dpo-no-bf16", "1xT4", 24, {"ranks", "lora_rank", "quantize"}),
+        ("7b-dpo-no-bf16", "1xT4", 64, {"ranks", "lora_rank", "quantize"}),
         ("7b-dpo-no-bf16", "1xA100-40GB", 40, {"ranks", "host_memory", "lora_rank", "quantize"}),
         ("8b-long-context", "1x12GB", 64, {"max_response_tokens"}),
     ],

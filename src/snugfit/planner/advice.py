@@ -10,7 +10,8 @@ from snugfit.planner.hardware import Hardware, ranks_per_machine
 from snugfit.planner.job import Job
 from snugfit.planner.pins import Pins
 from snugfit.planner.plan import Plan, Suggestion
-from snugfit.planner.search import search
+from snugfit.planner.search import leanest_plans, search
+from snugfit.planner.storage import ceil_div
 from snugfit.planner.units import GIB, format_size
 
 _SUGGESTED_LORA_RANK = 16
@@ -59,7 +60,7 @@ def _slowdowns(job: Job, plan: Plan) -> Iterator[str]:
 def _changes(job: Job, hardware: Hardware, pins: Pins) -> Iterator[Suggestion]:
     def fits(job: Job = job, hardware: Hardware = hardware, pins: Pins = pins) -> bool:
         try:
-            return search(job, hardware, pins).fits
+            return any(plan.fits for plan in leanest_plans(job, hardware, pins))
         except InputError:  # the pins do not suit the changed job
             return False
 
@@ -70,15 +71,8 @@ def _changes(job: Job, hardware: Hardware, pins: Pins) -> Iterator[Suggestion]:
             if fits(hardware=replace(hardware, ranks=count, per_machine=ranks_per_machine(count))):
                 yield Suggestion(f"Use {count} of these GPUs", {"ranks": count})
                 break
-        if fits(hardware=replace(hardware, host_capacity=_UNLIMITED)):
-            sizes = range(hardware.host_capacity // GIB + 1, 1 << 14)
-            size = sizes[
-                bisect_left(
-                    sizes,
-                    True,
-                    key=lambda n: fits(hardware=replace(hardware, host_capacity=n * GIB)),
-                )
-            ]
+        if hosts := [plan.host_bytes for plan in leanest_plans(job, hardware, pins)]:
+            size = ceil_div(min(hosts), GIB)
             yield Suggestion(f"Have {size} GiB of host memory", {"host_memory": f"{size}GiB"})
 
     lora: dict[str, Any] = {}

@@ -3,7 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from functools import cached_property
+from itertools import product, takewhile
 from typing import Any
 
 from snugfit.errors import InputError
@@ -31,6 +32,12 @@ def search(job: Job, hardware: Hardware, pins: Pins) -> Plan:
     return _Search(job, hardware, pins).run()
 
 
+def leanest_plans(job: Job, hardware: Hardware, pins: Pins) -> Iterator[Plan]:
+    """Slow plans that fit the device, if not the host. `search` succeeds if one fits both."""
+    check_pins(pins, job, hardware)
+    return _Search(job, hardware, pins).plans_with_room()
+
+
 def evaluate(job: Job, hardware: Hardware, choices: Choices) -> Plan:
     sizes = Sizes(job, hardware, choices)
     memory = Memory(sizes)
@@ -46,27 +53,25 @@ class _Search:
     pins: Pins
 
     def run(self) -> Plan:
-        fitting: list[Plan] = []
-        leanest, reason = [], None
-        for placement in self._placements():
-            ladder = []
-            for choices in self._savings(placement):
-                if (problem := conflict(self.job, self.hardware, choices)) is None:
-                    ladder.append(self._with_cache(choices, completions=1))
-                reason = problem or reason
-            if not ladder:
-                continue
-            fitting += self._fitting(ladder)
-            if not fitting:
-                smallest = self._pack_sizes()[-1]
-                leanest += [self._evaluate(replace(c, pack_tokens=smallest)) for c in ladder[-12:]]
+        placements = [self._with_cache(each, completions=1) for each in self._placements()]
+        fitting = [
+            plan
+            for placement in placements
+            if any(lean.fits for lean in self._leanest_with_room(placement))
+            for plan in self._fitting(placement)
+        ]
         if any(map(self._has_room_to_spare, fitting)):
             fitting = [plan for plan in fitting if plan.choices.generate == "replica"]
         if fitting:
             return min(fitting, key=lambda plan: plan.step_seconds)
-        if not leanest:
-            raise InputError(f"The pinned levers do not go together: {reason}.")
-        return min(leanest, key=_excess)
+        leanest = [choices for placement in placements for choices in self._leanest(placement)]
+        if valid := [choices for choices in leanest if self._conflict(choices) is None]:
+            return min(map(self._evaluate, valid), key=_excess)
+        raise InputError(f"The pinned levers do not go together: {self._conflict(leanest[0])}.")
+
+    def plans_with_room(self) -> Iterator[Plan]:
+        for placement in self._placements():
+            yield from self._leanest_with_room(self._with_cache(placement, completions=1))
 
     @property
     def _kind(self) -> str:
@@ -74,6 +79,9 @@ class _Search:
 
     def _either(self, lever: str, candidates: Sequence[Any]) -> Sequence[Any]:
         return [self.pins[lever]] if lever in self.pins else list(dict.fromkeys(candidates))
+
+    def _conflict(self, choices: Choices) -> str | None:
+        return conflict(self.job, self.hardware, choices)
 
     def _evaluate(self, choices: Choices) -> Plan:
         return evaluate(self.job, self.hardware, choices)
@@ -153,23 +161,35 @@ class _Search:
                 graphs=self.pins.get("graphs", graphs),
             )
 
-    def _savings(self, placement: Choices) -> Iterator[Choices]:
+    @cached_property
+    def _savings(self) -> list[dict[str, Any]]:
         """Ways to keep activations, from the fastest on: first recomputation, then the rest."""
         roles = self.job.roles
         layers = max(role.shape.layers for role in roles if role.trained)
         counts = self._either("recompute_blocks", range(layers + 1))
         chunks = _MLP_CHUNKS if all(role.shape.separate_mlp for role in roles) else (1,)
         rest = [
-            replace(placement, mlp_chunks=mlp, offload_activations=offload, head_tokens=head)
+            {"mlp_chunks": mlp, "offload_activations": offload, "head_tokens": head}
             for mlp, offload, head in product(
                 self._either("mlp_chunks", chunks),
                 self._either("offload_activations", (False, self.hardware.is_gpu)),
-                self._either("head_tokens", _HEAD_TOKENS[placement.attention]),
+                self._either("head_tokens", _HEAD_TOKENS[self._base().attention]),
             )
         ]
-        yield from (replace(rest[0], recompute_blocks=count) for count in counts)
-        yield from (replace(choices, recompute_blocks=counts[-1]) for choices in rest[1:])
+        ways = [rest[0] | {"recompute_blocks": count} for count in counts]
+        return ways + [way | {"recompute_blocks": counts[-1]} for way in rest[1:]]
 
+    def _leanest(self, placement: Choices) -> list[Choices]:
+        """The least of the device that a placement needs: with the host's help, and without."""
+        lean = replace(placement, pack_tokens=self._pack_sizes[-1], **self._savings[-1])
+        offloads = self._either("offload_activations", (self.hardware.is_gpu, False))
+        return [replace(lean, offload_activations=offload) for offload in offloads]
+
+    def _leanest_with_room(self, placement: Choices) -> Iterator[Plan]:
+        valid = (choices for choices in self._leanest(placement) if not self._conflict(choices))
+        return map(self._evaluate, takewhile(self._has_room, valid))
+
+    @cached_property
     def _pack_sizes(self) -> Sequence[int]:
         job = self.job
         step = Sizes(job, self.hardware, Choices()).step_tokens
@@ -178,11 +198,13 @@ class _Search:
         sizes = [max(least, min(size, share)) for size in _PACK_TOKENS[self._kind]]
         return self._either("pack_tokens", sizes)
 
-    def _fitting(self, ladder: list[Choices]) -> Iterator[Plan]:
-        """For each pack size, the first way of the ladder that fits, with the most cache."""
+    def _fitting(self, placement: Choices) -> Iterator[Plan]:
+        """For each pack size, the first way to keep activations that fits, with the most cache."""
+        ways = (replace(placement, **way) for way in self._savings)
+        ladder = [choices for choices in ways if not self._conflict(choices)]
         most = ladder[-1].recompute_blocks
         partial = [choices for choices in ladder if choices.recompute_blocks < most]
-        for pack_tokens in self._pack_sizes():
+        for pack_tokens in self._pack_sizes:
 
             def has_room(choices: Choices, pack_tokens: int = pack_tokens) -> bool:
                 return self._has_room(replace(choices, pack_tokens=pack_tokens))
@@ -233,4 +255,5 @@ def _last_true(values: Sequence[int], holds: Callable[[int], bool]) -> int:
 
 def _excess(plan: Plan) -> float:
     hardware = plan.hardware
-    return max(plan.peak_bytes / hardware.capacity, plan.host_bytes / hardware.host_capacity)
+    shares = (plan.peak_bytes / hardware.capacity, plan.host_bytes / hardware.host_capacity)
+    return sum(max(0.0, share - 1) for share in shares)
