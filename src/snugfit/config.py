@@ -140,6 +140,12 @@ class OptimizerOptions:
     adam_beta2: float = option(0.999, "AdamW's second-moment decay.", at_least=0, below=1)
     adam_epsilon: float = option(1e-8, "AdamW's epsilon.", above=0)
 
+    def __post_init__(self) -> None:
+        for name in ("adam_beta1", "adam_beta2", "adam_epsilon"):
+            changed = getattr(self, name) != getattr(OptimizerOptions, name)
+            if changed and not self.optimizer.startswith("adamw"):
+                raise InputError(f"--{name.replace('_', '-')} has no meaning for {self.optimizer}.")
+
 
 @dataclass(frozen=True)
 class ResourceOptions:
@@ -409,6 +415,14 @@ class Config:
     resources: ResourceOptions
     sampling: SamplingOptions | None = None
     rewards: RewardOptions | None = None
+    rate_is_default: bool = False
+
+    def with_adapter_rate(self) -> "Config":
+        """The default learning rate of an adapter, unless a rate has been given or settled."""
+        if not self.rate_is_default:
+            return self
+        optimizer = replace(self.optimizer, lr=self.optimizer.lr * LORA_RATE_FACTOR)
+        return replace(self, optimizer=optimizer, rate_is_default=False)
 
     def __post_init__(self) -> None:
         if not self.model.model:

@@ -57,11 +57,11 @@ def build_config(
     sections = sections_of(algorithm)
     _refuse_unknown(values, method, sections)
 
-    rate_given = "lr" in values
+    rate_is_default = "lr" not in values
     values = dict(algorithm.defaults) | values
-    if not rate_given and _build(c.ModelOptions, values).lora_rank:
-        values["lr"] = values.get("lr", c.OptimizerOptions.lr) * c.LORA_RATE_FACTOR
-    return c.Config(method, **{name: _build(kind, values) for name, kind in sections.items()})
+    built = {name: _build(kind, values) for name, kind in sections.items()}
+    config = c.Config(method, **built, rate_is_default=rate_is_default)
+    return config.with_adapter_rate() if config.model.lora_rank else config
 
 
 def flatten(config: c.Config) -> dict[str, Any]:

@@ -7,6 +7,8 @@ import sys
 import pytest
 import torch
 
+from snugfit.config import METHOD_OPTIONS
+
 from support.jobs import OFFLINE, ONLINE, child_environment, job_options
 from support.tiny import random_rows, tiny_config, word_tokenizer, write_rows
 
@@ -37,26 +39,26 @@ def wide_model(tmp_path_factory):
     return str(folder)
 
 
-def job_of(method, model, folder, tokens, **changes):
-    """One step of about this many response tokens."""
-    length = tokens // 8
+def job_of(method, model, folder, tokens):
+    """One step of about this many tokens, half of them in the responses."""
+    length = tokens // 16
     options = {
         "random_weights": True,
         "save_every": 0,
         "steps": 1,
         "max_response_tokens": length + 2,
     }
-    if method in ONLINE:
-        options |= {"batch_size": 4, "samples_per_prompt": 2, "max_response_tokens": length}
-        options |= {"beta": 0} if method != "online-dpo" else {"reference_free": True}
-        return method, job_options(method, model, folder, **options | changes)
-    kind = {"sft": "responses", "kto": "labelled"}.get(method, "pairs")
-    count = 4 if kind == "pairs" else 8
+    kind = METHOD_OPTIONS[method].rows
+    count = 4 if kind in ("pairs", "prompts") else 8
+    prompt = tokens // 2 // count
+    rows = random_rows(count, prompt=(prompt, prompt), response=(length, length))[kind]
     folder.mkdir()
-    data = write_rows(folder / "rows.jsonl", random_rows(count, response=(length, length))[kind])
-    return method, job_options(
-        method, model, folder, data=data, batch_size=count, **options | changes
-    )
+    options |= {"data": write_rows(folder / "rows.jsonl", rows), "batch_size": count}
+    options |= {"max_prompt_tokens": prompt}
+    if method in ONLINE:
+        options |= {"samples_per_prompt": 2}
+        options |= {"reference_free": True} if method == "online-dpo" else {"beta": 0}
+    return method, job_options(method, model, folder, **options)
 
 
 def test_r1_logits_never_outweigh_the_model(wide_model, tmp_path):

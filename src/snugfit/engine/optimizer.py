@@ -38,6 +38,7 @@ class Optimizer:
     ) -> None:
         self.parameters, self.options, self.rate = dict(parameters), options, options.lr
         self.loss_scale = LossScale.of(fp16=trunk.backbone.dtype is torch.float16)
+        self.skipped_last_step = False
         self._trunk, self._ranks = trunk, trunk.ranks
         self._home = torch.device("cpu") if on_host else trunk.device
         self._staging = HostBuffer(4 * OPTIMIZER_PIECE, trunk.device) if on_host else None
@@ -75,6 +76,7 @@ class Optimizer:
         norm = self._gradient_norm() / scale
         finite = math.isfinite(norm) and math.isfinite(loss)
         self.loss_scale.record(finite)
+        self.skipped_last_step = not finite
         if finite:
             factor = (limit / norm if 0 < limit < norm else 1.0) / scale
             for buffer in self._gradients.values() if factor != 1 else ():

@@ -14,10 +14,11 @@ class LogitTransform(NamedTuple):
     temperature: float = 1.0
 
     def apply(self, raw: Tensor) -> Tensor:
-        logits = raw.float() * self.scale
+        """In fp32. May be `raw` itself."""
         if self.cap is not None:
-            logits = self.cap * torch.tanh(logits / self.cap)
-        return logits / self.temperature
+            return torch.tanh(raw.float() * (self.scale / self.cap)) * (self.cap / self.temperature)
+        factor = self.scale / self.temperature
+        return raw.float() if factor == 1 else raw.float() * factor
 
 
 def target_logprobs(
@@ -37,8 +38,9 @@ def write_slopes(
     `raw` may be a span of the vocabulary, with targets counted from the start of that span.
     """
     logits = transform.apply(raw)
-    is_target = torch.arange(raw.shape[1], device=raw.device) == targets[:, None]
-    slopes = (logits - log_totals[:, None]).exp_().neg_().add_(is_target)
+    places = targets.clamp(0, raw.shape[1] - 1)
+    slopes = (logits - log_totals[:, None]).exp_().neg_()
+    slopes.scatter_add_(1, places[:, None], (places == targets).float()[:, None])
     if transform.cap is not None:
         slopes *= 1 - (logits * (transform.temperature / transform.cap)).square_()
     raw.copy_(slopes.mul_(weights[:, None] * (transform.scale / transform.temperature)))

@@ -61,7 +61,7 @@ class Adapter:
     @property
     def rank(self) -> int:
         """The highest rank of any layer."""
-        return max([self.settings["r"], *(self.settings.get("rank_pattern") or {}).values()])
+        return max([self.settings.get("r", 8), *(self.settings.get("rank_pattern") or {}).values()])
 
     def files(self) -> list[Path]:
         """Its weights and its config, if it is a stored one."""

@@ -6,6 +6,8 @@ import math
 from asyncio import CancelledError
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
+from itertools import groupby
+from types import SimpleNamespace
 from typing import Any
 
 from snugfit.engine.ranks import Ranks
@@ -20,6 +22,7 @@ from snugfit.rewards.deadline import DeadlinePassed, deadline
 log = logging.getLogger(__name__)
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
+_STATE = "trainer_state"
 _MOST_HANGS = 3
 _FAILURES_SHOWN = 3
 
@@ -42,13 +45,15 @@ class RewardFunction:
         self.name = callable_name(function)
         self._function, self._timeout, self._ranks = function, timeout, ranks
         self._parameters = inspect.signature(function).parameters
-        self._last_step_was_sound = False
+        self.last_step_was_sound = False
+        self.trainer_state = SimpleNamespace(global_step=0, max_steps=0)
+        """As much of TRL's as rewards read, for a function that names it."""
 
     def check_columns(self, columns: Collection[str]) -> None:
         for name, parameter in self._parameters.items():
             variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             needed = parameter.default is parameter.empty and not variadic
-            if needed and (name == "prompt" or name not in (*_ALWAYS_GIVEN, *columns)):
+            if needed and (name == "prompt" or name not in (*_ALWAYS_GIVEN, _STATE, *columns)):
                 offered = ", ".join([*_ALWAYS_GIVEN, *(c for c in columns if c != "prompt")])
                 raise InputError(f"The reward {self.name} takes {name}, but is given {offered}.")
 
@@ -69,8 +74,8 @@ class RewardFunction:
         ]
         sound = 2 * len(failures) <= len(outcomes)
         # One bad row is all of a small step, and stopping there would stop every resume too.
-        isolated = self._last_step_was_sound and len(failures) <= max(map(len, groups), default=0)
-        self._last_step_was_sound = sound
+        isolated = self.last_step_was_sound and len(failures) <= max(map(len, groups), default=0)
+        self.last_step_was_sound = sound
         if not sound and not isolated:
             raise RewardError(f"{failures[0]} It failed on {len(failures)} of {len(outcomes)}.")
         for failure in failures[:_FAILURES_SHOWN]:
@@ -85,11 +90,7 @@ class RewardFunction:
             return together
         if len(completions) == 1:
             return [together]
-        outcomes: list[_Outcome] = []
-        for completion in completions:
-            given_up = outcomes.count(_HANG) >= _MOST_HANGS
-            alone = _HANG if given_up else self._attempt([completion])
-            outcomes += [alone] if isinstance(alone, _Failure) else alone
+        outcomes = self._one_by_one(completions)
 
         # A reward may compare completions, so those that passed are scored together again.
         passed = [i for i, outcome in enumerate(outcomes) if not isinstance(outcome, _Failure)]
@@ -99,6 +100,20 @@ class RewardFunction:
             again = [again] * len(passed)
         for index, outcome in zip(passed, again, strict=True):
             outcomes[index] = outcome
+        return outcomes
+
+    def _one_by_one(self, completions: Sequence[Completion]) -> list[_Outcome]:
+        """Hangs cost time: a few in a row give up on a prompt, and a few such prompts on all."""
+        outcomes: list[_Outcome] = []
+        hopeless_prompts = 0
+        for _, group in groupby(completions, lambda completion: id(completion.example)):
+            own: list[_Outcome] = []
+            for completion in group:
+                given_up = max(own[-_MOST_HANGS:].count(_HANG), hopeless_prompts) >= _MOST_HANGS
+                alone = _HANG if given_up else self._attempt([completion])
+                own += [alone] if isinstance(alone, _Failure) else alone
+            hopeless_prompts = hopeless_prompts + 1 if own.count(_HANG) == len(own) else 0
+            outcomes += own
         return outcomes
 
     def _attempt(self, completions: Sequence[Completion]) -> list[_Outcome] | _Failure:
@@ -129,8 +144,9 @@ class RewardFunction:
             "completion_ids": [list(c.ids) for c in completions],
         }
         takes_all = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
+        state = {_STATE: self.trainer_state} if _STATE in self._parameters else {}
         # Copies, one for each completion: a function that edits them must not edit the data.
-        return {
+        return state | {
             name: [deepcopy(value) for value in values] if name != "completion_ids" else values
             for name, values in arguments.items()
             if takes_all or name in self._parameters

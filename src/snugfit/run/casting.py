@@ -53,6 +53,7 @@ def cast_models(config: Config, *, only_policy: bool = False) -> Casting:
     policy = ModelSource.find(config.model.model, config.model.revision)
     models = {"policy": policy} if only_policy else _find_models(config, policy)
     config = replace(config, data=config.data.with_limits(policy.positions))
+    config = config.with_adapter_rate() if policy.adapter else config
     random_seed = config.run.seed if config.model.random_weights else None
 
     measured: dict[Location, tuple[Behaviour, ModelShape]] = {}

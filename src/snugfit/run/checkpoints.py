@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 KEPT_CHECKPOINTS = 2
 _MANIFEST = "manifest.json"
 _PARTIAL = ".partial"
+_DIVERGED = "diverged"
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,18 @@ class Checkpoints:
                 "Restore one, or start again with another --output."
             )
         return None
+
+    def set_aside_from(self, step: int) -> int:
+        """Keep those from this step on from being used. Returns the newest step left, or 0."""
+
+        def set_aside() -> int:
+            for folder in self._folders():
+                if _step_of(folder) >= step:
+                    shutil.rmtree(self._folder / _DIVERGED, ignore_errors=True)
+                    folder.rename(self._folder / _DIVERGED)
+            return max(map(_step_of, self._folders()), default=0)
+
+        return self._ranks.on_leader(set_aside)
 
     def _folders(self) -> list[Path]:
         numbered = (f for f in self._folder.glob("step-*") if f.name[len("step-") :].isdigit())

@@ -95,6 +95,10 @@ def read_inputs(casting: Casting, ranks: Ranks) -> Inputs:
         )
 
     steps = run.steps or math.ceil((run.epochs or 1) * training.order.steps_per_epoch)
+    if getattr(algorithm, "critic_warmup_steps", 0) >= steps:
+        log.warning(
+            "--critic-warmup-steps covers all %d steps, so the policy learns nothing.", steps
+        )
     heads = {} if config.model.random_weights else _stored_heads(casting)
     return Inputs(renderers, heads, training, held_out, texts, functions, steps, run.batch_size)
 

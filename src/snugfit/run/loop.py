@@ -12,6 +12,7 @@ from snugfit.planner.plan import Plan
 from snugfit.run.casting import cast_models
 from snugfit.run.checkpoints import Checkpoints, SavedStep
 from snugfit.run.export import check_target
+from snugfit.run.fingerprints import check_frozen_weights, frozen_fingerprints
 from snugfit.run.folder import RunFolder
 from snugfit.run.inputs import read_inputs
 from snugfit.run.observer import Observer
@@ -42,6 +43,7 @@ class Run:
         self._inputs = read_inputs(casting, ranks)
         self._casting = casting.with_retokenising_critic(self._inputs.critic_retokenises)
         self._data = data_facts(self._inputs)
+        self._frozen = frozen_fingerprints(self._casting)
         self._done = self._saved = 0
         self._unlogged: tuple[Figures, list[Figures]] | None = None
         """The figures and samples of the last step, while its evaluation is still to come."""
@@ -59,6 +61,7 @@ class Run:
             saved = self._checkpoints.newest()
             ranks.on_leader(lambda: check_resumable(folder, saved, self._data, steps))
             if saved is not None:
+                check_frozen_weights(self._casting, saved.state)
                 self._done = self._saved = saved.step
                 self._unlogged = saved.state["unlogged"]
             self._attempt(saved)
@@ -145,6 +148,14 @@ class Run:
 
     def _check_finite(self, trainer: Trainer) -> None:
         for role, optimizer in trainer.assembly.optimizers.items():
+            if optimizer.skipped_last_step and trainer.has_diverged(role):
+                # The update that did it was finite, and may have been saved after the step before.
+                sound = self._checkpoints.set_aside_from(self._done - 1)
+                start = f"`snugfit export` the checkpoint of step {sound}" if sound else "Go back"
+                raise SnugfitError(
+                    f"The {role} has diverged: by step {self._done} its outputs are not finite, so "
+                    f"its weights are not saved. {start} and train with a lower --lr."
+                )
             if optimizer.loss_scale.skips >= MOST_SKIPS:
                 optimizer.loss_scale.skips = 0
                 self._save(trainer)
@@ -161,7 +172,7 @@ class Run:
         self._observer.doing("Saving")
         self._ranks.on_leader(self._folder.flush_logs)
         facts = {"precision": trainer.plan.choices.precision, "unlogged": self._unlogged}
-        state = trainer.numbers() | self._data | facts
+        state = trainer.numbers() | self._data | facts | {"frozen": self._frozen}
         self._checkpoints.save(self._done, trainer.tensors(), state)
         self._saved = self._done
 

@@ -15,8 +15,10 @@ from snugfit.options import build_config
 from snugfit.run.casting import cast_models
 from snugfit.run.checkpoints import Checkpoints
 from snugfit.run.export import Export, check_target
+from snugfit.run.fingerprints import check_frozen_weights
 from snugfit.run.folder import RunFolder
 from snugfit.run.inputs import policy_renderer
+from snugfit.run.model_card import CARD, is_our_card
 from snugfit.run.recorded import located
 from snugfit.run.tensor_store import StoredTensors
 
@@ -37,7 +39,10 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
     casting = cast_models(_policy_config(options, folder.started_in(), scalar), only_policy=True)
     if merge and "policy" not in casting.adapters:
         raise InputError(f"{folder.path} trained all weights, so there is no adapter to --merge.")
+    if merge:
+        check_frozen_weights(casting, saved.state)
     check_target(target, casting)
+    _check_holds_nothing_else(target, folder)
 
     def read(name: str) -> torch.Tensor:
         return tensors.read(f"policy/master/{name}")
@@ -45,6 +50,15 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
     export = Export(casting, saved.state["precision"], merge=merge)
     export.write(target, read, policy_renderer(casting), options)
     return saved.step
+
+
+def _check_holds_nothing_else(target: Path, folder: RunFolder) -> None:
+    place = target.resolve()
+    if place == folder.path.resolve() or place.is_relative_to(folder.checkpoints.resolve()):
+        raise InputError(f"{target} holds the run itself. Choose another folder.")
+    is_ours = (target / CARD).exists() and is_our_card(target / CARD)
+    if any(target.glob("*.safetensors")) and not is_ours:
+        raise InputError(f"{target} holds a model without snugfit's card. Remove it first.")
 
 
 def _policy_config(options: Mapping[str, Any], started_in: Path, scalar: bool) -> Config:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit.data.examples import Example
+from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.engine.loss_scale import LossScale
 from snugfit.engine.ranks import Ranks
@@ -78,6 +78,8 @@ class Trainer:
         examples = self.inputs.training.of_step(number)
         self._seed(_TRAINING, number)
         self.method.step_number = number
+        for function in self.inputs.functions:
+            vars(function.trainer_state).update(global_step=number - 1, max_steps=self.inputs.steps)
         if self.judge is None:
             self._count_tokens(examples)
         self.method.step(examples)
@@ -126,6 +128,11 @@ class Trainer:
         self._count_tokens(batch.examples)
         return batch
 
+    def has_diverged(self, role: str) -> bool:
+        """Whether a model's weights give outputs that are not finite even on a harmless row."""
+        row = Example([0, 1], (Response([1, 0]),))
+        return not self.assembly.models[role].outputs(Batch([row])).isfinite().all()
+
     def settle(self) -> None:
         """Mark the point that `abandon_step` goes back to."""
         try:  # now, and not at the first save, half an hour in
@@ -154,11 +161,16 @@ class Trainer:
     def numbers(self) -> dict[str, Any]:
         """The rest of a checkpoint. Data order, rates and random draws follow from the step."""
         scales = {role: asdict(o.loss_scale) for role, o in self.assembly.optimizers.items()}
-        return {"method": self.method.state, "loss_scales": scales}
+        sound = [function.last_step_was_sound for function in self.inputs.functions]
+        return {"method": self.method.state, "loss_scales": scales, "sound_rewards": sound}
 
     def restore(self, numbers: dict[str, Any]) -> None:
         """Call once `tensors` have been loaded."""
         self.method.state = numbers["method"]
+        for function, sound in zip(
+            self.inputs.functions, numbers.get("sound_rewards", ()), strict=False
+        ):
+            function.last_step_was_sound = sound
         for role, optimizer in self.assembly.optimizers.items():
             stored = LossScale(**numbers["loss_scales"][role])
             if stored.dynamic == optimizer.loss_scale.dynamic:

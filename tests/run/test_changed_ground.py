@@ -1,0 +1,75 @@
+"""What a run stands on may change or give way: frozen weights, its own weights, a reward."""
+
+import time
+
+import pytest
+
+from snugfit import InputError, SnugfitError
+from snugfit.run.stored import export_run
+
+from support.jobs import train
+from support.rewards import low_words
+from support.tiny import stock_logprobs, stock_model, write_model
+
+
+def test_other_weights_under_the_same_name_are_refused(tmp_path):
+    base = write_model(tmp_path / "base")
+    run = train("dpo", base, tmp_path, lora_rank=2).output
+    write_model(tmp_path / "base", seed=1)
+    with pytest.raises(InputError, match="have changed since"):
+        train("dpo", base, tmp_path, lora_rank=2, steps=3)
+    with pytest.raises(InputError, match="have changed since"):
+        export_run(run, tmp_path / "merged", merge=True)
+    write_model(tmp_path / "base")
+    assert len(train("dpo", base, tmp_path, lora_rank=2, steps=3).metrics) == 3
+
+
+def test_diverged_weights_are_neither_exported_nor_the_newest_checkpoint(
+    tiny, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(
+        "snugfit.run.trainer.scheduled_rate", lambda _, step, __: 1e30 if step == 3 else 1e-3
+    )
+    with pytest.raises(SnugfitError, match=r"has diverged.*checkpoint of step 2"):
+        train("sft", tiny(), tmp_path, optimizer="sgd", steps=4, save_every=1)
+    assert not (tmp_path / "run/model").exists()
+    assert export_run(tmp_path / "run", tmp_path / "sound", merge=False) == 2
+    assert stock_logprobs(stock_model(tmp_path / "sound"), [3], [4]).isfinite().all()
+
+
+def test_export_replaces_neither_the_run_nor_someone_elses_model(tiny, tmp_path):
+    run = train("sft", tiny(), tmp_path).output
+    write_model(tmp_path / "other")
+    for target in (run, run / "checkpoints/step-000002", tmp_path / "other"):
+        with pytest.raises(InputError, match="holds"):
+            export_run(run, target, merge=False)
+
+
+def test_a_row_that_hangs_its_reward_costs_only_its_own_samples(tiny, tmp_path):
+    first = []
+
+    def reward(prompts, completion_ids):
+        first.append(prompts[0])
+        time.sleep(60 * (first[0] in prompts))
+        return low_words(completion_ids)
+
+    options = {"reward": reward, "reward_timeout": 0.3, "samples_per_prompt": 4, "log_samples": -1}
+    result = train("grpo", tiny(), tmp_path, steps=1, **options)
+    assert (result.output / "samples.jsonl").read_text().count('"reward": null') == 4
+
+
+def test_a_bad_row_is_tolerated_right_after_a_resume(tiny, tmp_path):
+    def reward(completion_ids, trainer_state):
+        if trainer_state.global_step == 2:
+            raise ValueError("a bad row")
+        return low_words(completion_ids)
+
+    train("grpo", tiny(), tmp_path, reward=reward, batch_size=1)
+    metrics = train("grpo", tiny(), tmp_path, reward=reward, batch_size=1, steps=4).metrics
+    assert [line["reward"] is None for line in metrics] == [False, False, True, False]
+
+
+def test_a_continued_adapter_has_an_adapters_default_rate(tiny, tmp_path):
+    first = train("sft", tiny(), tmp_path / "first", lora_rank=2, lr=None)
+    second = train("sft", first.model, tmp_path / "second", lr=None)
+    assert first.metrics[0]["lr"] == second.metrics[0]["lr"] == pytest.approx(2e-4)
