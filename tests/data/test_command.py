@@ -1,6 +1,8 @@
 """`snugfit data`, and the data options in a real run."""
 
 import json
+import os
+from contextlib import redirect_stdout
 
 import pytest
 import yaml
@@ -42,6 +44,13 @@ def test_json_has_each_kept_rows_prompt_and_trained_text(run):
         "prompt": "<s><|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n",
         "responses": ["A<|im_end|>B<|im_end|>"],
     }
+
+
+def test_json_stops_quietly_when_its_reader_does(run):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe, redirect_stdout(pipe):
+        assert run("sft", [{"text": "a b"}], "--json")[0] == 0
 
 
 def test_the_view_marks_trained_text_and_counts_lengths_and_drops(run):

@@ -1,6 +1,7 @@
 import json
 import logging
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -100,6 +101,54 @@ def test_alpaca_input_follows_the_instruction_and_the_layout_is_announced(
     assert first == [chatml([turn("user", "Add\n\n1 2")]) + OPENING, "[3<|im_end|>]"]
     assert second[0] == chatml([turn("user", "Add")]) + OPENING
     assert "read as Alpaca (instruction + output); kept 2 of 2 rows" in caplog.text
+
+
+SYSTEM, ASK = turn("system", "S"), turn("user", "Q")
+GOOD, BAD = turn("assistant", "A"), turn("assistant", "B")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"system": "S", "prompt": [ASK], "chosen": [GOOD], "rejected": [BAD]},
+        {"system": "S", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"prompt": [SYSTEM, ASK], "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"system": "S", "prompt": "Q", "completion": [GOOD]},
+        {"prompt": [SYSTEM, ASK], "completion": [SYSTEM, ASK, GOOD]},
+        {"system": "S", "instruction": "Q", "input": float("nan"), "output": "A"},
+        {"messages": np.array([SYSTEM, ASK, GOOD])},
+    ],
+)
+def test_the_system_message_and_the_prompt_are_each_there_once(examples_of, shown, row):
+    assert shown(examples_of([row])[0])[:2] == [chatml([SYSTEM, ASK]) + OPENING, "[A<|im_end|>]"]
+
+
+def test_what_may_be_misread_is_kept_and_named(examples_of, caplog):
+    pair = {"prompt": "Why?", "chosen": "A", "rejected": "B"}
+    rows = [
+        pair | {"system": "Be brief."},
+        pair | {"context": "Why", "input": ""},
+        pair | {"chosen": json.dumps([GOOD])},
+        pair | {"rejected": ""},
+        pair | {"rejected": "A</s>"},
+    ]
+    assert len(examples_of(rows, "pairs")) == 5
+    assert [m.partition("of 5 rows ")[2] for m in caplog.messages if "check" in m] == [
+        "(row 1): the column 'system' is not part of the prompt.",
+        "(row 3): a string spells out messages, and is used as the plain text that it is.",
+        "(row 4): a response is empty.",
+        "(row 5): chosen and rejected have the same tokens.",
+    ]
+
+
+def test_a_stages_share_does_not_depend_on_the_template(examples_of, make_tokenizer):
+    asks = [turn("user", f"q{number}") for number in range(30)]
+    rows = [{"chosen": transcript([a, GOOD]), "rejected": transcript([a, BAD])} for a in asks]
+    with_template, without = (
+        [example.row for example in examples_of(rows, "pairs", one, stage_shares=[2, 4, 4])]
+        for one in (None, make_tokenizer("bytes"))
+    )
+    assert with_template == without
 
 
 def test_shp_prefers_the_side_that_its_label_names(examples_of, shown):

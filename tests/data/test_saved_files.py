@@ -1,6 +1,8 @@
 """Files as people and their programs save them give the rows of the clean file."""
 
+import csv
 import gzip
+import io
 import json
 import time
 from datetime import datetime
@@ -106,6 +108,40 @@ def test_prose_is_not_taken_for_a_table(saved):
         {"text": "Yes, me"},
     ]
     assert rows_of(saved("column.txt", "prompt\nWell, why?\n")) == [{"prompt": "Well, why?"}]
+
+
+def test_indented_prose_is_not_a_table_with_an_empty_column(saved):
+    lines = ["\tOnce upon", "\ta time", "\tit rained"]
+    assert rows_of(saved("a.txt", "\n".join(lines))) == [{"text": line} for line in lines]
+
+
+def test_a_single_column_keeps_its_bare_commas(saved):
+    rows = rows_of(saved("a.csv", 'prompt\nWell, why?\nDear Sir,\n"a;\nb"\n'))
+    assert [row["prompt"] for row in rows] == ["Well, why?", "Dear Sir,", "a;\nb"]
+
+
+def test_lines_above_the_header_are_announced_if_they_could_be_rows(saved):
+    remarks = []
+    rows_of(saved("title.csv", "May's export\n" + CSV), warn=remarks.append)
+    rows_of(saved("a.csv", "text,kind\na,b\nquestion,answer\nc,d\n"), warn=remarks.append)
+    assert remarks == ["line 3 is taken for the header, and the lines above it are left out"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ('{"from": "gpt", "value": "A"}', {"from": "gpt", "value": "A"}),
+        (
+            "[{'role': 'user', 'content': \"it's } {\"} {'role': 'assistant', 'content': 'A'}]",
+            [{"role": "user", "content": "it's } {"}, {"role": "assistant", "content": "A"}],
+        ),
+        ('[{"value": 3}]', '[{"value": 3}]'),
+    ],
+    ids=["one message", "as Dataset.to_csv writes it", "other JSON"],
+)
+def test_a_cell_is_parsed_only_if_it_spells_messages(saved, cell, value):
+    csv.writer(table := io.StringIO()).writerows([["prompt", "chosen"], ["Q", cell]])
+    assert rows_of(saved("a.csv", table.getvalue())) == [{"prompt": "Q", "chosen": value}]
 
 
 def test_cells_hold_labels_margins_and_conversations(saved, examples_of, shown):

@@ -64,6 +64,13 @@ def test_a_folder_or_a_glob_gives_its_data_files_in_order(tmp_path, load):
     assert prompts(load(data=folder / "*.jsonl")[0]) == ["a", "b"]
 
 
+def test_files_that_a_folder_leaves_out_are_announced(tmp_path, load, caplog):
+    for name in ("a.jsonl", "b.jsonl.zst", "README.md"):
+        write(tmp_path / "set" / name, rows_named(name))
+    assert prompts(load(data=str(tmp_path / "set"))[0]) == ["a.jsonl"]
+    assert "1 of its 2 files are in no known format and are left out, such as b." in caplog.text
+
+
 def test_a_folders_test_files_are_not_trained_on(tmp_path, load):
     for name in ("x_train-0", "x_train-1", "x_test", "latest"):
         write(tmp_path / "set" / f"{name}.jsonl", rows_named(name))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -35,8 +36,12 @@ def show_data(config: Config, *, as_json: bool, rows_shown: int) -> None:
     renderer = Renderer(tokenizer, model.stop_ids(), config.data.chat_template)
     training, held_out = load_data(config, renderer, model.stop_ids())
     if as_json:
-        _print_json(training, renderer, {})
-        _print_json(held_out, renderer, {"held_out": True})
+        try:
+            _print_json(training, renderer, {})
+            _print_json(held_out, renderer, {"held_out": True})
+            sys.stdout.flush()
+        except BrokenPipeError:  # as after `| head`; Python would flush once more as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # rows may hold what the terminal cannot show

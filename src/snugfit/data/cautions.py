@@ -4,8 +4,10 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 
+from snugfit.data.chat import is_blank
 from snugfit.data.records import Record
 from snugfit.data.render import Renderer
+from snugfit.data.rows import looks_like_messages
 from snugfit.data.tools import uses_tools
 
 logger = logging.getLogger(__name__)
@@ -24,10 +26,13 @@ class Cautions:
         turns = list(record.messages())
         if record.prompt is not None and not record.request():
             yield "the prompt is empty"
+        if any(map(looks_like_messages, record.strings())):
+            yield "a string spells out messages, and is used as the plain text that it is"
+        if any(map(is_blank, record.completions)):
+            yield "a response is empty"
         if not turns:
             return  # A plain string may be a conversation that is rendered already.
-        strings = [part for part in (record.prompt, *record.completions) if isinstance(part, str)]
-        for words in (*(turn["content"] for turn in turns), *strings):
+        for words in record.texts():
             if found := self._control.search(words):
                 yield f"a message holds the text {found[0]}, which becomes that control token"
         if self._omits_system and any(turn["role"] == "system" for turn in turns):

@@ -37,6 +37,11 @@ def is_assistant(message: Message) -> bool:
     return message["role"] == "assistant"
 
 
+def is_blank(response: Text) -> bool:
+    turns = filter(is_assistant, as_messages(response, "assistant"))
+    return not any(turn["content"].strip() or "tool_calls" in turn for turn in turns)
+
+
 def joined(prompt: Text, completion: Text) -> list[Message]:
     """One conversation. If the prompt stops inside an assistant turn, the completion ends it."""
     before, after = as_messages(prompt, "user"), as_messages(completion, "assistant")

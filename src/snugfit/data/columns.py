@@ -1,6 +1,7 @@
 """A row's values, each checked to be what its column is for."""
 
 import json
+import math
 import re
 import sys
 from typing import Any
@@ -17,8 +18,10 @@ _DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|\d+,(?!\d{3}$)\d+|0,\d+)(e[-+]?\d+
 
 
 def is_given(row: Row, column: str) -> bool:
-    """An optional column is empty as null in JSON, and as nothing in a table."""
+    """An optional column is empty as null in JSON, as nothing in a table, and as NaN in pandas."""
     value = row.get(column)
+    if isinstance(value, float) and column != "margin":  # a computed NaN is a fault
+        return not math.isnan(value)
     return bool(value.strip()) if isinstance(value, str) else value not in (None, [])
 
 

@@ -1,11 +1,12 @@
 """From a row to what a method reads: finding its layout, and taking the parts that are needed."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from snugfit.config import RowKind
 from snugfit.data import columns, messages
-from snugfit.data.chat import as_messages, is_assistant
+from snugfit.data.chat import as_messages, is_blank
 from snugfit.data.layouts import LAYOUTS, Layout
 from snugfit.data.names import Renames, column_keys, folded, named_values
 from snugfit.data.records import Record, UnusableRowError
@@ -13,6 +14,7 @@ from snugfit.data.rows import Row
 from snugfit.errors import InputError
 
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_CONTEXT = ("system", "instruction", "input", "context")
 _USUAL_LAYOUTS = {
     "responses": "prompt + completion, messages, conversations, instruction + output, "
     "question + answer, or text",
@@ -51,8 +53,28 @@ class Reading:
 
     def content(self, has_template: bool) -> Record:
         record = self.layout.read(self.values, has_template)
-        tools = messages.tools(self.values) if any(record.messages()) else ()
-        return replace(record, tools=tools) if tools else record
+        if not any(record.messages()):
+            return record
+        prompt = record.prompt
+        if prompt is not None and columns.is_given(self.values, "system"):
+            prompt = messages.with_system(self.values, as_messages(prompt, "user"))
+        return replace(record, prompt=prompt, tools=messages.tools(self.values))
+
+    def request(self, record: Record, has_template: bool) -> str:
+        """The same for any tokenizer, since each stage of RLHF may have another."""
+        if not has_template and not any(record.messages()):
+            record = self.content(has_template=True)
+        return record.request() or repr(record.completions[:1])
+
+    def unread(self, record: Record) -> Iterator[str]:
+        """Columns that seem to belong to the prompt, and whose text is nowhere in the record."""
+        for column in _CONTEXT:
+            value = self.values.get(column)
+            if not isinstance(value, str) or column in (*self.layout.columns, *self.layout.extras):
+                continue
+            words = value.strip()
+            if words and not any(words in text for text in record.texts()):
+                yield column
 
     def for_method(self, record: Record) -> list[Record]:
         """One record, except that a pair makes two labelled responses."""
@@ -64,8 +86,7 @@ class Reading:
         if self.kind == "responses":
             if _is_labelled_false(self.values.get("label")):
                 raise UnusableRowError("its label is false")
-            turns = filter(is_assistant, as_messages(record.completions[0], "assistant"))
-            if not any(turn["content"].strip() or "tool_calls" in turn for turn in turns):
+            if is_blank(record.completions[0]):
                 raise UnusableRowError("no response text to train on")
             return [Record(record.prompt, record.completions[:1], {}, record.tools)]
         if is_pair and record.completions[0] == record.completions[1]:

@@ -56,7 +56,16 @@ def _instruction(row: Row, chat: bool) -> Text:
 
 
 def _answered(ask: Callable[[Row, bool], Text], column: str) -> Read:
-    return lambda row, chat: Record(ask(row, chat), (messages.text(row, column),))
+    def read(row: Row, chat: bool) -> Record:
+        prompt, answer = ask(row, chat), messages.text(row, column)
+        if isinstance(answer, list) and not is_assistant(answer[0]):
+            # It may be the whole conversation, as the sides of a pair often are.
+            asked = as_messages(prompt, "user")
+            if answer[: len(asked)] == asked:
+                answer = answer[len(asked) :]
+        return Record(prompt, (answer,))
+
+    return read
 
 
 def _unanswered(ask: Callable[[Row, bool], Text]) -> Read:

@@ -45,9 +45,7 @@ def _split_conversations(
         given = as_messages(prompt, "user")
         if not (_repeats(given, chosen) or _repeats(given, rejected)):
             return given, (chosen, rejected)
-        chosen, rejected = (
-            side if _repeats(given, side) else given + side for side in (chosen, rejected)
-        )
+        chosen, rejected = _whole(given, chosen), _whole(given, rejected)
     cut = shared_length(chosen[:-1], rejected[:-1])
     # A prompt that ends with the assistant would be continued instead of answered.
     while cut and is_assistant(chosen[cut - 1]):
@@ -55,6 +53,13 @@ def _split_conversations(
     if not cut:
         raise InputError("'chosen' and 'rejected' must begin with the same prompt messages.")
     return chosen[:cut], (chosen[cut:], rejected[cut:])
+
+
+def _whole(prompt: list[Message], side: list[Message]) -> list[Message]:
+    if not _repeats(prompt, side):
+        return prompt + side
+    lacks_system = prompt[0]["role"] == "system" and side[0]["role"] != "system"
+    return [prompt[0], *side] if lacks_system else side
 
 
 def _repeats(prompt: list[Message], side: list[Message]) -> bool:

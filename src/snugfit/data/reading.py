@@ -39,7 +39,7 @@ def read_rows(
         with open_bytes(path) as file:
             magic = file.read(8)
         if suffix == ".xlsx":
-            yield from read_workbook(path, name, known, sheet)
+            yield from read_workbook(path, name, known, sheet, warn)
         elif suffix in _COLUMNAR or magic.startswith(_COLUMNAR_MAGIC):
             yield from read_arrow(path, name)
         else:

@@ -25,6 +25,12 @@ class Record:
             if isinstance(part, list):
                 yield from part
 
+    def strings(self) -> list[str]:
+        return [part for part in (self.prompt, *self.completions) if isinstance(part, str)]
+
+    def texts(self) -> list[str]:
+        return [*(turn["content"] for turn in self.messages()), *self.strings()]
+
     def request(self) -> str:
         """What was asked, in a form that is the same for every method and tokenizer."""
         if self.prompt is None:

@@ -1,5 +1,6 @@
 """A row as it comes from a source, and the bounds on its size."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,9 @@ MAX_DEPTH = 64
 TOO_LARGE = f"the row is larger than {MAX_ROW_BYTES >> 20} MiB."
 TOO_DEEP = f"the row is nested deeper than {MAX_DEPTH} levels."
 
+_FIRST_KEY = re.compile(r"""\s*(\[\s*)?\{\s*(["'])(role|content|from|value)\2\s*:""")
+_KEY = re.compile(r"""["'](role|content|from|value)["']\s*:""")
+
 
 def row_error(source: str, number: int, cause: object) -> InputError:
     return InputError(f"{source}, row {number}: {cause}")
@@ -20,6 +24,14 @@ def row_error(source: str, number: int, cause: object) -> InputError:
 
 def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
+def looks_like_messages(text: str) -> bool:
+    """Whether a text spells one message or a list of them, and not some other JSON."""
+    if not _FIRST_KEY.match(text):
+        return False
+    keys = set(_KEY.findall(text))
+    return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
 def as_row(value: Any) -> Row:

@@ -12,6 +12,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from snugfit.data import hub
 from snugfit.data.formats.arrow import from_columnar
 from snugfit.data.reading import SUFFIXES, format_suffix, read_rows
@@ -90,7 +92,7 @@ class _Collection:
         for number, item in enumerate(self.items, start=1):
             try:
                 check_bounds(item)
-                yield number, as_row(item)
+                yield number, {key: _plain(value) for key, value in as_row(item).items()}
             except InputError as error:
                 raise row_error(self.name, number, error) from error
 
@@ -109,6 +111,11 @@ def find_source(entry: str | RowsInMemory, *, held_out: bool = False) -> Source:
     if settings:
         raise InputError(f"{entry}: {next(iter(settings))}= has no meaning for this source.")
     return Source(name, parts, rows, fraction)
+
+
+def _plain(value: Any) -> Any:
+    """pandas gives a column of lists as arrays of objects."""
+    return value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value
 
 
 def _parse(entry: str) -> tuple[str, dict[str, Any]]:
@@ -151,15 +158,22 @@ def _parts(name: str, settings: dict[str, Any], usual: Sequence[str]) -> list[Pa
 
 
 def _files_in(folder: Path) -> list[Path]:
-    files = [
+    found = [
         file
         for file in sorted(folder.rglob("*"))
-        if format_suffix(file.name) in SUFFIXES
-        and file.is_file()
-        and not any(map(_NOT_DATA.match, file.relative_to(folder).parts))
+        if file.is_file() and not any(map(_NOT_DATA.match, file.relative_to(folder).parts))
     ]
+    files = [file for file in found if format_suffix(file.name) in SUFFIXES]
     if not files:
         raise InputError(f"{folder} holds no data files. Those end in {', '.join(SUFFIXES)}.")
+    if others := sorted(set(found) - set(files)):
+        logger.warning(
+            "%s: %d of its %d files are in no known format and are left out, such as %s.",
+            folder,
+            len(others),
+            len(found),
+            others[0].name,
+        )
     return files
 
 

@@ -73,8 +73,9 @@ class Tokenising:
         recipe, report = self._recipe, self.report
         reading = Reading.of(row, recipe.kind, recipe.renames)
         self._note_layout(reading)
-        content = reading.content(self._renderer.has_template)
-        place, rank = prompt_hashes(content.request() or repr(content.completions[:1]))
+        has_template = self._renderer.has_template
+        content = reading.content(has_template)
+        place, rank = prompt_hashes(reading.request(content, has_template))
         if not recipe.stage[0] <= place < recipe.stage[1]:
             report.other_stages += 1
             return []
@@ -86,6 +87,10 @@ class Tokenising:
             report.count("cut", cut, number)
         for caution in dict.fromkeys(c for record in records for c in self._cautions.about(record)):
             report.count("check", caution, number)
+        if len(responses := fitted[0].responses) == 2 and responses[0] == responses[1]:
+            report.count("check", "chosen and rejected have the same tokens", number)
+        for column in reading.unread(content):
+            report.count("check", f"the column {column!r} is not part of the prompt", number)
         return [
             (Example(one.prompt, one.responses, number, record.columns), rank)
             for one, record in zip(fitted, records, strict=True)

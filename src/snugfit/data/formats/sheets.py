@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import closing
 from datetime import datetime, time
 from itertools import islice
@@ -18,7 +18,9 @@ _PLAIN_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
 _DIGITS_SHOWN = 15
 
 
-def read_workbook(path: Path, name: str, known: Set[str], sheet: str | None) -> NumberedRows:
+def read_workbook(
+    path: Path, name: str, known: Set[str], sheet: str | None, warn: Callable[[str], None]
+) -> NumberedRows:
     try:
         import openpyxl
     except ImportError as error:
@@ -28,7 +30,8 @@ def read_workbook(path: Path, name: str, known: Set[str], sheet: str | None) -> 
             with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             with closing(book):
-                yield from read_table(name, _lines(_choose(book, name, known, sheet), name), known)
+                lines = _lines(_choose(book, name, known, sheet), name)
+                yield from read_table(name, lines, known, warn)
     except InputError:
         raise
     except Exception as error:  # zip and XML errors of many kinds

@@ -4,7 +4,7 @@ import ast
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from snugfit.data.formats.json_rows import parse_json
 from snugfit.data.formats.text import TextFile
 from snugfit.data.names import folded
-from snugfit.data.rows import MAX_ROW_BYTES, NumberedRows, Row, check_bounds
+from snugfit.data.rows import MAX_ROW_BYTES, NumberedRows, Row, check_bounds, looks_like_messages
 from snugfit.errors import InputError
 
 Cells = Sequence[str]
@@ -23,7 +23,9 @@ HEADER_WITHIN = 30
 """How many lines may be searched for the header."""
 
 _DELIMITERS = ",;\t|"
-_LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from|value)\1\s*:""")
+_NO_DELIMITER = "\x1f"
+# `Dataset.to_csv` writes NumPy's spelling of a list, which has no commas between its items.
+_QUOTED_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")|(?<=\})\s+(?=\{)""")
 _NAME = re.compile(r"[^\W\d]\w*")
 
 
@@ -46,16 +48,18 @@ def sniff(head: str, known: Set[str], preferred: str) -> Dialect:
         header, body = lines[place], lines[place + 1 : -1] or lines[place + 1 :]
         names = count_known(header, known)
         is_regular = len(header) > 1 and bool(body) and all(len(c) == len(header) for c in body)
-        has_names = delimiter == "\t" or all(map(_NAME.fullmatch, header))
+        has_names = (delimiter == "\t" and _filled(header) > 1) or all(map(_NAME.fullmatch, header))
         is_padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell)
         is_convincing = names > 1 or (is_regular and (has_names or names > 0))
-        return (names, len(header)), Dialect(delimiter, is_padded, is_convincing)
+        # One column shows no delimiter, and a program that uses semicolons leaves commas bare.
+        used = delimiter if len(header) > 1 else _NO_DELIMITER
+        return (names, len(header)), Dialect(used, is_padded, is_convincing)
 
     return max(map(judge, preferred + _DELIMITERS), key=lambda judged: judged[0])[1]
 
 
 def read_delimited(file: TextFile, dialect: Dialect, known: Set[str]) -> NumberedRows:
-    return read_table(file.name, _split_lines(file, dialect), known)
+    return read_table(file.name, _split_lines(file, dialect), known, file.warn)
 
 
 def count_known(cells: Cells, known: Set[str]) -> int:
@@ -66,13 +70,15 @@ def find_header(lines: Sequence[Cells], known: Set[str]) -> int:
     """The first line with the most known names; with none, the first that is filled furthest."""
     scores = [count_known(cells, known) for cells in lines]
     if not any(scores):
-        scores = [sum(bool(cell.strip()) for cell in cells) for cells in lines]
+        scores = [_filled(cells) for cells in lines]
     return scores.index(max(scores))
 
 
-def read_table(name: str, lines: Lines, known: Set[str]) -> NumberedRows:
+def read_table(
+    name: str, lines: Lines, known: Set[str], warn: Callable[[str], None]
+) -> NumberedRows:
     """Rows count from the first below the header, and empty ones do not count."""
-    filled = (line for line in lines if any(cell.strip() for cell in line[1]))
+    filled = (line for line in lines if _filled(line[1]))
     first = list(islice(filled, HEADER_WITHIN))
     if not first:
         return
@@ -81,6 +87,8 @@ def read_table(name: str, lines: Lines, known: Set[str]) -> NumberedRows:
     header = [cell.strip() for cell in written]
     if repeated := [column for column in header if column and header.count(column) > 1]:
         raise InputError(f"{name}, line {header_line}: two columns are named {repeated[0]!r}.")
+    if any(_filled(cells) >= _filled(header) for _, cells in first[:place]):
+        warn(f"line {header_line} is taken for the header, and the lines above it are left out")
     # Files that were joined end to end repeat their header.
     body = (line for line in chain(first[place + 1 :], filled) if line[1] != written)
     for number, (line, cells) in enumerate(body, start=1):
@@ -88,6 +96,10 @@ def read_table(name: str, lines: Lines, known: Set[str]) -> NumberedRows:
             yield number, _row(header, cells)
         except InputError as error:
             raise InputError(f"{name}, row {number} (line {line}): {error}") from error
+
+
+def _filled(cells: Cells) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _row(header: Cells, cells: Cells) -> Row:
@@ -104,13 +116,12 @@ def _row(header: Cells, cells: Cells) -> Row:
 
 def _value(cell: str) -> Any:
     """A cell can hold a conversation only as JSON, or as the Python literal that pandas writes."""
-    start = _LIST_OF_MESSAGES.match(cell)
-    if not start:
+    if not looks_like_messages(cell):
         return cell
-    if start[1] == '"':
+    if cell.lstrip("[{ \t\n").startswith('"'):
         return parse_json(cell)
     try:
-        return ast.literal_eval(cell.strip())
+        return ast.literal_eval(_QUOTED_OR_GAP.sub(lambda found: found[1] or ",", cell.strip()))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         raise InputError("a cell begins like a list of messages, but is not one.") from error
 
