@@ -106,6 +106,31 @@ def test_open_instruct_online_dpo_counts_prompts_and_names_what_it_loses():
     assert "made 3 passes" in notes["What"] and "more/pairs had no entry" in notes["What"]
 
 
+def test_a_folder_loses_the_revision_that_had_no_effect(tmp_path):
+    options, notes = translated(COMMANDS["open-instruct ppo"] + f"--reward_model_path {tmp_path}")
+    assert_has(options, revision="v1", reward_model_revision=None)
+    assert "--reward_model_revision" in notes["No"]
+
+
+def test_open_instruct_names_what_its_defaults_did():
+    options, notes = translated(
+        "python ppo_vllm_thread.py --model_name_or_path m --num_train_epochs 2 "
+        """--dataset_mixer '{{"mine.jsonl": 1.0}}' --dataset_train_splits train"""
+    )
+    assert_has(options, data=["mine.jsonl"], chat_template=None)
+    assert "replaced it with a plain one" in notes["What"] and "decayed less" in notes["What"]
+
+
+def test_deepspeed_chat_adapters_keep_their_rates():
+    options, notes = translated(
+        DEEPSPEED_CHAT + "--actor_lora_dim 128 --critic_lora_dim 64 --actor_lora_module_name attn "
+        "--critic_lora_learning_rate 3e-4 --lr_scheduler_type polynomial "
+        "--data_path Dahoas/synthetic-instruct-gptj-pairwise"
+    )
+    assert_has(options, lora_rank=128, lr=5e-4, critic_lr=3e-4, lr_schedule="linear")
+    assert "--actor_lora_module_name" in notes["What"] and "speaker names" in notes["What"]
+
+
 def test_deepspeed_chat_step_3():
     options, notes = translated(DEEPSPEED_CHAT + "--enable_ema")
     assert_has(
@@ -113,7 +138,8 @@ def test_deepspeed_chat_step_3():
     )
     assert_has(options, lr=1e-5, critic_lr=6e-6, weight_decay=0.1, critic_weight_decay=0.2)
     assert_has(options, beta=0.1, score_clip=5, whiten_advantages=False, adam_beta2=0.95)
-    assert_has(options, precision="fp16", stage_shares=[2, 4, 4], ema_decay=0.992, seed=1234)
+    assert_has(options, precision="fp16", stage_shares=[2, 4, 4], seed=1234)
+    assert options["ema_decay"] == pytest.approx(0.992**2)
     assert "--offload_reference_model" in notes["No"] and "greedily" in notes["What"]
 
 
@@ -165,6 +191,24 @@ def test_trl_rollouts_updates_and_rewards():
     assert "think_format_reward" in notes["NOT"] and "SECRET" not in str(notes)
 
 
+def test_trl_flags_that_choose_what_is_learnt():
+    options, _ = translated(
+        f"trl sft {TRL} --dataset_text_field text --evaluation_strategy epoch "
+        "--lr_scheduler_type cosine_with_min_lr"
+    )
+    assert_has(options, columns=["text=text"], eval_every=None, lr_schedule="cosine")
+    _, notes = translated(f"trl grpo {ONLINE} --vllm_structured_outputs_regex a+")
+    assert "--vllm_structured_outputs_regex" in notes["NOT"]
+
+
+def test_a_trl_config_may_hold_nulls_and_a_mixture(tmp_path):
+    stored = "max_steps: null\nmax_length: null\ndataset_name: a\ndatasets: [path: b]"
+    (tmp_path / "trl.yaml").write_text(stored)
+    options, notes = translated(f"trl sft --model_name_or_path m --config {tmp_path}/trl.yaml")
+    assert_has(options, epochs=3, data=None)
+    assert set(re.findall(r"--\w+", notes["NOT"])) == {"--datasets", "--max_length"}
+
+
 def test_trl_settings_without_a_counterpart_are_named():
     options, notes = translated(
         f"trl dpo {TRL} --label_smoothing 0.1 --sync_ref_model --warmup_ratio 0.1 "
@@ -190,6 +234,7 @@ def test_trl_settings_without_a_counterpart_are_named():
         ("python -m torch.distributed.run --nnodes 2 --nproc-per-node 8", 16),
         ("deepspeed --include localhost:0,2,3", 3),
         ("CUDA_VISIBLE_DEVICES=0,1 deepspeed", 2),
+        ("cd trl && export CUDA_VISIBLE_DEVICES=0,1 && deepspeed", 2),
     ],
 )
 def test_the_launcher_gives_the_global_batch(tmp_path, launcher, ranks):
@@ -198,6 +243,29 @@ def test_the_launcher_gives_the_global_batch(tmp_path, launcher, ranks):
     flags = f"--model_name_or_path m --config {tmp_path}/trl.yaml --gradient_accumulation_steps 7"
     options, _ = translated(f"{launcher.format(folder=tmp_path)} sft.py {flags}")
     assert_has(options, batch_size=35 * ranks, lr=1e-3)
+
+
+def test_a_hostfile_leaves_the_number_of_ranks_open():
+    _, notes = translated(f"deepspeed --hostfile hosts --num_gpus 8 sft.py {TRL}")
+    assert "how many GPUs" in notes["What"]
+
+
+def test_no_flag_of_a_pasted_command_is_lost_without_a_word():
+    pasted = (
+        "# It's May's run\ntrl sft --model_name_or_path 'a #1' --output_dir run#2 \\\n"
+        "--learning_rate 3e-4 --eos_token '|end|' --seed=7  # --max_steps 5"
+    )
+    text = translate([pasted])
+    assert_has(yaml.safe_load(text), model="a #1", output="run#2", lr=3e-4, steps=None)
+    assert "Nothing after |end| is read: --seed." in text
+
+
+def test_control_characters_do_not_reach_the_terminal(capsys):
+    words = ["--model_name_or_path", "a\x1b[2J\x9b", "--odd\x1b[2J", "--optim", "\x07\r"]
+    assert main(["translate", "--", "trl", "sft", *words]) == 0
+    text = capsys.readouterr().out
+    assert text.replace("\n", "").isprintable()
+    assert yaml.safe_load(text)["model"] == words[1]
 
 
 def test_a_pasted_command_is_only_read(tmp_path):

@@ -37,6 +37,8 @@ def translate(words: Sequence[str], ranks: int | None = None) -> str:
         elif counted > 1:
             draft.explain("batch_size", f"{counted} ranks from {source}")
     _account_for_launcher(command, draft)
+    if unread := [word.partition("=")[0] for word in command.unread if word.startswith("--")]:
+        draft.differs(f"Nothing after {command.unread[0]} is read: {', '.join(unread)}.")
     try:
         build_config(draft.method, METHOD_OPTIONS[draft.method], draft.options)
     except InputError as error:

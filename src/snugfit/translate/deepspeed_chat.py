@@ -11,6 +11,7 @@ _UNNEEDED = (
     *("compute_fp32_loss", "align_overflow", "master_port", "disable_*dropout"),
 )
 _BOOKKEEPING = ("*tensorboard*", "print_*", "eval_interval", "eval_iters")
+_READ_AS_THEY_ARE = ("Dahoas/rm-static", "Dahoas/full-hh-rlhf")
 _EMA_DECAY = 0.992
 
 
@@ -56,7 +57,7 @@ def _data(draft: Draft) -> None:
     shares = flags.get("data_split", "2,4,4").replace("/", ",").split(",")
     draft.put("stage_shares", [int(n) if n.isdecimal() else n for n in shares], "data_split")
     draft.differs("The stages' shares have the same sizes, but not the same rows as before.")
-    if others := [name for name in names if not name.startswith("Dahoas/")]:
+    if others := [name for name in names if name not in _READ_AS_THEY_ARE]:
         draft.differs(
             f"DeepSpeed-Chat may have added its own speaker names to {', '.join(others)}. "
             "See how the rows are read with `snugfit data`."
@@ -79,16 +80,20 @@ def _ppo(draft: Draft) -> None:
     for option, value in {"beta": 0.1, "score_clip": 5.0, "whiten_advantages": False}.items():
         draft.put(option, value)
     _lora(draft, "actor_")
-    if flags.get("critic_lora_dim", 0) != draft.options.get("lora_rank", 0):
+    critic_rank, rank = flags.get("critic_lora_dim", 0), draft.options.get("lora_rank", 0)
+    if critic_rank != rank:
         draft.differs("The critic has the policy's LoRA rank, or none.", "critic_lora_dim")
-    elif "lora_rank" in draft.options:
+    if critic_rank and rank:
         rate = "critic_lora_learning_rate"
         draft.put(
             "critic_lr", flags.get(rate, 5e-4), rate, "critic_lora_dim", "critic_learning_rate"
         )
     draft.unneeded("critic_lora_*")
     if flags.get("enable_ema", False):
-        draft.put("ema_decay", _EMA_DECAY, "enable_ema")
+        # It averaged after every micro-batch, and we do so after every update.
+        times = flags.count("gradient_accumulation_steps", 1)
+        working = f"{_EMA_DECAY} for each of an update's {times} micro-batches" * (times > 1)
+        draft.put("ema_decay", round(_EMA_DECAY**times, 6), "enable_ema", working=working)
     text = "unsupervised_dataset_name", "unsupervised_dataset_config_name"
     if all(name in flags for name in text):
         draft.put("pretrain_data", [":config=".join(map(flags.get, text))], *text)
@@ -131,10 +136,7 @@ def _rollout(draft: Draft) -> int:
 
 def _offline(draft: Draft) -> None:
     flags = draft.flags
-    origins = "per_device_train_batch_size", "gradient_accumulation_steps"
-    each, accumulated = map(flags.count, origins, (16, 1))
-    working = f"{each} x {accumulated} x {draft.ranks}"
-    draft.put("batch_size", each * accumulated * draft.ranks, *origins, working=working)
+    draft.offline_batch(16)
     draft.split_length("max_seq_len", flags.get("max_seq_len", 512), "keep_start")
     draft.carry("lr", "learning_rate", 5e-5 if draft.method == "reward" else 1e-3)
     draft.carry("weight_decay", "weight_decay", 0.0)
@@ -169,7 +171,10 @@ def _lora(draft: Draft, role: str) -> None:
             "biases, at the main learning rate.",
             f"{role}learning_rate",
         )
-    draft.unneeded("only_optimize_lora", f"{role}lora_module_name")
+    scope = f"{role}lora_module_name"
+    if not flags.get(scope, "layers").rstrip(".").endswith(("layers", ".h")):
+        draft.differs("LoRA adapts every linear layer of the blocks, and not a selection.", scope)
+    draft.unneeded("only_optimize_lora", scope)
 
 
 def _dropout(draft: Draft, role: str) -> None:

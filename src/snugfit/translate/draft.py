@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -52,6 +53,11 @@ class Draft:
             raise InputError(f"The old command has no {self.flags.spelt(flag)}.")
         self.carry(option, flag)
 
+    def revision(self, option: str, flag: str, model_option: str) -> None:
+        """transformers ignores a folder's revision, whereas we refuse it."""
+        is_folder = Path(self.options[model_option]).is_dir()
+        self.put(option, None if is_folder else self.flags.get(flag), flag)
+
     def choose(self, option: str, flag: str, default: str, ours: dict[str, Any]) -> None:
         """For a flag with a fixed set of values, only some of which may have a counterpart."""
         value = self.flags.get(flag, default)
@@ -79,10 +85,18 @@ class Draft:
     def launched_with(self, names: Iterable[str]) -> None:
         self._unneeded += names
 
+    def offline_batch(self, per_device: int) -> None:
+        origins = "per_device_train_batch_size", "gradient_accumulation_steps"
+        each, accumulated = map(self.flags.count, origins, (per_device, 1))
+        working = f"{each} x {accumulated} x {self.ranks}"
+        self.put("batch_size", each * accumulated * self.ranks, *origins, working=working)
+
     def schedule(self, default: str, warmup_flag: str, warmup: float, updates: int = 1) -> None:
         """`warmup` counts updates, of which a step has `updates`."""
-        self.choose("lr_schedule", "lr_scheduler_type", default, _SCHEDULES)
-        if self.flags.get("lr_scheduler_type", default) == "constant":
+        name = self.flags.get("lr_scheduler_type", default)
+        nearest = "cosine" if "cosine" in name else "linear" if name == "polynomial" else default
+        self.choose("lr_schedule", "lr_scheduler_type", nearest, _SCHEDULES)
+        if name == "constant":
             warmup = 0  # transformers' constant schedule ignores it
         working = f"{warmup:g} updates, at {updates} a step" if warmup and updates > 1 else ""
         self.put("warmup_steps", math.ceil(warmup / updates), warmup_flag, working=working)

@@ -13,6 +13,8 @@ from snugfit.translate.flags import Flags
 
 _ASSIGNMENT = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
 _SHELL_OPERATOR = re.compile(r"\|.*|&.*|;|\d?>.*")
+# shlex would start a comment inside a word too, as in `run#2`.
+_QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\.)|(?<!\S)#.*""")
 _NOT_PROGRAMS = ("mason.py",)  # a cluster's launcher, which is a script itself
 _SPREADING = ("accelerate", "deepspeed", "torchrun", "torch.distributed.run", "trl")
 _TRL_PRESETS = dict.fromkeys(("fsdp1", "fsdp2", "multi_gpu", "zero1", "zero2", "zero3"), 8)
@@ -27,19 +29,20 @@ class Command:
     environment: dict[str, str]
     spreads: bool
     """Whether it starts a process for each GPU unless it is told a number."""
+    unread: list[str]
+    """The words from a shell operator on."""
 
 
 def split_command(words: Sequence[str]) -> Command:
     if len(words) == 1:
         try:
-            words = shlex.split(words[0].replace("\\\n", " "), comments=True)
+            words = shlex.split(_QUOTED_OR_COMMENT.sub(r"\1", words[0]).replace("\\\n", " "))
         except ValueError as error:
             raise InputError(f"The old command cannot be split into words: {error}.") from error
-    words = list(takewhile(lambda word: not _SHELL_OPERATOR.fullmatch(word), words))
     words = [word for word in words if word.strip() != "\\" and (word.strip() or not word)]
     for place, word in enumerate(words):
         name, rest = PurePath(word).name, words[place + 1 :]
-        if name == "trl" and rest:
+        if name == "trl" and rest and rest[0].isalpha():
             program, rest = f"trl {rest[0]}", rest[1:]
         elif name.endswith(".py") and name not in _NOT_PROGRAMS and not word.startswith("-"):
             program = word
@@ -50,7 +53,9 @@ def split_command(words: Sequence[str]) -> Command:
         before = words[:place]
         assigned = filter(None, map(_ASSIGNMENT.fullmatch, before))
         spreads = any(PurePath(word).name in _SPREADING for word in (*before, word))
-        return Command(program, rest, _launcher(before), {m[1]: m[2] for m in assigned}, spreads)
+        own = list(takewhile(lambda word: not _SHELL_OPERATOR.fullmatch(word), rest))
+        environment = {match[1]: match[2] for match in assigned}
+        return Command(program, own, _launcher(before), environment, spreads, rest[len(own) :])
     raise InputError("The old command names no script and no trl command.")
 
 
@@ -60,6 +65,8 @@ def count_ranks(command: Command, flags: Flags) -> tuple[int | None, str]:
     if "num_processes" in given:
         return given.count("num_processes", 1), "--num_processes"
     machines = given.first_given("nnodes", "num_nodes")
+    if "hostfile" in given and machines not in given and "include" not in given:
+        return None, ""
     for name in ("nproc_per_node", "num_gpus"):
         if given.get(name, "").isdecimal():
             source = f"--{name}" + (f" x --{machines}" if machines in given else "")

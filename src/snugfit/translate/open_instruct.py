@@ -4,6 +4,7 @@ import json
 from pathlib import PurePath
 
 from snugfit.config import DEFAULT_TOKEN_LIMIT
+from snugfit.data.reading import SUFFIXES, format_suffix
 from snugfit.errors import InputError
 from snugfit.translate.draft import Draft
 from snugfit.translate.flags import Flags
@@ -24,9 +25,9 @@ def translate(program: str, flags: Flags, ranks: int) -> Draft:
     is_ppo = PurePath(program).stem.startswith("ppo")
     draft = Draft("open-instruct", "ppo" if is_ppo else "online-dpo", flags, ranks)
     draft.require("model", "model_name_or_path")
-    draft.carry("revision", "model_revision")
+    draft.revision("revision", "model_revision", "model")
     draft.carry("reward_model", "reward_model_path", "EleutherAI/pythia-160m")
-    draft.carry("reward_model_revision", "reward_model_revision")
+    draft.revision("reward_model_revision", "reward_model_revision", "reward_model")
     draft.carry("output", "output_dir")
     draft.lose("checkpoint_output_dir", "checkpoints are kept in output; the same command resumes")
     _data(draft)
@@ -45,6 +46,12 @@ def translate(program: str, flags: Flags, ranks: int) -> Draft:
         draft.differs(
             "Rollouts come from the current policy; they were one step old.", "async_mode"
         )
+    if (stretch := flags.get("num_train_epochs", 1)) > 1:
+        draft.differs(
+            f"The rate's schedule ends with the run. It was laid out for {stretch} times as many "
+            "steps, and so decayed less.",
+            "num_train_epochs",
+        )
     draft.unneeded(*_UNNEEDED, "no_async_mode")
     draft.bookkeeping(*_BOOKKEEPING)
     return draft
@@ -59,8 +66,15 @@ def _data(draft: Draft) -> None:
     )
     if flags.get("chat_template") == "tulu":
         draft.carry("chat_template", "chat_template")
-    else:
+        draft.differs("A model that uses a start token gets one. open-instruct's tulu had none.")
+    elif "chat_template" in flags:
         draft.lose("chat_template", "only tulu is built in; give this one as a Jinja file")
+    else:
+        draft.differs(
+            "The tokenizer's chat template is used. open-instruct replaced it with a plain one of "
+            "its own; to keep that, give it as a chat_template file."
+        )
+    draft.differs("The reward model reads through its own chat template, not the policy's.")
     limit = flags.first_given("max_prompt_token_lenth", "max_prompt_token_length")
     draft.carry("max_prompt_tokens", limit, kind=int)
     draft.put("overlong", "drop")
@@ -80,8 +94,9 @@ def _mixer(draft: Draft, option: str, flag: str, splits_flag: str) -> None:
     sources = []
     for (name, amount), split in zip(amounts.items(), splits, strict=False):
         share = f":rows={amount:.0f}" if amount > 1 else f":fraction={amount}" * (amount < 1)
+        has_splits = bool(split) and format_suffix(name) not in SUFFIXES
         if amount:
-            sources.append(name + f":split={split}" * bool(split) + share)
+            sources.append(name + f":split={split}" * has_splits + share)
     draft.put(option, sources, flag, splits_flag)
     if skipped := list(amounts)[len(splits) :]:
         draft.differs(

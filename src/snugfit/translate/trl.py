@@ -20,6 +20,7 @@ _OPTIMIZERS = {
     "sgd": "sgd",
 }
 _PAIR_LOSSES = ("sigmoid", "sigmoid_norm", "ipo", "hinge")
+_EVAL_STRATEGY = ("eval_strategy", "evaluation_strategy")
 _UNNEEDED = (
     *("gradient_checkpointing*", "no_gradient_checkpointing", "activation_*", "deepspeed*"),
     *("fsdp*", "ddp_*", "ds3_*", "use_liger*", "liger_*", "torch_*", "tf32", "attn_implementation"),
@@ -43,6 +44,8 @@ def with_config_file(flags: Flags) -> Flags:
         return flags
     stored = {}
     for name, value in read_config_file(Path(flags.get("config", "")), as_text=True).items():
+        if value is None and name not in ("max_length", "max_seq_length"):
+            continue  # which leaves the default; for a length, it means no limit
         items = value if isinstance(value, list) else [value]
         stored[name] = [item if isinstance(item, str) else json.dumps(item) for item in items]
     return Flags(stored | flags.values)
@@ -56,7 +59,7 @@ def translate(program: str, flags: Flags, ranks: int) -> Draft:
     if draft.method in ("rloo", "grpo"):
         updates = trl_online.translate(draft)
     else:
-        _offline_batch(draft)
+        draft.offline_batch(8)
         {"sft": _sft, "dpo": _dpo, "reward": _reward}[draft.method](draft)
     _duration(draft, updates)
     _optimizer(draft)
@@ -68,7 +71,7 @@ def translate(program: str, flags: Flags, ranks: int) -> Draft:
 def _model(draft: Draft) -> None:
     flags = draft.flags
     draft.require("model", "model_name_or_path")
-    draft.carry("revision", "model_revision")
+    draft.revision("revision", "model_revision", "model")
     if flags.get("fp16", False):
         draft.put("precision", "fp16", "fp16", "bf16")
     elif "bf16" in flags:
@@ -107,7 +110,10 @@ def _data(draft: Draft) -> None:
         draft.put("chat_template", template, "chat_template_path")
     else:
         draft.lose("chat_template_path", "give that tokenizer's template as a chat_template file")
-    draft.lose("datasets", "list the sets under data, each with :fraction= or :rows=")
+    if "datasets" in flags:
+        draft.lose("datasets", "list the sets under data, each with :fraction= or :rows=")
+        draft.unneeded("dataset_name", "dataset_config")  # TRL ignores them beside a mixture
+        return
     if (name := flags.get("dataset_name")) is None:
         return
     if config := flags.get("dataset_config"):
@@ -119,20 +125,17 @@ def _data(draft: Draft) -> None:
 
     origins = "dataset_name", "dataset_config", "dataset_train_split"
     draft.put("data", source("dataset_train_split", "train"), *origins)
-    strategy = flags.first_given("eval_strategy", "evaluation_strategy")
-    if flags.get(strategy, "no") == "no":
-        draft.bookkeeping(strategy, "eval_steps", "dataset_test_split")
+    evaluation = (*_EVAL_STRATEGY, "dataset_test_split")
+    if _eval_strategy(flags) == "no":
+        draft.bookkeeping(*evaluation, "eval_steps")
     else:
-        draft.put("eval_data", source("dataset_test_split", "test"), strategy, "dataset_test_split")
-        if flags.get(strategy) == "epoch":
+        draft.put("eval_data", source("dataset_test_split", "test"), *evaluation)
+        if _eval_strategy(flags) == "epoch":
             draft.differs("Evaluation is at the end. Give eval_every in steps to have more.")
 
 
-def _offline_batch(draft: Draft) -> None:
-    origins = "per_device_train_batch_size", "gradient_accumulation_steps"
-    each, accumulated = draft.flags.count(origins[0], 8), draft.flags.count(origins[1], 1)
-    working = f"{each} x {accumulated} x {draft.ranks}"
-    draft.put("batch_size", each * accumulated * draft.ranks, *origins, working=working)
+def _eval_strategy(flags: Flags) -> str:
+    return flags.get(flags.first_given(*_EVAL_STRATEGY), "no")
 
 
 def _length(draft: Draft, overlong: str) -> None:
@@ -152,7 +155,8 @@ def _length(draft: Draft, overlong: str) -> None:
 def _sft(draft: Draft) -> None:
     flags = draft.flags
     _length(draft, "keep_start")
-    if (column := flags.get("dataset_text_field", "text")) != "text":
+    if column := flags.get("dataset_text_field"):
+        # Even as text=text, since rows that are also in Alpaca's layout would be read as that.
         draft.put("columns", [f"text={column}"], "dataset_text_field")
     if not flags.get("assistant_only_loss", False):
         draft.differs(
@@ -212,7 +216,7 @@ def _duration(draft: Draft, updates: int) -> None:
 
     warmup_flag = flags.first_given("warmup_steps", "warmup_ratio")
     draft.schedule("linear", warmup_flag, in_updates(warmup_flag, 0.0), updates)
-    if "eval_data" in draft.options and flags.get("eval_strategy") != "epoch":
+    if "eval_data" in draft.options and _eval_strategy(flags) != "epoch":
         flag = flags.first_given("eval_steps", "logging_steps")
         draft.put("eval_every", math.ceil(in_updates(flag, 10.0) / updates) or None, flag)
     strategy = flags.get("save_strategy", "steps")

@@ -36,6 +36,8 @@ def translate(draft: Draft) -> int:
     elif len(bounds := flags.words("reward_clip_range")) == 2 and bounds[0] == f"-{bounds[1]}":
         clip = convert(bounds[1], float, "--reward_clip_range")
         draft.put("score_clip", clip, "reward_clip_range")
+    for flag in ("vllm_structured_outputs_regex", "vllm_guided_decoding_regex"):
+        draft.lose(flag, "completions cannot be held to a pattern")
     _rewards(draft)
     return updates
 
