@@ -1,4 +1,4 @@
-"""Every option, with its type, default and meaning.
+"""The options that all methods share, each with its type, default and meaning.
 
 Names are flat: `lora_rank` is a Python argument, a YAML key and the flag `--lora-rank`. Sections
 group them by the component that reads them. Nothing slow is imported here, so `--help` is quick.
@@ -6,20 +6,15 @@ group them by the component that reads them. Nothing slow is imported here, so `
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from snugfit.errors import InputError
-from snugfit.plugins import is_plugin, load_function
 from snugfit.values import RowsInMemory
 
 RowKind = Literal["responses", "pairs", "labelled", "prompts"]
 Overlong = Literal["drop", "keep_start", "keep_end"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
-KlEstimator = Literal["k1", "k2", "k3"]
-Normalisation = Literal["dapo", "grpo", "dr_grpo"]
 
-PREFERENCE_LOSSES = ("sigmoid", "sigmoid_norm", "simpo", "ipo", "ipo_sum", "hinge", "orpo")
 DEFAULT_TOKEN_LIMIT = 512
 LORA_RATE_FACTOR = 10
 
@@ -115,6 +110,9 @@ class RunOptions:
     save_every: int | None = option(
         None, "Steps between checkpoints; 0 saves none. Default: every 30 minutes.", at_least=0
     )
+    track: tuple[Literal["tensorboard", "wandb"], ...] = option(
+        (), "Also send the metrics to tensorboard, wandb or both."
+    )
     seed: int = option(0, "Seeds the data order, new weights and sampling.", at_least=0)
 
     def __post_init__(self) -> None:
@@ -134,6 +132,7 @@ class OptimizerOptions:
     )
     lr_schedule: Literal["constant", "linear", "cosine"] = option("constant", "After the warm-up.")
     warmup_steps: int = option(0, "Steps over which the rate rises to its peak.", at_least=0)
+    warmup_fraction: float = option(0.0, "Or this share of the run's steps.", at_least=0, below=1)
     weight_decay: float = option(0.0, "Decay of matrices; norms and biases have none.", at_least=0)
     max_grad_norm: float = option(1.0, "Clip the gradient's norm; 0 turns it off.", at_least=0)
     adam_beta1: float = option(0.9, "AdamW's first-moment decay.", at_least=0, below=1)
@@ -141,6 +140,8 @@ class OptimizerOptions:
     adam_epsilon: float = option(1e-8, "AdamW's epsilon.", above=0)
 
     def __post_init__(self) -> None:
+        if self.warmup_steps and self.warmup_fraction:
+            raise InputError("Give --warmup-steps or --warmup-fraction, not both.")
         for name in ("adam_beta1", "adam_beta2", "adam_epsilon"):
             changed = getattr(self, name) != getattr(OptimizerOptions, name)
             if changed and not self.optimizer.startswith("adamw"):
@@ -205,12 +206,15 @@ class MethodOptions:
     """What the method reads. One that reads prompts is online: it samples and scores."""
     head: ClassVar[Literal["tokens", "scalar"]] = "tokens"
     """What the trained model puts out."""
-    whole_groups: ClassVar[bool] = False
-    """Whether the loss must see all of a prompt's responses at once."""
     fewest_samples: ClassVar[int] = 1
     """The least `samples_per_prompt` that the method can learn from."""
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Defaults of the shared options that differ for this method."""
+
+    @property
+    def whole_groups(self) -> bool:
+        """Whether the loss must see all of a prompt's responses at once."""
+        return False
 
     @property
     def uses_reference(self) -> bool:
@@ -224,182 +228,6 @@ class MethodOptions:
     def scores_policy(self) -> bool:
         """Whether a step takes the policy's log-probabilities in a pass before its update."""
         return False
-
-
-@dataclass(frozen=True)
-class SftOptions(MethodOptions):
-    """Supervised fine-tuning on responses or conversations"""
-
-    rows = "responses"
-    defaults: ClassVar = {"lr": 2e-5}
-
-
-@dataclass(frozen=True)
-class RewardModelOptions(MethodOptions):
-    """A reward model, from preference pairs"""
-
-    rows, head, whole_groups = "pairs", "scalar", True
-    defaults: ClassVar = {"lr": 1e-5}
-
-    margin: float = option(0.0, "Gap wanted between scores. A margin column adds to it.")
-    center_rewards: float = option(0.0, "Weight of the (chosen + rejected)² term.", at_least=0)
-
-
-@dataclass(frozen=True)
-class PreferenceOptions(MethodOptions):
-    whole_groups = True
-
-    beta: float = option(0.1, "How closely the policy is tied to the reference.", above=0)
-    loss_type: str = option("sigmoid", f"{', '.join(PREFERENCE_LOSSES)}, or FILE.py:FUNCTION.")
-    label_smoothing: float = option(0.0, "Share of flipped labels.", at_least=0, below=0.5)
-    reference_free: bool = option(False, "Take the reference's log-probabilities as zero.")
-    margin: float = option(0.0, "Reward gap wanted between the two responses: SimPO's γ.")
-    sft_weight: float = option(0.0, "Weight of an SFT loss on the chosen response.", at_least=0)
-
-    def __post_init__(self) -> None:
-        if is_plugin(self.loss_type):
-            _ = self.own_loss  # so that a mistake shows before any weight is loaded
-        elif self.loss_type not in PREFERENCE_LOSSES:
-            raise InputError(
-                f"--loss-type takes one of {', '.join(PREFERENCE_LOSSES)}, or FILE.py:FUNCTION, "
-                f"not {self.loss_type!r}."
-            )
-        if self.label_smoothing and self.loss_type in ("ipo", "ipo_sum", "hinge", "orpo"):
-            raise InputError(f"--label-smoothing has no meaning for the {self.loss_type} loss.")
-        if self.margin and self.loss_type in ("ipo", "ipo_sum", "orpo"):
-            raise InputError(f"--margin has no meaning for the {self.loss_type} loss.")
-
-    @cached_property
-    def own_loss(self) -> Callable[..., Any]:
-        return load_function(self.loss_type)
-
-    @property
-    def uses_reference(self) -> bool:
-        return not self.reference_free and self.loss_type not in ("simpo", "orpo")
-
-
-@dataclass(frozen=True)
-class DpoOptions(PreferenceOptions):
-    """Direct preference optimisation and its relatives, on pairs"""
-
-    rows = "pairs"
-
-
-@dataclass(frozen=True)
-class OnlineDpoOptions(PreferenceOptions):
-    """DPO on the best and the worst of the policy's own completions"""
-
-    fewest_samples = 2
-    defaults: ClassVar = {"lr": 5e-7, "samples_per_prompt": 2}
-
-
-@dataclass(frozen=True)
-class KtoOptions(MethodOptions):
-    """KTO, on responses labelled good or bad"""
-
-    rows = "labelled"
-
-    beta: float = option(0.1, "How closely the policy is tied to the reference.", above=0)
-    desirable_weight: float = option(1.0, "Weight of responses labelled true.", at_least=0)
-    undesirable_weight: float = option(1.0, "Weight of responses labelled false.", at_least=0)
-
-    @property
-    def scores_policy(self) -> bool:
-        return True
-
-
-@dataclass(frozen=True)
-class ClippedOptions(MethodOptions):
-    clip_low: float = option(0.2, "Clip the probability ratio at 1 - this.", above=0, at_most=1)
-    clip_high: float | None = option(None, "And at 1 + this. Default: clip_low.", above=0)
-    update_epochs: int = option(1, "Passes over each rollout.", at_least=1)
-    mini_batches: int = option(1, "Updates in each of those passes.", at_least=1)
-
-    @property
-    def ratio_bounds(self) -> tuple[float, float]:
-        return 1 - self.clip_low, 1 + (self.clip_high or self.clip_low)
-
-    @property
-    def updates_per_rollout(self) -> int:
-        return self.update_epochs * self.mini_batches
-
-    @property
-    def scores_policy(self) -> bool:
-        return self.updates_per_rollout > 1 or self.uses_reference
-
-
-@dataclass(frozen=True)
-class RlooOptions(ClippedOptions):
-    """REINFORCE with a leave-one-out baseline"""
-
-    fewest_samples = 2
-    defaults: ClassVar = {"samples_per_prompt": 4}
-
-    beta: float = option(0.05, "Weight of the KL penalty in the reward.", at_least=0)
-
-
-@dataclass(frozen=True)
-class GrpoOptions(ClippedOptions):
-    """Group relative policy optimisation"""
-
-    fewest_samples = 2
-    defaults: ClassVar = {"samples_per_prompt": 8}
-
-    beta: float = option(0.0, "Weight of the KL term in the loss.", at_least=0)
-    loss_type: Normalisation = option("dapo", "What the sum of token losses is divided by.")
-    scale_rewards: Literal["group", "batch", "none"] = option(
-        "group", "Whose standard deviation divides the advantages."
-    )
-
-    @property
-    def scores_policy(self) -> bool:
-        return self.updates_per_rollout > 1
-
-
-@dataclass(frozen=True)
-class PpoOptions(ClippedOptions):
-    """Proximal policy optimisation, with a critic"""
-
-    defaults: ClassVar = {"lr": 3e-6}
-
-    beta: float = option(0.05, "Weight of the per-token KL penalty.", at_least=0)
-    kl_estimator: KlEstimator = option("k1", "Of d = log π/π_ref: d, d²/2 or e^-d - 1 + d.")
-    kl_target: float | None = option(None, "Adapt beta towards this KL per response.", above=0)
-    kl_horizon: int = option(10_000, "Responses over which beta adapts.", at_least=1)
-    gamma: float = option(1.0, "Discount per token.", at_least=0, at_most=1)
-    gae_lambda: float = option(0.95, "GAE's λ.", at_least=0, at_most=1)
-    value_clip: float = option(0.2, "Clip a value's change at ± this; 0 is off.", at_least=0)
-    whiten_advantages: bool = option(True, "Give advantages mean 0 and variance 1.")
-    whiten_rewards: bool = option(False, "Give token rewards variance 1, keeping their mean.")
-    critic: str | None = option(None, "Its start. Default: the reward model, else the policy.")
-    critic_lr: float | None = option(None, "Default: the policy's.", at_least=0)
-    critic_weight_decay: float | None = option(None, "Default: the policy's.", at_least=0)
-    critic_warmup_steps: int = option(0, "First steps, which train only the critic.", at_least=0)
-    ema_decay: float | None = option(None, "Also export averaged weights.", above=0, below=1)
-    pretrain_data: tuple[str, ...] = option((), "Text for a language-model loss beside PPO's.")
-    pretrain_weight: float = option(1.0, "Weight of that loss.", above=0)
-
-    def __post_init__(self) -> None:
-        if self.kl_target is not None and not self.beta:
-            raise InputError("--kl-target adapts --beta by factors, so that must be above 0.")
-        if self.kl_estimator != PpoOptions.kl_estimator and not self.beta:
-            raise InputError("--kl-estimator shapes the KL penalty, so --beta must be above 0.")
-        if self.kl_horizon != PpoOptions.kl_horizon and self.kl_target is None:
-            raise InputError("--kl-horizon needs a --kl-target.")
-        if self.pretrain_weight != PpoOptions.pretrain_weight and not self.pretrain_data:
-            raise InputError("--pretrain-weight needs --pretrain-data.")
-
-
-METHOD_OPTIONS: Mapping[str, type[MethodOptions]] = {
-    "sft": SftOptions,
-    "reward": RewardModelOptions,
-    "dpo": DpoOptions,
-    "kto": KtoOptions,
-    "ppo": PpoOptions,
-    "rloo": RlooOptions,
-    "grpo": GrpoOptions,
-    "online-dpo": OnlineDpoOptions,
-}
 
 
 @dataclass(frozen=True)

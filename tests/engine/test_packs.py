@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from snugfit.config import OptimizerOptions
 from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
-from snugfit.engine.packs import pack_batch, tree_size
+from snugfit.engine.packs import pack_batch, splits_a_group
 from snugfit.engine.schedule import scheduled_rate
 from snugfit.models.rows import Row, Tree
 from snugfit.models.tuned import classify_tiles
@@ -23,15 +23,15 @@ def groups(longest):
 
 
 @SEEDED
-@given(groups(30), st.integers(1, 200), st.integers(1, 3), st.booleans())
-def test_packs_hold_every_response_once_within_the_budget(sizes, budget, ranks, whole_groups):
+@given(groups(30), st.integers(1, 200), st.integers(1, 3))
+def test_packs_hold_every_response_once_within_the_budget(sizes, budget, ranks):
     ids = iter(range(10_000))
 
     def tokens(count):
         return [next(ids) for _ in range(count)]
 
     batch = Batch([Example(tokens(p), tuple(Response(tokens(r)) for r in rs)) for p, rs in sizes])
-    packs = pack_batch(batch, budget, ranks, whole_groups=whole_groups)
+    packs = pack_batch(batch, budget, ranks)
     assert len(packs) % ranks == 0
     assert sorted(row for pack in packs for row in pack.rows) == list(range(len(batch)))
     for pack in packs:
@@ -40,16 +40,17 @@ def test_packs_hold_every_response_once_within_the_budget(sizes, budget, ranks, 
             [*batch.examples[batch.owners[row]].prompt, *batch.responses[row].ids]
             for row in pack.rows
         ]
-        if sum(map(tree_size, pack.trees)) > budget:
-            assert len(pack.trees if whole_groups else pack.rows) == 1
-    if whole_groups:
-        assert sum(len(pack.trees) for pack in packs) == len(batch.examples)
+        if sum(tree.size for tree in pack.trees) > budget:
+            assert len(pack.rows) == 1
+    too_long = any(len(rs) > 1 and p - 1 + sum(rs) + len(rs) > budget for p, rs in sizes)
+    assert splits_a_group(batch, budget) == too_long
+    assert (sum(len(pack.trees) for pack in packs) > len(batch.examples)) == too_long
 
 
 def test_a_prompt_is_computed_once_for_its_group():
     example = Example([1] * 100, (Response([2] * 10),) * 8)
-    (pack,) = pack_batch(Batch([example]), 1000, 1, whole_groups=False)
-    assert sum(map(tree_size, pack.trees)) == 99 + 8 * 11
+    (pack,) = pack_batch(Batch([example]), 1000, 1)
+    assert sum(tree.size for tree in pack.trees) == 99 + 8 * 11
 
 
 def test_a_row_is_laid_out_as_its_picture_shows():
@@ -65,7 +66,7 @@ def test_no_visible_pair_lies_in_a_skipped_tile_and_no_hidden_one_in_a_full_tile
     trees = [
         Tree([0] * (stem - 1), [[0] * size for size in branches]) for stem, branches in sizes[:3]
     ]
-    row = Row.of(trees, padded_length(sum(map(tree_size, trees))))
+    row = Row.of(trees, padded_length(sum(tree.size for tree in trees)))
     key = np.arange(len(row.tokens))
     visible = (key <= key[:, None]) & (key[:, None] < row.reach)
     if window:
@@ -84,8 +85,9 @@ def test_no_visible_pair_lies_in_a_skipped_tile_and_no_hidden_one_in_a_full_tile
         ("cosine", [0.5, 1, 1, 0.85355, 0.5, 0.14645]),
     ],
 )
-def test_schedules(schedule, rates):
-    options = OptimizerOptions(lr=1.0, lr_schedule=schedule, warmup_steps=2)
+@pytest.mark.parametrize("warmup", [{"warmup_steps": 2}, {"warmup_fraction": 0.3}], ids=str)
+def test_schedules(schedule, rates, warmup):
+    options = OptimizerOptions(lr=1.0, lr_schedule=schedule, **warmup)
     assert [scheduled_rate(options, step, 6) for step in range(1, 7)] == pytest.approx(
         rates, abs=1e-5
     )

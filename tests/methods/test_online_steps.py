@@ -4,11 +4,14 @@ Each test looks at the second step, when the policy has moved away from its refe
 """
 
 from statistics import mean, stdev
+from unittest.mock import patch
 
 import pytest
 import torch
 from pytest import approx
 from torch.nn.functional import logsigmoid
+
+from snugfit.engine.model import Model
 
 from support.jobs import PLAIN_STEP, build_trainer, masters, relative_error
 from support.stock import gradients_of, of_role, sample_logprobs, stock_classifier, stock_values
@@ -49,9 +52,18 @@ class SecondStep:
         assert relative_error(of_role(self.gradients, role), expected) < 2e-4
 
 
-@pytest.mark.parametrize("beta", [0, 0.3])
-def test_rloo(tiny, tmp_path, beta):
-    step = SecondStep("rloo", tiny, tmp_path, beta=beta)
+@pytest.mark.parametrize(
+    ("beta", "pack_tokens", "scoring_passes"),
+    [(0, 8, []), (0.3, 200, ["reference"]), (0.3, 8, ["reference", "policy"])],
+    ids=["no KL", "whole groups in a pack", "groups over the budget"],
+)
+def test_rloo(tiny, tmp_path, beta, pack_tokens, scoring_passes):
+    with patch.object(Model, "outputs", autospec=True, side_effect=Model.outputs) as outputs:
+        step = SecondStep("rloo", tiny, tmp_path, beta=beta, pin=f"pack_tokens={pack_tokens}")
+    assert [call.args[0].role for call in outputs.call_args_list] == scoring_passes * 2
+    if beta:
+        kl = sum((torch.exp(-d) - 1 + d).sum().item() for d in step.log_ratios) / step.tokens
+        assert step.figures["kl"] == approx(kl, rel=1e-3)
     rewards = [
         r - beta * d.sum().detach() for r, d in zip(step.rewards, step.log_ratios, strict=True)
     ]

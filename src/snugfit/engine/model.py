@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from snugfit.engine.batch import Batch
+from snugfit.engine.meter import Meter
 from snugfit.engine.optimizer import Optimizer
-from snugfit.engine.packs import Pack, pack_batch
+from snugfit.engine.packs import Pack, pack_batch, splits_a_group
 from snugfit.engine.tally import Tally
 from snugfit.engine.trunk import Trunk
 from snugfit.errors import InputError
@@ -29,12 +30,18 @@ class Model(ABC):
     """A trunk, perhaps with an adapter, in one role. A subclass says what it puts out."""
 
     def __init__(
-        self, role: str, trunk: Trunk, adapter: str | None, tally: Tally, whole_groups: bool = False
+        self,
+        role: str,
+        trunk: Trunk,
+        adapter: str | None,
+        tally: Tally,
+        meter: Meter,
+        whole_groups: bool,
     ) -> None:
         self.role, self.trunk, self.adapter = role, trunk, adapter
         self.optimizer: Optimizer | None = None
         self.updates = 0
-        self._tally, self._whole_groups = tally, whole_groups
+        self._tally, self._meter, self._whole_groups = tally, meter, whole_groups
         self._learning = True
         self._figures: defaultdict[str, float] = defaultdict(float)
 
@@ -55,30 +62,20 @@ class Model(ABC):
         for name, value in arguments.items():
             if isinstance(value, Tensor) and value.ndim and len(value) != len(batch):
                 raise InputError(f"{name} has {len(value)} rows for {len(batch)} responses.")
-        shares, outputs = [], []
-        for pack in self._own_packs(batch, self._whole_groups):
-            with torch.set_grad_enabled(self._learning):
-                output = self._forward(batch, pack)
-                if pack.rows:
-                    share = loss(output, **{k: self._cut(v, pack) for k, v in arguments.items()})
-                    _check_share(share)
-                else:  # an idle rank still takes part in its team's gathers and reductions
-                    share = {"loss": output.sum()}
-            if self._learning:
-                self.optimizer.backward(share["loss"])
-            shares += [(name, value.detach()) for name, value in share.items()]
-            outputs.append((pack, output.detach()))
-        for part in self.trunk.ranks.gather([(name, float(value)) for name, value in shares]):
-            for name, value in part:
-                self._figures[name] += value
-        self._observe(batch, outputs)
+        if self._whole_groups and splits_a_group(batch, self.trunk.choices.pack_tokens):
+            loss, arguments = _along_slopes, {"slopes": self._slopes(batch, loss, arguments)}
+            if not self._learning:
+                return
+        with self._meter.phase("update"):
+            self._run_packs(batch, loss, arguments)
 
     def step(self) -> None:
         """Update the weights from the gradients since the last step."""
         assert self.optimizer is not None, f"the {self.role} is frozen"
         if self._learning:
             self.updates += 1  # first, so that a step that fails halfway counts as a change
-            self._figures["grad_norm"] = self.optimizer.step(self._figures.get("loss", 0.0))
+            with self._meter.phase("optimizer"):
+                self._figures["grad_norm"] = self.optimizer.step(self._figures.get("loss", 0.0))
         prefix = "" if self.role == "policy" else f"{self.role}_"
         for name, value in self._figures.items():
             self._tally.mean(prefix + name, value)
@@ -102,7 +99,8 @@ class Model(ABC):
     @torch.no_grad()
     def outputs(self, batch: Batch) -> Tensor:
         """What a loss would be given, for the whole batch and without gradients."""
-        outputs = [(pack, self._forward(batch, pack)) for pack in self._own_packs(batch, False)]
+        with self._meter.phase("score"):
+            outputs = [(pack, self._forward(batch, pack)) for pack in self._own_packs(batch)]
         self._observe(batch, outputs)
         gathered = torch.zeros(len(batch), self._width(batch))
         for part in self.trunk.ranks.gather([(p.rows, out.cpu().numpy()) for p, out in outputs]):
@@ -110,9 +108,41 @@ class Model(ABC):
                 gathered[list(rows)] = torch.from_numpy(output)
         return gathered
 
-    def _own_packs(self, batch: Batch, whole_groups: bool) -> list[Pack]:
-        ranks, budget = self.trunk.ranks, self.trunk.choices.pack_tokens
-        packs = pack_batch(batch, budget, ranks.size, whole_groups=whole_groups)
+    def _slopes(self, batch: Batch, loss: Loss, arguments: Mapping[str, Any]) -> Tensor:
+        """d loss / d outputs, from a pass ahead of the update (Gao et al. 2021, gradient caching).
+
+        Given those, each response can run its backward pass alone, whatever else the loss reads.
+        """
+        outputs = self.outputs(batch).requires_grad_()
+        with torch.enable_grad():
+            share = _checked(loss(outputs, **arguments))
+        for name, value in share.items():
+            self._figures[name] += float(value.detach())
+        return torch.autograd.grad(share["loss"], outputs)[0]
+
+    def _run_packs(self, batch: Batch, loss: Loss, arguments: Mapping[str, Any]) -> None:
+        assert self.optimizer is not None
+        shares, outputs = [], []
+        for pack in self._own_packs(batch):
+            with torch.set_grad_enabled(self._learning):
+                output = self._forward(batch, pack)
+                if pack.rows:
+                    own = {name: self._cut(value, pack) for name, value in arguments.items()}
+                    share = _checked(loss(output, **own))
+                else:  # an idle rank still takes part in its team's gathers and reductions
+                    share = {"loss": output.sum()}
+            if self._learning:
+                self.optimizer.backward(share["loss"])
+            shares += [(name, value.detach()) for name, value in share.items()]
+            outputs.append((pack, output.detach()))
+        for part in self.trunk.ranks.gather([(name, float(value)) for name, value in shares]):
+            for name, value in part:
+                self._figures[name] += value
+        self._observe(batch, outputs)
+
+    def _own_packs(self, batch: Batch) -> list[Pack]:
+        ranks = self.trunk.ranks
+        packs = pack_batch(batch, self.trunk.choices.pack_tokens, ranks.size)
         return [pack for pack in ranks.share(packs) if pack.rows or ranks.shards > 1]
 
     def _forward(self, batch: Batch, pack: Pack) -> Tensor:
@@ -141,12 +171,18 @@ class Model(ABC):
         """A chance to measure something on a pass that is made anyway."""
 
 
-def _check_share(share: Any) -> None:
+def _along_slopes(outputs: Tensor, slopes: Tensor) -> dict[str, Tensor]:
+    """Zero, with `slopes` as its gradient."""
+    return {"loss": ((outputs - outputs.detach()) * slopes).sum()}
+
+
+def _checked(share: Any) -> Mapping[str, Tensor]:
     if not isinstance(share, Mapping) or "loss" not in share:
         raise InputError('A loss function must return a dictionary, such as {"loss": total}.')
     for name, value in share.items():
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise InputError(f"The {name!r} that a loss function returns must be a scalar tensor.")
+    return share
 
 
 class LanguageModel(Model):

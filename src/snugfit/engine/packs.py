@@ -20,18 +20,19 @@ class Pack:
     rows: Sequence[int]
 
 
-def tree_size(tree: Tree) -> int:
-    return len(tree.stem) + sum(map(len, tree.branches))
-
-
-def pack_batch(batch: Batch, budget: int, ranks: int, *, whole_groups: bool) -> list[Pack]:
+def pack_batch(batch: Batch, budget: int, ranks: int) -> list[Pack]:
     """Packs of about equal size, as many as a multiple of `ranks`; some may be empty."""
-    groups = list(_groups(batch, None if whole_groups else budget))
-    bins = balance([tree_size(tree) for tree, _ in groups], budget, ranks)
+    groups = list(_groups(batch, budget))
+    bins = balance([tree.size for tree, _ in groups], budget, ranks)
     return [
         Pack([groups[i][0] for i in members], [row for i in members for row in groups[i][1]])
         for members in bins
     ]
+
+
+def splits_a_group(batch: Batch, budget: int) -> bool:
+    """Whether some prompt's responses are too long to share a pack."""
+    return sum(1 for _ in _groups(batch, budget)) > len(batch.examples)
 
 
 def balance(sizes: Sequence[int], budget: int, multiple: int = 1) -> list[list[int]]:
@@ -50,14 +51,12 @@ def balance(sizes: Sequence[int], budget: int, multiple: int = 1) -> list[list[i
         count += multiple
 
 
-def _groups(batch: Batch, budget: int | None) -> Iterator[tuple[Tree, list[int]]]:
+def _groups(batch: Batch, budget: int) -> Iterator[tuple[Tree, list[int]]]:
     """Each example as a tree, or as several with the same stem if it is over the budget."""
     first_row = 0
     for example in batch.examples:
         *stem, last = example.prompt
         branches = [[last, *response.ids] for response in example.responses]
-        room = None if budget is None else max(1, budget - len(stem))
-        sizes = [len(branch) for branch in branches]
-        for part in balance(sizes, room or max(1, sum(sizes))):
+        for part in balance([len(branch) for branch in branches], max(1, budget - len(stem))):
             yield Tree(stem, [branches[i] for i in part]), [first_row + i for i in part]
         first_row += len(branches)

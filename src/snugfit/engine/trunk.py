@@ -10,7 +10,6 @@ from torch import Tensor
 from snugfit.engine import levers, sharding
 from snugfit.engine.host import Movable
 from snugfit.engine.loading import load_weights
-from snugfit.engine.packs import tree_size
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.residence import Residence
 from snugfit.kernels.select import select_kernels
@@ -98,7 +97,7 @@ class Trunk:
         if not self.choices.tuned:
             row = Row.of(trees, length=1)
             return row, PortableLayout(row, self.device)
-        row = Row.of(trees, padded_length(sum(map(tree_size, trees))))
+        row = Row.of(trees, padded_length(sum(tree.size for tree in trees)))
         return row, TunedLayout.of(row, self.source.behaviour.window, self.device)
 
     def run(

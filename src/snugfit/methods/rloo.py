@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from snugfit.config import RlooOptions
 from snugfit.data.examples import Example
+from snugfit.method_options import RlooOptions
 from snugfit.methods.advantages import leave_one_out
 from snugfit.methods.base import Method
-from snugfit.methods.losses import clipped_loss
+from snugfit.methods.losses import clipped_loss, kl_estimate
 
 
 class Rloo(Method[RlooOptions]):
@@ -21,12 +21,24 @@ class Rloo(Method[RlooOptions]):
         if rewards.isnan().all():
             return
 
+        if options.whole_groups:  # one update, whose own pass gives the KL penalty
+            self.policy.backward(
+                batch,
+                penalised_rloo_loss,
+                reference=self.reference.logprobs(batch),
+                rewards=rewards,
+                samples=len(batch) // len(examples),
+                count=len(batch),
+                tokens=int(batch.lengths.sum()),
+                options=options,
+            )
+            self.policy.step()
+            return
+
         old = self.policy.logprobs(batch) if options.scores_policy else None
         if old is not None and options.beta:
             rewards = rewards - options.beta * self.log_ratios(batch, old).sum(1)
         advantages = leave_one_out(batch.by_prompt(rewards)).flatten()
-
-        old = old if options.updates_per_rollout > 1 else None
         for part, rows in self.updates(batch, old=old, advantages=advantages):
             self.policy.backward(part, rloo_loss, **rows, count=len(part), options=options)
             self.policy.step()
@@ -38,3 +50,20 @@ def rloo_loss(
     old = None if old is None else old.sum(1)
     weight = logprobs.new_tensor(1 / count)
     return clipped_loss(logprobs.sum(1), old, advantages, weight, options.ratio_bounds)
+
+
+def penalised_rloo_loss(
+    logprobs: Tensor,
+    reference: Tensor,
+    rewards: Tensor,
+    samples: int,
+    count: int,
+    tokens: int,
+    options: RlooOptions,
+) -> dict[str, Tensor]:
+    """Rows come in whole groups of `samples`. The two counts are those of the whole step."""
+    log_ratios = logprobs.detach() - reference
+    penalised = rewards - options.beta * log_ratios.sum(1)
+    advantages = leave_one_out(penalised.view(-1, samples)).flatten()
+    kl = kl_estimate(log_ratios, "k3").sum() / tokens
+    return rloo_loss(logprobs, None, advantages, count, options) | {"kl": kl}

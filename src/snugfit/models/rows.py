@@ -14,6 +14,10 @@ class Tree(NamedTuple):
     stem: Sequence[int]
     branches: Sequence[Sequence[int]]
 
+    @property
+    def size(self) -> int:
+        return len(self.stem) + sum(map(len, self.branches))
+
 
 @dataclass(frozen=True)
 class Row:
@@ -33,8 +37,7 @@ class Row:
     @classmethod
     def of(cls, trees: Sequence[Tree], length: int = 0) -> "Row":
         """Lay the trees out, and fill up to `length` with tokens that see only themselves."""
-        sizes = [len(tree.stem) + sum(map(len, tree.branches)) for tree in trees]
-        length = max(length, sum(sizes))
+        length = max(length, sum(tree.size for tree in trees))
         tokens, positions = np.zeros(length, np.int64), np.zeros(length, np.int64)
         reach = np.arange(1, length + 1)
         branch_starts = []
@@ -48,8 +51,8 @@ class Row:
             reach[span] = end + seen_for
             end = span.stop
 
-        for tree, size in zip(trees, sizes, strict=True):
-            append(tree.stem, 0, size)
+        for tree in trees:
+            append(tree.stem, 0, tree.size)
             for branch in tree.branches:
                 branch_starts.append(end)
                 append(branch, len(tree.stem), len(branch))

@@ -12,7 +12,7 @@ from snugfit.planner.pins import Pins
 from snugfit.planner.plan import Plan, Suggestion
 from snugfit.planner.search import leanest_plans, search
 from snugfit.planner.storage import ceil_div
-from snugfit.planner.units import GIB, format_size
+from snugfit.planner.units import GIB, format_seconds, format_size
 
 _SUGGESTED_LORA_RANK = 16
 _GPU_COUNTS = (*range(2, 9), 16, 32, 64, 128)
@@ -51,9 +51,10 @@ def _slowdowns(job: Job, plan: Plan) -> Iterator[str]:
     whole = search(job, roomy, {"generate": "replica"}).phase_seconds["generate"]
     seconds = plan.phase_seconds["generate"]
     source = "the shards" if choices.generate == "shards" else "streamed weights"
+    pace = f"{seconds / whole:.1f} times as long as" if seconds > whole else "no longer than"
     yield (
-        f"Generating from {source} should take {seconds:.3g} s a step, {seconds / whole:.1f} times "
-        "as long as with a whole copy of the model on each rank."
+        f"Generating from {source} should take {format_seconds(seconds)} a step, {pace} "
+        "with a whole copy of the model on each rank."
     )
 
 

@@ -87,7 +87,7 @@ class Memory:
                 parts["optimizer"] += int(weights * (FP32 + OPTIMIZER_STATE[sizes.job.optimizer]))
                 gradients = max(gradients, weights * FP32)
             if choices.offload_activations:
-                state = sizes.pack_tokens(role, backward=True) * role.shape.hidden * sizes.element
+                state = sizes.pack_tokens(role) * role.shape.hidden * sizes.element
                 parts["activations"] += sizes.recomputed(role) * state
         parts["gradients"] = int(gradients)
         if sizes.job.averages_weights:
@@ -206,7 +206,7 @@ class Memory:
         sizes, job, choices = self.sizes, self.sizes.job, self.sizes.choices
         role, trunk = sizes.roles[0]
         prompts = min(job.batch_size, sizes.completions) * job.prompt_tokens
-        tokens = sizes.pack_tokens(role, backward=False)
+        tokens = sizes.pack_tokens(role)
         tokens = tokens if sizes.prefills_whole_packs else min(tokens, prompts)
         prefill = Pass(sizes, role, trunk, tokens)
         parts = {"activations": max(prefill.block_inference(), self._decode_step)}
@@ -215,13 +215,13 @@ class Memory:
         return _added(parts, self._fetched(trunk), {} if choices.keep_cache else self._cache)
 
     def _scoring(self, role: Role, trunk: TrunkSpec) -> _Bytes:
-        tokens = self.sizes.pack_tokens(role, backward=False)
+        tokens = self.sizes.pack_tokens(role)
         activations = Pass(self.sizes, role, trunk, tokens).inference()
         return _added(activations, self._fetched(trunk), self._gathered(trunk))
 
     def _updating(self, role: Role, trunk: TrunkSpec) -> _Bytes:
         sizes = self.sizes
-        activations = Pass(sizes, role, trunk, sizes.pack_tokens(role, backward=True)).training()
+        activations = Pass(sizes, role, trunk, sizes.pack_tokens(role)).training()
         parts = _added(activations, self._gradients(role, trunk), self._gathered(trunk))
         if trunk.trained and sizes.choices.shards > 1:
             # FSDP2 copies a unit's gradients into fp32 and holds them until the next unit's.

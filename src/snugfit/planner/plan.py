@@ -66,6 +66,8 @@ class Plan:
     """Per machine."""
     disk_bytes: int
     phase_seconds: Mapping[str, float]
+    seconds_at: Literal["longest", "mean"] = "longest"
+    """The lengths that the seconds are for: the limits, or the data's where that is known."""
     notes: tuple[str, ...] = ()
     suggestions: tuple[Suggestion, ...] = ()
 
@@ -115,6 +117,7 @@ class Plan:
             "disk_bytes": self.disk_bytes,
             "step_seconds": self.step_seconds,
             "phase_seconds": dict(self.phase_seconds),
+            "seconds_at": self.seconds_at,
             "phases": {phase: dict(parts) for phase, parts in self.phases.items()},
             "host_parts": dict(self.host_parts),
             "choices": {k: list(v) if isinstance(v, tuple) else v for k, v in choices.items()},

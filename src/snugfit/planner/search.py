@@ -192,11 +192,12 @@ class _Search:
     @cached_property
     def _pack_sizes(self) -> Sequence[int]:
         job = self.job
-        step = Sizes(job, self.hardware, Choices()).step_tokens
-        share = ceil_div(job.batch_size, self.hardware.ranks) * (step // job.batch_size)
-        least = job.longest(job.policy) + (job.response_tokens + 1) * job.whole_groups
-        sizes = [max(least, min(size, share)) for size in _PACK_TOKENS[self._kind]]
-        return self._either("pack_tokens", sizes)
+        group = Sizes(job, self.hardware, Choices()).step_tokens // job.batch_size
+        share = ceil_div(job.batch_size, self.hardware.ranks) * group
+        # A loss on whole groups costs one more pass if a group has to be split.
+        sizes = sorted([*_PACK_TOKENS[self._kind], *[group] * job.whole_groups], reverse=True)
+        least = job.longest(job.policy)
+        return self._either("pack_tokens", [max(least, min(size, share)) for size in sizes])
 
     def _fitting(self, placement: Choices) -> Iterator[Plan]:
         """For each pack size, the first way to keep activations that fits, with the most cache."""

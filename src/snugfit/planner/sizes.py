@@ -78,18 +78,16 @@ class Sizes:
         job = self.job
         return job.batch_size * (job.prompt_tokens - 1 + job.responses * (job.response_tokens + 1))
 
-    def unpadded_pack_tokens(self, role: Role, *, backward: bool) -> int:
+    def unpadded_pack_tokens(self, role: Role) -> int:
         """The longest row that a role can meet: a sequence over the budget is a pack alone."""
         job = self.job
         unit, everything = job.longest(role), self.step_tokens
-        if backward and job.whole_groups:
-            unit += job.response_tokens + 1
         if role.retokenises:
             everything = job.batch_size * job.responses * unit
         return max(unit, min(self.choices.pack_tokens, everything))
 
-    def pack_tokens(self, role: Role, *, backward: bool) -> int:
-        tokens = self.unpadded_pack_tokens(role, backward=backward)
+    def pack_tokens(self, role: Role) -> int:
+        tokens = self.unpadded_pack_tokens(role)
         return padded_length(tokens) if self.choices.tuned else tokens
 
     def recomputed(self, role: Role) -> int:

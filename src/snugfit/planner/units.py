@@ -1,4 +1,4 @@
-"""Sizes as people write and read them."""
+"""Sizes and times as people write and read them."""
 
 import re
 
@@ -16,6 +16,10 @@ def parse_size(text: str, option: str) -> int:
     if match is None or not (match[2] or match[3]) or not float(match[1]):
         raise InputError(f"{option} takes a size with its unit, such as 24GiB, not {text!r}.")
     return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
 
 
 def format_size(size: float) -> str:

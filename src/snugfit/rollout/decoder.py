@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.engine.packs import balance, tree_size
+from snugfit.engine.packs import balance
 from snugfit.models.compiling import varying
 from snugfit.models.rows import Tree
 from snugfit.planner.storage import PAGE_TOKENS
@@ -93,7 +93,7 @@ class Decoder:
             work.append((Tree(stem, [past]), slots))
 
         upload = self._trunk.upload
-        for members in balance([tree_size(tree) for tree, _ in work], self._choices.pack_tokens):
+        for members in balance([tree.size for tree, _ in work], self._choices.pack_tokens):
             row, layout = self._trunk.lay_out([work[index][0] for index in members])
             slots = np.concatenate([work[index][1] for index in members])
             slots = np.pad(slots, (0, len(row.tokens) - len(slots)), constant_values=SCRATCH_PAGE)

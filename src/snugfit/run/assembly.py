@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from snugfit.engine.meter import Meter
 from snugfit.engine.model import LanguageModel, Model, ScalarModel
 from snugfit.engine.optimizer import Optimizer
 from snugfit.engine.ranks import Ranks
@@ -27,13 +28,14 @@ class Assembly:
     ) -> None:
         self.casting, self.choices = casting, choices
         self.ranks = ranks.in_teams_of(choices.shards)
-        self.tally = Tally()
+        self.tally, self.meter = Tally(), Meter(ranks.device)
         self.models: dict[str, Model] = {}
         residence = Residence(ranks.device)
-        for spec in casting.job.trunks(choices.reference):
-            trunk = Trunk(spec, casting.sources[spec.name], choices, self.ranks, residence)
-            for role in spec.roles:
-                self.models[role.name] = self._model(role, trunk, heads.get(role.name))
+        with self.meter.stretch("load"):
+            for spec in casting.job.trunks(choices.reference):
+                trunk = Trunk(spec, casting.sources[spec.name], choices, self.ranks, residence)
+                for role in spec.roles:
+                    self.models[role.name] = self._model(role, trunk, heads.get(role.name))
 
         self.sampler: Sampler | None = None
         job, policy = casting.job, self.models["policy"]
@@ -68,7 +70,8 @@ class Assembly:
         if adapter := casting.adapters.get(role.name):
             adapter.attach(trunk.backbone, role.name, seed, trunk.device)
         whole_groups = casting.job.whole_groups and role.name == "policy"
-        arguments = (role.name, trunk, role.name if adapter else None, self.tally, whole_groups)
+        adapter_name = role.name if adapter else None
+        arguments = (role.name, trunk, adapter_name, self.tally, self.meter, whole_groups)
         if role.head == "tokens":
             return LanguageModel(*arguments)
         if head is None:

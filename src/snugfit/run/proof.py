@@ -48,7 +48,7 @@ class WorstCase:
         rows = min(sizes.completions, sizes.choices.decode_rows)
         # A few long ones fill a pack. The rest only widen the decode step, and so cost no time.
         said = job.response_tokens - 1 if sizes.prefills_whole_packs else 0
-        long = sizes.unpadded_pack_tokens(job.policy, backward=False) // (job.prompt_tokens + said)
+        long = sizes.unpadded_pack_tokens(job.policy) // (job.prompt_tokens + said)
         if not said:
             long = min(long, job.batch_size)
         completions = [Completion(Stem([]), 0, [0.5]) for _ in range(rows)]
@@ -68,26 +68,21 @@ class WorstCase:
         count = 1 + (sizes.step_tokens > sizes.choices.pack_tokens * sizes.hardware.ranks)
         for role, _ in sizes.trained:
             model = self._assembly.models[role.name]
-            model.backward(self._full_packs(role, backward=True, count=count), _any_loss)
+            model.backward(self._full_packs(role, count=count), _any_loss)
             model.abandon_update()
 
     def _score(self, role: Role) -> None:
-        self._assembly.models[role.name].outputs(self._full_packs(role, backward=False, count=1))
+        self._assembly.models[role.name].outputs(self._full_packs(role, count=1))
 
-    def _full_packs(self, role: Role, *, backward: bool, count: int) -> Batch:
+    def _full_packs(self, role: Role, count: int) -> Batch:
         """The longest sequences, nearly all trained, that fill `count` packs on each rank."""
         ranks, longest = self._assembly.ranks.size, self._job.longest(role)
-        room = self._sizes.unpadded_pack_tokens(role, backward=backward)
+        room = self._sizes.unpadded_pack_tokens(role)
         sizes = [longest] * (room // longest) + [room % longest] * (room % longest > 1)
-        if room > self._sizes.choices.pack_tokens and room > longest:  # a pair over the budget
-            prompt, response = self._job.prompt_tokens, self._job.response_tokens
-            return Batch([self._example(role, prompt, response, 2)] * (count * ranks))
-        return Batch([self._example(role, 1, size - 1, 1) for size in sizes] * (count * ranks))
+        return Batch([self._example(role, size) for size in sizes] * (count * ranks))
 
-    def _example(self, role: Role, prompt: int, response: int, responses: int) -> Example:
-        return Example(
-            self._tokens(role, prompt), (Response(self._tokens(role, response)),) * responses
-        )
+    def _example(self, role: Role, tokens: int) -> Example:
+        return Example(self._tokens(role, 1), (Response(self._tokens(role, tokens - 1)),))
 
     def _tokens(self, role: Role, count: int) -> list[int]:
         return self._rng.integers(role.shape.vocabulary, size=count).tolist()

@@ -2,13 +2,17 @@
 
 import gc
 import io
+import os
+import subprocess
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from snugfit.engine.meter import host_peak_bytes
 from snugfit.engine.phantom import phantom_ranks
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.sharding import local
@@ -18,12 +22,12 @@ from snugfit.planner.memory import NCCL_BUFFERS
 from snugfit.planner.plan import Plan
 from snugfit.planner.sizes import Sizes
 from snugfit.planner.units import format_size
-from snugfit.run import meter
 from snugfit.run.assembly import Assembly
 from snugfit.run.casting import Casting
 from snugfit.run.observer import Observer
 from snugfit.run.planning import hold_allocator_to, local_device, use_expandable_segments
 from snugfit.run.proof import Phase, WorstCase
+from snugfit.run.tensor_store import without_checksums
 
 
 @dataclass
@@ -75,24 +79,24 @@ def rehearse(casting: Casting, plan: Plan, observer: Observer) -> Rehearsal:
             observer.doing(f"Rehearsing: {phase}")
             gc.collect()
             torch.cuda.empty_cache()
-            meter.reset_peak(device)
+            torch.cuda.reset_peak_memory_stats(device)
             start = time.perf_counter()
             try:
                 run()
             except torch.OutOfMemoryError:
                 result.overflowed = phase
-            meter.synchronise(device)
+            torch.cuda.synchronize(device)
             result.seconds[phase] = time.perf_counter() - start
             # In a container the driver may not know this process, and then the whole card counts.
             taken = BARE_CUDA_CONTEXT + free_at_start - torch.cuda.mem_get_info(device)[0]
-            context = (meter.process_gpu_bytes() or taken) - torch.cuda.memory_reserved(device)
+            context = (_process_gpu_bytes() or taken) - torch.cuda.memory_reserved(device)
             outside = context + NCCL_BUFFERS * (hardware.ranks > 1)
             result.context_bytes = context
             result.phases[phase] = torch.cuda.max_memory_reserved(device) + outside
             result.tensors[phase] = torch.cuda.max_memory_allocated(device)
             if result.overflowed:
                 break
-    result.host_bytes = meter.host_peak_bytes() * hardware.per_machine
+    result.host_bytes = host_peak_bytes() * hardware.per_machine
     return result
 
 
@@ -108,6 +112,17 @@ def worst_case_phases(casting: Casting, plan: Plan, ranks: Ranks) -> Iterator[Ph
     yield "save", _saver(assembly)
 
 
+def _process_gpu_bytes() -> int | None:
+    """All that this process holds on its GPU now, by the driver's count, if the driver tells."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    with suppress(OSError, ValueError):
+        for line in subprocess.run(query, capture_output=True, text=True).stdout.splitlines():
+            process, mebibytes = map(int, line.split(","))
+            if process == os.getpid():
+                return mebibytes << 20
+    return None
+
+
 class _Sink(io.RawIOBase):
     def write(self, data: Any) -> int:
         return len(data)
@@ -119,7 +134,8 @@ def _saver(assembly: Assembly) -> Callable[[], None]:
     def save() -> None:
         for optimizer in assembly.optimizers.values():
             for tensor in optimizer.state().values():
-                torch.save(local(tensor).cpu(), _Sink())  # type: ignore[arg-type]
+                with without_checksums():
+                    torch.save(local(tensor).cpu(), _Sink())  # type: ignore[arg-type]
         policy = assembly.optimizers["policy"]
         for name, master in policy.masters.items():
             policy.whole_weight(name, master).cpu()

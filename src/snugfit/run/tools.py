@@ -49,13 +49,14 @@ def make_reference(
     policy, batches_of = assembly.models["policy"], assembly.casting.method.reference_batches
     assert isinstance(policy, LanguageModel) and batches_of is not None
     reference = CachedReference(_reference_identity(assembly))
-    for step in range(1, inputs.steps + 1):
-        observer.doing("Scoring the reference", (step - 1) / inputs.steps)
-        for batch in batches_of(inputs.training.of_step(step)):
-            reference.fill(batch, policy)
-    for examples in inputs.held_out_batches():
-        for batch in batches_of(examples):
-            reference.fill(batch, policy)
+    with assembly.meter.stretch("reference"):
+        for step in range(1, inputs.steps + 1):
+            observer.doing("Scoring the reference", (step - 1) / inputs.steps)
+            for batch in batches_of(inputs.training.of_step(step)):
+                reference.fill(batch, policy)
+        for examples in inputs.held_out_batches():
+            for batch in batches_of(examples):
+                reference.fill(batch, policy)
     return reference
 
 

@@ -3,7 +3,6 @@
 import json
 import math
 import random
-import time
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import asdict
@@ -15,6 +14,7 @@ import torch
 from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.engine.loss_scale import LossScale
+from snugfit.engine.meter import STEP
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.schedule import scheduled_rate
 from snugfit.engine.tally import Tally
@@ -23,7 +23,6 @@ from snugfit.methods.base import Tools
 from snugfit.planner.plan import Plan
 from snugfit.planner.sizes import Sizes
 from snugfit.rollout.truncation import Drawing
-from snugfit.run import meter
 from snugfit.run.assembly import Assembly
 from snugfit.run.casting import Casting
 from snugfit.run.inputs import Inputs
@@ -47,13 +46,14 @@ class Trainer:
         self.ranks = assembly.ranks
         ranks.wait_for_all()  # on the host, where a slow disk trips no collective's timeout
         self.judge = make_judge(assembly, inputs)
+        texts = inputs.texts
         tools = Tools(
             policy=assembly.models["policy"],
             reference=make_reference(assembly, inputs, observer),
             critic=make_critic(assembly, inputs),
             sample=self.sample,
-            score=self.judge.score if self.judge else None,
-            texts=inputs.texts and (lambda step: Batch(inputs.texts.of_step(step))),  # type: ignore[union-attr, arg-type]
+            score=self.score,
+            texts=(lambda step: Batch(texts.of_step(step))) if texts else None,
             response_limit=casting.job.response_tokens,
             tally=assembly.tally,
         )
@@ -70,25 +70,20 @@ class Trainer:
 
     def step(self, number: int) -> tuple[Figures, list[Figures]]:
         """Train on one step's rows. Returns its line of metrics, and its samples."""
-        config, device = self.casting.config, self.ranks.device
-        meter.reset_peak(device)
-        start = time.perf_counter()
-        for optimizer in self.assembly.optimizers.values():
-            optimizer.rate = scheduled_rate(optimizer.options, number, self.inputs.steps)
-        examples = self.inputs.training.of_step(number)
-        self._seed(_TRAINING, number)
-        self.method.step_number = number
-        for function in self.inputs.functions:
-            vars(function.trainer_state).update(global_step=number - 1, max_steps=self.inputs.steps)
-        if self.judge is None:
-            self._count_tokens(examples)
-        self.method.step(examples)
-        samples = (
-            self.judge.end_step(config.sampling.log_samples)
-            if self.judge and config.sampling
-            else []
-        )
-        meter.synchronise(device)
+        meter, sampling = self.assembly.meter, self.casting.config.sampling
+        with meter.stretch(STEP):
+            for optimizer in self.assembly.optimizers.values():
+                optimizer.rate = scheduled_rate(optimizer.options, number, self.inputs.steps)
+            examples = self.inputs.training.of_step(number)
+            self._seed(_TRAINING, number)
+            self.method.step_number = number
+            progress = {"global_step": number - 1, "max_steps": self.inputs.steps}
+            for function in self.inputs.functions:
+                vars(function.trainer_state).update(progress)
+            if self.judge is None:
+                self._count_tokens(examples)
+            self.method.step(examples)
+            samples = self.judge.end_step(sampling.log_samples) if self.judge and sampling else []
 
         figures: Figures = {"step": number, "loss": None, "grad_norm": None}
         if self.judge is not None:
@@ -96,25 +91,28 @@ class Trainer:
         figures |= _finite(self.assembly.tally.take())
         figures |= {
             "lr": self.assembly.optimizers["policy"].rate,
-            "step_seconds": time.perf_counter() - start,
-            "peak_bytes": max(self.ranks.gather(meter.peak_bytes(device))),
+            "step_seconds": sum(meter.seconds.values()),
+            "peak_bytes": max(self.ranks.gather(meter.peak_bytes)),
             "planned_bytes": self.plan.peak_bytes,
         }
+        other = meter.seconds.pop(STEP)
+        figures |= {f"seconds/{k}": v for k, v in (meter.seconds | {"other": other}).items()}
         return figures, [{"step": number} | sample for sample in samples]
 
     def evaluate(self) -> Figures:
         """A batch at a time, so memory does not grow with the rows. Each time draws alike."""
         totals, done = Tally(), 0
         self._seed(_EVALUATION, 0)
-        for examples in self.inputs.held_out_batches():
-            self._observer.doing("Evaluating", done / len(self.inputs.held_out))
-            weight = self.method.evaluate(examples)
-            for name, value in self.assembly.tally.take().items():
-                if name != "tokens":
-                    totals.mean(f"eval_{name}", value, weight)
-            if self.judge is not None:
-                self.judge.forget()
-            done += len(examples)
+        with self.assembly.meter.stretch("evaluate"):
+            for examples in self.inputs.held_out_batches():
+                self._observer.doing("Evaluating", done / len(self.inputs.held_out))
+                weight = self.method.evaluate(examples)
+                for name, value in self.assembly.tally.take().items():
+                    if name != "tokens":
+                        totals.mean(f"eval_{name}", value, weight)
+                if self.judge is not None:
+                    self.judge.forget()
+                done += len(examples)
         return _finite(totals.take())
 
     def sample(self, prompts: Sequence[Example], rng: np.random.Generator) -> Batch:
@@ -123,10 +121,22 @@ class Trainer:
         stop_ids = self.inputs.renderers["policy"].stop_ids
         drawing = Drawing(options.temperature, options.top_k, options.top_p, stop_ids)
         sampler.on_progress = lambda share: self._observer.doing("Generating", share)
-        batch = sampler.sample(prompts, options.samples_per_prompt, drawing, rng)
+        with self.assembly.meter.phase("generate"):
+            batch = sampler.sample(prompts, options.samples_per_prompt, drawing, rng)
         self._observer.doing("Learning")
         self._count_tokens(batch.examples)
         return batch
+
+    def score(self, batch: Batch) -> torch.Tensor:
+        assert self.judge is not None, "only an online method can score"
+        with self.assembly.meter.phase("reward"):
+            return self.judge.score(batch)
+
+    def phase_peaks(self) -> dict[str, int]:
+        """The most bytes that each of the plan's phases has taken so far, on any rank."""
+        found = self.ranks.gather(dict(self.assembly.meter.phase_bytes))
+        peaks = {phase: max(own.get(phase, 0) for own in found) for phase in self.plan.phases}
+        return {phase: peak for phase, peak in peaks.items() if peak}
 
     def has_diverged(self, role: str) -> bool:
         """Whether a model's weights give outputs that are not finite even on a harmless row."""

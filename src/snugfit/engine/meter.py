@@ -1,0 +1,90 @@
+"""Measuring the time and the memory that each phase of a run really takes."""
+
+import resource
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from snugfit.planner.memory import CUDA_CONTEXT
+
+STEP = "step"
+"""The one stretch that is divided into phases. What falls in none of them keeps this name."""
+
+_STATUS, _CLEAR = Path("/proc/self/status"), Path("/proc/self/clear_refs")
+_RESET_PEAK = "5"
+
+
+class Meter:
+    """Bytes are resident ones on a CPU. On a GPU they include the context."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        """By phase, of the latest stretch."""
+        self.peak_bytes = 0
+        """Of the latest stretch. On a GPU, all that the allocator has reserved."""
+        self.phase_bytes: defaultdict[str, int] = defaultdict(int)
+        """The most so far. On a GPU only tensors, since memory stays reserved between phases."""
+        self._device = device
+        self._open: list[str] = []
+        self._since = 0.0
+
+    @contextmanager
+    def stretch(self, name: str) -> Iterator[None]:
+        """A step, or work between steps: loading, evaluating, saving."""
+        self.seconds.clear()
+        self.peak_bytes, self._open = 0, [name]
+        self._restart()
+        try:
+            yield
+            self._charge()
+        finally:
+            self._open = []
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Part of a step. Its time leaves out that of any phase inside it."""
+        if self._open[:1] != [STEP]:
+            yield
+            return
+        self._charge()
+        self._open.append(name)
+        try:
+            yield
+            self._charge()
+        finally:
+            self._open.pop()
+
+    def _charge(self) -> None:
+        device, name = self._device, self._open[-1]
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+            used = torch.cuda.max_memory_allocated(device) + CUDA_CONTEXT
+            held = torch.cuda.max_memory_reserved(device) + CUDA_CONTEXT
+        else:
+            used = held = host_peak_bytes()
+        self.seconds[name] += time.perf_counter() - self._since
+        self.phase_bytes[name] = max(self.phase_bytes[name], used)
+        self.peak_bytes = max(self.peak_bytes, held)
+        self._restart()
+
+    def _restart(self) -> None:
+        self._since = time.perf_counter()
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+        else:
+            with suppress(OSError):  # elsewhere than on Linux, the peak is that of the whole run
+                _CLEAR.write_text(_RESET_PEAK)
+
+
+def host_peak_bytes() -> int:
+    with suppress(OSError):
+        for line in _STATUS.read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

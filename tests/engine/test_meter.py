@@ -1,0 +1,45 @@
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from snugfit.engine import meter as module
+from snugfit.engine.meter import STEP, Meter
+
+from support.footprint import MIB, needs_glibc
+from support.jobs import train
+
+
+def test_a_phase_has_its_own_time_and_only_a_step_is_divided():
+    meter, now = Meter(torch.device("cpu")), [0]
+    with patch.object(module.time, "perf_counter", lambda: now[0]):
+        with meter.stretch(STEP):
+            now[0] += 1
+            for _ in range(2):
+                with meter.phase("reward"):
+                    now[0] += 10
+                    with meter.phase("score"):
+                        now[0] += 100
+        assert meter.seconds == {STEP: 1, "reward": 20, "score": 200}
+        with meter.stretch("evaluate"), meter.phase("score"):
+            now[0] += 5
+        assert meter.seconds == {"evaluate": 5}
+
+
+@needs_glibc
+def test_a_peak_is_charged_to_the_phase_that_had_it():
+    meter = Meter(torch.device("cpu"))
+    with meter.stretch(STEP):
+        with meter.phase("update"):
+            torch.ones(300 * MIB, dtype=torch.uint8)
+        with meter.phase("optimizer"):
+            pass
+    assert meter.peak_bytes == meter.phase_bytes["update"]
+    assert meter.phase_bytes["update"] - meter.phase_bytes["optimizer"] > 250 * MIB
+
+
+def test_the_phases_of_a_step_add_up_to_it(tiny, tmp_path):
+    for line in train("ppo", tiny(), tmp_path).metrics:
+        phases = [seconds for name, seconds in line.items() if name.startswith("seconds/")]
+        assert len(phases) == 6
+        assert sum(phases) == pytest.approx(line["step_seconds"])
