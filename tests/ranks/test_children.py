@@ -12,8 +12,8 @@ import pytest
 
 import snugfit
 from snugfit.errors import InputError
+from snugfit.launch.parcel import open_job, pack_job
 from snugfit.run.observer import Observer
-from snugfit.run.parcel import open_job, pack_job
 
 from support.commands import Command
 from support.faulty import FAULTY

@@ -52,8 +52,8 @@ def assert_one_rank_gradients(size, pins, method, options):
     for found in on_ranks(size, gradients, method, options | {"pin": pins}):
         for (figures, samples, ours), (alone, drawn, theirs) in zip(found, expected, strict=True):
             assert samples == drawn
-            assert figures.keys() == alone.keys()
-            for name in alone.keys() - _NOT_COMPARED:
+            names = {name for name in (*figures, *alone) if not name.startswith("seconds/")}
+            for name in names - _NOT_COMPARED:
                 if (figures[name], alone[name]) != (None, None):
                     assert figures[name] == pytest.approx(alone[name], rel=1e-5, abs=1e-5), name
             assert relative_error(ours, theirs) < 1e-5

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from snugfit.errors import RewardError
+from snugfit.launch.rank import join_ranks
 from snugfit.run import export, tensor_store
-from snugfit.run.rank import join_ranks
 
 from support.groups import Group, on_ranks
 from support.jobs import job_options

@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from snugfit.config import SftOptions, option
+from snugfit.config import option
+from snugfit.method_options import SftOptions
 from snugfit.methods.sft import Sft
 
 FAULTY = f"{__file__}:Faulty"

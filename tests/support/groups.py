@@ -17,21 +17,13 @@ import transformers
 
 from snugfit.engine.ranks import Ranks
 
-_PRELOADED = [
-    "support.jobs",
-    "snugfit.api",
-    "snugfit.cli.main",
-    "torch._dynamo",
-    "torch.distributed.checkpoint",
-    "transformers.models.llama.modeling_llama",
-]
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def forking():
     """Its processes are forks of a server that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload(["support.preloaded"])
     return context
 
 

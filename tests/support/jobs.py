@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 import snugfit
-from snugfit.config import METHOD_OPTIONS
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.sharding import like, whole
+from snugfit.method_options import METHOD_OPTIONS
 from snugfit.methods.registry import find_method
 from snugfit.options import build_config
 from snugfit.run.casting import cast_models

@@ -12,16 +12,16 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from snugfit.errors import SnugfitError
+from snugfit.launch.rank import run_rank
 from snugfit.methods.registry import find_method
 from snugfit.options import build_config
 from snugfit.run.observer import Observer
-from snugfit.run.rank import run_rank
 from snugfit.run.trainer import Trainer
 
 from support.groups import on_ranks
 from support.jobs import build_trainer
 
-_MEASURED = ("step_seconds", "peak_bytes", "planned_bytes")
+_MEASURED = ("step_seconds", "seconds/", "peak_bytes", "planned_bytes")
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +94,7 @@ def read_lines(path):
 def metrics(run):
     """Less the figures of time and memory, which no two runs share."""
     lines = read_lines(Path(run, "metrics.jsonl"))
-    return [{k: v for k, v in line.items() if k not in _MEASURED} for line in lines]
+    return [{k: v for k, v in line.items() if not k.startswith(_MEASURED)} for line in lines]
 
 
 def checkpoints(run):

@@ -11,8 +11,8 @@ import cloudpickle
 
 from snugfit.config import Config
 from snugfit.errors import InputError, first_line
+from snugfit.launch.rank import MakeObserver
 from snugfit.plugins import load_plugin
-from snugfit.run.rank import MakeObserver
 
 
 def pack_job(config: Config, make_observer: MakeObserver) -> bytes:

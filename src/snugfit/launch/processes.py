@@ -5,11 +5,11 @@ import logging
 from snugfit.config import Config
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import OutOfMemoryError
-from snugfit.run.children import run_children
-from snugfit.run.parcel import pack_job
+from snugfit.launch.children import run_children
+from snugfit.launch.parcel import pack_job
+from snugfit.launch.rank import MakeObserver, release_memory, run_rank
+from snugfit.launch.torchrun import launched_ranks, run_launched
 from snugfit.run.planning import default_ranks, local_device, use_expandable_segments
-from snugfit.run.rank import MakeObserver, release_memory, run_rank
-from snugfit.run.torchrun import launched_ranks, run_launched
 
 log = logging.getLogger(__name__)
 

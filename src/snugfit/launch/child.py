@@ -1,4 +1,4 @@
-"""A rank that `children` starts, as `python -m snugfit.run.child DIR RANK SIZE`."""
+"""A rank that `children` starts, as `python -m snugfit.launch.child DIR RANK SIZE`."""
 
 import fcntl
 import os
@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from snugfit.run.failures import as_reported, is_echo
+from snugfit.launch.failures import as_reported, is_echo
 from snugfit.run.files import write_whole
+from snugfit.startup import importing_torch
 
 
 def main(meeting: Path, rank: int, size: int) -> NoReturn:
@@ -27,10 +28,11 @@ def main(meeting: Path, rank: int, size: int) -> NoReturn:
 
 def _run(meeting: Path, rank: int, size: int) -> None:
     # Imported late, so that the parent's death is noticed during these seconds too.
-    import torch.distributed as dist
+    with importing_torch():
+        import torch.distributed as dist
 
-    from snugfit.run.parcel import open_job
-    from snugfit.run.rank import PATIENCE, join_ranks, run_rank
+        from snugfit.launch.parcel import open_job
+        from snugfit.launch.rank import PATIENCE, join_ranks, run_rank
 
     config, make_observer = open_job((meeting / "job").read_bytes())
     store = dist.FileStore(str(meeting / "store"), size)

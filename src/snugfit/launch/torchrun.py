@@ -14,8 +14,8 @@ import torch.distributed as dist
 from snugfit.config import Config
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError, OutOfMemoryError, SnugfitError
-from snugfit.run.failures import is_echo
-from snugfit.run.rank import PATIENCE, MakeObserver, join_ranks, release_memory, run_rank
+from snugfit.launch.failures import is_echo
+from snugfit.launch.rank import PATIENCE, MakeObserver, join_ranks, release_memory, run_rank
 
 _SECONDS_TO_SPEAK = 5
 """A launcher ends every rank when one exits, so those with nothing to say wait for the one."""

@@ -1,0 +1,1 @@
+"""Starting a job's processes, and ending them all when one fails."""
