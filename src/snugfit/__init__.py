@@ -11,9 +11,10 @@ from snugfit.data.examples import Example
 from snugfit.errors import DoesNotFitError, InputError, SnugfitError
 
 if TYPE_CHECKING:
-    from snugfit.api import plan, train
+    from snugfit.api import Result, plan, train
     from snugfit.engine.batch import Batch
     from snugfit.methods.base import Method
+    from snugfit.planner.plan import Plan
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "InputError",
     "Method",
     "MethodOptions",
+    "Plan",
+    "Result",
     "SnugfitError",
     "option",
     "plan",
@@ -33,9 +36,15 @@ __all__ = [
 _HOMES = {
     "Batch": "snugfit.engine.batch",
     "Method": "snugfit.methods.base",
+    "Plan": "snugfit.planner.plan",
+    "Result": "snugfit.api",
     "plan": "snugfit.api",
     "train": "snugfit.api",
 }
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:

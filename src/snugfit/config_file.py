@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import yaml
 
 from snugfit.errors import InputError, first_line
+from snugfit.values import user_path
 
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
@@ -35,7 +36,7 @@ class _TextLoader(_Loader):
 def read_options(path: Path, *, as_text: bool) -> dict[str, Any]:
     """`as_text` leaves each value as it is written, for its option's type to decide."""
     try:
-        text = _decode(path.expanduser().read_bytes())
+        text = _decode(user_path(path).read_bytes())
         values = yaml.load(text, _TextLoader if as_text else _Loader)
     except OSError as error:
         raise InputError(f"The config {path} cannot be read: {error.strerror}.") from error

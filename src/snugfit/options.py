@@ -9,6 +9,7 @@ from typing import Any, get_type_hints
 from snugfit import config as c
 from snugfit.config_file import read_options
 from snugfit.errors import InputError
+from snugfit.method_options import METHOD_OPTIONS
 from snugfit.values import RowsInMemory, closest, convert
 
 FORMAT_VERSION = 1
@@ -101,7 +102,7 @@ def _refuse_unknown(values: Mapping[str, Any], method: str, sections: Mapping[st
             continue
         others = [
             other
-            for other, algorithm in c.METHOD_OPTIONS.items()
+            for other, algorithm in METHOD_OPTIONS.items()
             if any(name in kind.__dataclass_fields__ for kind in sections_of(algorithm).values())  # type: ignore[attr-defined]
         ]
         hint = f" It belongs to {', '.join(others)}." if others else ""

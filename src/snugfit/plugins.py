@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.errors import InputError, first_line
-from snugfit.values import closest
+from snugfit.values import closest, user_path
 
 
 def is_plugin(text: str) -> bool:
@@ -17,7 +17,7 @@ def is_plugin(text: str) -> bool:
 
 def load_plugin(text: str) -> Any:
     file, _, name = text.rpartition(":")
-    path = Path(file).expanduser().resolve()
+    path = user_path(file).resolve()
     if not path.is_file():
         raise InputError(f"{text}: there is no file {file}.")
     module = _import_file(path)

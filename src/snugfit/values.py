@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -41,6 +42,11 @@ def describe(declared: Any) -> str:
     if origin in (tuple, Union, UnionType):
         return describe(members[0])
     return _EXPECTED[declared]
+
+
+def user_path(name: str | Path) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise on a name such as `~draft.csv`."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def closest(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:

@@ -8,9 +8,9 @@ import torch
 import yaml
 
 import snugfit
-from snugfit.cli.console import printable
 from snugfit.cli.main import main
 from snugfit.engine.trunk import Trunk
+from snugfit.text import printable
 
 from support.jobs import as_flags, child_environment, job_options, run_command
 from support.tiny import stock_model, tiny_config
@@ -57,6 +57,7 @@ def test_a_run_from_the_command_line_leaves_its_folder(tiny, tmp_path):
         ({"model": None}, "--model is required."),
         ({"output": None}, "--output is required."),
         ({"data": "absent.jsonl"}, "absent.jsonl"),
+        ({"data": "~nobody-at-all.csv"}, "~nobody-at-all.csv"),
         ({"reward": None}, "needs a --reward"),
         ({"reward": "absent.py:f"}, "there is no file absent.py"),
         ({"max_response_tokens": 500}, "more than the 512 positions"),

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather, parquet
 
-from snugfit.config import SftOptions
 from snugfit.data.reading import read_rows
 from snugfit.errors import InputError
+from snugfit.method_options import SftOptions
 from snugfit.options import build_config
 
 ROWS = [
@@ -165,7 +165,7 @@ def test_cells_hold_labels_margins_and_conversations(saved, examples_of, shown):
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "row 2: ',' or ']' must follow"),
         ("a.json", '[{"text": "a"}] [{"text": "b"}]', "line 1: more follows"),
         ("a.jsonl", '{"text": "a", "text": "b"}', "row 1: the key 'text' stands twice"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-12], "ended before"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-12], "ended before"),
         ("a.parquet", "text\na\n", "as Parquet or Arrow"),
         ("a.pdf", "%PDF-1.7 and so on", "in no known format"),
     ],

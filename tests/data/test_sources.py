@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from snugfit.config import METHOD_OPTIONS
 from snugfit.data.load import load_data
 from snugfit.data.render import Renderer
 from snugfit.errors import InputError
+from snugfit.method_options import METHOD_OPTIONS
 from snugfit.options import build_config, flatten
 
 CARD = """---

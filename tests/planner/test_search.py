@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import snugfit
-from snugfit.config import METHOD_OPTIONS
+from snugfit.method_options import METHOD_OPTIONS
 from snugfit.options import build_config
 from snugfit.planner import local
 from snugfit.planner.advice import make_plan

@@ -201,6 +201,11 @@ def test_trl_flags_that_choose_what_is_learnt():
     assert "--vllm_structured_outputs_regex" in notes["NOT"]
 
 
+def test_a_warm_up_ratio_and_trackers_are_carried():
+    options, _ = translated(f"trl sft {TRL} --warmup_ratio 0.1 --report_to mlflow wandb")
+    assert_has(options, warmup_fraction=0.1, warmup_steps=None, track=["wandb"])
+
+
 def test_a_trl_config_may_hold_nulls_and_a_mixture(tmp_path):
     stored = "max_steps: null\nmax_length: null\ndataset_name: a\ndatasets: [path: b]"
     (tmp_path / "trl.yaml").write_text(stored)
@@ -211,14 +216,14 @@ def test_a_trl_config_may_hold_nulls_and_a_mixture(tmp_path):
 
 def test_trl_settings_without_a_counterpart_are_named():
     options, notes = translated(
-        f"trl dpo {TRL} --label_smoothing 0.1 --sync_ref_model --warmup_ratio 0.1 "
+        f"trl dpo {TRL} --label_smoothing 0.1 --sync_ref_model --save_steps 0.1 "
         "--lr_scheduler_type polynomial --optim adafactor"
     )
-    assert_has(options, label_smoothing=None, loss_type="sigmoid", warmup_steps=0)
+    assert_has(options, label_smoothing=None, loss_type="sigmoid", save_every=None)
     lost = {
         "--label_smoothing",
         "--sync_ref_model",
-        "--warmup_ratio",
+        "--save_steps",
         "--lr_scheduler_type",
         "--optim",
     }

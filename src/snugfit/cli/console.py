@@ -1,21 +1,15 @@
 """The two streams: results on standard output, progress and warnings on standard error."""
 
 import logging
-import re
 
 from rich.console import Console
 from rich.text import Text
 
+from snugfit.text import printable
+
 # Markup is off, since paths, rows and completions may hold brackets.
 results = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 messages = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Text from a model or a file must not be able to drive the terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 class _Handler(logging.Handler):

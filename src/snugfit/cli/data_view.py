@@ -12,7 +12,7 @@ import numpy as np
 from rich.table import Table
 from rich.text import Text
 
-from snugfit.cli.console import printable, results
+from snugfit.cli.console import results
 from snugfit.config import Config
 from snugfit.data.collection import Examples
 from snugfit.data.examples import Example, Response
@@ -21,6 +21,7 @@ from snugfit.data.render import Renderer
 from snugfit.data.report import MOST_ROWS_NAMED
 from snugfit.errors import InputError
 from snugfit.models.source import ModelSource
+from snugfit.text import printable
 
 _TRAINED, _CONTEXT = "bold green", "dim"
 _BINS = 8

@@ -1,22 +1,21 @@
 """`snugfit demo`: GRPO teaches a small chat model to answer sums briefly."""
 
-import json
 import random
 import re
-import tempfile
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from statistics import mean
 from typing import Any
 
 import numpy as np
 from rich.table import Table
 
-from snugfit.api import run_training
-from snugfit.cli.console import printable, results
-from snugfit.config import Config, GrpoOptions
-from snugfit.data.load import load_examples
+from snugfit.api import train
+from snugfit.cli.console import results
+from snugfit.data.load import load_data
 from snugfit.engine.ranks import Ranks
+from snugfit.keywords import Keywords
+from snugfit.method_options import GrpoOptions
+from snugfit.models.source import ModelSource
 from snugfit.options import build_config
 from snugfit.rewards.completions import decode_groups
 from snugfit.rollout.truncation import Drawing
@@ -24,6 +23,7 @@ from snugfit.run.assembly import Assembly
 from snugfit.run.casting import cast_models
 from snugfit.run.inputs import policy_renderer
 from snugfit.run.planning import local_device, plan_ahead
+from snugfit.text import printable
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LIMIT = 12
@@ -57,30 +57,30 @@ class _Answer:
     stopped: float
 
 
+def task_options() -> Keywords:
+    """What `snugfit.train("grpo", ...)` takes, less the output."""
+    options: Keywords = {
+        "model": _MODEL,
+        "data": _sums()[_HELD_OUT:],
+        "ranks": 1,
+        "steps": 30,
+        "batch_size": 2,
+        "samples_per_prompt": 8,
+        "max_prompt_tokens": 48,
+        "max_response_tokens": _LIMIT,
+        "lora_rank": 16,
+        "lora_alpha": 32,
+        "lr": 1e-4,
+    }
+    stopped = _Stopped(frozenset(ModelSource.find(_MODEL).stop_ids()))
+    return options | {"reward": [right, stopped], "reward_weights": [0.5, 0.5]}
+
+
 def run_demo(output: str, seed: int) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        training, held_out = _write_sums(Path(scratch))
-        options = {
-            "model": _MODEL,
-            "data": training,
-            "output": output,
-            "seed": seed,
-            "ranks": 1,
-            "steps": 30,
-            "batch_size": 2,
-            "samples_per_prompt": 8,
-            "max_prompt_tokens": 48,
-            "max_response_tokens": _LIMIT,
-            "lora_rank": 16,
-            "lora_alpha": 32,
-            "lr": 1e-4,
-        }
-        untrained = build_config("grpo", GrpoOptions, options)
-        stopped = _Stopped(policy_renderer(cast_models(untrained)).stop_ids)
-        rewards = {"reward": [right, stopped], "reward_weights": [0.5, 0.5]}
-        result = run_training(build_config("grpo", GrpoOptions, options | rewards))
-        trained = replace(untrained, model=replace(untrained.model, model=str(result.model)))
-        before, after = _answers(untrained, held_out), _answers(trained, held_out)
+    options = task_options() | {"output": output, "seed": seed}
+    result = train("grpo", **options)
+    questions = options | {"data": _sums()[:_HELD_OUT]}
+    before, after = _answers(questions), _answers(questions | {"model": result.model})
 
     _show(before, after)
     first, last = (
@@ -93,33 +93,25 @@ def run_demo(output: str, seed: int) -> None:
         "The model mostly learns brevity, not arithmetic: it knew most of these sums, "
         f"and now it says them within {_LIMIT} tokens and stops."
     )
-    results.print(f"The adapter is in {result.model}")
+    results.print(f"The adapter is in {result.model}, and the report in {result.report}")
 
 
-def _write_sums(folder: Path) -> tuple[Path, Path]:
-    sums = [(a, b) for a in range(20) for b in range(20)]
-    random.Random(0).shuffle(sums)
-    paths = folder / "sums.jsonl", folder / "held-out.jsonl"
-    for path, some in zip(paths, (sums[_HELD_OUT:], sums[:_HELD_OUT]), strict=True):
-        with path.open("w") as file:
-            for a, b in some:
-                system = {"role": "system", "content": "Be brief."}
-                user = {"role": "user", "content": f"What is {a} + {b}?"}
-                print(json.dumps({"prompt": [system, user], "total": a + b}), file=file)
-    return paths
+def _sums() -> list[dict[str, Any]]:
+    system = {"role": "system", "content": "Be brief."}
+    rows = [
+        {"prompt": [system, {"role": "user", "content": f"What is {a} + {b}?"}], "total": a + b}
+        for a in range(20)
+        for b in range(20)
+    ]
+    random.Random(0).shuffle(rows)
+    return rows
 
 
-def _answers(config: Config, questions: Path) -> list[_Answer]:
+def _answers(options: Keywords) -> list[_Answer]:
     """One sample for each question, drawn as in training and with the same numbers each time."""
-    casting = cast_models(config)
-    renderer, job = policy_renderer(casting), casting.job
-    prompts = load_examples(
-        [str(questions)],
-        "prompts",
-        renderer,
-        max_prompt_tokens=job.prompt_tokens,
-        max_response_tokens=job.response_tokens,
-    )
+    casting = cast_models(build_config("grpo", GrpoOptions, options))
+    renderer = policy_renderer(casting)
+    prompts, _ = load_data(casting.config, renderer, casting.sources["policy"].model.stop_ids())
     choices = plan_ahead(casting, None, None).choices
     sampler = Assembly(casting, choices, Ranks(local_device()), {}).sampler
     assert sampler is not None

@@ -7,31 +7,37 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import snugfit
-from snugfit.cli.console import messages, printable, results, show_log
+from snugfit.cli.console import messages, results, show_log
 from snugfit.cli.flags import Parser
-from snugfit.config import METHOD_OPTIONS, Config
+from snugfit.config import Config
 from snugfit.errors import DoesNotFitError, InputError, SnugfitError
+from snugfit.method_options import METHOD_OPTIONS
 from snugfit.options import build_config
+from snugfit.startup import importing_torch
+from snugfit.text import printable
 from snugfit.values import closest
 
 
 def train(arguments: Sequence[str]) -> None:
     """Plan, train and export. The same command again resumes."""
     config, _ = _job(arguments, "train", lambda parser: None)
-    from snugfit.api import run_training
+    with importing_torch():
+        from snugfit.api import run_training
 
-    model = run_training(config).model
+    result = run_training(config)
     if os.environ.get("RANK", "0") == "0":  # under torchrun, every rank gets here
-        results.print(f"The model is in {model}")
+        results.print(f"The model is in {result.model}, and the report in {result.report}")
 
 
 def plan(arguments: Sequence[str]) -> None:
     """Show how a job would fit, from config files alone."""
     config, own = _job(arguments, "plan", _hardware_flags)
-    from snugfit.api import run_planner
-    from snugfit.cli.plan_view import plan_view
+    with importing_torch():
+        from snugfit.cli.plan_view import plan_view
+        from snugfit.run.casting import cast_models
+        from snugfit.run.planning import plan_ahead
 
-    _, made = run_planner(config, own["hardware"], own["host_memory"])
+    made = plan_ahead(cast_models(config), own["hardware"], own["host_memory"])
     if own["json"]:
         print(json.dumps(made.as_json(), indent=2))
     else:
@@ -43,12 +49,15 @@ def plan(arguments: Sequence[str]) -> None:
 def rehearse(arguments: Sequence[str]) -> None:
     """Run rank 0's share of a job's worst case on the local GPU."""
     config, own = _job(arguments, "rehearse", _hardware_flags)
-    from snugfit.api import run_planner
-    from snugfit.cli.plan_view import plan_view, rehearsal_view
-    from snugfit.cli.progress import TerminalObserver
-    from snugfit.run import rehearsal
+    with importing_torch():
+        from snugfit.cli.plan_view import plan_view, rehearsal_view
+        from snugfit.cli.progress import TerminalObserver
+        from snugfit.run import rehearsal
+        from snugfit.run.casting import cast_models
+        from snugfit.run.planning import plan_ahead
 
-    casting, made = run_planner(config, own["hardware"], own["host_memory"])
+    casting = cast_models(config)
+    made = plan_ahead(casting, own["hardware"], own["host_memory"])
     (messages if own["json"] else results).print(plan_view(made), soft_wrap=False)
     if not made.fits:
         raise DoesNotFitError(made.refusal)
@@ -68,7 +77,8 @@ def rehearse(arguments: Sequence[str]) -> None:
 def data(arguments: Sequence[str]) -> None:
     """Show how rows are read, rendered and masked, and which are dropped."""
     config, own = _job(arguments, "data", _data_flags)
-    from snugfit.cli.data_view import show_data
+    with importing_torch():
+        from snugfit.cli.data_view import show_data
 
     show_data(config, as_json=own["json"], rows_shown=own["show"])
 
@@ -80,10 +90,23 @@ def export(arguments: Sequence[str]) -> None:
     parser.add_argument("--to", metavar="DIR", required=True, help="Where to write the model.")
     parser.add_argument("--merge", action="store_true", default=False, help="Fold the adapter in.")
     given = parser.parse_args(arguments)
-    from snugfit.run.stored import export_run
+    with importing_torch():
+        from snugfit.run.stored import export_run
 
     step = export_run(given.run, given.to, merge=given.merge)
     results.print(f"The model of step {step} is in {given.to}")
+
+
+def report(arguments: Sequence[str]) -> None:
+    """Write a run's curves, memory, time and completions to RUN/report.html."""
+    parser = _parser("report")
+    parser.add_argument("run", metavar="RUN", help="The run folder. The run may still be going.")
+    given = parser.parse_args(arguments)
+    with importing_torch():
+        from snugfit.run.folder import RunFolder
+        from snugfit.run.report.page import write_report
+
+    results.print(f"The report is in {write_report(RunFolder(given.run))}")
 
 
 def translate(arguments: Sequence[str]) -> None:
@@ -99,13 +122,15 @@ def demo(arguments: Sequence[str]) -> None:
     parser.add_argument("--output", metavar="DIR", default=None, help="Default: runs/demo-SEED.")
     parser.add_argument("--seed", metavar="N", type=int, default=0, help="Default: 0.")
     given = parser.parse_args(arguments)
-    from snugfit.cli.demo import run_demo
+    with importing_torch():
+        from snugfit.cli.demo import run_demo
 
     run_demo(given.output or f"runs/demo-{given.seed}", given.seed)
 
 
 COMMANDS = {
-    command.__name__: command for command in (train, plan, rehearse, data, export, translate, demo)
+    command.__name__: command
+    for command in (train, plan, rehearse, data, export, report, translate, demo)
 }
 
 
@@ -148,7 +173,8 @@ def _job(
         raise InputError(f"snugfit {command} takes a method first: {', '.join(METHOD_OPTIONS)}.")
     algorithm = METHOD_OPTIONS.get(method)
     if algorithm is None:
-        from snugfit.methods.registry import find_method
+        with importing_torch():
+            from snugfit.methods.registry import find_method
 
         algorithm = find_method(method).Options
     parser = _parser(command, method)

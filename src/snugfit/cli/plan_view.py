@@ -1,19 +1,20 @@
 """A plan as a table with bars."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Group
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
 from snugfit.planner.plan import Parts, Plan
-from snugfit.planner.units import format_size
+from snugfit.planner.units import GIB, format_seconds, format_size
 
 if TYPE_CHECKING:
     from snugfit.run.rehearsal import Rehearsal
 
-_BAR_WIDTH = 20
+_BAR_WIDTH = 16
 _PARTS_NAMED = 3
 
 
@@ -33,7 +34,7 @@ def plan_view(plan: Plan) -> Group:
         table.add_row(*_memory_cells("host", plan.host_parts, hardware.host_capacity, None))
     choices = " ".join(f"{k}={_spelt(v)}" for k, v in plan.as_json()["choices"].items() if v)
     totals = (
-        f"About {plan.step_seconds:.3g} s a step at the longest lengths, "
+        f"About {format_seconds(plan.step_seconds)} a step at the {plan.seconds_at} lengths, "
         f"and {format_size(plan.disk_bytes)} of disk."
     )
     notes = plan.notes if plan.fits else ()
@@ -64,15 +65,28 @@ def _table(*columns: str) -> Table:
 
 def _memory_cells(
     name: str, parts: Parts, capacity: int, seconds: float | None
-) -> list[Text | str]:
+) -> list[RenderableType]:
     total = sum(parts.values())
     filled = min(_BAR_WIDTH, round(_BAR_WIDTH * total / capacity))
     bar = Text.assemble(
         ("█" * filled, "red" if total > capacity else "cyan"), ("·" * (_BAR_WIDTH - filled), "dim")
     )
-    largest = sorted(parts.items(), key=lambda part: -part[1])[:_PARTS_NAMED]
-    named = ", ".join(f"{part} {size / (1 << 30):.1f}" for part, size in largest)
-    return [name, format_size(total), bar, "" if seconds is None else f"{seconds:.2f}", named]
+    time = "" if seconds is None else f"{seconds:.2f}"
+    return [name, format_size(total), bar, time, _LargestParts(parts)]
+
+
+@dataclass(frozen=True)
+class _LargestParts:
+    """As many as there is room for on one line."""
+
+    parts: Parts
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        largest = sorted(self.parts.items(), key=lambda part: -part[1])[:_PARTS_NAMED]
+        named = [f"{part} {size / GIB:.1f}" for part, size in largest]
+        while len(named) > 1 and len(", ".join(named)) > options.max_width:
+            named.pop()
+        yield ", ".join(named)
 
 
 def _spelt(value: Any) -> str:

@@ -3,8 +3,8 @@
 from argparse import REMAINDER
 from collections.abc import Sequence
 
-from snugfit.cli.console import printable
 from snugfit.cli.flags import Parser
+from snugfit.text import printable
 from snugfit.translate.command import translate
 
 

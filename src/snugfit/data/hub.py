@@ -8,6 +8,7 @@ from typing import Any
 from snugfit.data.reading import SUFFIXES, format_suffix
 from snugfit.data.rows import Row
 from snugfit.errors import InputError, first_line
+from snugfit.values import user_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _MEDIA_FEATURE = re.compile(r"\b(Image|Audio|Video|Pdf)\(")
@@ -15,7 +16,7 @@ _MEDIA_FEATURE = re.compile(r"\b(Image|Audio|Video|Pdf)\(")
 
 def is_data_set(name: str) -> bool:
     """A saved data set, a copy of a hub repository, or a name that only the hub could know."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         card = path / "README.md"
         return _is_saved(path) or (card.is_file() and b"\nconfigs:" in card.read_bytes())
@@ -33,7 +34,7 @@ def open_data_set(
         raise InputError(
             f"{name} is not a file, and data sets need a package: pip install datasets."
         ) from error
-    path = Path(name).expanduser()
+    path = user_path(name)
     if _is_saved(path) and config is not None:
         raise InputError(f"{name} is a saved data set, so it has no config {config!r}.")
     try:

@@ -13,6 +13,7 @@ from snugfit.data.formats.text import TextFile, open_bytes, read_plain_text
 from snugfit.data.names import KNOWN_COLUMNS
 from snugfit.data.rows import NumberedRows
 from snugfit.errors import InputError
+from snugfit.values import user_path
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -34,7 +35,7 @@ def read_rows(
     warn: Callable[[str], None] = lambda _: None,
 ) -> NumberedRows:
     """`known` are the column names by which a table's header is found."""
-    path, suffix = Path(name).expanduser(), format_suffix(name)
+    path, suffix = user_path(name), format_suffix(name)
     try:
         with open_bytes(path) as file:
             magic = file.read(8)

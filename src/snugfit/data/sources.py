@@ -19,7 +19,7 @@ from snugfit.data.formats.arrow import from_columnar
 from snugfit.data.reading import SUFFIXES, format_suffix, read_rows
 from snugfit.data.rows import NumberedRows, as_row, check_bounds, row_error
 from snugfit.errors import InputError, first_line
-from snugfit.values import RowsInMemory, closest, convert
+from snugfit.values import RowsInMemory, closest, convert, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class _File:
 
     def identity(self, most_rows: int | None) -> object:
         try:
-            with Path(self.name).expanduser().open("rb") as file:
+            with user_path(self.name).open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise InputError(f"Cannot read {self.name}: {error.strerror}.") from error
@@ -135,7 +135,7 @@ def _parts(name: str, settings: dict[str, Any], usual: Sequence[str]) -> list[Pa
     """Removes the settings that it uses."""
     if not name or re.fullmatch(r"<.* in memory>", name):
         raise InputError(f"{name!r} names no data. Rows from Python must be given again.")
-    path = Path(name).expanduser()
+    path = user_path(name)
     if hub.is_data_set(name) or (path.is_dir() and "config" in settings):
         config, split = settings.pop("config", None), settings.pop("split", None)
         return [_Collection(*hub.open_data_set(name, config, split, usual))]

@@ -1,9 +1,9 @@
 """The chat templates that have a name, and finding the one that a user asks for."""
 
-from pathlib import Path
 from typing import Any
 
 from snugfit.errors import InputError, first_line
+from snugfit.values import user_path
 
 NAMED_TEMPLATES = {
     "tulu": (
@@ -45,7 +45,7 @@ def find_template(given: str, tokenizer: Any) -> str:
 
 def _read(name: str) -> str:
     try:
-        return Path(name).expanduser().read_text("utf-8-sig")
+        return user_path(name).read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise InputError(
             f"--chat-template takes {', '.join(NAMED_TEMPLATES)}, Jinja text or a UTF-8 file "

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_CPU_PIECE = 1 << 19
+
 
 class LogitTransform(NamedTuple):
     """logits = cap · tanh(scale · raw / cap) / temperature, or without the tanh if no cap."""
@@ -25,9 +27,13 @@ def target_logprobs(
     raw: Tensor, targets: Tensor, transform: LogitTransform
 ) -> tuple[Tensor, Tensor]:
     """Each target's log-probability, and each row's log-sum-exp."""
-    logits = transform.apply(raw)
-    log_totals = logits.logsumexp(-1)
-    return logits.gather(1, targets[:, None])[:, 0] - log_totals, log_totals
+    logprobs = torch.empty_like(targets, dtype=torch.float32)
+    log_totals = torch.empty_like(logprobs)
+    for rows in _pieces(raw):
+        logits = transform.apply(raw[rows])
+        log_totals[rows] = logits.logsumexp(-1)
+        logprobs[rows] = logits.gather(1, targets[rows, None])[:, 0] - log_totals[rows]
+    return logprobs, log_totals
 
 
 def write_slopes(
@@ -37,13 +43,22 @@ def write_slopes(
 
     `raw` may be a span of the vocabulary, with targets counted from the start of that span.
     """
-    logits = transform.apply(raw)
     places = targets.clamp(0, raw.shape[1] - 1)
-    slopes = (logits - log_totals[:, None]).exp_().neg_()
-    slopes.scatter_add_(1, places[:, None], (places == targets).float()[:, None])
-    if transform.cap is not None:
-        slopes *= 1 - (logits * (transform.temperature / transform.cap)).square_()
-    raw.copy_(slopes.mul_(weights[:, None] * (transform.scale / transform.temperature)))
+    for rows in _pieces(raw):
+        logits = transform.apply(raw[rows])
+        slopes = (logits - log_totals[rows, None]).exp_().neg_()
+        slopes.scatter_add_(1, places[rows, None], (places[rows] == targets[rows]).float()[:, None])
+        if transform.cap is not None:
+            slopes *= 1 - (logits * (transform.temperature / transform.cap)).square_()
+        raw[rows] = slopes.mul_(weights[rows, None] * (transform.scale / transform.temperature))
+
+
+def _pieces(raw: Tensor) -> list[slice]:
+    """On a CPU, a few rows at a time: large temporaries miss the cache, and fault in pages."""
+    if not raw.is_cpu:
+        return [slice(None)]
+    rows = max(1, _CPU_PIECE // raw.shape[1])
+    return [slice(start, start + rows) for start in range(0, len(raw), rows)]
 
 
 def sample(

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,15 @@ from torch import Tensor
 
 from snugfit.errors import InputError
 from snugfit.models.backbone import Backbone
+from snugfit.models.projection import Projection
 from snugfit.models.source import ADAPTER_CONFIG, Location, ModelSource
 from snugfit.models.weights import SCORE_HEAD, TensorFiles, named_generator
 
 PEFT_PREFIX = "base_model.model."
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+_Layer = tuple[str, Projection, Tensor, Tensor]
+"""A layer with its two matrices. They come one layer at a time, so the host never holds all."""
 
 # Settings under which an adapter computes something other than plain LoRA.
 _VARIANTS = (
@@ -73,11 +78,10 @@ class Adapter:
         return [weights, *filter(None, [self.location.file(ADAPTER_CONFIG)])]
 
     def attach(self, backbone: Backbone, name: str, seed: int, device: torch.device) -> None:
-        matrices = self._stored_matrices(backbone) if self.location else self._draw(backbone, seed)
-        for layer, projection in backbone.projections():
-            if layer in matrices:
-                down, up = (m.to(device, backbone.dtype, copy=True) for m in matrices[layer])
-                projection.add_adapter(name, down, up, self.scale(layer, len(down)))
+        layers = self._read(backbone) if self.location else self._draw(backbone, seed)
+        for layer, projection, *matrices in layers:
+            down, up = (m.to(device, backbone.dtype, copy=True) for m in matrices)
+            projection.add_adapter(name, down, up, self.scale(layer, len(down)))
 
     def scale(self, layer: str, rank: int) -> float:
         alpha = self.settings.get("lora_alpha", 8)
@@ -93,30 +97,27 @@ class Adapter:
         files, name = TensorFiles(self.files()[:1]), PEFT_PREFIX + SCORE_HEAD
         return files.read(name) if name in files.shapes else None
 
-    def _draw(self, backbone: Backbone, seed: int) -> dict[str, tuple[Tensor, Tensor]]:
-        matrices = {}
+    def _draw(self, backbone: Backbone, seed: int) -> Iterator[_Layer]:
         for layer, projection in backbone.projections():
             bound = projection.in_features**-0.5
             down = torch.empty(self.rank, projection.in_features)
             down.uniform_(-bound, bound, generator=named_generator(seed, layer))
-            matrices[layer] = down, torch.zeros(projection.out_features, self.rank)
-        return matrices
+            yield layer, projection, down, torch.zeros(projection.out_features, self.rank)
 
-    def _stored_matrices(self, backbone: Backbone) -> dict[str, tuple[Tensor, Tensor]]:
+    def _read(self, backbone: Backbone) -> Iterator[_Layer]:
         assert self.location is not None
         files = TensorFiles(self.files()[:1])
         unused = set(files.shapes) - {PEFT_PREFIX + SCORE_HEAD}
-        matrices = {}
         for layer, projection in backbone.projections():
             names = [f"{PEFT_PREFIX}{layer}.lora_{side}.weight" for side in "AB"]
             if unused.issuperset(names):
                 unused.difference_update(names)
-                down, up = matrices[layer] = files.read(names[0]), files.read(names[1])
+                down, up = files.read(names[0]), files.read(names[1])
                 if (len(up), down.shape[1]) != (projection.out_features, projection.in_features):
                     raise InputError(f"{layer} of {self.location.name} does not fit its base.")
+                yield layer, projection, down, up
         if unused:
             raise InputError(
                 f"The adapter {self.location.name} holds {min(unused)}, but only LoRA on the "
                 "blocks' linear layers is supported. Merge it into its base model first."
             )
-        return matrices

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import cached_file
 
 from snugfit.errors import InputError, first_line
+from snugfit.values import user_path
 
 ADAPTER_CONFIG = "adapter_config.json"
 _GENERIC_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")
@@ -23,7 +24,7 @@ class Location:
 
     @classmethod
     def of(cls, name: str, revision: str | None = None) -> "Location":
-        path = Path(name).expanduser()
+        path = user_path(name)
         if path.is_dir():
             if revision is not None:
                 raise InputError(f"{name} is a folder, so it has no revision {revision!r}.")

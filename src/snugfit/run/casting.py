@@ -13,7 +13,7 @@ from snugfit.models.comparison import Behaviour, compare_with_stock
 from snugfit.models.shape import measure_shape
 from snugfit.models.source import Location, ModelSource
 from snugfit.planner.job import Job, ModelShape, Role
-from snugfit.run.checkpoints import KEPT_CHECKPOINTS
+from snugfit.planner.storage import KEPT_CHECKPOINTS
 
 
 @dataclass(frozen=True)

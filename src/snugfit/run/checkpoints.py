@@ -14,12 +14,12 @@ from torch import Tensor
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError, SnugfitError
 from snugfit.options import FORMAT_VERSION
+from snugfit.planner.storage import KEPT_CHECKPOINTS
 from snugfit.run.files import flush, write_whole
 from snugfit.run.tensor_store import save_tensors
 
 log = logging.getLogger(__name__)
 
-KEPT_CHECKPOINTS = 2
 _MANIFEST = "manifest.json"
 _PARTIAL = ".partial"
 _DIVERGED = "diverged"

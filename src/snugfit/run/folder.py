@@ -22,23 +22,32 @@ from snugfit.planner.units import format_size
 from snugfit.run.files import flush, write_whole
 from snugfit.run.recorded import differences, recorded_options
 from snugfit.run.shortage import Shortages
+from snugfit.values import user_path
 
 _SECONDS_TO_APPEAR = 90  # NFS can remember for a minute that a name was not there
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
         self.config = self.path / "config.yaml"
         self.plan = self.path / "plan.json"
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
+        self.report = self.path / "report.html"
+        self.tensorboard = self.path / "tensorboard"
+        self.wandb_id = self.path / "wandb-id"
+        self._peaks = self.path / "peaks.json"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.averaged_model = self.path / "model-ema"
         self._exported = self.path / "exported.json"
         self._origin = self.path / "started-in.json"
         self.shortages = Shortages(self.path / "out-of-memory.json")
+
+    @property
+    def name(self) -> str:
+        return self.path.resolve().name
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -85,7 +94,8 @@ class RunFolder:
         stored = self.stored_options()
         if stored is None:
             results = (self.model, self.averaged_model)
-            own = (self.config, self.plan, self.metrics, self.samples, self.checkpoints)
+            own = [self.config, self.plan, self.metrics, self.samples, self.checkpoints]
+            own += [self.report, self._peaks]
             if taken := [p.name for p in (*own, *results, *map(_previous, results)) if p.exists()]:
                 raise InputError(f"{self.path} holds a {taken[0]} that no snugfit run wrote there.")
             return
@@ -112,6 +122,7 @@ class RunFolder:
             write_whole(self.config, options)
             write_whole(self._origin, json.dumps({"directory": str(Path.cwd())}))
             write_whole(self.plan, json.dumps(plan.as_json(), indent=2) + "\n")
+            self._peaks.unlink(missing_ok=True)  # they were measured under another plan
             for log in (self.metrics, self.samples):
                 if log.exists():
                     with log.open("r+b") as file:
@@ -130,7 +141,19 @@ class RunFolder:
                     flush(path)
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return [line for _, line in _lines(self.metrics)] if self.metrics.exists() else []
+        return [line for _, line in _lines(self.metrics)]
+
+    def read_samples(self) -> Iterator[dict[str, Any]]:
+        return (line for _, line in _lines(self.samples))
+
+    def write_peaks(self, peaks: Mapping[str, int]) -> None:
+        if peaks != self.read_peaks():
+            with self._writing():
+                write_whole(self._peaks, json.dumps(peaks))
+
+    def read_peaks(self) -> dict[str, int]:
+        """The bytes that the phases of `plan.json` were measured to take."""
+        return json.loads(self._peaks.read_text()) if self._peaks.exists() else {}
 
     def exported(self) -> dict[str, Any] | None:
         """The step that `model/` was written after, and the facts of its data."""
@@ -162,6 +185,13 @@ class RunFolder:
         is_ours = self.config.is_file() and b"format_version:" in self.config.read_bytes()
         return read_config_file(self.config) if is_ours else None
 
+    def require_options(self) -> dict[str, Any]:
+        if (options := self.stored_options()) is None:
+            raise InputError(
+                f"{self.path} is not a run folder: it has no config.yaml of snugfit's."
+            )
+        return options
+
     def started_in(self) -> Path:
         """The directory that the paths among the stored options are relative to."""
         if not self._origin.exists():
@@ -185,6 +215,8 @@ def _previous(result: Path) -> Path:
 
 def _lines(log: Path, last_step: float = float("inf")) -> Iterator[tuple[bytes, dict[str, Any]]]:
     """A log's whole lines up to a step, raw and parsed. A kill may have left half a line."""
+    if not log.exists():
+        return
     with log.open("rb") as file:
         for raw in file:
             try:

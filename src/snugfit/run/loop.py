@@ -16,12 +16,15 @@ from snugfit.run.fingerprints import check_frozen_weights, frozen_fingerprints
 from snugfit.run.folder import RunFolder
 from snugfit.run.inputs import read_inputs
 from snugfit.run.observer import Observer
-from snugfit.run.planning import hold_allocator_to, plan_run
+from snugfit.run.planning import hold_allocator_to, plan_run, timed_for
+from snugfit.run.recorded import recorded_options
+from snugfit.run.report.page import write_report
 from snugfit.run.results import write_results
 from snugfit.run.resuming import check_resumable, data_facts, finished_steps
 from snugfit.run.shortage import is_out_of_memory
 from snugfit.run.signals import StopRequest
 from snugfit.run.tensor_store import load_tensors
+from snugfit.run.tracking import Trackers, check_installed
 from snugfit.run.trainer import Figures, Trainer
 
 log = logging.getLogger(__name__)
@@ -35,7 +38,9 @@ class Run:
     def __init__(self, config: Config, ranks: Ranks, observer: Observer, stop: StopRequest) -> None:
         if config.run.output is None:
             raise InputError("--output is required.")
+        check_installed(config.run.track)
         self._ranks, self._observer, self._stop = ranks, observer, stop
+        self._trackers = Trackers()
         self._folder = RunFolder(config.run.output)
         self._checkpoints = Checkpoints(self._folder.checkpoints, ranks)
         observer.doing("Reading the models and the data")
@@ -64,6 +69,7 @@ class Run:
                 check_frozen_weights(self._casting, saved.state)
                 self._done = self._saved = saved.step
                 self._unlogged = saved.state["unlogged"]
+            stack.callback(self._trackers.close)
             self._attempt(saved)
 
     def _attempt(self, saved: SavedStep | None) -> None:
@@ -86,12 +92,15 @@ class Run:
 
     def _plan(self, failed_peak: int | None) -> Plan:
         plan = plan_run(self._casting, self._ranks, failed_peak)
+        plan = timed_for(plan, self._casting.job, self._inputs.training.examples)
         self._observer.planned(plan)
         if not plan.fits:
             raise DoesNotFitError(plan.refusal)
-        logged = self._done - (self._unlogged is not None)
+        config, logged = self._casting.config, self._done - (self._unlogged is not None)
         self._ranks.on_leader(lambda: self._folder.check_disk(plan))
-        self._ranks.on_leader(lambda: self._folder.begin(self._casting.config, plan, logged))
+        self._ranks.on_leader(lambda: self._folder.begin(config, plan, logged))
+        options = recorded_options(config)
+        self._ranks.on_leader(lambda: self._trackers.open(self._folder, options, logged))
         hold_allocator_to(plan.hardware, self._ranks.device)
         return plan
 
@@ -122,6 +131,7 @@ class Run:
                 self._ranks.on_leader(self._folder.shortages.clear)
                 last_save = time.monotonic()
             if stopping:
+                self._ranks.on_leader(self._write_report)
                 raise self._stopped()
 
     def _step(self, trainer: Trainer) -> Figures:
@@ -143,6 +153,8 @@ class Run:
             raise RewardError(f"{error} Mend it, and the same command carries on.") from None
         self._ranks.on_leader(lambda: self._folder.append(figures, samples))
         self._unlogged = None
+        self._record_peaks(trainer)
+        self._trackers.record(figures)
         self._observer.stepped(figures)
         return figures
 
@@ -173,16 +185,31 @@ class Run:
         self._ranks.on_leader(self._folder.flush_logs)
         facts = {"precision": trainer.plan.choices.precision, "unlogged": self._unlogged}
         state = trainer.numbers() | self._data | facts | {"frozen": self._frozen}
-        self._checkpoints.save(self._done, trainer.tensors(), state)
+        with trainer.assembly.meter.stretch("save"):
+            self._checkpoints.save(self._done, trainer.tensors(), state)
         self._saved = self._done
+        self._record_peaks(trainer)
 
     def _finish(self, trainer: Trainer) -> None:
         folder, ranks = self._folder, self._ranks
         self._observer.doing("Writing the model")
         ranks.on_leader(lambda: folder.announce_export({"step": self._done} | self._data))
-        write_results(trainer, folder)
+        with trainer.assembly.meter.stretch("save"):
+            write_results(trainer, folder)
         ranks.on_leader(folder.drop_previous_results)
         ranks.on_leader(folder.shortages.clear)
+        self._record_peaks(trainer)
+        ranks.on_leader(self._write_report)
+
+    def _record_peaks(self, trainer: Trainer) -> None:
+        peaks = trainer.phase_peaks()
+        self._ranks.on_leader(lambda: self._folder.write_peaks(peaks))
+
+    def _write_report(self) -> None:
+        try:
+            write_report(self._folder)
+        except SnugfitError as error:  # the run's work is safe, and must not look like a failure
+            log.warning("There is no report. %s", error)
 
     def _stopped(self) -> StoppedError:
         return StoppedError(f"Stopped after step {self._saved}. The same command carries on.")

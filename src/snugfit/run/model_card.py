@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 CARD = "README.md"
-_LOCAL_SETTINGS = ("format_version", "output", "ranks", "memory_limit", "pin")
+_LOCAL_SETTINGS = ("format_version", "output", "track", "ranks", "memory_limit", "pin")
 _SIGNATURE = "with snugfit, with these settings:"
 
 

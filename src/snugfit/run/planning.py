@@ -1,18 +1,23 @@
 """Making a job's plan, for named hardware or for what this machine has free."""
 
+import math
 import os
 from dataclasses import replace
 
 import torch
 
+from snugfit.data.collection import Examples
 from snugfit.engine.ranks import Ranks
 from snugfit.planner.advice import make_plan
 from snugfit.planner.hardware import Hardware, named_hardware, ranks_per_machine
+from snugfit.planner.job import Job
 from snugfit.planner.local import local_hardware
 from snugfit.planner.memory import CUDA_CONTEXT, NCCL_BUFFERS
 from snugfit.planner.pins import read_pins
 from snugfit.planner.plan import Plan
 from snugfit.planner.search import search
+from snugfit.planner.sizes import Sizes
+from snugfit.planner.timing import Timing
 from snugfit.planner.units import parse_size
 from snugfit.run.casting import Casting
 
@@ -68,6 +73,16 @@ def plan_run(casting: Casting, ranks: Ranks, failed_peak: int | None) -> Plan:
         if (plan := replace(plan, hardware=hardware)).fits:
             return plan
     return make_plan(casting.job, hardware, _pins(casting))
+
+
+def timed_for(plan: Plan, job: Job, examples: Examples) -> Plan:
+    """The same plan, with its seconds for these examples. Completions still run to the limit."""
+    prompt, response = (
+        math.ceil(examples.numbers(name).mean()) for name in ("prompt_tokens", "response_tokens")
+    )
+    usual = replace(job, prompt_tokens=prompt, response_tokens=response or job.response_tokens)
+    seconds = Timing(Sizes(usual, plan.hardware, plan.choices)).phases()
+    return replace(plan, phase_seconds=seconds, seconds_at="mean")
 
 
 def hold_allocator_to(hardware: Hardware, device: torch.device) -> None:

@@ -8,12 +8,13 @@ from typing import Any
 
 from snugfit.config import Config, ResourceOptions
 from snugfit.options import flatten, sections_of
+from snugfit.values import user_path
 
 # The data is compared by its content.
 _FREE_TO_CHANGE = {
     *(field.name for field in fields(ResourceOptions)),
     *("output", "steps", "epochs", "save_every", "eval_every", "log_samples", "reward_timeout"),
-    *("data", "eval_data", "pretrain_data", "format_version"),
+    *("data", "eval_data", "pretrain_data", "track", "format_version"),
 }
 _SECRET = re.compile(r"(.*_)?(api_?key|secret|password|(hf|hub|api|auth|access)_token)|token")
 
@@ -43,7 +44,7 @@ def located(value: Any, directory: Path) -> Any:
         return value
     for file in filter(None, (value, value.rpartition(":")[0])):
         try:
-            return f"{(directory / Path(file).expanduser()).resolve(True)}{value[len(file) :]}"
+            return f"{(directory / user_path(file)).resolve(True)}{value[len(file) :]}"
         except (OSError, ValueError, RuntimeError):
             continue
     return value

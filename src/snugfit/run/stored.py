@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from snugfit.config import METHOD_OPTIONS, Config, ModelOptions
+from snugfit.config import Config, ModelOptions
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
+from snugfit.method_options import METHOD_OPTIONS
 from snugfit.models.weights import SCORE_HEAD
 from snugfit.options import build_config
 from snugfit.run.casting import cast_models
@@ -21,16 +22,15 @@ from snugfit.run.inputs import policy_renderer
 from snugfit.run.model_card import CARD, is_our_card
 from snugfit.run.recorded import located
 from snugfit.run.tensor_store import StoredTensors
+from snugfit.values import user_path
 
 _OTHER_OPTIONS = ("seed", "chat_template", "max_prompt_tokens", "max_response_tokens", "stop_token")
 
 
 def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
     """Returns the step that was exported."""
-    folder, target = RunFolder(run), Path(target).expanduser()
-    options = folder.stored_options()
-    if options is None:
-        raise InputError(f"{folder.path} is not a run folder: it has no config.yaml of snugfit's.")
+    folder, target = RunFolder(run), user_path(target)
+    options = folder.require_options()
     saved = Checkpoints(folder.checkpoints, Ranks(torch.device("cpu"))).newest()
     if saved is None:
         raise InputError(f"{folder.path} has no checkpoint yet.")

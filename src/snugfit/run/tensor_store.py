@@ -3,7 +3,7 @@
 import pickle
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.utils.serialization import config as serialization_config
 
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
@@ -34,8 +35,13 @@ _METADATA_CLASSES = {
 
 
 def save_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
-    with _plain_errors():
+    with _plain_errors(), without_checksums():
         dcp.save(dict(tensors), storage_writer=_Writer(folder), **_team(ranks))
+
+
+def without_checksums() -> AbstractContextManager[None]:
+    """torch.save spends much of its time on checksums that nothing reads. Manifests have ours."""
+    return serialization_config.patch("save.compute_crc32", False)  # type: ignore[attr-defined]
 
 
 def load_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
 
-from snugfit.config import METHOD_OPTIONS
 from snugfit.errors import InputError
+from snugfit.method_options import METHOD_OPTIONS
 from snugfit.options import build_config
 from snugfit.translate import deepspeed_chat, dpo_reference, open_instruct, trl
 from snugfit.translate.draft import Draft

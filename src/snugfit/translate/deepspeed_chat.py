@@ -35,6 +35,8 @@ def translate(program: str, flags: Flags, ranks: int) -> Draft:
     draft.put("adam_beta2", 0.95)
     draft.put("max_grad_norm", 1.0)
     draft.unneeded(*_UNNEEDED)
+    if flags.get("enable_tensorboard", False):
+        draft.put("track", ["tensorboard"], "enable_tensorboard")
     draft.bookkeeping(*_BOOKKEEPING)
     return draft
 

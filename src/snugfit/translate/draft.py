@@ -92,12 +92,15 @@ class Draft:
         self.put("batch_size", each * accumulated * self.ranks, *origins, working=working)
 
     def schedule(self, default: str, warmup_flag: str, warmup: float, updates: int = 1) -> None:
-        """`warmup` counts updates, of which a step has `updates`."""
+        """`warmup` counts updates, of which a step has `updates`. Below 1, it is a share."""
         name = self.flags.get("lr_scheduler_type", default)
         nearest = "cosine" if "cosine" in name else "linear" if name == "polynomial" else default
         self.choose("lr_schedule", "lr_scheduler_type", nearest, _SCHEDULES)
         if name == "constant":
             warmup = 0  # transformers' constant schedule ignores it
+        if 0 < warmup < 1:
+            self.put("warmup_fraction", warmup, warmup_flag)
+            return
         working = f"{warmup:g} updates, at {updates} a step" if warmup and updates > 1 else ""
         self.put("warmup_steps", math.ceil(warmup / updates), warmup_flag, working=working)
 

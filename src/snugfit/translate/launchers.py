@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 from snugfit.errors import InputError
 from snugfit.options import read_config_file
 from snugfit.translate.flags import Flags
+from snugfit.values import user_path
 
 _ASSIGNMENT = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
 _SHELL_OPERATOR = re.compile(r"\|.*|&.*|;|\d?>.*")
@@ -96,7 +97,7 @@ def _launcher(words: Sequence[str]) -> Flags:
 
 
 def _processes_in(name: str) -> int | None:
-    if not Path(name).expanduser().is_file():
+    if not user_path(name).is_file():
         return 1 if name == "single_gpu" else _TRL_PRESETS.get(name)
     count = read_config_file(Path(name)).get("num_processes")
     return count if isinstance(count, int) else None

@@ -53,6 +53,8 @@ def translate(program: str, flags: Flags, ranks: int) -> Draft:
             "num_train_epochs",
         )
     draft.unneeded(*_UNNEEDED, "no_async_mode")
+    if flags.get("with_tracking", False):
+        draft.put("track", ["wandb"], "with_tracking")
     draft.bookkeeping(*_BOOKKEEPING)
     return draft
 

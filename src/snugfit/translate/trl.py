@@ -63,6 +63,8 @@ def translate(program: str, flags: Flags, ranks: int) -> Draft:
         {"sft": _sft, "dpo": _dpo, "reward": _reward}[draft.method](draft)
     _duration(draft, updates)
     _optimizer(draft)
+    if trackers := [name for name in flags.words("report_to") if name in ("tensorboard", "wandb")]:
+        draft.put("track", trackers, "report_to")
     draft.unneeded(*_UNNEEDED)
     draft.bookkeeping(*_BOOKKEEPING)
     return draft
@@ -215,7 +217,8 @@ def _duration(draft: Draft, updates: int) -> None:
         return math.ceil(value * max(total, 0)) if value < 1 else value
 
     warmup_flag = flags.first_given("warmup_steps", "warmup_ratio")
-    draft.schedule("linear", warmup_flag, in_updates(warmup_flag, 0.0), updates)
+    warmup = in_updates(warmup_flag, 0.0) if total > 0 else flags.get(warmup_flag, 0.0)
+    draft.schedule("linear", warmup_flag, warmup, updates)
     if "eval_data" in draft.options and _eval_strategy(flags) != "epoch":
         flag = flags.first_given("eval_steps", "logging_steps")
         draft.put("eval_every", math.ceil(in_updates(flag, 10.0) / updates) or None, flag)

@@ -1,0 +1,110 @@
+"""From the files of a run folder to its report. The run may be live, and is not disturbed."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
+from importlib.resources import files
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from jinja2 import Environment, StrictUndefined
+
+from snugfit.errors import InputError, SnugfitError, first_line
+from snugfit.planner.units import format_size
+from snugfit.run.files import write_whole
+from snugfit.run.folder import RunFolder
+from snugfit.run.report.charts import Chart, chart
+from snugfit.text import printable
+
+Line = Mapping[str, Any]
+
+_CURVES = {
+    "loss": "Loss",
+    "kl": "KL from the reference, per token",
+    "accuracy": "Accuracy",
+    "margin": "Margin",
+    "critic_loss": "Critic's loss",
+    "response_tokens": "Tokens in a completion",
+    "finished": "Share that stopped in time",
+    "grad_norm": "Gradient norm",
+}
+_HEADLINES = ("reward", "loss", "kl", "accuracy", "eval_reward", "eval_loss", "eval_accuracy")
+_SAMPLED_STEPS = 8
+_SAMPLES_A_STEP = 16
+
+
+def write_report(folder: RunFolder) -> Path:
+    options = folder.require_options()
+    try:
+        page = _render(folder, options)
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"A file in {folder.path} is damaged. {first_line(error)}") from error
+    try:
+        write_whole(folder.report, page)
+    except OSError as error:
+        raise SnugfitError(f"{folder.report} could not be written: {error.strerror}.") from error
+    return folder.report
+
+
+def _render(folder: RunFolder, options: Line) -> str:
+    metrics, plan = folder.read_metrics(), json.loads(folder.plan.read_bytes())
+    planned = plan["peak_bytes"]
+    environment = Environment(
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,  # not Markup
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["size"] = format_size
+    template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
+    return template.render(
+        name=folder.name,
+        options=options,
+        finished=folder.exported() is not None,
+        written=datetime.now().astimezone(),
+        steps=metrics[-1]["step"] if metrics else 0,
+        elapsed=timedelta(seconds=round(sum(line["step_seconds"] for line in metrics))),
+        headlines={k: v[-1] for k in _HEADLINES if (v := _series(metrics, k))},
+        charts=list(_charts(metrics)),
+        plan=plan,
+        measured=folder.read_peaks(),
+        peak=max((m["peak_bytes"] for m in metrics if m["planned_bytes"] == planned), default=0),
+        lacks_reference=bool(metrics) and "kl" in metrics[-1] and not _series(metrics, "kl"),
+        seconds=_phase_seconds(metrics),
+        samples=_some_samples(folder.read_samples(), [line["step"] for line in metrics]),
+    )
+
+
+def _series(metrics: Sequence[Line], name: str) -> list[tuple[int, float]]:
+    return [(line["step"], line[name]) for line in metrics if line.get(name) is not None]
+
+
+def _charts(metrics: Sequence[Line]) -> Iterable[Chart]:
+    rewards = list(dict.fromkeys(k for line in metrics for k in line if k.startswith("reward/")))
+    parts = {name: f"Reward: {name.removeprefix('reward/')}" for name in rewards}
+    for name, title in ({"reward": "Reward"} | (parts if len(parts) > 1 else {}) | _CURVES).items():
+        both = {"training": _series(metrics, name), "held out": _series(metrics, f"eval_{name}")}
+        if series := {label: points for label, points in both.items() if points}:
+            yield chart(title, series)
+
+
+def _phase_seconds(metrics: Sequence[Line]) -> dict[str, float]:
+    """The mean of the steps after the first, which also warms caches up."""
+    timed = [line for line in metrics if "seconds/other" in line]
+    timed = timed[1:] or timed
+    names = dict.fromkeys(k for line in timed for k in line if k.startswith("seconds/"))
+    return {k.removeprefix("seconds/"): fmean(line.get(k, 0) for line in timed) for k in names}
+
+
+def _some_samples(samples: Iterable[Line], steps: Sequence[int]) -> dict[int, list[Line]]:
+    """From steps spread over the run, the first and the last among them. The latest come first."""
+    places = (i * (len(steps) - 1) // (_SAMPLED_STEPS - 1) for i in range(_SAMPLED_STEPS))
+    wanted = {steps[place] for place in places} if steps else set()
+    kept: defaultdict[int, list[Line]] = defaultdict(list)
+    for sample in samples:
+        if sample["step"] in wanted and len(kept[sample["step"]]) < _SAMPLES_A_STEP:
+            kept[sample["step"]].append(sample)
+    return dict(reversed(kept.items()))
