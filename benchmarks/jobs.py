@@ -28,9 +28,8 @@ def _sized(
 
 
 def _workload(load: workloads.Workload) -> Job:
-    more = {"samples_per_prompt": load.samples_per_prompt} if load.online else {}
-    sizes = (load.rows_per_step, *load.limits)
-    return _sized(load.method, load.model, "1xH100-80GB", *sizes, lora_rank=load.lora_rank, **more)
+    options = load.options(f"benchmarks/models/{load.model}")
+    return Job(load.method, options | {"hardware": "1xH100-80GB"})
 
 
 EXAMPLES = dict(

@@ -11,22 +11,19 @@ import subprocess
 import sys
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any
 
 import psutil
 from jobs import JOBS, Job
+from workloads import as_flags
 
 GIB = 1 << 30
 Report = dict[str, Any]
 
 
 def snugfit(command: str, job: Job) -> Report:
-    flags = []
-    for name, value in job.options.items():
-        flags += [
-            f"--{name.replace('_', '-')}",
-            *map(str, value if type(value) is list else [value]),
-        ]
+    flags = as_flags(job.options)
     arguments = [sys.executable, "-m", "snugfit", command, job.method, *flags, "--json"]
     start = time.monotonic()
     done = subprocess.run(arguments, capture_output=True, text=True)
@@ -34,7 +31,7 @@ def snugfit(command: str, job: Job) -> Report:
     return report | {"wall_seconds": time.monotonic() - start}
 
 
-def rehearse_all(jobs: dict[str, Job], keep: str | None) -> None:
+def rehearse_all(jobs: dict[str, Job], keep: Path | None) -> None:
     query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
     gpu_room = int(subprocess.check_output(query).split()[0]) << 20
     host_room = psutil.virtual_memory().available
@@ -61,7 +58,7 @@ def rehearse_all(jobs: dict[str, Job], keep: str | None) -> None:
                 report = future.result() | {"job": running.pop(future)}
                 print(table_row(report), flush=True)
                 if keep:
-                    with open(keep, "a") as file:  # noqa: PTH123
+                    with keep.open("a") as file:
                         print(json.dumps(report), file=file)
 
 
@@ -83,7 +80,9 @@ def table_row(report: Report) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="Run the jobs whose names hold one of these.")
-    parser.add_argument("--keep", metavar="FILE", help="Append each whole report, as JSON.")
+    parser.add_argument(
+        "--keep", metavar="FILE", type=Path, help="Append each whole report, as JSON."
+    )
     given = parser.parse_args()
     jobs = {k: v for k, v in JOBS.items() if not given.parts or any(p in k for p in given.parts)}
     print("| Job | Card | Planned | Measured | Plan over measured | Host planned | Host measured |")

@@ -1,90 +1,114 @@
-"""Time whole steps of `snugfit train` on the workloads, with the planner's own choices.
+"""Time snugfit and TRL on the same GPU, and print a table.
 
-    python benchmarks/speed.py grpo-1.5b sft-8b [--steps 5] [--warm] [--tiny] [-- SNUGFIT FLAGS]
+    python benchmarks/speed.py [WORKLOAD ...] [--trl best|search|none] [-- SNUGFIT FLAGS]
 
-Prints one JSON line for each. Seconds a step is the median of the steps after the first.
+Every measurement also goes to standard error as a JSON line, and to `--keep FILE`.
 """
 
 import argparse
 import json
-import os
-import statistics
+import shlex
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
+from typing import Any
 
-import workloads
+import ours
+from workloads import WORKLOADS
 
 GIB = 1 << 30
+Line = dict[str, Any]
+
+_FAST = "--set gradient_checkpointing=false"
+_LIGER = f"{_FAST} --set use_liger_kernel=true"
+_UNPADDED = "--attention flex_attention --set padding_free=true"
+_CONTINUOUS = "--set use_transformers_continuous_batching=true"
+# Flags of peer_trl.py: the fastest known first, then others that may prove faster.
+TRL_SETTINGS = {
+    "sft-8b": [
+        f"--micro-batch 4 {_LIGER} --set 'train_sampling_strategy=\"group_by_length\"'",
+        f"--micro-batch 8 {_LIGER} {_UNPADDED}",
+    ],
+    "dpo-8b": [f"--micro-batch 2 {_LIGER}", f"--micro-batch 4 {_FAST} {_UNPADDED}"],
+    "grpo-1.5b": ["--micro-batch 16", f"--micro-batch 16 {_FAST} {_CONTINUOUS}"],
+    "rloo-8b": [f"--micro-batch 4 {_FAST}", f"--micro-batch 4 {_FAST} {_CONTINUOUS}"],
+    # Of the stock attention functions, only these two keep Gemma-2's soft-capping.
+    "sft-gemma-8k": ["--attention eager", f"--attention flex_attention {_LIGER}"],
+}
+COLUMNS = (
+    *("Workload", "Seconds a step", "Planned", "TRL's", "Times as fast", "Floor"),
+    *("Share of the floor", "Peak, GiB", "Planned", "TRL's", "Seconds to step 1", "TRL's"),
+)
 
 
-def command(name: str, folder: Path, steps: int, tiny: bool) -> list[str]:
-    load = workloads.write(name, folder, tiny)
-    options = {
-        "model": folder / "model",
-        "tokenizer": folder / "tokenizer",
-        "data": folder / "data.jsonl",
-        "output": folder / "run",
-        "steps": steps,
-        "save-every": 0,
-        "batch-size": load.rows_per_step,
-        "lora-rank": load.lora_rank,
-        "max-prompt-tokens": load.limits[0],
-        "max-response-tokens": load.limits[1],
-    }
-    if load.online:
-        options["samples-per-prompt"] = load.samples_per_prompt
-        options["reward"] = f"{workloads.__file__}:reward"
-    flags = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    return [sys.executable, "-m", "snugfit", "train", load.method, "--random-weights", *flags]
+def measure_trl(name: str, settings: str, given: argparse.Namespace) -> Line:
+    command = [sys.executable, str(Path(__file__).with_name("peer_trl.py")), name]
+    command += [*shlex.split(settings), "--steps", str(given.trl_steps), *["--tiny"] * given.tiny]
+    try:
+        printed = subprocess.check_output(command, timeout=given.trl_timeout)
+    except subprocess.TimeoutExpired:
+        return {"settings": settings, "failure": f"not done after {given.trl_timeout} s"}
+    except subprocess.CalledProcessError as error:
+        return {"settings": settings, "failure": f"exit status {error.returncode}"}
+    return {"settings": settings} | json.loads(printed.splitlines()[-1])
 
 
-def measure(name: str, given: argparse.Namespace, more: list[str]) -> dict[str, object]:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        metrics = folder / "run" / "metrics.jsonl"
-        cold = {
-            "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor",
-            "TRITON_CACHE_DIR": f"{scratch}/triton",
-        }
-        arguments = command(name, folder, given.steps, given.tiny) + more
-        environment = os.environ | ({} if given.warm else cold)
-        start = time.monotonic()
-        with subprocess.Popen(arguments, stdout=sys.stderr, env=environment) as run:
-            while run.poll() is None and not metrics.exists():
-                time.sleep(0.1)
-            first_step = time.monotonic() - start
-        if run.returncode:
-            raise SystemExit(f"{name} failed with status {run.returncode}")
-        lines = [json.loads(line) for line in metrics.read_text().splitlines()]
-        plan = json.loads((folder / "run" / "plan.json").read_text())
-    return {
-        "workload": name,
-        "hardware": plan["hardware"],
-        "step_seconds": round(statistics.median(line["step_seconds"] for line in lines[1:]), 3),
-        "planned_seconds": round(plan["step_seconds"], 3),
-        "each_step": [round(line["step_seconds"], 2) for line in lines],
-        "first_step_seconds": round(first_step, 1),
-        "peak_gib": round(max(line["peak_bytes"] for line in lines) / GIB, 2),
-        "planned_gib": round(plan["peak_bytes"] / GIB, 2),
-        "logprob_gap": lines[-1].get("logprob_gap"),
-    }
+def table_row(name: str, own: Line, peers: list[Line]) -> list[str]:
+    finished = [peer for peer in peers if "failure" not in peer]
+    peer = min(finished, key=lambda line: line["step_seconds"], default={})
+    seconds, theirs = own["step_seconds"], peer.get("step_seconds")
+
+    def cell(value: float | None, form: str, unit: float = 1) -> str:
+        return "–" if value is None else format(value / unit, form)
+
+    return [
+        f"`{name}`",
+        *(cell(value, ".2f") for value in (seconds, own["planned_seconds"], theirs)),
+        cell(theirs, ".1f", seconds),
+        cell(own["floor_seconds"], ".2f"),
+        cell(own["floor_seconds"], ".0%", seconds),
+        *(cell(own[key], ".1f", GIB) for key in ("peak_bytes", "planned_bytes")),
+        cell(peer.get("peak_bytes"), ".1f", GIB),
+        *(cell(side.get("first_step_seconds"), ".0f") for side in (own, peer)),
+    ]
+
+
+def read_arguments() -> tuple[argparse.Namespace, list[str]]:
+    words = sys.argv[1:]
+    split = words.index("--") if "--" in words else len(words)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"Default: {', '.join(WORKLOADS)}.")
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--trl", choices=("best", "search", "none"), default="best")
+    parser.add_argument("--trl-steps", type=int, default=3)
+    parser.add_argument("--trl-timeout", type=int, default=300, metavar="SECONDS")
+    parser.add_argument("--keep", type=Path, metavar="FILE", help="Append the JSON lines here.")
+    parser.add_argument("--warm", action="store_true", help="Keep the compile cache.")
+    parser.add_argument("--tiny", action="store_true", help="Shrink the jobs, for a dry run.")
+    given = parser.parse_args(words[:split])
+    if unknown := set(given.names) - set(WORKLOADS):
+        parser.error(f"there is no workload {min(unknown)}")
+    return given, words[split + 1 :]
 
 
 def main() -> None:
-    own, more = sys.argv[1:], []
-    if "--" in own:
-        own, more = own[: own.index("--")], own[own.index("--") + 1 :]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=workloads.WORKLOADS)
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--warm", action="store_true", help="Keep the compile cache.")
-    parser.add_argument("--tiny", action="store_true", help="Shrink the model, for a dry run.")
-    given = parser.parse_args(own)
-    for name in given.names:
-        print(json.dumps(measure(name, given, more)), flush=True)
+    given, flags = read_arguments()
+
+    def kept(name: str, trainer: str, line: Line) -> Line:
+        text = json.dumps({"workload": name, "trainer": trainer} | line)
+        print(text, file=sys.stderr, flush=True)
+        if given.keep:
+            with given.keep.open("a") as file:
+                print(text, file=file)
+        return line
+
+    print(f"| {' | '.join(COLUMNS)} |\n|---|{'--:|' * (len(COLUMNS) - 1)}", flush=True)
+    for name in given.names or WORKLOADS:
+        own = ours.measure(name, given.steps, flags, warm=given.warm, tiny=given.tiny)
+        kept(name, "snugfit", own)
+        tries = TRL_SETTINGS.get(name, [])[: {"best": 1, "search": None, "none": 0}[given.trl]]
+        peers = [kept(name, "trl", measure_trl(name, settings, given)) for settings in tries]
+        print(f"| {' | '.join(table_row(name, own, peers))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,13 +3,14 @@
 `write` makes OUT_DIR/model (the config), OUT_DIR/tokenizer (word-level, covering the whole
 vocabulary) and OUT_DIR/data.jsonl. One word is one token, so every trainer sees the same lengths.
 Weights are random: they cost the same time and memory as trained ones, and almost never sample
-the end-of-text token, so every completion runs to its limit.
+the end-of-text token, so every completion runs to its limit unless the workload adds stop tokens.
 """
 
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 MODELS = Path(__file__).resolve().parent / "models"
 SPECIAL = ["<pad>", "<eos>", "<unk>"]
@@ -25,28 +26,58 @@ class Workload:
     prompt: tuple[int, int]  # token counts, uniform between the two
     response: tuple[int, int]
     samples_per_prompt: int = 1
+    beta: float = 0.0
+    mean_completion: int | None = None
+    """Makes one word in this many a stop token, so that lengths fall off exponentially."""
+    only_phase: str | None = None
+    """Time this phase of a step, and not all of it."""
 
     @property
     def online(self) -> bool:
-        return self.samples_per_prompt > 1
+        return self.method in ("grpo", "rloo", "ppo")
 
     @property
     def limits(self) -> tuple[int, int]:
         """The longest prompt and response. A response from the data gets a stop token."""
         return self.prompt[1], self.response[1] + (not self.online)
 
+    def options(self, model: str) -> dict[str, Any]:
+        """What `snugfit plan` is told. None of it is about memory or speed."""
+        options = {
+            "model": model,
+            "batch_size": self.rows_per_step,
+            "lora_rank": self.lora_rank,
+            "max_prompt_tokens": self.limits[0],
+            "max_response_tokens": self.limits[1],
+        }
+        options |= {"samples_per_prompt": self.samples_per_prompt} if self.online else {}
+        options |= {"beta": self.beta} if self.method != "sft" else {}
+        return options | ({"reward_model": model} if self.method == "ppo" else {})
+
 
 WORKLOADS = {
     "sft-8b": Workload("sft", "llama-3.1-8b", 16, 32, (64, 512), (64, 1024)),
-    "dpo-8b": Workload("dpo", "llama-3.1-8b", 16, 16, (256, 768), (64, 448)),
+    "dpo-8b": Workload("dpo", "llama-3.1-8b", 16, 16, (256, 768), (64, 448), beta=0.1),
     "grpo-1.5b": Workload("grpo", "qwen2.5-1.5b", 0, 16, (128, 384), (512, 512), 8),
-    "rloo-8b": Workload("rloo", "llama-3.1-8b", 16, 16, (256, 768), (256, 256), 4),
+    "rloo-8b": Workload("rloo", "llama-3.1-8b", 16, 16, (256, 768), (256, 256), 4, beta=0.05),
     "sft-gemma-8k": Workload("sft", "gemma-2-2b", 16, 1, (192, 192), (7999, 7999)),
+    "ppo-1.5b": Workload("ppo", "qwen2.5-1.5b", 0, 64, (128, 384), (256, 256), beta=0.05),
+    "decode-tail": Workload(
+        "grpo",
+        "qwen2.5-1.5b",
+        0,
+        32,
+        (128, 384),
+        (2048, 2048),
+        8,
+        mean_completion=256,
+        only_phase="generate",
+    ),
 }
 
 
 def write(name: str, out: Path, tiny: bool = False) -> Workload:
-    """Write the workload's model folder and data; `tiny` shrinks the model for a CPU dry run."""
+    """Write the workload's model folder and data; `tiny` shrinks both for a CPU dry run."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -56,6 +87,11 @@ def write(name: str, out: Path, tiny: bool = False) -> Workload:
     if tiny:
         config.update(hidden_size=32, intermediate_size=64, num_hidden_layers=2, head_dim=8)
         config.update(num_attention_heads=4, num_key_value_heads=2, vocab_size=4096)
+        lengths = {"prompt": (4, 12), "response": (16, 16)}
+        load = replace(load, rows_per_step=2, mean_completion=load.mean_completion and 4, **lengths)
+    stops = config["vocab_size"] // load.mean_completion if load.mean_completion else 0
+    if stops:
+        config["eos_token_id"] = [1, *range(len(SPECIAL), len(SPECIAL) + stops)]
     (out / "model").mkdir(parents=True, exist_ok=True)
     (out / "model" / "config.json").write_text(json.dumps(config, indent=1))
 
@@ -67,7 +103,7 @@ def write(name: str, out: Path, tiny: bool = False) -> Workload:
     ).save_pretrained(out / "tokenizer")  # beside a Qwen config it would load as byte-level BPE
 
     rng = random.Random(0)
-    ordinary = words[len(SPECIAL) :]
+    ordinary = words[len(SPECIAL) + stops :]
 
     def text(span: tuple[int, int]) -> str:
         return " ".join(rng.choices(ordinary, k=rng.randint(*span)))
@@ -83,3 +119,7 @@ def write(name: str, out: Path, tiny: bool = False) -> Workload:
 def reward(completions: list[str], **_: object) -> list[float]:
     """A cheap reward that differs within a group, so no update is skipped."""
     return [completion.count("7") / 100 for completion in completions]
+
+
+def as_flags(options: dict[str, Any]) -> list[str]:
+    return [word for k, v in options.items() for word in (f"--{k.replace('_', '-')}", str(v))]

@@ -1,0 +1,64 @@
+"""The least time that a workload's step could take on an H100.
+
+That is its needed products at the card's measured rate, with each prompt computed once, plus
+decoding at the rate of its memory. Norms, activations, adapters and the optimizer are free.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from workloads import Workload
+
+from snugfit.planner.hardware import CARDS
+from snugfit.planner.job import ModelShape
+
+FLOPS = CARDS["H100"].teraflops * 1e12
+BYTES_A_SECOND = CARDS["H100"].memory_rate * 1e9
+BF16 = 2
+
+
+class Group(NamedTuple):
+    """The token counts of one prompt and of its responses."""
+
+    prompt: int
+    responses: list[int]
+
+
+def floor_seconds(load: Workload, shape: ModelShape, step: Sequence[Group]) -> dict[str, float]:
+    """By phase. Every model of the workload has this shape."""
+    blocks = _linear(shape, sum(group.prompt + sum(group.responses) for group in step))
+    attention = _attention(shape, step)
+    head = 2 * shape.embedding * sum(sum(group.responses) for group in step) / FLOPS
+
+    # A product is made once forward, once for its input's gradient, and once for its weight's.
+    passes = 2 if load.lora_rank else 3
+    backbone_update = passes * blocks + 3 * attention
+    seconds = {"update": backbone_update + passes * head, "score": 0.0}
+    if load.beta:
+        seconds["score"] += blocks + attention + head
+    if load.method == "ppo":  # the reward model's scores, the critic's values and its update
+        seconds["score"] += 2 * (blocks + attention)
+        seconds["update"] += backbone_update
+    if load.online:
+        prompts = [Group(group.prompt, []) for group in step]
+        prefill = _linear(shape, sum(group.prompt for group in step)) + _attention(shape, prompts)
+        seconds["generate"] = prefill + _decoding(shape, step)
+    return seconds
+
+
+def _linear(shape: ModelShape, tokens: int) -> float:
+    return 2 * shape.layers * shape.block_weights * tokens / FLOPS
+
+
+def _attention(shape: ModelShape, step: Sequence[Group]) -> float:
+    """Two products for each query and key that it sees. Sliding windows are left out of account."""
+    seen = sum(p * p / 2 + sum(r * (p + r / 2) for r in responses) for p, responses in step)
+    return 4 * shape.layers * shape.query_width * seen / FLOPS
+
+
+def _decoding(shape: ModelShape, step: Sequence[Group]) -> float:
+    """Each token of the longest completion reads the weights, and every token reads its past."""
+    weights = shape.layers * shape.block_weights + shape.embedding
+    longest = max(max(group.responses) for group in step)
+    past = sum(r * (p + r / 2) for p, responses in step for r in responses)
+    return BF16 * (longest * weights + past * 2 * shape.layers * shape.kv_width) / BYTES_A_SECOND

@@ -1,0 +1,110 @@
+"""Timing whole steps of `snugfit train` on a workload, with the planner's own choices."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import workloads
+from floor import Group, floor_seconds
+from transformers import AutoConfig
+
+from snugfit.models.shape import measure_shape
+
+Line = dict[str, Any]
+
+
+def measure(name: str, steps: int, flags: Sequence[str], *, warm: bool, tiny: bool) -> Line:
+    """Seconds are the median of the steps after the first."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        load = workloads.write(name, folder, tiny)
+        first_step, late_compiles = _run([*_command(load, folder, steps), *flags], folder, warm)
+        lines = _read(folder / "run" / "metrics.jsonl")
+        plan = json.loads((folder / "run" / "plan.json").read_text())
+        shape = measure_shape(AutoConfig.from_pretrained(folder / "model"))
+        floors = [floor_seconds(load, shape, step) for step in _lengths(load, folder)]
+
+    phase = load.only_phase
+    timed = f"seconds/{phase}" if phase else "step_seconds"
+    phases = [key for key in lines[-1] if key.startswith("seconds/")]
+    return {
+        "hardware": plan["hardware"],
+        "step_seconds": median(line[timed] for line in lines[1:]),
+        "planned_seconds": plan["phase_seconds"][phase] if phase else plan["step_seconds"],
+        "floor_seconds": fmean(f[phase] if phase else sum(f.values()) for f in floors),
+        "each_step": [round(line[timed], 3) for line in lines],
+        "phases": {key: round(median(line[key] for line in lines[1:]), 3) for key in phases},
+        "first_step_seconds": first_step,
+        "compiles_after_step_2": late_compiles,
+        "peak_bytes": max(line["peak_bytes"] for line in lines),
+        "planned_bytes": plan["peak_bytes"],
+        "capacity_bytes": plan["capacity_bytes"],
+        "logprob_gap": lines[-1].get("logprob_gap"),
+        "choices": plan["choices"],
+    }
+
+
+def _command(load: workloads.Workload, folder: Path, steps: int) -> list[str]:
+    options = load.options(str(folder / "model")) | {
+        "tokenizer": folder / "tokenizer",
+        "data": folder / "data.jsonl",
+        "output": folder / "run",
+        "steps": steps,
+        "save_every": 0,
+    }
+    if load.online:
+        options["log_samples"] = -1  # their lengths give the floor
+    if load.online and "reward_model" not in options:
+        options["reward"] = f"{workloads.__file__}:reward"
+    flags = workloads.as_flags(options)
+    return [sys.executable, "-m", "snugfit", "train", load.method, "--random-weights", *flags]
+
+
+def _run(command: list[str], folder: Path, warm: bool) -> tuple[float, int]:
+    """Seconds to the end of the first step, and how often PyTorch compiled after the second."""
+    environment = os.environ | {"TORCH_LOGS": "recompiles", "SNUGFIT_CACHE": f"{folder}/cache"}
+    if not warm:
+        environment["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/inductor"
+        environment["TRITON_CACHE_DIR"] = f"{folder}/triton"
+    start, ends, compiles = time.monotonic(), [], 0
+    with subprocess.Popen(
+        command, stdout=sys.stderr, stderr=subprocess.PIPE, text=True, env=environment
+    ) as run:
+        for line in run.stderr or ():
+            if re.match(r"step \d+/", line):
+                ends.append(time.monotonic() - start)
+            compiles += len(ends) >= 2 and "Recompiling function" in line
+            if "[__recompiles]" not in line or len(ends) >= 2:
+                print(f"{time.monotonic() - start:6.1f} s  {line}", end="", file=sys.stderr)
+    if run.returncode:
+        raise subprocess.CalledProcessError(run.returncode, command)
+    return ends[0], compiles
+
+
+def _lengths(load: workloads.Workload, folder: Path) -> list[list[Group]]:
+    """Step by step: what was sampled, or else the data."""
+    if not load.online:
+        groups = []
+        for row in _read(folder / "data.jsonl"):
+            prompt, *responses = (len(text.split()) for text in row.values())
+            groups.append(Group(prompt, [words + 1 for words in responses]))
+        size = load.rows_per_step
+        return [groups[start : start + size] for start in range(0, len(groups), size)]
+    steps: dict[int, dict[str, Group]] = defaultdict(dict)
+    for sample in _read(folder / "run" / "samples.jsonl"):
+        step, empty = steps[sample["step"]], Group(len(sample["prompt_ids"]), [])
+        step.setdefault(sample["prompt"], empty).responses.append(len(sample["completion_ids"]))
+    return [list(groups.values()) for groups in steps.values()][1:]
+
+
+def _read(path: Path) -> list[Line]:
+    return [json.loads(line) for line in path.read_text().splitlines()]

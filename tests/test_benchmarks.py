@@ -1,0 +1,59 @@
+"""The arithmetic behind the benchmarks' figures. Their timings are no part of the tests."""
+
+import json
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from snugfit.models.shape import measure_shape
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+
+
+@pytest.mark.parametrize(
+    ("name", "by_hand"),
+    [
+        ("sft-8b", 1.0),
+        ("dpo-8b", 0.9),
+        ("grpo-1.5b", 1.55),
+        ("rloo-8b", 3.0),
+        ("sft-gemma-8k", 0.13),
+    ],
+)
+def test_a_floor_is_the_one_worked_out_by_hand(name, by_hand):
+    from floor import Group, floor_seconds
+    from workloads import MODELS, WORKLOADS
+
+    load = WORKLOADS[name]
+    responses = 2 if load.method == "dpo" else load.samples_per_prompt
+    step = [Group(sum(load.prompt) // 2, [sum(load.response) // 2] * responses)]
+    shape = measure_shape(AutoConfig.from_pretrained(MODELS / load.model))
+    floor = sum(floor_seconds(load, shape, step * load.rows_per_step).values())
+    assert floor == pytest.approx(by_hand, rel=0.06)
+
+
+def test_the_long_tail_comes_from_stop_words_that_no_prompt_holds(tmp_path):
+    from workloads import write
+
+    load = write("decode-tail", tmp_path, tiny=True)
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    stops = config["eos_token_id"]
+    assert config["vocab_size"] / len(stops) == pytest.approx(load.mean_completion, rel=0.01)
+    rows = map(json.loads, (tmp_path / "data.jsonl").read_text().splitlines())
+    assert not {f"w{i}" for i in stops} & {word for row in rows for word in row["prompt"].split()}
+
+
+def test_the_table_compares_with_the_fastest_run_of_trl_that_finished():
+    from speed import COLUMNS, table_row
+
+    own = {"step_seconds": 2, "planned_seconds": 2.5, "floor_seconds": 1}
+    own |= {"peak_bytes": 1 << 30, "planned_bytes": 1 << 31}
+    peers = [{"step_seconds": 9}, {"failure": "exit status 1"}, {"step_seconds": 7}]
+    row = dict(zip(COLUMNS, table_row("a", own, peers), strict=True))
+    assert (row["Times as fast"], row["Share of the floor"]) == ("3.5", "50%")
