@@ -5,6 +5,7 @@ import torch
 from peft import PeftModel
 
 from snugfit.engine.adamw8bit import AdamW8bit
+from snugfit.engine.host import SpareZeros
 
 from support.jobs import build_trainer, relative_error, train
 from support.tiny import stock_logprobs, stock_model
@@ -91,3 +92,14 @@ def test_adamw8bit_follows_adamw():
             optimizer.step()
     assert (rounded - exact).norm() < 0.1 * exact.norm()
     assert sum(value.nbytes for value in eight_bit.state[rounded].values()) < 2.2 * rounded.numel()
+
+
+def test_host_gradients_reuse_memory_but_never_share_it():
+    host = SpareZeros()
+    first = host.take(8).add_(1)
+    host.give_back(first[:0])
+    second, third = host.take(6), host.take(6)
+    assert second.data_ptr() == first.data_ptr() != third.data_ptr()
+    assert second.tolist() == [0] * 6
+    host.give_back(second)
+    assert host.take(8).data_ptr() == first.data_ptr()

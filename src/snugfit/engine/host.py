@@ -29,6 +29,26 @@ def _unlock(memory: Tensor) -> None:
     torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
 
+class SpareZeros:
+    """Lends fp32 zeros on the host, and keeps the last that came back for the next borrower.
+
+    Faulting in fresh pages for a model's gradients takes much longer than clearing old ones.
+    """
+
+    def __init__(self) -> None:
+        self._spare = torch.empty(0)
+
+    def take(self, count: int) -> Tensor:
+        spare, self._spare = self._spare, torch.empty(0)
+        if len(spare) >= count:
+            return spare[:count].zero_()
+        del spare  # first, so that the two never exist together
+        return torch.zeros(count)
+
+    def give_back(self, borrowed: Tensor) -> None:
+        self._spare = torch.empty(0).set_(borrowed.untyped_storage())
+
+
 class CopyStream:
     """Copies that overlap the computation on a GPU. On a CPU they simply happen."""
 

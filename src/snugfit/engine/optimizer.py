@@ -13,7 +13,7 @@ from torch.nn.utils import get_total_norm
 
 from snugfit.config import OptimizerOptions
 from snugfit.engine.adamw8bit import AdamW8bit
-from snugfit.engine.host import HostBuffer
+from snugfit.engine.host import HostBuffer, SpareZeros
 from snugfit.engine.loss_scale import LossScale
 from snugfit.engine.sharding import like, local, whole
 from snugfit.engine.trunk import Trunk
@@ -33,9 +33,12 @@ class Optimizer:
         options: OptimizerOptions,
         trunk: Trunk,
         *,
-        on_host: bool = False,
+        host: SpareZeros | None = None,
         average_decay: float | None = None,
     ) -> None:
+        """With `host`, which lends the gradients their memory, all state is on the host."""
+        on_host = host is not None
+        self._host = host
         self.parameters, self.options, self.rate = dict(parameters), options, options.lr
         self.loss_scale = LossScale.of(fp16=trunk.backbone.dtype is torch.float16)
         self.skipped_last_step = False
@@ -57,7 +60,7 @@ class Optimizer:
             if average_decay
         }
         self._gradients: dict[bool, Tensor] = {}
-        """One flat buffer for sharded weights and one for whole ones, each reduced in one go."""
+        """The part of one buffer for sharded weights, and that for whole ones. Each is reduced."""
         self._rule = self._update_rule()
         # Weakly: the garbage collector cannot see a cycle through these hooks, so no weight would
         # ever be freed, not even for a retry after running out of memory.
@@ -99,6 +102,8 @@ class Optimizer:
                 value.zero_()
 
     def discard_gradients(self) -> None:
+        if self._host is not None and self._gradients:
+            self._host.give_back(self._gradients[True])
         self._gradients.clear()
         for name, master in self.masters.items():
             master.grad = self.parameters[name].grad = None
@@ -139,16 +144,18 @@ class Optimizer:
         self.write_weights()
 
     def _allocate_gradients(self) -> None:
-        for sharded in () if self._gradients else (True, False):
-            masters = [
-                master
-                for name, master in self.masters.items()
-                if isinstance(self.parameters[name], DTensor) == sharded
-            ]
-            sizes = [master.numel() for master in masters]
-            buffer = self._gradients[sharded] = torch.zeros(sum(sizes), device=self._home)
-            for master, part in zip(masters, buffer.split(sizes) if sizes else (), strict=True):
-                master.grad = part.view_as(master)
+        if self._gradients:
+            return
+        kinds: dict[bool, list[Tensor]] = {True: [], False: []}
+        for name, master in self.masters.items():
+            kinds[isinstance(self.parameters[name], DTensor)].append(master)
+        totals = [sum(map(torch.numel, masters)) for masters in kinds.values()]
+        count = sum(totals)
+        buffer = self._host.take(count) if self._host else torch.zeros(count, device=self._home)
+        self._gradients = dict(zip(kinds, buffer.split(totals), strict=True))
+        masters = [*kinds[True], *kinds[False]]
+        for master, part in zip(masters, buffer.split([m.numel() for m in masters]), strict=True):
+            master.grad = part.view_as(master)
 
     def _collect(self, name: str, weight: Tensor) -> None:
         """Move a gradient into fp32 as it arrives: summing packs in bf16 would lose digits."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from snugfit.engine.host import SpareZeros
 from snugfit.engine.meter import Meter
 from snugfit.engine.model import LanguageModel, Model, ScalarModel
 from snugfit.engine.optimizer import Optimizer
@@ -47,7 +48,7 @@ class Assembly:
         return {role: model.optimizer for role, model in self.models.items() if model.optimizer}
 
     def allocate_training_state(self) -> None:
-        config = self.casting.config
+        config, host = self.casting.config, SpareZeros()
         for role in (role.name for role in self.casting.job.roles if role.trained):
             model, options = self.models[role], config.optimizer
             for name in ("lr", "weight_decay"):
@@ -57,7 +58,7 @@ class Assembly:
                 model.own_parameters(),
                 options,
                 model.trunk,
-                on_host=role in self.choices.host_optimizer,
+                host=host if role in self.choices.host_optimizer else None,
                 average_decay=getattr(config.algorithm, "ema_decay", None)
                 if role == "policy"
                 else None,
