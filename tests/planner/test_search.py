@@ -14,6 +14,7 @@ from snugfit.planner import local
 from snugfit.planner.advice import make_plan
 from snugfit.planner.hardware import CARDS, named_hardware, ranks_per_machine
 from snugfit.planner.search import search
+from snugfit.planner.sizes import Sizes
 from snugfit.planner.units import GIB, parse_size
 from snugfit.run.casting import cast_models
 
@@ -108,6 +109,15 @@ def test_r14_with_room_to_spare_generation_never_reads_the_shards():
         search(example_job("70b-rloo"), named_hardware(f"8xH100-{n}GB"), {}) for n in (400, 80)
     )
     assert (roomy.choices.generate, tight.choices.generate) == ("replica", "shards")
+
+
+@pytest.mark.parametrize(("response", "split"), [(512, False), (30_000, True)])
+def test_a_group_is_split_only_when_very_long_and_then_the_policy_scores_first(response, split):
+    job = replace(example_job("70b-rloo"), response_tokens=response)
+    plan = search(job, named_hardware("8xH100-4000GB"), {})
+    assert (plan.choices.pack_tokens < job.responses * response) == split
+    scored = [role.name for role, _ in Sizes(job, plan.hardware, plan.choices).scored]
+    assert scored == ["policy"] * split + ["reference"]
 
 
 def test_less_memory_is_met_with_recomputation_and_a_smaller_cache():

@@ -21,7 +21,7 @@ class Rloo(Method[RlooOptions]):
         if rewards.isnan().all():
             return
 
-        if options.whole_groups:  # one update, whose own pass gives the KL penalty
+        if options.beta and options.updates_per_rollout == 1:  # that update's pass gives the KL
             self.policy.backward(
                 batch,
                 penalised_rloo_loss,

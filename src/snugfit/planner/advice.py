@@ -1,12 +1,12 @@
 """What to tell the user beside a plan: its slowdowns, or the changes that would make it fit."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from snugfit.errors import InputError
-from snugfit.planner.hardware import Hardware, ranks_per_machine
+from snugfit.planner.hardware import GPUS_PER_MACHINE, Hardware, ranks_per_machine
 from snugfit.planner.job import Job
 from snugfit.planner.pins import Pins
 from snugfit.planner.plan import Plan, Suggestion
@@ -15,7 +15,7 @@ from snugfit.planner.storage import ceil_div
 from snugfit.planner.units import GIB, format_seconds, format_size
 
 _SUGGESTED_LORA_RANK = 16
-_GPU_COUNTS = (*range(2, 9), 16, 32, 64, 128)
+_MOST_GPUS = 256
 _UNLIMITED = 1 << 60
 
 
@@ -51,11 +51,19 @@ def _slowdowns(job: Job, plan: Plan) -> Iterator[str]:
     whole = search(job, roomy, {"generate": "replica"}).phase_seconds["generate"]
     seconds = plan.phase_seconds["generate"]
     source = "the shards" if choices.generate == "shards" else "streamed weights"
-    pace = f"{seconds / whole:.1f} times as long as" if seconds > whole else "no longer than"
-    yield (
-        f"Generating from {source} should take {format_seconds(seconds)} a step, {pace} "
-        "with a whole copy of the model on each rank."
-    )
+    note = f"Generating from {source} should take {format_seconds(seconds)} a step"
+    if seconds > whole:
+        note += f", {seconds / whole:.1f} times as long as with a whole copy on each rank"
+    yield f"{note}."
+
+
+def _fewest_gpus(present: int, fits: Callable[[int], bool]) -> int | None:
+    """Any number in one machine, and beyond that whole machines."""
+    machines = range(2 * GPUS_PER_MACHINE, _MOST_GPUS + 1, GPUS_PER_MACHINE)
+    many = [count for count in machines if count > present]
+    if count := next(filter(fits, range(present + 1, GPUS_PER_MACHINE + 1)), None):
+        return count
+    return next(iter(many[bisect_left(many, True, key=fits) :]), None)
 
 
 def _changes(job: Job, hardware: Hardware, pins: Pins) -> Iterator[Suggestion]:
@@ -68,10 +76,12 @@ def _changes(job: Job, hardware: Hardware, pins: Pins) -> Iterator[Suggestion]:
     if pins and fits(pins={}):
         yield Suggestion("Pin no lever", {"pin": []})
     if hardware.is_gpu:
-        for count in (count for count in _GPU_COUNTS if count > hardware.ranks):
-            if fits(hardware=replace(hardware, ranks=count, per_machine=ranks_per_machine(count))):
-                yield Suggestion(f"Use {count} of these GPUs", {"ranks": count})
-                break
+        count = _fewest_gpus(
+            hardware.ranks,
+            lambda n: fits(hardware=replace(hardware, ranks=n, per_machine=ranks_per_machine(n))),
+        )
+        if count is not None:
+            yield Suggestion(f"Use {count} of these GPUs", {"ranks": count})
         if hosts := [plan.host_bytes for plan in leanest_plans(job, hardware, pins)]:
             size = ceil_div(min(hosts), GIB)
             yield Suggestion(f"Have {size} GiB of host memory", {"host_memory": f"{size}GiB"})

@@ -43,8 +43,15 @@ class Sizes:
 
     @cached_property
     def scored(self) -> list[tuple[Role, TrunkSpec]]:
-        """Those that make a pass without gradients in every step."""
-        return self.roles if self.job.scores_policy else self.roles[1:]
+        """Those that make a pass without gradients in a step of the longest rows."""
+        job = self.job
+        splits_groups = job.whole_groups and self.trees_of_a_group(job.policy) > 1
+        return self.roles if job.scores_policy or splits_groups else self.roles[1:]
+
+    def trees_of_a_group(self, role: Role) -> int:
+        """Into how many parts a prompt's responses are split, at their limits."""
+        room = self.unpadded_pack_tokens(role) - (self.job.prompt_tokens - 1)
+        return ceil_div(self.job.responses, max(1, room // (self.job.response_tokens + 1)))
 
     def block_bytes(self, trunk: TrunkSpec) -> float:
         """One whole block's matrices, as they rest."""

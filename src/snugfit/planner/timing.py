@@ -40,8 +40,6 @@ class Timing:
             "update": job.update_epochs * sum(self._update(*pair) for pair in sizes.trained),
             "optimizer": job.updates * sum(self._step(*pair) for pair in sizes.trained),
         }
-        if job.whole_groups and self._trees_of_a_group(job.policy) > 1:
-            seconds["score"] += job.update_epochs * self._forward(*sizes.roles[0])
         return {phase: value for phase, value in seconds.items() if value}
 
     @cached_property
@@ -63,17 +61,12 @@ class Timing:
         rate = hardware.card.peer_rate * 1e9
         return rate if ranks <= hardware.per_machine else min(rate, NETWORK_RATE)
 
-    def _trees_of_a_group(self, role: Role) -> int:
-        job = self.sizes.job
-        room = self.sizes.unpadded_pack_tokens(role) - (job.prompt_tokens - 1)
-        return ceil_div(job.responses, max(1, room // (job.response_tokens + 1)))
-
     def _packs(self, role: Role) -> tuple[int, float]:
         """How many packs a rank runs in one pass, and their tokens in all."""
         sizes, job = self.sizes, self.sizes.job
         budget = sizes.pack_tokens(role)
         stem, branch = job.prompt_tokens - 1, job.response_tokens + 1
-        stems = self._trees_of_a_group(role)
+        stems = sizes.trees_of_a_group(role)
         tokens = job.batch_size * (stems * stem + job.responses * branch)
         trees = ceil_div(job.batch_size * stems, sizes.hardware.ranks)
         tree = tokens / (job.batch_size * stems)
