@@ -9,8 +9,10 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
+from threading import Timer
 from typing import Any
 
 import workloads
@@ -22,29 +24,32 @@ from snugfit.models.shape import measure_shape
 Line = dict[str, Any]
 
 
-def measure(name: str, steps: int, flags: Sequence[str], *, warm: bool, tiny: bool) -> Line:
+def measure(
+    name: str, steps: int, flags: Sequence[str], timeout: int, *, warm: bool, tiny: bool
+) -> Line:
     """Seconds are the median of the steps after the first."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         load = workloads.write(name, folder, tiny)
-        first_step, late_compiles = _run([*_command(load, folder, steps), *flags], folder, warm)
+        ends, recompiles = _run([*_command(load, folder, steps), *flags], folder, timeout, warm)
         lines = _read(folder / "run" / "metrics.jsonl")
         plan = json.loads((folder / "run" / "plan.json").read_text())
         shape = measure_shape(AutoConfig.from_pretrained(folder / "model"))
         floors = [floor_seconds(load, shape, step) for step in _lengths(load, folder)]
 
     phase = load.only_phase
-    timed = f"seconds/{phase}" if phase else "step_seconds"
+    seconds = [after - before for before, after in pairwise(ends)]  # with what lies between steps
+    seconds = [line[f"seconds/{phase}"] for line in lines[1:]] if phase else seconds
     phases = [key for key in lines[-1] if key.startswith("seconds/")]
     return {
         "hardware": plan["hardware"],
-        "step_seconds": median(line[timed] for line in lines[1:]),
-        "planned_seconds": plan["phase_seconds"][phase] if phase else plan["step_seconds"],
+        "step_seconds": median(seconds),
+        "planned_seconds": None if load.mean_completion else plan["step_seconds"],
         "floor_seconds": fmean(f[phase] if phase else sum(f.values()) for f in floors),
-        "each_step": [round(line[timed], 3) for line in lines],
+        "each_step": [round(each, 3) for each in seconds],
         "phases": {key: round(median(line[key] for line in lines[1:]), 3) for key in phases},
-        "first_step_seconds": first_step,
-        "compiles_after_step_2": late_compiles,
+        "first_step_seconds": ends[0],
+        "recompiles_after_step_2": recompiles,
         "peak_bytes": max(line["peak_bytes"] for line in lines),
         "planned_bytes": plan["peak_bytes"],
         "capacity_bytes": plan["capacity_bytes"],
@@ -53,7 +58,7 @@ def measure(name: str, steps: int, flags: Sequence[str], *, warm: bool, tiny: bo
     }
 
 
-def _command(load: workloads.Workload, folder: Path, steps: int) -> list[str]:
+def train_options(load: workloads.Workload, folder: Path, steps: int) -> dict[str, Any]:
     options = load.options(str(folder / "model")) | {
         "tokenizer": folder / "tokenizer",
         "data": folder / "data.jsonl",
@@ -65,12 +70,16 @@ def _command(load: workloads.Workload, folder: Path, steps: int) -> list[str]:
         options["log_samples"] = -1  # their lengths give the floor
     if load.online and "reward_model" not in options:
         options["reward"] = f"{workloads.__file__}:reward"
-    flags = workloads.as_flags(options)
+    return options
+
+
+def _command(load: workloads.Workload, folder: Path, steps: int) -> list[str]:
+    flags = workloads.as_flags(train_options(load, folder, steps))
     return [sys.executable, "-m", "snugfit", "train", load.method, "--random-weights", *flags]
 
 
-def _run(command: list[str], folder: Path, warm: bool) -> tuple[float, int]:
-    """Seconds to the end of the first step, and how often PyTorch compiled after the second."""
+def _run(command: list[str], folder: Path, timeout: int, warm: bool) -> tuple[list[float], int]:
+    """Seconds to the end of each step, and how often PyTorch recompiled after the second."""
     environment = os.environ | {"TORCH_LOGS": "recompiles", "SNUGFIT_CACHE": f"{folder}/cache"}
     if not warm:
         environment["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/inductor"
@@ -79,15 +88,19 @@ def _run(command: list[str], folder: Path, warm: bool) -> tuple[float, int]:
     with subprocess.Popen(
         command, stdout=sys.stderr, stderr=subprocess.PIPE, text=True, env=environment
     ) as run:
+        timer = Timer(timeout, run.kill)
+        timer.daemon = True
+        timer.start()
         for line in run.stderr or ():
             if re.match(r"step \d+/", line):
                 ends.append(time.monotonic() - start)
             compiles += len(ends) >= 2 and "Recompiling function" in line
             if "[__recompiles]" not in line or len(ends) >= 2:
                 print(f"{time.monotonic() - start:6.1f} s  {line}", end="", file=sys.stderr)
+    timer.cancel()
     if run.returncode:
         raise subprocess.CalledProcessError(run.returncode, command)
-    return ends[0], compiles
+    return ends, compiles
 
 
 def _lengths(load: workloads.Workload, folder: Path) -> list[list[Group]]:

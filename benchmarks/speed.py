@@ -10,6 +10,7 @@ import json
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ TRL_SETTINGS = {
         f"--micro-batch 4 {_LIGER} --set 'train_sampling_strategy=\"group_by_length\"'",
         f"--micro-batch 8 {_LIGER} {_UNPADDED}",
     ],
-    "dpo-8b": [f"--micro-batch 2 {_LIGER}", f"--micro-batch 4 {_FAST} {_UNPADDED}"],
+    "dpo-8b": [f"--micro-batch 2 {_LIGER}"],  # TRL 1.20 turns padding_free off for DPO
     "grpo-1.5b": ["--micro-batch 16", f"--micro-batch 16 {_FAST} {_CONTINUOUS}"],
     "rloo-8b": [f"--micro-batch 4 {_FAST}", f"--micro-batch 4 {_FAST} {_CONTINUOUS}"],
     # Of the stock attention functions, only these two keep Gemma-2's soft-capping.
@@ -38,22 +39,36 @@ TRL_SETTINGS = {
 COLUMNS = (
     *("Workload", "Seconds a step", "Planned", "TRL's", "Times as fast", "Floor"),
     *("Share of the floor", "Peak, GiB", "Planned", "TRL's", "Seconds to step 1", "TRL's"),
+    "Recompiles after step 2",
 )
 
 
 def measure_trl(name: str, settings: str, given: argparse.Namespace) -> Line:
     command = [sys.executable, str(Path(__file__).with_name("peer_trl.py")), name]
+    if given.tiny:
+        settings = "--micro-batch 2"  # the others need a GPU
     command += [*shlex.split(settings), "--steps", str(given.trl_steps), *["--tiny"] * given.tiny]
     try:
-        printed = subprocess.check_output(command, timeout=given.trl_timeout)
+        printed = subprocess.check_output(command, timeout=given.timeout)
     except subprocess.TimeoutExpired:
-        return {"settings": settings, "failure": f"not done after {given.trl_timeout} s"}
+        return {"settings": settings, "failure": f"not done after {given.timeout} s"}
     except subprocess.CalledProcessError as error:
         return {"settings": settings, "failure": f"exit status {error.returncode}"}
     return {"settings": settings} | json.loads(printed.splitlines()[-1])
 
 
+def measure_ours(name: str, flags: list[str], given: argparse.Namespace) -> Line:
+    try:
+        return ours.measure(
+            name, given.steps, flags, given.timeout, warm=given.warm, tiny=given.tiny
+        )
+    except subprocess.CalledProcessError as error:
+        return {"failure": f"exit status {error.returncode}"}
+
+
 def table_row(name: str, own: Line, peers: list[Line]) -> list[str]:
+    if "failure" in own:
+        return [f"`{name}`", own["failure"]]
     finished = [peer for peer in peers if "failure" not in peer]
     peer = min(finished, key=lambda line: line["step_seconds"], default={})
     seconds, theirs = own["step_seconds"], peer.get("step_seconds")
@@ -70,6 +85,7 @@ def table_row(name: str, own: Line, peers: list[Line]) -> list[str]:
         *(cell(own[key], ".1f", GIB) for key in ("peak_bytes", "planned_bytes")),
         cell(peer.get("peak_bytes"), ".1f", GIB),
         *(cell(side.get("first_step_seconds"), ".0f") for side in (own, peer)),
+        str(own["recompiles_after_step_2"]),
     ]
 
 
@@ -81,13 +97,16 @@ def read_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--trl", choices=("best", "search", "none"), default="best")
     parser.add_argument("--trl-steps", type=int, default=3)
-    parser.add_argument("--trl-timeout", type=int, default=300, metavar="SECONDS")
+    parser.add_argument("--timeout", type=int, default=300, help="Seconds for each run.")
     parser.add_argument("--keep", type=Path, metavar="FILE", help="Append the JSON lines here.")
     parser.add_argument("--warm", action="store_true", help="Keep the compile cache.")
     parser.add_argument("--tiny", action="store_true", help="Shrink the jobs, for a dry run.")
     given = parser.parse_args(words[:split])
     if unknown := set(given.names) - set(WORKLOADS):
         parser.error(f"there is no workload {min(unknown)}")
+    needed = ("trl", "peft", *["liger_kernel"] * (not given.tiny)) if given.trl != "none" else ()
+    if missing := [name for name in needed if find_spec(name) is None]:
+        parser.error(f"TRL's best settings need {', '.join(missing)}. Or pass --trl none")
     return given, words[split + 1 :]
 
 
@@ -103,12 +122,14 @@ def main() -> None:
         return line
 
     print(f"| {' | '.join(COLUMNS)} |\n|---|{'--:|' * (len(COLUMNS) - 1)}", flush=True)
+    failed = False
     for name in given.names or WORKLOADS:
-        own = ours.measure(name, given.steps, flags, warm=given.warm, tiny=given.tiny)
-        kept(name, "snugfit", own)
+        own = kept(name, "snugfit", measure_ours(name, flags, given))
+        failed |= "failure" in own
         tries = TRL_SETTINGS.get(name, [])[: {"best": 1, "search": None, "none": 0}[given.trl]]
         peers = [kept(name, "trl", measure_trl(name, settings, given)) for settings in tries]
         print(f"| {' | '.join(table_row(name, own, peers))} |", flush=True)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

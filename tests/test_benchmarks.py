@@ -53,7 +53,7 @@ def test_the_table_compares_with_the_fastest_run_of_trl_that_finished():
     from speed import COLUMNS, table_row
 
     own = {"step_seconds": 2, "planned_seconds": 2.5, "floor_seconds": 1}
-    own |= {"peak_bytes": 1 << 30, "planned_bytes": 1 << 31}
+    own |= {"peak_bytes": 1 << 30, "planned_bytes": 1 << 31, "recompiles_after_step_2": 0}
     peers = [{"step_seconds": 9}, {"failure": "exit status 1"}, {"step_seconds": 7}]
     row = dict(zip(COLUMNS, table_row("a", own, peers), strict=True))
     assert (row["Times as fast"], row["Share of the floor"]) == ("3.5", "50%")
