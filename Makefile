@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: setup demo test lint options
 
 setup: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/package: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,math,peers,tensorboard,wandb]'
+	$(INSTALL) .
 	touch $@
 
-demo: setup
+.venv/installed: .venv/package
+	$(INSTALL) '.[dev,math,peers,tensorboard,wandb]'
+	touch $@
+
+demo: .venv/package
 	$(BIN)/snugfit demo
 
 test: setup

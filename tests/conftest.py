@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+from contextlib import suppress
 
 import pytest
 import torch
@@ -13,6 +14,9 @@ if not torch.cuda.is_available():
 from support.tiny import write_model
 
 torch.set_num_threads(1)  # tiny products only lose by sharing
+# With more ranks than cores, gloo's threads would keep interrupting them.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 transformers.logging.disable_progress_bar()
 
 

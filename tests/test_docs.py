@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from snugfit.cli import main as cli
-from snugfit.cli.console import results
+from snugfit.terminal.console import results
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -34,8 +34,6 @@ def parse_only(words, monkeypatch):
 
 
 def run_commands(script, cannot_run, capsys, monkeypatch):
-    """Returns what the last one printed."""
-    printed = None
     for line in script.replace("\\\n", " ").splitlines():
         program, *words = shlex.split(line, comments=True) or [""]
         if program != "snugfit":
@@ -50,11 +48,6 @@ def run_commands(script, cannot_run, capsys, monkeypatch):
         assert status == 0, f"{line}\n{errors}"
         if target:
             target.write_text(printed)
-    return printed
-
-
-def lines(text):
-    return [line.rstrip() for line in text.splitlines()]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +66,9 @@ def test_a_page_runs(page, tmp_path, capsys, monkeypatch):
             run_commands(text, cannot_run, capsys, monkeypatch)
         else:
             command, _, shown = text.removeprefix("$ ").partition("\n")
-            assert lines(run_commands(command, False, capsys, monkeypatch)) == lines(shown)
+            status = cli.main(shlex.split(command)[1:])
+            printed, errors = capsys.readouterr()
+            assert (errors if status else printed).split() == shown.split()
     shutil.rmtree(tmp_path / "runs", ignore_errors=True)  # pytest would keep these gigabytes
 
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
 
-from snugfit.cli.progress import TerminalObserver
 from snugfit.config import Config
 from snugfit.keywords import Keywords
 from snugfit.launch.processes import run_job
@@ -14,6 +13,7 @@ from snugfit.planner.plan import Plan
 from snugfit.run.casting import cast_models
 from snugfit.run.folder import RunFolder
 from snugfit.run.planning import plan_ahead
+from snugfit.terminal.progress import TerminalObserver
 
 
 @dataclass(frozen=True)

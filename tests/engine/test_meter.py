@@ -38,6 +38,15 @@ def test_a_peak_is_charged_to_the_phase_that_had_it():
     assert meter.phase_bytes["update"] - meter.phase_bytes["optimizer"] > 250 * MIB
 
 
+@needs_glibc
+def test_the_peak_of_a_stretch_can_be_read_from_outside():
+    """Rehearsals, and the tests of loading, rely on that."""
+    meter = Meter(torch.device("cpu"))
+    with meter.stretch("load"):
+        torch.ones(300 * MIB, dtype=torch.uint8)
+    assert module.host_peak_bytes() >= meter.phase_bytes["load"]
+
+
 def test_the_phases_of_a_step_add_up_to_it(tiny, tmp_path):
     for line in train("ppo", tiny(), tmp_path).metrics:
         phases = [seconds for name, seconds in line.items() if name.startswith("seconds/")]

@@ -85,11 +85,12 @@ def test_text_of_users_and_models_stays_text(show, tiny, tmp_path):
     prompts = (HOSTILE, [{"role": HOSTILE, "content": HOSTILE}])
     samples = (sample | {"prompt": prompt, "completion": HOSTILE} for prompt in prompts)
     (run / "samples.jsonl").write_text("".join(json.dumps(each) + "\n" for each in samples))
-    (run / "metrics.jsonl").write_text(json.dumps(line | {f"reward/{HOSTILE}": 1}) + "\n")
+    (run / "metrics.jsonl").write_text(json.dumps(line | {HOSTILE: 1}) + "\n")
     assert main(["report", str(run)]) == 0
 
     page = show(run / "report.html")
     assert page.title() == "<b>run · snugfit"
+    assert page.locator("figcaption", has_text="taken").count() == 1
     assert page.locator("script, img, b").count() == 0
     assert page.locator("pre").all_text_contents() == [HOSTILE.replace("\x1b", "\\x1b")] * 4
 
@@ -113,6 +114,9 @@ def test_a_live_run_has_a_report_and_goes_on(show, tiny, tmp_path):
 
 def test_a_run_with_no_whole_step_has_a_report_and_other_folders_have_none(tiny, tmp_path, capsys):
     run = train("sft", tiny(), tmp_path, steps=1).output
+    (run / "report.html").unlink()
+    assert train("sft", tiny(), tmp_path, steps=1).report.exists()
+
     (run / "metrics.jsonl").write_text('{"step": 1, "lo')
     (run / "peaks.json").unlink()
     assert main(["report", str(run)]) == 0

@@ -8,7 +8,9 @@ import sys
 import tempfile
 import time
 import traceback
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from unittest.mock import patch
 
 import cloudpickle
 import torch
@@ -17,6 +19,8 @@ import transformers
 
 from snugfit.engine.ranks import Ranks
 
+from support.jobs import child_environment
+
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -24,6 +28,9 @@ def forking():
     """Its processes are forks of a server that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["support.preloaded"])
+    # Before Python 3.13 the server preloads without our sys.path, and hides the ImportError.
+    with patch.dict(os.environ, child_environment()):
+        forkserver.ensure_running()
     return context
 
 

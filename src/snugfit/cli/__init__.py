@@ -1,1 +1,1 @@
-"""Commands, and what people see in a terminal."""
+"""The commands."""

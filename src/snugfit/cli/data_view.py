@@ -12,7 +12,6 @@ import numpy as np
 from rich.table import Table
 from rich.text import Text
 
-from snugfit.cli.console import results
 from snugfit.config import Config
 from snugfit.data.collection import Examples
 from snugfit.data.examples import Example, Response
@@ -21,6 +20,7 @@ from snugfit.data.render import Renderer
 from snugfit.data.report import MOST_ROWS_NAMED
 from snugfit.errors import InputError
 from snugfit.models.source import ModelSource
+from snugfit.terminal.console import results
 from snugfit.text import printable
 
 _TRAINED, _CONTEXT = "bold green", "dim"

@@ -10,7 +10,6 @@ import numpy as np
 from rich.table import Table
 
 from snugfit.api import train
-from snugfit.cli.console import results
 from snugfit.data.load import load_data
 from snugfit.engine.ranks import Ranks
 from snugfit.keywords import Keywords
@@ -23,6 +22,7 @@ from snugfit.run.assembly import Assembly
 from snugfit.run.casting import cast_models
 from snugfit.run.inputs import policy_renderer
 from snugfit.run.planning import local_device, plan_ahead
+from snugfit.terminal.console import results
 from snugfit.text import printable
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import snugfit
-from snugfit.cli.console import messages, results, show_log
 from snugfit.cli.flags import Parser
 from snugfit.config import Config
 from snugfit.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.method_options import METHOD_OPTIONS
 from snugfit.options import build_config
 from snugfit.startup import importing_torch
+from snugfit.terminal.console import messages, results, show_log
 from snugfit.text import printable
 from snugfit.values import closest
 
@@ -33,9 +33,9 @@ def plan(arguments: Sequence[str]) -> None:
     """Show how a job would fit, from config files alone."""
     config, own = _job(arguments, "plan", _hardware_flags)
     with importing_torch():
-        from snugfit.cli.plan_view import plan_view
         from snugfit.run.casting import cast_models
         from snugfit.run.planning import plan_ahead
+        from snugfit.terminal.plan_view import plan_view
 
     made = plan_ahead(cast_models(config), own["hardware"], own["host_memory"])
     if own["json"]:
@@ -50,11 +50,11 @@ def rehearse(arguments: Sequence[str]) -> None:
     """Run rank 0's share of a job's worst case on the local GPU."""
     config, own = _job(arguments, "rehearse", _hardware_flags)
     with importing_torch():
-        from snugfit.cli.plan_view import plan_view, rehearsal_view
-        from snugfit.cli.progress import TerminalObserver
         from snugfit.run import rehearsal
         from snugfit.run.casting import cast_models
         from snugfit.run.planning import plan_ahead
+        from snugfit.terminal.plan_view import plan_view, rehearsal_view
+        from snugfit.terminal.progress import TerminalObserver
 
     casting = cast_models(config)
     made = plan_ahead(casting, own["hardware"], own["host_memory"])

@@ -35,7 +35,7 @@ class Meter:
 
     @contextmanager
     def stretch(self, name: str) -> Iterator[None]:
-        """A step, or work between steps: loading, evaluating, saving."""
+        """A step, or work between steps, such as a save. It leaves its peak readable."""
         self.seconds.clear()
         self.peak_bytes, self._open = 0, [name]
         self._restart()
@@ -52,10 +52,12 @@ class Meter:
             yield
             return
         self._charge()
+        self._restart()
         self._open.append(name)
         try:
             yield
             self._charge()
+            self._restart()
         finally:
             self._open.pop()
 
@@ -70,7 +72,6 @@ class Meter:
         self.seconds[name] += time.perf_counter() - self._since
         self.phase_bytes[name] = max(self.phase_bytes[name], used)
         self.peak_bytes = max(self.peak_bytes, held)
-        self._restart()
 
     def _restart(self) -> None:
         self._since = time.perf_counter()

@@ -62,6 +62,7 @@ class Run:
             folder.check_shared(ranks)
             if finished := ranks.on_leader(lambda: finished_steps(folder, self._data, steps)):
                 log.info("%s has finished its %d steps already.", folder.path, finished)
+                ranks.on_leader(lambda: None if folder.report.exists() else self._write_report())
                 return
             saved = self._checkpoints.newest()
             ranks.on_leader(lambda: check_resumable(folder, saved, self._data, steps))

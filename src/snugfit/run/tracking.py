@@ -71,7 +71,8 @@ _KINDS: dict[str, Callable[..., _Tracker]] = {
 
 def check_installed(names: Sequence[str]) -> None:
     for name in names:
-        if find_spec(name) is None:
+        # A folder of logs with that name is found too, but has no origin.
+        if getattr(find_spec(name), "origin", None) is None:
             raise InputError(f"--track {name} needs the {name} extra: run `pip install {name}`.")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, TemplateError
 
 from snugfit.errors import InputError, SnugfitError, first_line
 from snugfit.planner.units import format_size
@@ -30,6 +30,7 @@ _CURVES = {
     "finished": "Share that stopped in time",
     "grad_norm": "Gradient norm",
 }
+_NOT_DRAWN = ("step", "step_seconds", "tokens", "lr", "peak_bytes", "planned_bytes")
 _HEADLINES = ("reward", "loss", "kl", "accuracy", "eval_reward", "eval_loss", "eval_accuracy")
 _SAMPLED_STEPS = 8
 _SAMPLES_A_STEP = 16
@@ -39,7 +40,7 @@ def write_report(folder: RunFolder) -> Path:
     options = folder.require_options()
     try:
         page = _render(folder, options)
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, ArithmeticError, TemplateError) as error:
         raise InputError(f"A file in {folder.path} is damaged. {first_line(error)}") from error
     try:
         write_whole(folder.report, page)
@@ -83,9 +84,13 @@ def _series(metrics: Sequence[Line], name: str) -> list[tuple[int, float]]:
 
 
 def _charts(metrics: Sequence[Line]) -> Iterable[Chart]:
-    rewards = list(dict.fromkeys(k for line in metrics for k in line if k.startswith("reward/")))
-    parts = {name: f"Reward: {name.removeprefix('reward/')}" for name in rewards}
-    for name, title in ({"reward": "Reward"} | (parts if len(parts) > 1 else {}) | _CURVES).items():
+    """The figures that every user knows come first, and then whatever else the method logs."""
+    logged = dict.fromkeys(name.removeprefix("eval_") for line in metrics for name in line)
+    parts = {k: f"Reward: {k.partition('/')[2]}" for k in logged if k.startswith("reward/")}
+    titles = {"reward": "Reward"} | (parts if len(parts) > 1 else {}) | _CURVES
+    known = (*titles, *parts, *_NOT_DRAWN)
+    titles |= {k: k for k in logged if k not in known and not k.startswith("seconds/")}
+    for name, title in titles.items():
         both = {"training": _series(metrics, name), "held out": _series(metrics, f"eval_{name}")}
         if series := {label: points for label, points in both.items() if points}:
             yield chart(title, series)

@@ -7,10 +7,10 @@ from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from snugfit.cli.console import messages, results, show_log
-from snugfit.cli.plan_view import plan_view
 from snugfit.planner.plan import Plan
 from snugfit.run.observer import Observer
+from snugfit.terminal.console import messages, results, show_log
+from snugfit.terminal.plan_view import plan_view
 
 _SHOWN = ("loss", "reward", "kl", "accuracy", "eval_loss", "eval_reward", "eval_accuracy")
 _STEPS_AVERAGED = 10

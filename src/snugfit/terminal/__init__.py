@@ -1,0 +1,1 @@
+"""What people see in a terminal, from a command or from Python."""
