@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: setup demo test lint options
+.PHONY: setup demo test manual lint options
 
 setup: .venv/installed
 
@@ -19,7 +19,10 @@ demo: .venv/package
 	$(BIN)/snugfit demo
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not manual"
+
+manual: setup
+	$(BIN)/python -m pytest --numprocesses 2 -m manual tests/test_docs.py
 
 options: setup
 	$(BIN)/python scripts/generate_options.py

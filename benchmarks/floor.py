@@ -57,8 +57,8 @@ def _attention(shape: ModelShape, step: Sequence[Group]) -> float:
 
 
 def _decoding(shape: ModelShape, step: Sequence[Group]) -> float:
-    """Each token of the longest completion reads the weights, and every token reads its past."""
+    """Each decode step reads the weights, each live prompt once, and each completion so far."""
     weights = shape.layers * shape.block_weights + shape.embedding
     longest = max(max(group.responses) for group in step)
-    past = sum(r * (p + r / 2) for p, responses in step for r in responses)
+    past = sum(p * max(responses) + sum(r * r / 2 for r in responses) for p, responses in step)
     return BF16 * (longest * weights + past * 2 * shape.layers * shape.kv_width) / BYTES_A_SECOND

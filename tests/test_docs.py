@@ -50,6 +50,7 @@ def run_commands(script, cannot_run, capsys, monkeypatch):
             target.write_text(printed)
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )

@@ -24,3 +24,4 @@ jobs:
           cache-dependency-path: constraints.txt
       - run: make lint
       - run: make test
+      - run: make manual

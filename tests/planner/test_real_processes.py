@@ -40,8 +40,8 @@ def wide_model(tmp_path_factory):
 
 
 def job_of(method, model, folder, tokens):
-    """One step of about this many tokens, half of them in the responses."""
-    length = tokens // 16
+    """One step of about this many tokens, a quarter of them in the responses."""
+    length = tokens // 32
     options = {
         "random_weights": True,
         "save_every": 0,
@@ -50,7 +50,7 @@ def job_of(method, model, folder, tokens):
     }
     kind = METHOD_OPTIONS[method].rows
     count = 4 if kind in ("pairs", "prompts") else 8
-    prompt = tokens // 2 // count
+    prompt = tokens * 3 // 4 // count
     rows = random_rows(count, prompt=(prompt, prompt), response=(length, length))[kind]
     folder.mkdir()
     options |= {"data": write_rows(folder / "rows.jsonl", rows), "batch_size": count}
