@@ -46,7 +46,7 @@ COLUMNS = (
 def measure_trl(name: str, settings: str, given: argparse.Namespace) -> Line:
     command = [sys.executable, str(Path(__file__).with_name("peer_trl.py")), name]
     if given.tiny:
-        settings = "--micro-batch 2"  # the others need a GPU
+        settings = "--micro-batch 2 --attention eager"  # the others need a GPU
     command += [*shlex.split(settings), "--steps", str(given.trl_steps), *["--tiny"] * given.tiny]
     try:
         printed = subprocess.check_output(command, timeout=given.timeout)

@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import yaml
 import snugfit
 from snugfit.cli.main import main
 from snugfit.engine.trunk import Trunk
+from snugfit.terminal.progress import TerminalObserver
 from snugfit.text import printable
 
 from support.jobs import as_flags, child_environment, job_options, run_command
@@ -132,6 +134,14 @@ def test_help_shows_only_that_methods_options_and_imports_no_torch():
     )
     assert "--label-smoothing" in done.stdout and "--temperature" not in done.stdout
     assert "torch" not in done.stderr
+
+
+def test_progress_is_plain_lines_without_a_terminal_even_when_colour_is_forced(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    with closing(TerminalObserver()) as observer:
+        observer.started(0, 2)
+        observer.stepped({"step": 1, "loss": 0.5, "tokens": 10, "step_seconds": 2.0})
+    assert capsys.readouterr().err == "step 1/2  loss 0.5  5 tokens/s  0:00:02 left\n"
 
 
 def test_text_from_a_model_cannot_drive_the_terminal():

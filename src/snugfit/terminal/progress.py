@@ -1,5 +1,6 @@
 """A run's progress: a live bar in a terminal, and plain lines elsewhere."""
 
+import sys
 import time
 from collections import deque
 from datetime import timedelta
@@ -30,7 +31,8 @@ class TerminalObserver(Observer):
             console=messages,
             transient=True,
             redirect_stdout=results.is_terminal,
-            disable=not messages.is_terminal,
+            # Notebooks and CI ask for colour, which rich takes to mean a terminal.
+            disable=not (messages.is_terminal and sys.stderr.isatty()),
         )
         self._task = self._bar.add_task("", total=None, figures="")
         self._bar.start()
