@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,8 +8,6 @@ from snugfit.engine.batch import Batch
 from snugfit.engine.packs import pack_batch, splits_a_group
 from snugfit.engine.schedule import scheduled_rate
 from snugfit.models.rows import Row, Tree
-from snugfit.models.tuned import classify_tiles
-from snugfit.planner.storage import TUNED_TILE_TOKENS, padded_length
 
 SEEDED = settings(max_examples=100, derandomize=True, deadline=None)
 
@@ -57,24 +54,9 @@ def test_a_row_is_laid_out_as_its_picture_shows():
     row = Row.of([Tree([1, 1], [[2, 2], [3, 3, 3]]), Tree([4], [[5]])], length=10)
     assert row.positions.tolist() == [0, 1, 2, 3, 2, 3, 4, 0, 1, 0]
     assert row.reach.tolist() == [7, 7, 4, 4, 7, 7, 7, 9, 9, 10]
+    assert row.starts.tolist() == [0, 0, 2, 2, 4, 4, 4, 7, 8, 9]
+    assert row.roots.tolist() == [0, 0, 0, 0, 0, 0, 0, 7, 7, 9]
     assert row.branch_starts.tolist() == [2, 4, 8]
-
-
-@settings(SEEDED, max_examples=30)
-@given(groups(300), st.sampled_from([None, 7, 200]))
-def test_no_visible_pair_lies_in_a_skipped_tile_and_no_hidden_one_in_a_full_tile(sizes, window):
-    trees = [
-        Tree([0] * (stem - 1), [[0] * size for size in branches]) for stem, branches in sizes[:3]
-    ]
-    row = Row.of(trees, padded_length(sum(tree.size for tree in trees)))
-    key = np.arange(len(row.tokens))
-    visible = (key <= key[:, None]) & (key[:, None] < row.reach)
-    if window:
-        visible &= row.positions[:, None] - row.positions < window
-    tiles = visible.reshape(-1, TUNED_TILE_TOKENS, len(key) // TUNED_TILE_TOKENS, TUNED_TILE_TOKENS)
-    partial, full = classify_tiles(row, window)
-    assert not (tiles.any((1, 3)) & ~(partial | full)).any()
-    assert np.array_equal(full, tiles.all((1, 3)))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The tuned path (compiled blocks, FlexAttention, Triton, CUDA graphs) against the portable one."""
+"""The tuned path (compiled blocks, Triton kernels, CUDA graphs) against the portable one."""
 
 from statistics import mean
 
@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from transformers import AutoModelForCausalLM
 
 from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
 from snugfit.rollout.truncation import Drawing
 
 from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
+from support.stock import padded_logprobs, sample_logprobs
 from support.tiny import FAMILIES, random_rows, stock_greedy, stock_model, write_rows
 
 pytestmark = pytest.mark.gpu
@@ -67,6 +69,23 @@ def test_reward_rises_in_bf16(tiny, tmp_path):
     assert mean(line["reward"] for line in lines[:2]) < 0.35
     assert mean(line["reward"] for line in lines[-5:]) > 0.8
     assert max(line["logprob_gap"] for line in lines) < 0.03
+
+
+@pytest.mark.parametrize("lora_rank", [0, 16])
+def test_in_bf16_sampler_and_trainer_agree_as_two_stock_forwards_do(lora_rank, tiny, tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "head_dim": 128, "vocab_size": 8192}
+    folder = tiny(**sizes, num_attention_heads=8, num_hidden_layers=8)
+    options = long_prompts(tmp_path) | {"precision": "bf16", "lora_rank": lora_rank, "lr": 1e-5}
+    trainer = build_trainer("grpo", folder, tmp_path, **options, log_samples=-1)
+    trainer.step(1)  # an adapter starts as nothing
+    figures, samples = trainer.step(2)
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
+    with torch.no_grad():
+        alone, padded = sample_logprobs(model, samples), padded_logprobs(model, samples)
+    stock_gap = float((torch.cat(alone) - torch.cat(padded)).abs().mean())
+    print(f"mean gap {figures['logprob_gap']:.4f}, and between stock forwards {stock_gap:.4f}")
+    assert 0 < figures["logprob_gap"] <= 2 * stock_gap
 
 
 def test_graphs_are_captured_again_when_their_memory_moves(tiny, tmp_path):

@@ -1,12 +1,17 @@
 """Each Triton kernel against its reference: on the GPU if there is one, else in the interpreter."""
 
+import random
+
 import pytest
 import torch
 
 from snugfit.kernels.logits import LogitTransform
+from snugfit.kernels.products import LowRank, adapted_products
 from snugfit.kernels.quantised import levels, quantise
 from snugfit.kernels.select import PORTABLE, select_kernels
-from snugfit.planner.storage import PAGE_TOKENS, group_size
+from snugfit.models.rows import Row, Tree
+from snugfit.models.tuned import TunedLayout
+from snugfit.planner.storage import PAGE_TOKENS, group_size, padded_length
 
 pytest.importorskip("triton")
 
@@ -16,7 +21,7 @@ TRANSFORMS = [LogitTransform(), LogitTransform(scale=0.5, cap=3.0, temperature=0
 
 
 def close(ours, theirs, dtype):
-    tolerance = 1e-5 if dtype is torch.float32 else 1e-2
+    tolerance = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}[dtype]
     assert (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
 
 
@@ -28,6 +33,49 @@ def seeded():
 @pytest.fixture(scope="module")
 def tuned():
     return select_kernels(tuned=True)
+
+
+def check_row_attention(tuned, dtype, lengths, heads, kv_heads, dim, window, softcap):
+    trees = [Tree([0] * stem, [[0] * size for size in branches]) for stem, branches in lengths]
+    row = Row.of(trees, padded_length(sum(tree.size for tree in trees)))
+    sight = TunedLayout.of(tuned.row_attention, row, torch.device(DEVICE)).sight
+    counts = (heads, heads, kv_heads, kv_heads)
+    drawn = [torch.randn(len(row.tokens), count, dim, device=DEVICE).to(dtype) for count in counts]
+
+    def results(kernels, dtype):
+        slopes, *states = (tensor.to(dtype, copy=True).requires_grad_() for tensor in drawn)
+        output = kernels.row_attention(*states, sight, 2 * dim**-0.5, window, softcap)
+        return output, *torch.autograd.grad(output, states, slopes)
+
+    for pair in zip(results(tuned, dtype), results(PORTABLE, torch.float32), strict=True):
+        close(*pair, dtype)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_row_attention_follows_any_trees(tuned, seed):
+    """In fp16, which the interpreter knows and which has the tiles of bf16."""
+    rng = random.Random(seed)
+    sizes = [1, 5, 64, 90, 128, 270]
+    lengths = [(rng.choice([0, *sizes]), rng.choices(sizes, k=count)) for count in (2, 0, 1)]
+    window = [None, 7, 200, 270][seed % 4]
+    check_row_attention(tuned, torch.float16, lengths, 1, 1, 16, window, None)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 4, 24), (2, 1, 136)])
+def test_row_attention_with_shared_and_wide_heads(tuned, heads, kv_heads, dim):
+    check_row_attention(tuned, torch.float16, [(70, [90, 33])], heads, kv_heads, dim, None, 2.0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(12, 2, 128, None, None), (8, 4, 256, 600, 50.0)])
+@pytest.mark.parametrize("shared_memory", [None, 99 << 10], ids=["this card", "a smaller card"])
+def test_row_attention_at_real_sizes(tuned, monkeypatch, dtype, shape, shared_memory):
+    if shared_memory:
+        name = "snugfit.kernels.row_attention_triton.shared_memory"
+        monkeypatch.setattr(name, lambda device: shared_memory)
+    lengths = [(700, [1, 900, 330]), (0, [5]), (190, [64] * 9), (1100, [])]
+    check_row_attention(tuned, dtype, lengths, *shape)
 
 
 def paged_rows(shared, positions, heads, kv_heads, dim, dtype):
@@ -100,6 +148,7 @@ def test_logprobs_and_slopes_are_those_of_autograd(tuned, dtype, transform):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("floored", [False, True])
+@pytest.mark.filterwarnings("ignore:divide by zero")  # the log of a block with nothing left
 def test_sampling(tuned, dtype, transform, floored):
     raw = (4 * torch.randn(12, 9001, device=DEVICE)).to(dtype)
     uniforms = torch.rand(12, device=DEVICE)
@@ -131,6 +180,49 @@ def test_quantised_weights_come_back(tuned, dtype, kind, error, columns):
     assert (restored - weight).float().norm() < error * weight.float().norm()
     assert not restored[0].any()
     assert torch.equal(tuned.dequantise(*stored, kind), restored)
+
+
+def layers(rows, depth, widths, ranks, dtype):
+    """An input, weights and updates. A `down` is cut from a wider matrix, as a shard's is."""
+
+    def normal(*shape):
+        return (torch.randn(shape, device=DEVICE) / shape[1] ** 0.5).to(dtype)
+
+    updates = [
+        LowRank(normal(rank, 2 * depth)[:, depth:], normal(width, rank), 1.5) if rank else None
+        for width, rank in zip(widths, ranks, strict=True)
+    ]
+    return normal(rows, depth), [normal(width, depth) for width in widths], updates
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("rows", "depth", "widths", "ranks"),
+    [
+        (1, 24, [40], [0]),
+        (19, 72, [48, 8, 8], [4, 0, 20]),
+        pytest.param(130, 1536, [1536, 256, 256], [16] * 3, marks=pytest.mark.gpu),
+        pytest.param(64, 4096, [14336] * 2, [64] * 2, marks=pytest.mark.gpu),
+    ],
+)
+def test_decode_products(tuned, dtype, rows, depth, widths, ranks):
+    arguments = layers(rows, depth, widths, ranks, dtype)
+    for pair in zip(tuned.products(*arguments), PORTABLE.products(*arguments), strict=True):
+        close(*pair, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_adapted_products_have_the_gradients_of_plain_ones(dtype):
+    inputs, weights, updates = layers(33, 24, [40, 8], [4, 6], dtype)
+    leaves = [leaf.requires_grad_() for leaf in (inputs, *updates[0][:2], *updates[1][:2])]
+    slopes = [torch.randn(33, width, device=DEVICE, dtype=dtype) for width in (40, 8)]
+
+    def results(function):
+        outputs = function(inputs, weights, updates)
+        return [*outputs, *torch.autograd.grad(outputs, leaves, slopes)]
+
+    for pair in zip(results(adapted_products), results(PORTABLE.products), strict=True):
+        close(*pair, dtype)
 
 
 def test_nf4_has_the_published_levels():

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from support.tiny import stock_logprobs, stock_model
@@ -25,6 +26,16 @@ def sample_logprobs(model, samples, temperature=1.0):
         stock_logprobs(model, sample["prompt_ids"], sample["completion_ids"], temperature)
         for sample in samples
     ]
+
+
+def padded_logprobs(model, samples):
+    """`sample_logprobs`, from one batch that is padded on the left."""
+    rows = [torch.tensor(s["prompt_ids"] + s["completion_ids"]) for s in samples]
+    ids = pad_sequence(rows, True, -1, "left").to(model.device)
+    mask, ids = ids >= 0, ids.clamp(min=0)
+    logits = model(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
+    logprobs = logits[:, :-1].float().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+    return [row[-len(s["completion_ids"]) :] for row, s in zip(logprobs, samples, strict=True)]
 
 
 def stock_classifier(folder):

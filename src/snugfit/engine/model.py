@@ -199,7 +199,7 @@ class LanguageModel(Model):
         trained = batch.mask.numpy()[list(pack.rows)]
         branch, offset = np.nonzero(trained)
         states = row.branch_starts[branch] + offset
-        transform = trunk.source.behaviour.transform._replace(temperature=batch.temperature)
+        transform = trunk.source.transform._replace(temperature=batch.temperature)
         logprobs = ChunkedHead(transform, trunk.choices.head_tokens, trunk.kernels).logprobs(
             hidden.index_select(0, trunk.upload(states)),
             trunk.upload(row.tokens[states + 1]),

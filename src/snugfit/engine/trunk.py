@@ -12,9 +12,10 @@ from snugfit.engine.host import Movable
 from snugfit.engine.loading import load_weights
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.residence import Residence
+from snugfit.kernels.logits import LogitTransform
 from snugfit.kernels.select import select_kernels
 from snugfit.models.backbone import Backbone, block_matrices
-from snugfit.models.comparison import Behaviour
+from snugfit.models.bundles import bundle_projections
 from snugfit.models.portable import PortableLayout
 from snugfit.models.rows import Row, Tree
 from snugfit.models.source import ModelSource
@@ -32,7 +33,7 @@ class TrunkSource:
     """Where a trunk's weights come from: the model's files, or a seed."""
 
     model: ModelSource
-    behaviour: Behaviour
+    transform: LogitTransform
     random_seed: int | None = None
 
     def open(self, backbone: Backbone, device: torch.device) -> Weights:
@@ -87,6 +88,8 @@ class Trunk:
         backbone.grouped_columns = self.spec.grouped_columns
         for _, projection in backbone.projections() if self.spec.quantize else ():
             projection.make_quantised(str(self.spec.quantize), self.choices.tuned)
+        if self.choices.compile:
+            bundle_projections(backbone, self.kernels)
         return backbone
 
     def use(self) -> None:
@@ -98,7 +101,7 @@ class Trunk:
             row = Row.of(trees, length=1)
             return row, PortableLayout(row, self.device)
         row = Row.of(trees, padded_length(sum(tree.size for tree in trees)))
-        return row, TunedLayout.of(row, self.source.behaviour.window, self.device)
+        return row, TunedLayout.of(self.kernels.row_attention, row, self.device)
 
     def run(
         self, trees: Sequence[Tree], adapter: str | None, read: Callable[[Row, Tensor], Tensor]
@@ -106,7 +109,7 @@ class Trunk:
         """Return what `read` makes of the trees' row and its last hidden states."""
         self.use()
         row, layout = self.lay_out(trees)
-        self.backbone.switch.active = adapter
+        self.backbone.switch.adapter = adapter
         tokens, positions = self.upload(row.tokens), self.upload(row.positions)
         return self.backbone(tokens, positions, layout, lambda hidden: read(row, hidden))
 

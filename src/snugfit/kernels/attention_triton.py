@@ -5,13 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels.logits_triton import tanh
+from snugfit.kernels.common_triton import dot_size, tanh
 from snugfit.planner.storage import PAGE_TOKENS
 
 # A row's keys are split among programs until there are about this many, to fill the GPU.
 WANTED_PROGRAMS = 256
 MOST_SPLITS = 16
-SMALLEST_DOT = 16
 
 
 @triton.jit
@@ -151,7 +150,7 @@ def decode_attention(
     rows, heads, dim = query.shape
     kv_heads = key.shape[1]
     splits = min(MOST_SPLITS, triton.cdiv(WANTED_PROGRAMS, rows * kv_heads))
-    block_dim = max(SMALLEST_DOT, triton.next_power_of_2(dim))
+    block_dim = dot_size(dim)
     output = query.new_empty(query.shape)
     log_totals = query.new_empty((rows, heads, splits), dtype=torch.float32)
     partials = output if splits == 1 else log_totals.new_empty((rows, heads, splits, dim))
@@ -174,7 +173,7 @@ def decode_attention(
         WINDOW=window,
         SOFTCAP=softcap,
         PAGE=PAGE_TOKENS,
-        BLOCK_GROUP=max(SMALLEST_DOT, triton.next_power_of_2(heads // kv_heads)),
+        BLOCK_GROUP=dot_size(heads // kv_heads),
         BLOCK_DIM=block_dim,
         BLOCK_KEYS=64 if block_dim * query.element_size() <= 256 else 32,
     )

@@ -5,18 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugfit.kernels.common_triton import NOTHING, tanh
 from snugfit.kernels.logits import LogitTransform
 
 BLOCK = 4096
-WARPS = 16
-
-
-@triton.jit
-def tanh(x):
-    # The closed form cancels near zero, where a large cap puts most values.
-    square = x * x
-    series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
-    return tl.where(square < 0.04, series, 2 * tl.sigmoid(2 * x) - 1)
+WARPS = 4
 
 
 @triton.jit
@@ -25,22 +18,6 @@ def _logits(raw, scale, temperature, CAP: tl.constexpr):
     if CAP is not None:
         logits = CAP * tanh(logits * (1 / CAP))
     return logits * (1 / temperature)
-
-
-@triton.jit
-def _log_total(row, width, floor, scale, temperature, CAP: tl.constexpr, BLOCK: tl.constexpr):
-    """The log-sum-exp of those of a row's logits whose raw value reaches the floor."""
-    top = tl.full([], -1e30, tl.float32)
-    totals = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, width, BLOCK):
-        token = start + tl.arange(0, BLOCK)
-        raw = tl.load(row + token, mask=token < width, other=0.0)
-        left_out = (token >= width) | (raw < floor)
-        logits = tl.where(left_out, -float("inf"), _logits(raw, scale, temperature, CAP))
-        new_top = tl.maximum(top, tl.max(logits, 0))
-        totals = totals * tl.exp(top - new_top) + tl.exp(logits - new_top)
-        top = new_top
-    return top + tl.log(tl.sum(totals, 0))
 
 
 @triton.jit
@@ -57,7 +34,16 @@ def _target_logprobs(
 ):
     index = tl.program_id(0).to(tl.int64)
     row = raws + index * width
-    log_total = _log_total(row, width, -float("inf"), scale, temperature, CAP, BLOCK)
+    top = tl.full([], NOTHING, tl.float32)
+    totals = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, width, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        logits = _logits(tl.load(row + token, token < width, 0.0), scale, temperature, CAP)
+        logits = tl.where(token < width, logits, -float("inf"))
+        new_top = tl.maximum(top, tl.max(logits, 0))
+        totals = totals * tl.exp(top - new_top) + tl.exp(logits - new_top)
+        top = new_top
+    log_total = top + tl.log(tl.sum(totals, 0))
     logit = _logits(tl.load(row + tl.load(targets + index)), scale, temperature, CAP)
     tl.store(logprobs + index, logit - log_total)
     tl.store(log_totals + index, log_total)
@@ -89,10 +75,66 @@ def _write_slopes(
 
 
 @triton.jit
-def _sample(
+def _log_sum(logs):
+    top = tl.maximum(tl.max(logs, 0), NOTHING)
+    return top + tl.log(tl.sum(tl.exp(logs - top), 0))
+
+
+@triton.jit
+def _pick(shares, number, SIZE: tl.constexpr):
+    """The last place that has any share and starts at or before `number`, and the rest of that.
+
+    Rounding can then never pick a place that was left out.
+    """
+    place = tl.arange(0, SIZE)
+    starts = tl.cumsum(shares, 0) - shares
+    earliest = tl.min(tl.where(shares > 0, place, SIZE), 0) % SIZE
+    chosen = tl.max(tl.where((shares > 0) & (starts <= number), place, earliest), 0)
+    return chosen, number - tl.sum(tl.where(place == chosen, starts, 0.0), 0)
+
+
+@triton.jit
+def _block_logits(
+    raws, floors, block, width, scale, temperature, CAP: tl.constexpr, BLOCK: tl.constexpr
+):
+    """One block of this program's row: all of its logits, and those that may be drawn."""
+    index = tl.program_id(0).to(tl.int64)
+    token = block * BLOCK + tl.arange(0, BLOCK)
+    raw = tl.load(raws + index * width + token, token < width, 0.0)
+    logits = tl.where(token < width, _logits(raw, scale, temperature, CAP), -float("inf"))
+    kept = logits
+    if floors is not None:
+        kept = tl.where(raw < tl.load(floors + index), -float("inf"), logits)
+    return logits, kept
+
+
+@triton.jit
+def _weigh_blocks(
     raws,
-    uniforms,
     floors,
+    block_totals,
+    kept_totals,
+    width,
+    scale,
+    temperature,
+    CAP: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    block = tl.program_id(1)
+    logits, kept = _block_logits(raws, floors, block, width, scale, temperature, CAP, BLOCK)
+    place = tl.program_id(0) * tl.num_programs(1) + block
+    tl.store(block_totals + place, _log_sum(logits))
+    if floors is not None:
+        tl.store(kept_totals + place, _log_sum(kept))
+
+
+@triton.jit
+def _draw(
+    raws,
+    floors,
+    block_totals,
+    kept_totals,
+    uniforms,
     tokens,
     logprobs,
     width,
@@ -100,39 +142,21 @@ def _sample(
     temperature,
     CAP: tl.constexpr,
     BLOCK: tl.constexpr,
+    MOST_BLOCKS: tl.constexpr,
 ):
-    index = tl.program_id(0).to(tl.int64)
-    row = raws + index * width
-    floor = -float("inf")
-    log_total = _log_total(row, width, floor, scale, temperature, CAP, BLOCK)
-    log_kept = log_total
-    if floors is not None:
-        floor = tl.load(floors + index)
-        log_kept = _log_total(row, width, floor, scale, temperature, CAP, BLOCK)
+    """First a block, by the blocks' log-sum-exps, and then a token in it."""
+    index, blocks = tl.program_id(0), tl.cdiv(width, BLOCK)
+    each = tl.arange(0, MOST_BLOCKS)
+    totals = tl.load(block_totals + index * blocks + each, each < blocks, -float("inf"))
+    drawable = tl.load(kept_totals + index * blocks + each, each < blocks, -float("inf"))
+    log_kept = _log_sum(drawable)
+    block, left = _pick(tl.exp(drawable - log_kept), tl.load(uniforms + index), MOST_BLOCKS)
 
-    # Take the last block, then the last token, that has any probability and starts at or before
-    # the drawn number. Rounding can then never pick a token that was left out.
-    left = tl.load(uniforms + index)
-    chosen_start, left_in_block = 0, left
-    for start in range(0, width, BLOCK):
-        token = start + tl.arange(0, BLOCK)
-        raw = tl.load(row + token, mask=token < width, other=0.0)
-        shares = tl.exp(_logits(raw, scale, temperature, CAP) - log_kept)
-        share = tl.sum(tl.where((token < width) & (raw >= floor), shares, 0.0), 0)
-        reached = (share > 0) & (left >= 0)
-        chosen_start = tl.where(reached, start, chosen_start)
-        left_in_block = tl.where(reached, left, left_in_block)
-        left -= share
-
-    token = chosen_start + tl.arange(0, BLOCK)
-    raw = tl.load(row + token, mask=token < width, other=0.0)
-    shares = tl.exp(_logits(raw, scale, temperature, CAP) - log_kept)
-    shares = tl.where((token < width) & (raw >= floor), shares, 0.0)
-    earliest = tl.min(tl.where(shares > 0, token, width - 1), 0)
-    reached_tokens = (shares > 0) & (tl.cumsum(shares, 0) - shares <= left_in_block)
-    chosen = tl.max(tl.where(reached_tokens, token, earliest), 0)
-    tl.store(tokens + index, chosen)
-    tl.store(logprobs + index, _logits(tl.load(row + chosen), scale, temperature, CAP) - log_total)
+    logits, kept = _block_logits(raws, floors, block, width, scale, temperature, CAP, BLOCK)
+    place, _ = _pick(tl.exp(kept - log_kept), left, BLOCK)
+    logit = tl.sum(tl.where(tl.arange(0, BLOCK) == place, logits, 0.0), 0)
+    tl.store(tokens + index, block * BLOCK + place)
+    tl.store(logprobs + index, logit - _log_sum(totals))
 
 
 def _shared_arguments(raw: Tensor, transform: LogitTransform) -> dict[str, object]:
@@ -169,5 +193,10 @@ def sample(
     tokens = torch.empty_like(uniforms, dtype=torch.int64)
     logprobs = torch.empty_like(uniforms)
     arguments = _shared_arguments(raw, transform)
-    _sample[(len(raw),)](raw, uniforms, floors, tokens, logprobs, **arguments)
+    rows, blocks = len(raw), triton.cdiv(raw.shape[1], BLOCK)
+    totals = logprobs.new_empty(rows, blocks)
+    shared = (raw, floors, totals, totals if floors is None else torch.empty_like(totals))
+    _weigh_blocks[rows, blocks](*shared, **arguments)
+    arguments["MOST_BLOCKS"] = triton.next_power_of_2(blocks)
+    _draw[(rows,)](*shared, uniforms, tokens, logprobs, **arguments)
     return tokens, logprobs

@@ -5,35 +5,47 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from snugfit.kernels import attention, logits, quantised
+from snugfit.kernels import attention, logits, products, quantised, row_attention
 
 
 class Kernels(NamedTuple):
+    row_attention: Callable[..., Tensor]
     decode_attention: Callable[..., Tensor]
     target_logprobs: Callable[..., tuple[Tensor, Tensor]]
     write_slopes: Callable[..., None]
     sample: Callable[..., tuple[Tensor, Tensor]]
     dequantise: Callable[..., Tensor]
+    products: Callable[..., list[Tensor]]
 
 
 PORTABLE = Kernels(
+    row_attention.row_attention,
     attention.decode_attention,
     logits.target_logprobs,
     logits.write_slopes,
     logits.sample,
     quantised.dequantise,
+    products.products,
 )
 
 
 def select_kernels(tuned: bool) -> Kernels:
     if not tuned:
         return PORTABLE
-    from snugfit.kernels import attention_triton, logits_triton, quantised_triton
+    from snugfit.kernels import (
+        attention_triton,
+        logits_triton,
+        products_triton,
+        quantised_triton,
+        row_attention_triton,
+    )
 
     return Kernels(
+        row_attention_triton.row_attention,
         attention_triton.decode_attention,
         logits_triton.target_logprobs,
         logits_triton.write_slopes,
         logits_triton.sample,
         quantised_triton.dequantise,
+        products_triton.products,
     )

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.models.attention import IMPLEMENTATION, Layout
-from snugfit.models.projection import AdapterSwitch, Projection
+from snugfit.models.projection import Projection, Switch
 
 
 class Backbone(nn.Module):
@@ -35,7 +35,7 @@ class Backbone(nn.Module):
         self.head_width: int = self.stock.get_output_embeddings().weight.shape[1]
         if not language_head:
             self.stock.set_output_embeddings(None)
-        self.switch = AdapterSwitch()
+        self.switch = Switch()
         self.grouped_columns = False
         """Whether numbers along a row share scales, which no shard may then split."""
         self.blocks: tuple[Any, ...] = tuple(_find_blocks(self.stock))

@@ -5,7 +5,6 @@ numbers without an error. So a family runs only if it passes here.
 """
 
 import copy
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,17 +26,11 @@ _TREES = (Tree([3, 9, 4, 17], [[5, 11, 6], [21, 7, 8, 30]]), Tree([12, 13], [[14
 _FEED_FORWARD_KEYS = ("intermediate_size", "ffn_dim", "n_inner", "moe_intermediate_size")
 
 
-@dataclass(frozen=True)
-class Behaviour:
-    """What the comparison saw a family do."""
+def compare_with_stock(config: Any, name: str) -> LogitTransform:
+    """What the family does to its raw logits.
 
-    transform: LogitTransform
-    window: int | None
-    """The sliding window of those layers that have one."""
-
-
-def compare_with_stock(config: Any, name: str) -> Behaviour:
-    """Raises an InputError with the reason unless packed rows give the stock model's logits."""
+    Raises an InputError with the reason unless packed rows give the stock model's logits.
+    """
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             return _compare(config)
@@ -49,7 +42,7 @@ def compare_with_stock(config: Any, name: str) -> Behaviour:
         ) from error
 
 
-def _compare(config: Any) -> Behaviour:
+def _compare(config: Any) -> LogitTransform:
     if config.get_text_config() is not config or getattr(config, "is_encoder_decoder", False):
         raise ValueError("it is not a plain decoder of text")
     if getattr(config, "quantization_config", None):
@@ -92,7 +85,7 @@ def _compare(config: Any) -> Behaviour:
             raise ValueError(
                 f"its logits for packed rows differ from the stock ones by {error:.2%}"
             )
-    return Behaviour(transform, config.sliding_window if _WINDOW in layout.windows else None)
+    return transform
 
 
 def _shrink(config: Any) -> Any:

@@ -26,6 +26,12 @@ class Side(Enum):
     """Split by inputs: the ranks' results are summed."""
 
 
+def opening_layers(backbone: Backbone) -> list[tuple[str, ...]]:
+    """The names of layers that read the same input, where the family is known."""
+    family = backbone.stock.config.model_type
+    return [pairs[family][0] for pairs in (_ATTENTION, _MLP) if family in pairs]
+
+
 def splits_heads(backbone: Backbone, shards: int) -> bool:
     _, kv_heads, _ = backbone.attention_sizes
     pair = _ATTENTION.get(backbone.stock.config.model_type)

@@ -8,21 +8,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from snugfit.kernels.products import LowRank
 from snugfit.kernels.select import select_kernels
 from snugfit.planner.storage import CODES_PER_BYTE, group_size
 
 
 @dataclass
-class AdapterSwitch:
-    """Names the adapter in use, for all of a backbone's projections at once."""
+class Switch:
+    """How all of a backbone's projections are to run."""
 
-    active: str | None = None
+    adapter: str | None = None
+    decoding: bool = False
+    """Rows are few, and need no gradients."""
 
 
 class Projection(nn.Module):
     """Takes a stock linear layer's place and its parameter names. The weight is [out, in]."""
 
-    def __init__(self, weight: Tensor, bias: nn.Parameter | None, switch: AdapterSwitch) -> None:
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, switch: Switch) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.weight = nn.Parameter(weight)
@@ -32,6 +35,8 @@ class Projection(nn.Module):
         self.lora_B = nn.ParameterDict()
         self.lora_scales: dict[str, float] = {}
         self.switch = switch
+        self.bundled: Callable[[Tensor], Tensor] | None = None
+        """A faster way to the outputs of `alone`."""
         self.exchange: Callable[[Tensor], Tensor] | None = None
         """Combines the ranks' outputs, where the weight is one shard of a matrix."""
 
@@ -55,7 +60,17 @@ class Projection(nn.Module):
         self.lora_B[name] = nn.Parameter(up, requires_grad=False)
         self.lora_scales[name] = scale
 
+    def active_update(self) -> LowRank | None:
+        name = self.switch.adapter
+        if name is None or name not in self.lora_scales:
+            return None
+        return LowRank(self.lora_A[name], self.lora_B[name], self.lora_scales[name])
+
     def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self.alone(inputs) if self.bundled is None else self.bundled(inputs)
+        return outputs if self.exchange is None else self.exchange(outputs)
+
+    def alone(self, inputs: Tensor) -> Tensor:
         if self.quantisation is None:
             outputs = linear(inputs, self.weight, self.bias)
         else:
@@ -63,11 +78,8 @@ class Projection(nn.Module):
                 inputs, self.weight, self.scales, self.quantisation, self.tuned, True
             )
             outputs = outputs if self.bias is None else outputs + self.bias
-        name = self.switch.active
-        if name is not None and name in self.lora_scales:
-            narrow = linear(inputs, self.lora_A[name]) * self.lora_scales[name]
-            outputs = outputs + linear(narrow, self.lora_B[name])
-        return outputs if self.exchange is None else self.exchange(outputs)
+        update = self.active_update()
+        return outputs if update is None else outputs + update.apply(inputs)
 
 
 # One opaque operator, so that neither autograd nor the compiler keeps the unpacked weight.

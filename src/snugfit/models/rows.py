@@ -27,11 +27,15 @@ class Row:
     tokens     s s a a b b b t c      stem s with branches a and b; stem t with branch c
     positions  0 1 2 3 2 3 4 0 1
     reach      7 7 4 4 7 7 7 9 9
+    starts     0 0 2 2 4 4 4 7 8      of the token's own stem or branch
+    roots      0 0 0 0 0 0 0 7 7      the start of its tree
     """
 
     tokens: NDArray[np.int64]
     positions: NDArray[np.int64]
     reach: NDArray[np.int64]
+    starts: NDArray[np.int64]
+    roots: NDArray[np.int64]
     branch_starts: NDArray[np.int64]
 
     @classmethod
@@ -39,7 +43,7 @@ class Row:
         """Lay the trees out, and fill up to `length` with tokens that see only themselves."""
         length = max(length, sum(tree.size for tree in trees))
         tokens, positions = np.zeros(length, np.int64), np.zeros(length, np.int64)
-        reach = np.arange(1, length + 1)
+        reach, starts, roots = np.arange(1, length + 1), np.arange(length), np.arange(length)
         branch_starts = []
         end = 0
 
@@ -48,12 +52,13 @@ class Row:
             span = slice(end, end + len(ids))
             tokens[span] = ids
             positions[span] = np.arange(first_position, first_position + len(ids))
-            reach[span] = end + seen_for
+            reach[span], starts[span] = end + seen_for, end
             end = span.stop
 
         for tree in trees:
+            roots[end : end + tree.size] = end
             append(tree.stem, 0, tree.size)
             for branch in tree.branches:
                 branch_starts.append(end)
                 append(branch, len(tree.stem), len(branch))
-        return cls(tokens, positions, reach, np.array(branch_starts, np.int64))
+        return cls(tokens, positions, reach, starts, roots, np.array(branch_starts, np.int64))

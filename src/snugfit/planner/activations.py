@@ -5,7 +5,7 @@ from functools import cached_property
 
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.sizes import FP32, Sizes
-from snugfit.planner.storage import PORTABLE_TILE_TOKENS, ceil_div
+from snugfit.planner.storage import PORTABLE_TILE_TOKENS, ceil_div, key_gradient_copies
 
 # fp32 copies of a chunk of logits, or of a tile's scores, that plain PyTorch holds at one time.
 _PLAIN_TEMPORARIES = 3
@@ -94,6 +94,8 @@ class Pass:
         if chunks > 1:
             mlp, freed = ceil_div(mlp + self._mlp_saved, chunks) + 2 * shape.hidden, 0
         attention = 3 * shape.query_width + 4 * shape.kv_width - freed
+        if self.sizes.choices.tuned:
+            attention += 2 * shape.kv_width * (key_gradient_copies(shape.heads, shape.kv_heads) - 1)
         fullest = max(width * mlp, width * attention + self._attention_tile)
         return fullest + width * 2 * shape.hidden + self.tokens * self._norm_temporaries
 

@@ -13,9 +13,6 @@ from snugfit.planner.units import GIB, MIB
 
 CUDA_CONTEXT = 832 * MIB
 """The context with its loaded kernels, which PyTorch's allocator does not see."""
-SPILLED_REGISTERS = 256 * MIB
-"""What the context grows by when attention kernels for wide heads spill to local memory."""
-WIDEST_HEAD_IN_REGISTERS = 128
 CUBLAS_WORKSPACES = 128 * MIB
 NCCL_BUFFERS = 768 * MIB
 FRAGMENTATION = 0.04
@@ -109,9 +106,7 @@ class Memory:
     def _with_overheads(self, at_rest: _Bytes, passing: _Bytes) -> Parts:
         hardware = self.sizes.hardware
         if hardware.is_gpu:
-            widest = max(role.shape.head_dim for role in self.sizes.job.roles)
-            spills = self.sizes.choices.tuned and widest > WIDEST_HEAD_IN_REGISTERS
-            runtime = CUDA_CONTEXT + CUBLAS_WORKSPACES + SPILLED_REGISTERS * spills
+            runtime = CUDA_CONTEXT + CUBLAS_WORKSPACES
             wasted = FRAGMENTATION * sum(passing.values()) + ALLOCATOR_SLACK
         else:
             runtime = (hardware.resident or HOST_PROCESS["cpu"]) + CPU_WORKSPACES

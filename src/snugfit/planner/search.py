@@ -19,7 +19,6 @@ from snugfit.planner.timing import Timing
 
 # Larger packs and decode batches than these gain nothing measurable.
 _PACK_TOKENS = {"gpu": (16384, 12288, 8192, 4096, 2048, 1024, 256), "cpu": (2048, 512, 128)}
-_LONGEST_WHOLE_GROUP = 65536  # the list of a row's attention tiles grows with its square
 _MOST_DECODE_ROWS = {"gpu": 512, "cpu": 64}
 _HEAD_TOKENS = {"tuned": (2048, 256), "portable": (128, 32)}
 _MLP_CHUNKS = (1, 4, 16)
@@ -196,7 +195,7 @@ class _Search:
         group = Sizes(job, self.hardware, Choices()).step_tokens // job.batch_size
         share = ceil_div(job.batch_size, self.hardware.ranks) * group
         sizes = _PACK_TOKENS[self._kind]
-        if job.whole_groups and group <= _LONGEST_WHOLE_GROUP:  # splitting it costs one more pass
+        if job.whole_groups:  # splitting it costs one more pass
             sizes = tuple(sorted([*sizes, group], reverse=True))
         least = job.longest(job.policy)
         return self._either("pack_tokens", [max(least, min(size, share)) for size in sizes])

@@ -8,6 +8,7 @@ TUNED_TILE_TOKENS = 128
 PORTABLE_TILE_TOKENS = 256
 CODES_PER_BYTE = {"int8": 1, "nf4": 2}
 _LARGEST_GROUP = 64
+_FEW_KEY_HEADS = 4
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -21,6 +22,11 @@ def round_up(value: int, multiple: int) -> int:
 def padded_length(tokens: int) -> int:
     """Whole tiles, and two at least: the compiler treats a size of one as a case of its own."""
     return max(2 * TUNED_TILE_TOKENS, round_up(tokens, TUNED_TILE_TOKENS))
+
+
+def key_gradient_copies(heads: int, kv_heads: int) -> int:
+    """A few key heads cannot keep a GPU busy, so each query head then makes its own share."""
+    return heads // kv_heads if kv_heads < _FEW_KEY_HEADS else 1
 
 
 def group_size(columns: int) -> int:

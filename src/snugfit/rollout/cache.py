@@ -52,6 +52,6 @@ class Decode:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         (cache,) = self.cache
-        rows = [states[0].transpose(0, 1) for states in (query, key, value)]
+        rows = [states[0].transpose(0, 1).contiguous() for states in (query, key, value)]
         output = self.kernel(*rows, cache, self.pages, self.shared, self.positions, *scoring)
         return output.transpose(0, 1)[None]

@@ -64,7 +64,7 @@ class Decoder:
         view = self._view
         self._trunk.use()
         with torch.no_grad(), view.opened():
-            view.backbone.switch.active = self._adapter
+            view.backbone.switch.adapter = self._adapter
             shape = (2, self.pages * PAGE_TOKENS, view.kv_heads, view.head_dim)
             self._cache = self._cache or [
                 varying(torch.empty(shape, dtype=view.backbone.dtype, device=self._trunk.device), 1)
@@ -148,8 +148,13 @@ class Decoder:
         layout = Decode(
             kernels.decode_attention, rows.pages, rows.shared, rows.positions, self._cache
         )
-        raw = self._view.raw_logits(self._view.hidden(rows.tokens, rows.positions, layout))
-        transform = self._trunk.source.behaviour.transform._replace(temperature=drawing.temperature)
+        switch = self._view.backbone.switch
+        switch.decoding = True
+        try:
+            raw = self._view.raw_logits(self._view.hidden(rows.tokens, rows.positions, layout))
+        finally:
+            switch.decoding = False
+        transform = self._trunk.source.transform._replace(temperature=drawing.temperature)
         floors = truncation_floors(raw, transform, drawing)
         tokens, logprobs = kernels.sample(raw, rows.uniforms, floors, transform)
         rows.tokens.copy_(tokens)

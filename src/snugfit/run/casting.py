@@ -6,10 +6,11 @@ from typing import Any, Literal
 from snugfit.config import Config
 from snugfit.engine.trunk import TrunkSource
 from snugfit.errors import InputError
+from snugfit.kernels.logits import LogitTransform
 from snugfit.methods.base import Method
 from snugfit.methods.registry import find_method
 from snugfit.models.adapters import Adapter
-from snugfit.models.comparison import Behaviour, compare_with_stock
+from snugfit.models.comparison import compare_with_stock
 from snugfit.models.shape import measure_shape
 from snugfit.models.source import Location, ModelSource
 from snugfit.planner.job import Job, ModelShape, Role
@@ -56,7 +57,7 @@ def cast_models(config: Config, *, only_policy: bool = False) -> Casting:
     config = config.with_adapter_rate() if policy.adapter else config
     random_seed = config.run.seed if config.model.random_weights else None
 
-    measured: dict[Location, tuple[Behaviour, ModelShape]] = {}
+    measured: dict[Location, tuple[LogitTransform, ModelShape]] = {}
     roles, sources, adapters = [], {}, {}
     for name, model in models.items():
         if model.base not in measured:
@@ -64,7 +65,7 @@ def cast_models(config: Config, *, only_policy: bool = False) -> Casting:
                 compare_with_stock(model.config, model.name),
                 measure_shape(model.config),
             )
-        behaviour, shape = measured[model.base]
+        transform, shape = measured[model.base]
         trained = name in ("policy", "critic")
         if adapter := _adapter_of(model, config, trained=trained, is_policy=name == "policy"):
             adapters[name] = adapter
@@ -75,7 +76,7 @@ def cast_models(config: Config, *, only_policy: bool = False) -> Casting:
         stored_rank = adapter.rank if adapter and adapter.location else 0
         retokenises = foreign or name.startswith("reward")
         roles.append(Role(name, str(model.base), shape, head, trained, stored_rank, retokenises))
-        sources[name] = TrunkSource(model, behaviour, random_seed)
+        sources[name] = TrunkSource(model, transform, random_seed)
 
     job = _describe_job(config, method, tuple(roles))
     _check_positions(job, sources)

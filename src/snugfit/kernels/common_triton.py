@@ -1,0 +1,31 @@
+"""What several kernels need."""
+
+import torch
+import triton
+import triton.language as tl
+
+SMALLEST_DOT = 16
+NOTHING = tl.constexpr(-1e30)
+"""A finite start for a running maximum, so that no difference is NaN."""
+
+_LARGEST_SHARED_MEMORY = 227 << 10
+
+
+def shared_memory(device: torch.device) -> int:
+    """The bytes that one program may have. A CPU, in the interpreter, stands for an H100."""
+    if device.type == "cpu":
+        return _LARGEST_SHARED_MEMORY
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
+
+
+def dot_size(size: int) -> int:
+    """The least extent of a tile that holds `size` and that a product takes."""
+    return max(SMALLEST_DOT, triton.next_power_of_2(size))
+
+
+@triton.jit
+def tanh(x):
+    # The closed form cancels near zero, where a large cap puts most values.
+    square = x * x
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+    return tl.where(square < 0.04, series, 2 * tl.sigmoid(2 * x) - 1)

@@ -1,0 +1,406 @@
+"""`row_attention.row_attention` and its gradient, after FlashAttention-2 (Dao 2023).
+
+A tile of queries visits two spans of keys: the stem of its first token's tree, and everything from
+the start of that token's own branch. Scores and their log-sum-exps are kept in base 2.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugfit.kernels.common_triton import NOTHING, dot_size, shared_memory, tanh
+from snugfit.planner.storage import TUNED_TILE_TOKENS, key_gradient_copies
+
+_LOG2E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _places(states, start, head, HEADS: tl.constexpr, SIZE: tl.constexpr, SHAPE: tl.constexpr):
+    """[SIZE, padded dim]: one head's addresses for the tokens from `start`, and which are real."""
+    channel = tl.arange(0, SHAPE.padded_dim)[None, :]
+    within = tl.arange(0, SIZE)[:, None] * (HEADS * SHAPE.dim) + channel
+    return states + (start.to(tl.int64) * HEADS + head) * SHAPE.dim + within, channel < SHAPE.dim
+
+
+@triton.jit
+def _load(states, start, stop, head, HEADS: tl.constexpr, SIZE: tl.constexpr, SHAPE: tl.constexpr):
+    places, real = _places(states, start, head, HEADS, SIZE, SHAPE)
+    return tl.load(places, real & (start + tl.arange(0, SIZE) < stop)[:, None], 0.0)
+
+
+@triton.jit
+def _store(states, tile, start, head, HEADS: tl.constexpr, SHAPE: tl.constexpr):
+    places, real = _places(states, start, head, HEADS, tile.shape[0], SHAPE)
+    tl.store(places, tile.to(states.dtype.element_ty), real)
+
+
+@triton.jit
+def _dot(left, right, total=None):
+    return tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
+
+
+@triton.jit
+def _scores(left, right, scale, SOFTCAP: tl.constexpr):
+    """Each of `left` with each of `right`, and the slope of the cap there."""
+    products = _dot(left, tl.trans(right))
+    if SOFTCAP is None:
+        return products * (scale * _LOG2E), 1.0
+    else:
+        if left.dtype == tl.float32:
+            squashed = tanh(products * (scale / SOFTCAP))
+        else:  # the closed form's error is far below that of the products
+            squashed = 1 - 2 / (1 + tl.exp2(products * (2 * _LOG2E * scale / SOFTCAP)))
+        return squashed * (SOFTCAP * _LOG2E), 1 - squashed * squashed
+
+
+@triton.jit
+def _masked(scores, query, key, reach, positions, tokens, WINDOW: tl.constexpr):
+    visible = (key <= query) & (query < reach)
+    if WINDOW is not None:
+        oldest = tl.load(positions + query) - WINDOW
+        visible &= tl.load(positions + key, key < tokens, 0) > oldest
+    return tl.where(visible, scores, -float("inf"))
+
+
+@triton.jit
+def _key_spans(sight, tokens, first, WINDOW: tl.constexpr, TILE: tl.constexpr):
+    """For the queries from `first`: their steps, those in the stem, and both spans.
+
+    A span is its start, its end, and the end of those keys that reach every one of the queries.
+    """
+    positions, end = sight + tokens, first + TILE.queries
+    own, stem = tl.load(sight + 2 * tokens + first), tl.load(sight + 3 * tokens + first)
+    stem_end = stem + tl.load(positions + own)
+    stem_clear = tl.where(tl.load(sight + stem) >= end, stem_end, 0)
+    own_clear = tl.where(tl.load(sight + own) >= end, first, 0)
+    if WINDOW is not None:
+        earliest = tl.min(tl.load(positions + first + tl.arange(0, TILE.queries)), 0)
+        stem += tl.maximum(earliest - WINDOW + 1, 0)
+        own = tl.maximum(own, first - WINDOW + 1)
+    stem_steps = tl.cdiv(tl.maximum(stem_end - stem, 0), TILE.keys)
+    # Unless the compiler can see that a loop runs, it makes the products wait for one another.
+    steps = tl.maximum(stem_steps + tl.cdiv(end - own, TILE.keys), 1)
+    return steps, (stem_steps, stem, stem_end, stem_clear, own, end, own_clear)
+
+
+@triton.jit
+def _key_tile(spans, step, TILE: tl.constexpr):
+    """What is left of a span at this step."""
+    stem_steps, stem, stem_end, stem_clear, own, end, own_clear = spans
+    in_stem = step < stem_steps
+    start = tl.where(in_stem, stem, own - stem_steps * TILE.keys) + step * TILE.keys
+    return start, tl.where(in_stem, stem_end, end), tl.where(in_stem, stem_clear, own_clear)
+
+
+@triton.jit
+def _mask_keys(scores, sight, tokens, first, start, stop, clear, WINDOW: tl.constexpr):
+    """[queries, keys]. Most tiles of a long row are seen whole, and are left as they are."""
+    partly_hidden = start + scores.shape[1] > clear
+    if WINDOW is not None:
+        partly_hidden |= first + scores.shape[0] - start > WINDOW
+    if partly_hidden:
+        query = first + tl.arange(0, scores.shape[0])[:, None]
+        key = start + tl.arange(0, scores.shape[1])[None, :]
+        reach = tl.load(sight + key, key < stop, 0)
+        scores = _masked(scores, query, key, reach, sight + tokens, tokens, WINDOW)
+    return scores
+
+
+@triton.jit
+def _forward(
+    queries,
+    keys,
+    values,
+    sight,
+    outputs,
+    log_totals,
+    tokens,
+    scale,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    head = tl.program_id(0)
+    kv_head = head // (SHAPE.heads // SHAPE.kv_heads)
+    first = tokens - (tl.program_id(1) + 1) * TILE.queries  # the last see the most, so go first
+    query = _load(queries, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
+
+    top = tl.full([TILE.queries], NOTHING, tl.float32)
+    total = tl.zeros([TILE.queries], tl.float32)
+    output = tl.zeros([TILE.queries, SHAPE.padded_dim], tl.float32)
+    steps, spans = _key_spans(sight, tokens, first, WINDOW, TILE)
+    for step in range(steps):
+        start, stop, clear = _key_tile(spans, step, TILE)
+        key = _load(keys, start, stop, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
+        value = _load(values, start, stop, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
+        scores, _ = _scores(query, key, scale, SOFTCAP)
+        scores = _mask_keys(scores, sight, tokens, first, start, stop, clear, WINDOW)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        total = total * decay + tl.sum(weights, 1)
+        output = _dot(weights, value, output * decay[:, None])
+        top = new_top
+
+    _store(outputs, output / total[:, None], first, head, SHAPE.heads, SHAPE)
+    tl.store(log_totals + head * tokens + first + tl.arange(0, TILE.queries), top + tl.log2(total))
+
+
+@triton.jit
+def _query_gradients(
+    queries,
+    keys,
+    values,
+    sight,
+    outputs,
+    log_totals,
+    output_grads,
+    mean_slopes,
+    query_grads,
+    tokens,
+    scale,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Also writes `mean_slopes`: each query's slopes at its weights, averaged by those weights."""
+    head = tl.program_id(0)
+    kv_head = head // (SHAPE.heads // SHAPE.kv_heads)
+    first = tokens - (tl.program_id(1) + 1) * TILE.queries
+    query = _load(queries, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
+    output = _load(outputs, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
+    output_grad = _load(output_grads, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
+    each = head * tokens + first + tl.arange(0, TILE.queries)
+    log_total = tl.load(log_totals + each)
+    mean_slope = tl.sum(output.to(tl.float32) * output_grad.to(tl.float32), 1)
+    tl.store(mean_slopes + each, mean_slope)
+
+    query_grad = tl.zeros([TILE.queries, SHAPE.padded_dim], tl.float32)
+    steps, spans = _key_spans(sight, tokens, first, WINDOW, TILE)
+    for step in range(steps):
+        start, stop, clear = _key_tile(spans, step, TILE)
+        key = _load(keys, start, stop, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
+        value = _load(values, start, stop, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
+        scores, cap_slopes = _scores(query, key, scale, SOFTCAP)
+        scores = _mask_keys(scores, sight, tokens, first, start, stop, clear, WINDOW)
+        weights = tl.exp2(scores - log_total[:, None])
+        slopes = _dot(output_grad, tl.trans(value)) - mean_slope[:, None]
+        query_grad = _dot(weights * slopes * cap_slopes, key, query_grad)
+    _store(query_grads, query_grad * scale, first, head, SHAPE.heads, SHAPE)
+
+
+@triton.jit
+def _key_gradients(
+    queries,
+    keys,
+    values,
+    sight,
+    log_totals,
+    output_grads,
+    mean_slopes,
+    key_grads,
+    value_grads,
+    tokens,
+    scale,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    ROW_TILE: tl.constexpr,
+):
+    """One tile of keys, under `MEMBERS` of its query heads. Either gradient may be None."""
+    PARTS: tl.constexpr = ROW_TILE // TILE.keys
+    SHARES: tl.constexpr = SHAPE.heads // MEMBERS
+    share = tl.program_id(0)
+    kv_head = share // (SHARES // SHAPE.kv_heads)
+    start = tl.load(sight + 4 * tokens + tl.program_id(1) // PARTS) * ROW_TILE
+    start += tl.program_id(1) % PARTS * TILE.keys
+    key = _load(keys, start, tokens, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
+    value = _load(values, start, tokens, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
+
+    positions, index = sight + tokens, start + tl.arange(0, TILE.keys)
+    reach = tl.load(sight + index)
+    seen_whole_until = tl.min(reach, 0)
+    if WINDOW is not None:
+        seen_whole_until = tl.minimum(seen_whole_until, start + WINDOW)
+        # A key's last branch ends its reach, and the tail of that may be too far away.
+        distance = tl.load(positions + reach - 1) - tl.load(positions + index)
+        reach -= tl.maximum(distance - WINDOW + 1, 0)
+    steps = tl.maximum(tl.cdiv(tl.max(reach, 0) - start, TILE.queries) * MEMBERS, 1)
+
+    key_grad = tl.zeros([TILE.keys, SHAPE.padded_dim], tl.float32)
+    value_grad = tl.zeros([TILE.keys, SHAPE.padded_dim], tl.float32)
+    for step in range(steps):
+        head, first = share * MEMBERS + step % MEMBERS, start + step // MEMBERS * TILE.queries
+        query = _load(queries, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
+        output_grad = _load(output_grads, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
+        each = first + tl.arange(0, TILE.queries)[None, :]
+        log_total = tl.load(log_totals + head * tokens + each)
+        scores, cap_slopes = _scores(key, query, scale, SOFTCAP)
+        if (first < start + TILE.keys) | (first + TILE.queries > seen_whole_until):
+            scores = _masked(
+                scores, each, index[:, None], reach[:, None], positions, tokens, WINDOW
+            )
+        weights = tl.exp2(scores - log_total)
+        if value_grads is not None:
+            value_grad = _dot(weights, output_grad, value_grad)
+        if key_grads is not None:
+            mean_slope = tl.load(mean_slopes + head * tokens + each)
+            slopes = _dot(value, tl.trans(output_grad)) - mean_slope
+            key_grad = _dot(weights * slopes * cap_slopes, query, key_grad)
+    if value_grads is not None:
+        _store(value_grads, value_grad, start, share, SHARES, SHAPE)
+    if key_grads is not None:
+        _store(key_grads, key_grad * scale, start, share, SHARES, SHAPE)
+
+
+class Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    dim: int
+    padded_dim: int
+
+
+class Tile(NamedTuple):
+    """One program holds a tile of one side, and takes those of the other side in turn."""
+
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class Tiles(NamedTuple):
+    forward: Tile
+    query_gradients: Tile
+    key_gradients: Tile
+
+
+_WIDEST_PAIR = 128  # of a wider head, a key's and a value's gradient do not both fit in registers
+_ROOMY_BYTES = 200 << 10
+_ROOMY = Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3))
+_ROOMY_WIDE = Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3))
+_MODEST = Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 2), Tile(32, 64, 4, 2))
+_MODEST_WIDE = Tiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 4, 2))
+_SMALLEST = Tiles(*[Tile(16, 16, 8, 1)] * 3)
+
+
+def tiles_for(query: Tensor) -> Tiles:
+    dim = query.shape[2]
+    if query.element_size() > 2 or dim > 2 * _WIDEST_PAIR:
+        return _SMALLEST
+    if shared_memory(query.device) >= _ROOMY_BYTES:
+        return _ROOMY_WIDE if dim > _WIDEST_PAIR else _ROOMY
+    return _MODEST_WIDE if dim > _WIDEST_PAIR else _MODEST
+
+
+def _settings(
+    query: Tensor, key: Tensor, scale: float, window: int | None, softcap: float | None, tile: Tile
+) -> dict[str, Any]:
+    tokens, heads, dim = query.shape
+    return {
+        "tokens": tokens,
+        "scale": scale,
+        "WINDOW": window,
+        "SOFTCAP": softcap,
+        "SHAPE": Shape(*map(tl.constexpr, (heads, key.shape[1], dim, dot_size(dim)))),
+        "TILE": Tile(*map(tl.constexpr, tile)),  # Triton 3.6 does not wrap the fields itself
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+
+
+@torch.library.custom_op("snugfit::row_attention", mutates_args=[])
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sight: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor]:
+    (tokens, heads, _), tile = query.shape, tiles_for(query).forward
+    results = _empty_results(query)
+    settings = _settings(query, key, scale, window, softcap, tile)
+    _forward[heads, tokens // tile.queries](query, key, value, sight, *results, **settings)
+    return results
+
+
+@_attend.register_fake
+def _empty_results(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    tokens, heads = query.shape[:2]
+    return query.new_empty(query.shape), query.new_empty((heads, tokens), dtype=torch.float32)
+
+
+@torch.library.custom_op("snugfit::row_attention_gradients", mutates_args=[])
+def _gradients(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sight: Tensor,
+    output: Tensor,
+    log_totals: Tensor,
+    output_grad: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A key head's gradient may come in several shares, side by side."""
+    (tokens, heads, dim), tiles = query.shape, tiles_for(query)
+    query_grad, key_grad, value_grad = _empty_gradients(query, key)
+    inputs, slopes = (query, key, value, sight), (output_grad, torch.empty_like(log_totals))
+
+    tile = tiles.query_gradients
+    settings = _settings(query, key, scale, window, softcap, tile)
+    grid = heads, tokens // tile.queries
+    _query_gradients[grid](*inputs, output, log_totals, *slopes, query_grad, **settings)
+
+    tile, shares = tiles.key_gradients, key_grad.shape[1]
+    settings = _settings(query, key, scale, window, softcap, tile)
+    settings |= {"MEMBERS": heads // shares, "ROW_TILE": TUNED_TILE_TOKENS}
+    apart = [(key_grad, None), (None, value_grad)]
+    for grads in apart if dim > _WIDEST_PAIR else [(key_grad, value_grad)]:
+        grid = shares, tokens // tile.keys
+        _key_gradients[grid](*inputs, log_totals, *slopes, *grads, **settings)
+    return query_grad, key_grad, value_grad
+
+
+@_gradients.register_fake
+def _empty_gradients(query: Tensor, key: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, kv_heads, dim = key.shape
+    shape = (tokens, kv_heads * key_gradient_copies(query.shape[1], kv_heads), dim)
+    return query.new_empty(query.shape), key.new_empty(shape), key.new_empty(shape)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.scoring = inputs[4:]
+
+
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    query_grad, *shares = _gradients(*saved, grad.contiguous(), *ctx.scoring)
+    summed = [each.unflatten(1, (saved[1].shape[1], -1)).sum(2) for each in shares]
+    return query_grad, *summed, None, None, None, None
+
+
+_attend.register_autograd(_backward, setup_context=_remember)
+
+
+def row_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sight: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor:
+    states = (tensor.contiguous() for tensor in (query, key, value))
+    return _attend(*states, sight, scale, window, softcap)[0]
