@@ -41,17 +41,16 @@ def rehearse_all(jobs: dict[str, Job], keep: Path | None) -> None:
             zip(jobs, pool.map(lambda job: snugfit("plan", job), jobs.values()), strict=True)
         )
 
-        def fit_together(names: list[str]) -> bool:
-            ranks = [int(plans[name]["hardware"].partition("x")[0]) for name in names]
-            host = sum(
-                plans[name]["host_bytes"] / count for name, count in zip(names, ranks, strict=True)
-            )
-            return sum(plans[name]["peak_bytes"] for name in names) < gpu_room and host < host_room
+        def share(*names: str) -> float:
+            """Of this GPU or of this host, whichever they would fill more."""
+            chosen = [plans[name] for name in names]
+            host = sum(plan["host_bytes"] / int(plan["hardware"].split("x")[0]) for plan in chosen)
+            return max(host / host_room, sum(plan["peak_bytes"] for plan in chosen) / gpu_room)
 
-        waiting = sorted(jobs, key=lambda name: -plans[name]["host_bytes"])
+        waiting = sorted(jobs, key=share, reverse=True)
         while waiting or running:
             for name in list(waiting):
-                if not running or fit_together([*running.values(), name]):
+                if not running or share(*running.values(), name) < 1:
                     running[pool.submit(snugfit, "rehearse", jobs[name])] = name
                     waiting.remove(name)
             for future in wait(running, return_when=FIRST_COMPLETED).done:

@@ -37,8 +37,9 @@ ROOT = Path(__file__).parents[2]
         ("rloo", "shards", {"beta": 0, "samples_per_prompt": 8}),
         ("ppo", "shards", {"beta": 0, "samples_per_prompt": 8}),
         ("rloo", "replica", {"beta": 0, "samples_per_prompt": 8, "lora_rank": 8, "lr": 1e-2}),
+        ("rloo", "shards", {"beta": 0.002, "samples_per_prompt": 8, "lora_rank": 8, "lr": 1e-2}),
     ],
-    ids=["rloo", "ppo", "rloo from a replica"],
+    ids=["rloo", "ppo", "rloo from a replica", "rloo with an adapter and a reference"],
 )
 def test_two_nccl_ranks_raise_the_reward(method, generate, more, tiny, tmp_path):
     options = {"precision": "bf16", "lr": 3e-3, "steps": 30, "batch_size": 6} | more

@@ -283,9 +283,9 @@ class Tiles(NamedTuple):
 
 _WIDEST_PAIR = 128  # of a wider head, a key's and a value's gradient do not both fit in registers
 _ROOMY_BYTES = 200 << 10
-_ROOMY = Tiles(Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 3))
+# The first two are the fastest measured on an H100. All but the roomy ones fit in 99 KiB.
+_NARROW = Tiles(Tile(64, 32, 4, 3), Tile(64, 64, 4, 2), Tile(32, 64, 4, 3))
 _ROOMY_WIDE = Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3))
-_MODEST = Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 2), Tile(32, 64, 4, 2))
 _MODEST_WIDE = Tiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 4, 2))
 _SMALLEST = Tiles(*[Tile(16, 16, 8, 1)] * 3)
 
@@ -294,9 +294,9 @@ def tiles_for(query: Tensor) -> Tiles:
     dim = query.shape[2]
     if query.element_size() > 2 or dim > 2 * _WIDEST_PAIR:
         return _SMALLEST
-    if shared_memory(query.device) >= _ROOMY_BYTES:
-        return _ROOMY_WIDE if dim > _WIDEST_PAIR else _ROOMY
-    return _MODEST_WIDE if dim > _WIDEST_PAIR else _MODEST
+    if dim <= _WIDEST_PAIR:
+        return _NARROW
+    return _ROOMY_WIDE if shared_memory(query.device) >= _ROOMY_BYTES else _MODEST_WIDE
 
 
 def _settings(

@@ -11,9 +11,7 @@ from snugfit.kernels.select import Kernels
 from snugfit.models.backbone import Backbone
 from snugfit.models.parallel import opening_layers
 from snugfit.models.projection import Projection
-
-# Above this rank, an update is too much work to repeat in every tile of the decode kernel.
-_HIGHEST_FUSED_RANK = 64
+from snugfit.planner.storage import HIGHEST_FUSED_RANK
 
 
 def bundle_projections(backbone: Backbone, kernels: Kernels) -> None:
@@ -49,7 +47,7 @@ class Bundle:
         weights = [member.weight for member in members]
         updates = [member.active_update() for member in members]
         present = [update for update in updates if update is not None]
-        if members[0].switch.decoding and all(len(u.down) <= _HIGHEST_FUSED_RANK for u in present):
+        if members[0].switch.decoding and all(len(u.down) <= HIGHEST_FUSED_RANK for u in present):
             products: Sequence[Tensor] = self._decode_products(rows, weights, updates)
         elif len(present) == len(members) and not weights[0].requires_grad:
             products = adapted_products(rows, weights, present)

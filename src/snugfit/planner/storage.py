@@ -7,6 +7,8 @@ PAGE_TOKENS = 16
 TUNED_TILE_TOKENS = 128
 PORTABLE_TILE_TOKENS = 256
 CODES_PER_BYTE = {"int8": 1, "nf4": 2}
+HIGHEST_FUSED_RANK = 64
+"""Above this, an adapter is too much work to repeat in every tile of the decode kernel."""
 _LARGEST_GROUP = 64
 _FEW_KEY_HEADS = 4
 

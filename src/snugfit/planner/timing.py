@@ -6,7 +6,7 @@ from functools import cached_property
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.memory import OPTIMIZER_STATE
 from snugfit.planner.sizes import FP32, Sizes
-from snugfit.planner.storage import ceil_div
+from snugfit.planner.storage import HIGHEST_FUSED_RANK, ceil_div
 
 # Shares of the card's best rate that whole passes reach.
 COMPILED_EFFICIENCY = 0.72
@@ -174,7 +174,8 @@ class Timing:
             reading / (self._memory_rate * DECODE_EFFICIENCY),
             (self._blocks(role, rows) + 2 * rows * shape.embedding / self._flops) / team,
         )
-        launch = GRAPHED_BLOCK + GRAPHED_ADAPTERS * bool(job.adapter_rank(role))
+        fused_rank = HIGHEST_FUSED_RANK if choices.compile and trunk.quantize is None else 0
+        launch = GRAPHED_BLOCK + GRAPHED_ADAPTERS * (job.adapter_rank(role) > fused_rank)
         step += shape.layers * (launch if choices.graphs else BLOCK_LAUNCH)
         if team > 1:
             exchanged = 2 * rows * shape.hidden * sizes.element / self._peer_rate(team)
