@@ -13,7 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
 from threading import Timer
-from typing import Any
+from typing import Any, NamedTuple
 
 import workloads
 from floor import Group, floor_seconds
@@ -24,6 +24,13 @@ from snugfit.models.shape import measure_shape
 Line = dict[str, Any]
 
 
+class Observed(NamedTuple):
+    step_ends: list[float]
+    """In seconds since the command began."""
+    recompiles_after_step_2: int
+    host_bytes: int
+
+
 def measure(
     name: str, steps: int, flags: Sequence[str], timeout: int, *, warm: bool, tiny: bool
 ) -> Line:
@@ -31,13 +38,13 @@ def measure(
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         load = workloads.write(name, folder, tiny)
-        ends, recompiles = _run([*_command(load, folder, steps), *flags], folder, timeout, warm)
+        seen = _run([*_command(load, folder, steps), *flags], folder, timeout, warm)
         lines = _read(folder / "run" / "metrics.jsonl")
         plan = json.loads((folder / "run" / "plan.json").read_text())
         shape = measure_shape(AutoConfig.from_pretrained(folder / "model"))
         floors = [floor_seconds(load, shape, step) for step in _lengths(load, folder)]
 
-    phase = load.only_phase
+    phase, ends = load.only_phase, seen.step_ends
     seconds = [after - before for before, after in pairwise(ends)]  # with what lies between steps
     seconds = [line[f"seconds/{phase}"] for line in lines[1:]] if phase else seconds
     phases = [key for key in lines[-1] if key.startswith("seconds/")]
@@ -49,10 +56,12 @@ def measure(
         "each_step": [round(each, 3) for each in seconds],
         "phases": {key: round(median(line[key] for line in lines[1:]), 3) for key in phases},
         "first_step_seconds": ends[0],
-        "recompiles_after_step_2": recompiles,
+        "recompiles_after_step_2": seen.recompiles_after_step_2,
         "peak_bytes": max(line["peak_bytes"] for line in lines),
         "planned_bytes": plan["peak_bytes"],
         "capacity_bytes": plan["capacity_bytes"],
+        "host_bytes": seen.host_bytes,
+        "planned_host_bytes": plan["host_bytes"],
         "logprob_gap": lines[-1].get("logprob_gap"),
         "choices": plan["choices"],
     }
@@ -78,8 +87,7 @@ def _command(load: workloads.Workload, folder: Path, steps: int) -> list[str]:
     return [sys.executable, "-m", "snugfit", "train", load.method, "--random-weights", *flags]
 
 
-def _run(command: list[str], folder: Path, timeout: int, warm: bool) -> tuple[list[float], int]:
-    """Seconds to the end of each step, and how often PyTorch recompiled after the second."""
+def _run(command: list[str], folder: Path, timeout: int, warm: bool) -> Observed:
     environment = os.environ | {"TORCH_LOGS": "recompiles", "SNUGFIT_CACHE": f"{folder}/cache"}
     if not warm:
         environment["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/inductor"
@@ -97,10 +105,12 @@ def _run(command: list[str], folder: Path, timeout: int, warm: bool) -> tuple[li
             compiles += len(ends) >= 2 and "Recompiling function" in line
             if "[__recompiles]" not in line or len(ends) >= 2:
                 print(f"{time.monotonic() - start:6.1f} s  {line}", end="", file=sys.stderr)
-    timer.cancel()
+        timer.cancel()
+        _, status, usage = os.wait4(run.pid, 0)
+        run.returncode = os.waitstatus_to_exitcode(status)
     if run.returncode:
         raise subprocess.CalledProcessError(run.returncode, command)
-    return ends, compiles
+    return Observed(ends, compiles, usage.ru_maxrss << 10)
 
 
 def _lengths(load: workloads.Workload, folder: Path) -> list[list[Group]]:

@@ -69,11 +69,10 @@ def test_row_attention_with_shared_and_wide_heads(tuned, heads, kv_heads, dim):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(12, 2, 128, None, None), (8, 4, 256, 600, 50.0)])
-@pytest.mark.parametrize("shared_memory", [None, 99 << 10], ids=["this card", "a smaller card"])
-def test_row_attention_at_real_sizes(tuned, monkeypatch, dtype, shape, shared_memory):
-    if shared_memory:
-        name = "snugfit.kernels.row_attention_triton.shared_memory"
-        monkeypatch.setattr(name, lambda device: shared_memory)
+@pytest.mark.parametrize("other_tiles", [False, True], ids=["this card", "not a Hopper"])
+def test_row_attention_at_real_sizes(tuned, monkeypatch, dtype, shape, other_tiles):
+    if other_tiles:
+        monkeypatch.setattr("snugfit.kernels.row_attention_triton.is_hopper", lambda device: False)
     lengths = [(700, [1, 900, 330]), (0, [5]), (190, [64] * 9), (1100, [])]
     check_row_attention(tuned, dtype, lengths, *shape)
 
@@ -209,6 +208,12 @@ def test_decode_products(tuned, dtype, rows, depth, widths, ranks):
     arguments = layers(rows, depth, widths, ranks, dtype)
     for pair in zip(tuned.products(*arguments), PORTABLE.products(*arguments), strict=True):
         close(*pair, dtype)
+
+
+def test_decode_products_take_an_adapter_stored_by_columns(tuned):
+    inputs, weights, (update,) = layers(3, 24, [40], [4], torch.float32)
+    arguments = inputs, weights, [update._replace(down=update.down.T.contiguous().T)]
+    close(*tuned.products(*arguments), *PORTABLE.products(*arguments), torch.float32)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

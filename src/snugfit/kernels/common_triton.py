@@ -18,6 +18,10 @@ def shared_memory(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cpu" or torch.cuda.get_device_properties(device).major == 9
+
+
 def dot_size(size: int) -> int:
     """The least extent of a tile that holds `size` and that a product takes."""
     return max(SMALLEST_DOT, triton.next_power_of_2(size))

@@ -146,6 +146,8 @@ def _partial_products(
     """[splits, rows, all layers' outputs]. A layer without an update has one of rank 0."""
     tiling, (rows, depth) = _tiling(inputs, weights), inputs.shape
     widths, ranks = (tuple(map(len, matrices)) for matrices in (weights, downs))
+    # A shard's slice of `down` is read in place, but a file may have stored it by columns.
+    downs = [down if down.stride(1) == 1 else down.contiguous() for down in downs]
     outputs = _empty_outputs(inputs, weights)
     tiles = sum(triton.cdiv(width, tiling.outputs) for width in widths)
     block_rank = dot_size(max(ranks))

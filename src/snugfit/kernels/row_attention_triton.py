@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels.common_triton import NOTHING, dot_size, shared_memory, tanh
+from snugfit.kernels.common_triton import NOTHING, dot_size, is_hopper, tanh
 from snugfit.planner.storage import TUNED_TILE_TOKENS, key_gradient_copies
 
 _LOG2E = tl.constexpr(1.4426950408889634)
@@ -282,11 +282,11 @@ class Tiles(NamedTuple):
 
 
 _WIDEST_PAIR = 128  # of a wider head, a key's and a value's gradient do not both fit in registers
-_ROOMY_BYTES = 200 << 10
-# The first two are the fastest measured on an H100. All but the roomy ones fit in 99 KiB.
+# The first two are the fastest measured on an H100. The second fits the shared memory of no other
+# family of cards, Blackwell included.
 _NARROW = Tiles(Tile(64, 32, 4, 3), Tile(64, 64, 4, 2), Tile(32, 64, 4, 3))
-_ROOMY_WIDE = Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3))
-_MODEST_WIDE = Tiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 4, 2))
+_HOPPER_WIDE = Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3))
+_WIDE = Tiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 4, 2))
 _SMALLEST = Tiles(*[Tile(16, 16, 8, 1)] * 3)
 
 
@@ -296,7 +296,7 @@ def tiles_for(query: Tensor) -> Tiles:
         return _SMALLEST
     if dim <= _WIDEST_PAIR:
         return _NARROW
-    return _ROOMY_WIDE if shared_memory(query.device) >= _ROOMY_BYTES else _MODEST_WIDE
+    return _HOPPER_WIDE if is_hopper(query.device) else _WIDE
 
 
 def _settings(
