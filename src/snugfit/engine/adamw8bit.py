@@ -11,6 +11,7 @@ from snugfit.planner.storage import group_size
 
 _PIECE = {"cuda": 1 << 24, "cpu": 1 << 20}  # small enough for a processor's cache
 _GOLDEN = (math.sqrt(5) - 1) / 2
+_TINY = torch.finfo(torch.float32).tiny
 
 
 class AdamW8bit(torch.optim.Optimizer):
@@ -51,13 +52,17 @@ class AdamW8bit(torch.optim.Optimizer):
                     continue
                 tensors = (weight, weight.grad, *(state[key] for key in state if key != "step"))
                 rows = _PIECE[weight.device.type] * groups // weight.numel()
+                # Made once for a weight: on the host, fresh pages cost more than the arithmetic.
+                scratch = weight.new_empty(3, min(rows, groups), weight.numel() // groups)
                 for pieces in zip(*(t.view(groups, -1).split(rows) for t in tensors), strict=True):
-                    _update(settings, step, *pieces)
+                    _update(settings, step, scratch[:, : len(pieces[0])], *pieces)
+                del scratch
 
 
 def _update(
     settings: dict[str, Any],
     step: int,
+    scratch: Tensor,
     weight: Tensor,
     grad: Tensor,
     first_codes: Tensor,
@@ -66,23 +71,29 @@ def _update(
     second_peaks: Tensor,
 ) -> None:
     beta1, beta2 = settings["betas"]
-    first = first_codes.float()
-    first.mul_(first.abs()).mul_(first_peaks / 127**2).lerp_(grad, 1 - beta1)
-    second = second_codes.float().square_().square_().mul_(second_peaks * (beta2 / 255**4))
+    first, second, spare = scratch
+    first.copy_(first_codes).mul_(torch.abs(first, out=spare))
+    first.mul_(first_peaks / 127**2).lerp_(grad, 1 - beta1)
+    second.copy_(second_codes).square_().square_().mul_(second_peaks * (beta2 / 255**4))
     second.addcmul_(grad, grad, value=1 - beta2)
     second_peaks.copy_(second.amax(1, keepdim=True))
-    root = second.sqrt_()
+    root = _take_root(second)
 
     weight.mul_(1 - settings["lr"] * settings["weight_decay"])
-    denominator = (root / math.sqrt(1 - beta2**step)).add_(settings["eps"])
+    denominator = torch.div(root, math.sqrt(1 - beta2**step), out=spare).add_(settings["eps"])
     weight.addcdiv_(first, denominator, value=-settings["lr"] / (1 - beta1**step))
 
-    dither, tiny = step * _GOLDEN % 1, torch.finfo(torch.float32).tiny
-    size = first.abs()
+    dither = step * _GOLDEN % 1
+    size = torch.abs(first, out=spare)
     first_peaks.copy_(size.amax(1, keepdim=True))
-    size.div_(first_peaks + tiny).sqrt_().mul_(127).add_(dither).clamp_(max=127)
+    _take_root(size.div_(first_peaks + _TINY)).mul_(127).add_(dither).clamp_(max=127)
     first_codes.copy_(size.copysign_(first))
     # Never zero: a first moment over a forgotten second one would be a huge step.
     second_codes.copy_(
-        root.div_(second_peaks.sqrt() + tiny).sqrt_().mul_(255).add_(dither).clamp_(1, 255)
+        root.div_(second_peaks.sqrt() + _TINY).sqrt_().mul_(255).add_(dither).clamp_(1, 255)
     )
+
+
+def _take_root(values: Tensor) -> Tensor:
+    """In place. A CPU takes five times as long over the root of zero."""
+    return values.clamp_(min=_TINY).sqrt_()

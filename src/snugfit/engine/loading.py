@@ -25,8 +25,11 @@ def load_weights(
         return weights.read(name, shape, region)
 
     def load(tensor: Tensor) -> None:
-        stored = read(names.pop(tensor), tensor.shape, local_region(tensor))
-        fill(tensor, torch.empty(stored.shape, dtype=tensor.dtype, device=device).copy_(stored))
+        # Allocated before it is read: random weights are made on the device, and each would leave
+        # a hole behind it that later tensors fill only in part.
+        region = local_region(tensor)
+        part = torch.empty([s.stop - s.start for s in region], dtype=tensor.dtype, device=device)
+        fill(tensor, part.copy_(read(names.pop(tensor), tensor.shape, region)))
 
     def load_quantised(layer: Projection, kind: str) -> None:
         rows, columns = local_region(layer.weight)
