@@ -111,10 +111,13 @@ def test_r14_with_room_to_spare_generation_never_reads_the_shards():
     assert (roomy.choices.generate, tight.choices.generate) == ("replica", "shards")
 
 
-@pytest.mark.parametrize(("response", "split"), [(512, False), (30_000, True)])
-def test_a_group_is_split_only_when_very_long_and_then_the_policy_scores_first(response, split):
+@pytest.mark.parametrize(
+    ("response", "gib", "split"), [(512, 80, False), (30_000, 4000, False), (30_000, 80, True)]
+)
+def test_a_group_is_split_only_to_fit_and_then_the_policy_scores_first(response, gib, split):
     job = replace(example_job("70b-rloo"), response_tokens=response)
-    plan = search(job, named_hardware("8xH100-4000GB"), {})
+    plan = search(job, named_hardware(f"8xH100-{gib}GB"), {})
+    assert plan.fits
     assert (plan.choices.pack_tokens < job.responses * response) == split
     scored = [role.name for role, _ in Sizes(job, plan.hardware, plan.choices).scored]
     assert scored == ["policy"] * split + ["reference"]
