@@ -1,6 +1,9 @@
 """The worst case of each phase, run on made-up tokens. Weights and state are left as they were."""
 
-from collections.abc import Callable, Iterator
+import io
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,11 +11,13 @@ from torch import Tensor
 
 from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
+from snugfit.engine.sharding import local
 from snugfit.planner.job import Role
 from snugfit.planner.sizes import Sizes
 from snugfit.rollout.scheduler import Completion, Stem
 from snugfit.rollout.truncation import Drawing
 from snugfit.run.assembly import Assembly
+from snugfit.run.tensor_store import without_checksums
 
 Phase = tuple[str, Callable[[], None]]
 
@@ -24,7 +29,7 @@ class WorstCase:
         self._assembly, self._sizes, self._job = assembly, sizes, sizes.job
         self._rng = np.random.default_rng(0)
 
-    def phases(self) -> Iterator[Phase]:
+    def phases(self, *, save_all: bool = False) -> Iterator[Phase]:
         """The first allocates the training state, so that the others meet it as step 2 would."""
         job = self._job
         yield "optimizer", self._assembly.allocate_training_state
@@ -35,6 +40,7 @@ class WorstCase:
         yield "update", self.update
         if job.evaluates and not job.online:
             yield "evaluate", self.score_policy
+        yield "save", partial(self.save, everything=save_all)
 
     def score_policy(self) -> None:
         self._score(self._job.policy)
@@ -71,6 +77,21 @@ class WorstCase:
             model.backward(self._full_packs(role, count=count), _any_loss)
             model.abandon_update()
 
+    def save(self, *, everything: bool) -> None:
+        """Moves what a checkpoint and an export move, and throws it away.
+
+        Tensors go one at a time, so the largest are enough to reach the peak.
+        """
+        chosen = list if everything else _largest
+        optimizers = self._assembly.optimizers
+        for state in (optimizer.state() for optimizer in optimizers.values()):
+            for name in chosen(state):
+                with without_checksums():
+                    torch.save(local(state[name]).cpu(), _Sink())  # type: ignore[arg-type]
+        policy = optimizers["policy"]
+        for name in chosen(policy.parameters):
+            policy.whole_weight(name, policy.masters[name]).cpu()
+
     def _score(self, role: Role) -> None:
         self._assembly.models[role.name].outputs(self._full_packs(role, count=1))
 
@@ -86,6 +107,15 @@ class WorstCase:
 
     def _tokens(self, role: Role, count: int) -> list[int]:
         return self._rng.integers(role.shape.vocabulary, size=count).tolist()
+
+
+class _Sink(io.RawIOBase):
+    def write(self, data: Any) -> int:
+        return len(data)
+
+
+def _largest(tensors: Mapping[str, Tensor]) -> list[str]:
+    return [max(tensors, key=lambda name: tensors[name].numel())]
 
 
 def _any_loss(outputs: Tensor) -> dict[str, Tensor]:

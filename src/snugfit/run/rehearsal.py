@@ -1,11 +1,10 @@
 """Running rank 0's share of a job's worst case on this machine, to measure what was planned."""
 
 import gc
-import io
 import os
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,7 +14,6 @@ import torch
 from snugfit.engine.meter import host_peak_bytes
 from snugfit.engine.phantom import phantom_ranks
 from snugfit.engine.ranks import Ranks
-from snugfit.engine.sharding import local
 from snugfit.errors import InputError
 from snugfit.planner.local import BARE_CUDA_CONTEXT
 from snugfit.planner.memory import NCCL_BUFFERS
@@ -27,7 +25,6 @@ from snugfit.run.casting import Casting
 from snugfit.run.observer import Observer
 from snugfit.run.planning import hold_allocator_to, local_device, use_expandable_segments
 from snugfit.run.proof import Phase, WorstCase
-from snugfit.run.tensor_store import without_checksums
 
 
 @dataclass
@@ -108,8 +105,7 @@ def worst_case_phases(casting: Casting, plan: Plan, ranks: Ranks) -> Iterator[Ph
     worst_case = WorstCase(assembly, Sizes(casting.job, plan.hardware, plan.choices))
     if "reference" in plan.phases:
         yield "reference", worst_case.score_policy
-    yield from worst_case.phases()
-    yield "save", _saver(assembly)
+    yield from worst_case.phases(save_all=True)
 
 
 def _process_gpu_bytes() -> int | None:
@@ -121,23 +117,3 @@ def _process_gpu_bytes() -> int | None:
             if process == os.getpid():
                 return mebibytes << 20
     return None
-
-
-class _Sink(io.RawIOBase):
-    def write(self, data: Any) -> int:
-        return len(data)
-
-
-def _saver(assembly: Assembly) -> Callable[[], None]:
-    """Moves what a checkpoint and an export move, and throws it away."""
-
-    def save() -> None:
-        for optimizer in assembly.optimizers.values():
-            for tensor in optimizer.state().values():
-                with without_checksums():
-                    torch.save(local(tensor).cpu(), _Sink())  # type: ignore[arg-type]
-        policy = assembly.optimizers["policy"]
-        for name, master in policy.masters.items():
-            policy.whole_weight(name, master).cpu()
-
-    return save

@@ -60,12 +60,16 @@ class Trainer:
         self.method = casting.method(casting.config.algorithm, tools)
         self.settle()
 
-        if not plan.hardware.is_gpu:  # a host that runs out kills the process, so it proves nothing
+        if plan.hardware.is_gpu:
+            self.prove()
+        else:  # a host that runs out kills the process, so it proves nothing
             assembly.allocate_training_state()
-            return
-        worst_case = WorstCase(assembly, Sizes(casting.job, plan.hardware, plan.choices))
-        for phase, run in worst_case.phases():
-            observer.doing(f"Proving the plan: {phase}")
+
+    def prove(self) -> None:
+        """Run the worst case of each phase. Only before the first step: it zeroes the optimizer."""
+        sizes = Sizes(self.casting.job, self.plan.hardware, self.plan.choices)
+        for phase, run in WorstCase(self.assembly, sizes).phases():
+            self._observer.doing(f"Proving the plan: {phase}")
             run()
 
     def step(self, number: int) -> tuple[Figures, list[Figures]]:

@@ -1,0 +1,28 @@
+"""The example configs, as the planner's jobs."""
+
+from functools import cache
+from pathlib import Path
+
+import yaml
+
+from snugfit.method_options import METHOD_OPTIONS
+from snugfit.options import build_config
+from snugfit.run.casting import cast_models
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = {
+    "70b-rloo": [("8xH100-80GB", {}), ("4xH100-80GB", {}), ("1xH100-80GB", {"quantize": "nf4"})],
+    "7b-ppo": [("4xH100-94GB", {}), ("1xH100-80GB", {"optimizer": "adamw8bit"})],
+    "gemma-8k": [("4xA100-40GB", {}), ("1x8GB", {})],
+    "7b-ppo-small-critic": [("8xA100-40GB", {}), ("2xA100-40GB", {})],
+    "7b-dpo-no-bf16": [("2xRTX8000-45GB", {}), ("1xRTX8000-45GB", {})],
+    "8b-long-context": [("1xRTX4090-24GB", {})],
+}
+
+
+@cache
+def example_job(name):
+    options = yaml.safe_load((ROOT / "examples/configs" / f"{name}.yaml").read_text())
+    options |= {key: ROOT / options[key] for key in ("model", "reward_model") if key in options}
+    method = options.pop("method")
+    return cast_models(build_config(method, METHOD_OPTIONS[method], options)).job
