@@ -21,7 +21,7 @@ from snugfit.run.stored import export_run
 from support import faulty
 from support.groups import on_ranks
 from support.jobs import job_options
-from support.runs import contents, exported, interrupted, metrics, run_on, trainer_on
+from support.runs import contents, exported, interrupted, metrics, run_on, saved_steps, trainer_on
 from support.tiny import (
     EOS,
     random_rows,
@@ -193,6 +193,27 @@ def test_export_keeps_the_users_own_files_in_its_target(tiny, tmp_path):
     export_run(run, target, merge=False)
     assert before.items() < contents(target).items()
     torch.testing.assert_close(exported(target), exported(run / "model"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "config.json", "tokenizer.json"])
+def test_export_leaves_another_model_alone(name, tiny, tmp_path):
+    run, target = run_on(1, "sft", job_options("sft", tiny(), tmp_path)), tmp_path / "target"
+    target.mkdir()
+    (target / name).write_text("mine")
+    with pytest.raises(InputError, match=f"holds a model without snugfit's card .{name}"):
+        export_run(run, target, merge=False)
+    assert contents(target) == {target / name: b"mine"}
+
+
+def test_without_regular_saves_an_export_is_of_the_last_step_or_refused(tiny, tmp_path):
+    options = job_options("sft", tiny(), tmp_path, steps=4)
+    assert saved_steps(interrupted(1, "sft", options | {"save_every": 1}, 2)) == [1]
+    run = run_on(1, "sft", options | {"save_every": 0})
+    assert export_run(run, tmp_path / "last", merge=False) == 4
+
+    unsaved = run_on(1, "sft", options | {"save_every": 0, "output": tmp_path / "unsaved"})
+    with pytest.raises(InputError, match="has finished, and kept no checkpoint"):
+        export_run(unsaved, tmp_path / "last", merge=False)
 
 
 def test_export_names_what_it_cannot_do(tiny, tmp_path):

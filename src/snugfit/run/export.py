@@ -37,7 +37,7 @@ Read = Callable[[str], Tensor]
 """Gives one of the policy's trained tensors, whole, by its name."""
 
 # What a stock loader would pick up from an earlier model in the same folder.
-_MODEL_FILES = (
+MODEL_FILES = (
     *("config.json", "generation_config.json", "model*.safetensors", "model*.index.json"),
     *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, "chat_template.jinja"),
 )
@@ -204,7 +204,7 @@ def _replacing(target: Path) -> Iterator[Path]:
                 return
             if (target / CARD).exists() and not is_our_card(target / CARD):
                 (folder / CARD).unlink()
-            for stale in [file for pattern in _MODEL_FILES for file in target.glob(pattern)]:
+            for stale in [file for pattern in MODEL_FILES for file in target.glob(pattern)]:
                 stale.unlink()
             for file in folder.iterdir():
                 shutil.move(file, target / file.name)

@@ -127,7 +127,9 @@ class Run:
             stopping, late = map(any, zip(*votes, strict=True))
             last = self._done == steps
             stopping &= not last
-            if stopping or (every != 0 and (last or late or (every and self._done % every == 0))):
+            due = every != 0 and (last or late or (every and self._done % every == 0))
+            # Even unasked: an older checkpoint would pass for the result in an export.
+            if stopping or due or (last and self._saved):
                 self._save(trainer)
                 self._ranks.on_leader(self._folder.shortages.clear)
                 last_save = time.monotonic()

@@ -15,7 +15,7 @@ from snugfit.models.weights import SCORE_HEAD
 from snugfit.options import build_config
 from snugfit.run.casting import cast_models
 from snugfit.run.checkpoints import Checkpoints
-from snugfit.run.export import Export, check_target
+from snugfit.run.export import MODEL_FILES, Export, check_target
 from snugfit.run.fingerprints import check_frozen_weights
 from snugfit.run.folder import RunFolder
 from snugfit.run.inputs import policy_renderer
@@ -25,6 +25,7 @@ from snugfit.run.tensor_store import StoredTensors
 from snugfit.values import user_path
 
 _OTHER_OPTIONS = ("seed", "chat_template", "max_prompt_tokens", "max_response_tokens", "stop_token")
+_SIGNS_OF_A_MODEL = (*MODEL_FILES, "*.safetensors", "*model*.bin", "tokenizer*.json")
 
 
 def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
@@ -32,6 +33,10 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
     folder, target = RunFolder(run), user_path(target)
     options = folder.require_options()
     saved = Checkpoints(folder.checkpoints, Ranks(torch.device("cpu"))).newest()
+    if saved is None and folder.exported() is not None:
+        raise InputError(
+            f"{folder.path} has finished, and kept no checkpoint. Its result is {folder.model}."
+        )
     if saved is None:
         raise InputError(f"{folder.path} has no checkpoint yet.")
     tensors = StoredTensors(saved.folder)
@@ -57,8 +62,11 @@ def _check_holds_nothing_else(target: Path, folder: RunFolder) -> None:
     if place == folder.path.resolve() or place.is_relative_to(folder.checkpoints.resolve()):
         raise InputError(f"{target} holds the run itself. Choose another folder.")
     is_ours = (target / CARD).exists() and is_our_card(target / CARD)
-    if any(target.glob("*.safetensors")) and not is_ours:
-        raise InputError(f"{target} holds a model without snugfit's card. Remove it first.")
+    found = [file.name for pattern in _SIGNS_OF_A_MODEL for file in target.glob(pattern)]
+    if found and not is_ours:
+        raise InputError(
+            f"{target} holds a model without snugfit's card ({found[0]}). Remove it first."
+        )
 
 
 def _policy_config(options: Mapping[str, Any], started_in: Path, scalar: bool) -> Config:
