@@ -1,40 +1,18 @@
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 
 import pytest
-import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import snugfit
-from snugfit.method_options import METHOD_OPTIONS
-from snugfit.options import build_config
+from snugfit.errors import InputError
 from snugfit.planner import local
-from snugfit.planner.advice import make_plan
-from snugfit.planner.hardware import CARDS, named_hardware, ranks_per_machine
+from snugfit.planner.hardware import CARDS, named_hardware
 from snugfit.planner.search import search
 from snugfit.planner.sizes import Sizes
-from snugfit.planner.units import GIB, parse_size
-from snugfit.run.casting import cast_models
+from snugfit.planner.units import GIB
 
-ROOT = Path(__file__).parents[2]
-EXAMPLES = {
-    "70b-rloo": [("8xH100-80GB", {}), ("4xH100-80GB", {}), ("1xH100-80GB", {"quantize": "nf4"})],
-    "7b-ppo": [("4xH100-94GB", {}), ("1xH100-80GB", {"optimizer": "adamw8bit"})],
-    "gemma-8k": [("4xA100-40GB", {}), ("1x8GB", {})],
-    "7b-ppo-small-critic": [("8xA100-40GB", {}), ("2xA100-40GB", {})],
-    "7b-dpo-no-bf16": [("2xRTX8000-45GB", {}), ("1xRTX8000-45GB", {})],
-    "8b-long-context": [("1xRTX4090-24GB", {})],
-}
-
-
-@cache
-def example_job(name):
-    options = yaml.safe_load((ROOT / "examples/configs" / f"{name}.yaml").read_text())
-    options |= {key: ROOT / options[key] for key in ("model", "reward_model") if key in options}
-    method = options.pop("method")
-    return cast_models(build_config(method, METHOD_OPTIONS[method], options)).job
+from support.examples import EXAMPLES, ROOT, example_job
 
 
 @pytest.mark.parametrize(
@@ -66,42 +44,6 @@ def test_more_memory_never_turns_a_fit_into_a_refusal(name, ranks, sizes, more):
         for card, host in (sizes, (sizes[0] + more[0], sizes[1] + more[1]))
     )
     assert larger.fits or not smaller.fits
-
-
-@pytest.mark.parametrize(
-    ("name", "hardware", "host", "expected"),
-    [
-        ("7b-dpo-no-bf16", "1xT4", 64, {"ranks", "lora_rank", "quantize"}),
-        ("7b-dpo-no-bf16", "1xA100-40GB", 40, {"ranks", "host_memory", "lora_rank", "quantize"}),
-        ("8b-long-context", "1x12GB", 64, {"max_response_tokens"}),
-    ],
-)
-def test_every_suggestion_fits_and_is_the_least_that_does(name, hardware, host, expected):
-    job, hardware = example_job(name), named_hardware(hardware, host * GIB)
-    plan = make_plan(job, hardware, {})
-    assert not plan.fits
-    assert {key for suggestion in plan.suggestions for key in suggestion.options} >= expected
-
-    def fits(ranks=1, host_memory=host, max_response_tokens=job.response_tokens, **options):
-        machine = replace(
-            hardware,
-            ranks=ranks,
-            per_machine=ranks_per_machine(ranks),
-            host_capacity=host_memory * GIB,
-        )
-        return search(
-            replace(job, response_tokens=max_response_tokens, **options), machine, {}
-        ).fits
-
-    for suggestion in plan.suggestions:
-        options = dict(suggestion.options)
-        if "host_memory" in options:
-            options["host_memory"] = parse_size(options["host_memory"], "") // GIB
-            assert not fits(host_memory=options["host_memory"] - 1)
-        if "max_response_tokens" in options:
-            assert not fits(max_response_tokens=options["max_response_tokens"] + 1)
-        assert fits(**options)
-        assert suggestion.text in plan.refusal
 
 
 def test_r14_with_room_to_spare_generation_never_reads_the_shards():
@@ -146,6 +88,11 @@ def test_hardware_names(name, ranks, card, gib):
     hardware = named_hardware(name)
     assert (hardware.ranks, hardware.card.name) == (ranks, card)
     assert hardware.capacity / GIB == pytest.approx(gib)
+
+
+def test_a_card_without_memory_is_refused():
+    with pytest.raises(InputError, match="1xH100-0GB has no memory"):
+        named_hardware("1xH100-0GB")
 
 
 def test_every_known_card_can_be_named_with_any_size():

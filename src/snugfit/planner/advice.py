@@ -1,29 +1,23 @@
 """What to tell the user beside a plan: its slowdowns, or the changes that would make it fit."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-from snugfit.errors import InputError
-from snugfit.planner.hardware import GPUS_PER_MACHINE, Hardware, ranks_per_machine
+from snugfit.planner.hardware import Hardware
 from snugfit.planner.job import Job
 from snugfit.planner.pins import Pins
-from snugfit.planner.plan import Plan, Suggestion
-from snugfit.planner.search import leanest_plans, search
-from snugfit.planner.storage import ceil_div
-from snugfit.planner.units import GIB, format_seconds, format_size
-
-_SUGGESTED_LORA_RANK = 16
-_MOST_GPUS = 256
-_UNLIMITED = 1 << 60
+from snugfit.planner.plan import Plan
+from snugfit.planner.search import search
+from snugfit.planner.suggestions import Attempt
+from snugfit.planner.units import UNLIMITED, format_seconds, format_size
 
 
 def make_plan(job: Job, hardware: Hardware, pins: Pins) -> Plan:
     plan = search(job, hardware, pins)
     if plan.fits:
         return replace(plan, notes=tuple(_slowdowns(job, plan)))
-    return replace(plan, notes=(_shortage(plan),), suggestions=tuple(_changes(job, hardware, pins)))
+    suggestions = tuple(Attempt(job, hardware, pins).suggestions())
+    return replace(plan, notes=(_shortage(plan),), suggestions=suggestions)
 
 
 def _shortage(plan: Plan) -> str:
@@ -47,7 +41,7 @@ def _slowdowns(job: Job, plan: Plan) -> Iterator[str]:
     choices = plan.choices
     if not job.online or (choices.generate != "shards" and "policy" not in choices.streamed):
         return
-    roomy = replace(plan.hardware, capacity=_UNLIMITED, host_capacity=_UNLIMITED)
+    roomy = replace(plan.hardware, capacity=UNLIMITED, host_capacity=UNLIMITED)
     whole = search(job, roomy, {"generate": "replica"}).phase_seconds["generate"]
     seconds = plan.phase_seconds["generate"]
     source = "the shards" if choices.generate == "shards" else "streamed weights"
@@ -55,55 +49,3 @@ def _slowdowns(job: Job, plan: Plan) -> Iterator[str]:
     if seconds > whole:
         note += f", {seconds / whole:.1f} times as long as with a whole copy on each rank"
     yield f"{note}."
-
-
-def _fewest_gpus(present: int, fits: Callable[[int], bool]) -> int | None:
-    """Any number in one machine, and beyond that whole machines."""
-    machines = range(2 * GPUS_PER_MACHINE, _MOST_GPUS + 1, GPUS_PER_MACHINE)
-    many = [count for count in machines if count > present]
-    if count := next(filter(fits, range(present + 1, GPUS_PER_MACHINE + 1)), None):
-        return count
-    return next(iter(many[bisect_left(many, True, key=fits) :]), None)
-
-
-def _changes(job: Job, hardware: Hardware, pins: Pins) -> Iterator[Suggestion]:
-    def fits(job: Job = job, hardware: Hardware = hardware, pins: Pins = pins) -> bool:
-        try:
-            return any(plan.fits for plan in leanest_plans(job, hardware, pins))
-        except InputError:  # the pins do not suit the changed job
-            return False
-
-    if pins and fits(pins={}):
-        yield Suggestion("Pin no lever", {"pin": []})
-    if hardware.is_gpu:
-        count = _fewest_gpus(
-            hardware.ranks,
-            lambda n: fits(hardware=replace(hardware, ranks=n, per_machine=ranks_per_machine(n))),
-        )
-        if count is not None:
-            yield Suggestion(f"Use {count} of these GPUs", {"ranks": count})
-        if hosts := [plan.host_bytes for plan in leanest_plans(job, hardware, pins)]:
-            size = ceil_div(min(hosts), GIB)
-            yield Suggestion(f"Have {size} GiB of host memory", {"host_memory": f"{size}GiB"})
-
-    lora: dict[str, Any] = {}
-    if job.trains_base(job.policy):
-        lora["lora_rank"] = _SUGGESTED_LORA_RANK
-    lossy = [[lora]] if lora else []
-    lossy.append([lora | {"quantize": kind} for kind in ("int8", "nf4")])
-    if job.optimizer == "adamw":
-        lossy.append([{"optimizer": "adamw8bit"}])
-    for mildest_first in lossy:
-        options = next((o for o in mildest_first if fits(replace(job, **o))), None)
-        if options is not None:
-            flags = " ".join(
-                f"--{name.replace('_', '-')} {value}" for name, value in options.items()
-            )
-            yield Suggestion(f"Pass {flags}", options)
-
-    limits = range(job.response_tokens - 1, 0, -1)
-    if limits and fits(replace(job, response_tokens=1)):
-        limit = limits[
-            bisect_left(limits, True, key=lambda n: fits(replace(job, response_tokens=n)))
-        ]
-        yield Suggestion(f"Pass --max-response-tokens {limit}", {"max_response_tokens": limit})

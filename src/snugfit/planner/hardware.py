@@ -58,6 +58,8 @@ class Hardware:
     per_machine: int = 1
     resident: int = 0
     """Host bytes that a rank holds before any model is loaded, if that is known."""
+    withheld: int = 0
+    """Bytes beyond `capacity` that only --memory-limit keeps from a rank."""
 
     @property
     def is_gpu(self) -> bool:
@@ -78,6 +80,8 @@ def named_hardware(text: str, host_capacity: int | None = None) -> Hardware:
         )
     ranks, card = int(match[1] or 1), CARDS.get(match[2] or "", UNKNOWN_CARD)
     offered = round(float(match[3] or card.usual_gib) * (1 - _DRIVER_SHARE), 1)
+    if not offered:
+        raise InputError(f"--hardware {text} has no memory.")
     host = host_capacity or ASSUMED_HOST_BYTES
     return Hardware(card, int(offered * GIB), host, ranks, ranks_per_machine(ranks))
 

@@ -6,6 +6,7 @@ from snugfit.errors import InputError
 
 MIB = 1 << 20
 GIB = 1 << 30
+UNLIMITED = 1 << 60
 
 _UNITS = {"": 1, "K": 1 << 10, "M": MIB, "G": GIB, "T": 1 << 40}
 

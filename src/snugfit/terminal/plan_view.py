@@ -21,11 +21,11 @@ _PARTS_NAMED = 3
 def plan_view(plan: Plan) -> Group:
     hardware = plan.hardware
     verdict = ("fits", "bold green") if plan.fits else ("does not fit", "bold red")
-    heading = Text.assemble(
-        f"Plan for {hardware}: ",
-        verdict,
-        f", {format_size(plan.peak_bytes)} of {format_size(hardware.capacity)} on each rank",
-    )
+    used, offered, where = plan.peak_bytes, hardware.capacity, "on each rank"
+    if not plan.fits and used <= offered:
+        used, offered, where = plan.host_bytes, hardware.host_capacity, "of host memory"
+    sizes = f", {format_size(used)} of {format_size(offered)} {where}"
+    heading = Text.assemble(f"Plan for {hardware}: ", verdict, sizes)
     table = _table("phase", "memory", "", "seconds", "largest parts, GiB")
     for phase, parts in plan.phases.items():
         seconds = plan.phase_seconds.get(phase)

@@ -1,0 +1,114 @@
+"""The changes that would make a refused job fit, each checked by planning it."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from snugfit.errors import InputError
+from snugfit.planner.hardware import GPUS_PER_MACHINE, Hardware, ranks_per_machine
+from snugfit.planner.job import Job
+from snugfit.planner.pins import Pins
+from snugfit.planner.plan import Plan, Suggestion
+from snugfit.planner.search import leanest_plans
+from snugfit.planner.storage import ceil_div
+from snugfit.planner.units import GIB, UNLIMITED
+
+_SUGGESTED_LORA_RANK = 16
+_MOST_GPUS = 256
+
+Change = tuple[Suggestion, "Attempt"]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    job: Job
+    hardware: Hardware
+    pins: Pins
+
+    def suggestions(self) -> list[Suggestion]:
+        """Single changes or, if none is enough, those that are once the host is larger too."""
+        found = [suggestion for suggestion, _ in self._changes()]
+        if not self.hardware.is_gpu:
+            return found
+        if size := self._least_host_gib():
+            text = f"Have {size} GiB of host memory"
+            return [*found, Suggestion(text, {"host_memory": f"{size}GiB"})]
+        if found:
+            return found
+        for suggestion, changed in self._on(host_capacity=UNLIMITED)._changes():
+            size = changed._least_host_gib()
+            text = f"{suggestion.text}, and have {size} GiB of host memory"
+            found.append(Suggestion(text, {**suggestion.options, "host_memory": f"{size}GiB"}))
+        return found
+
+    def _changes(self) -> Iterator[Change]:
+        """Of each kind, the mildest that fits."""
+        for mildest_first in (*self._lifted_limits(), self._more_gpus(), *self._lossy_options()):
+            if change := next((each for each in mildest_first if each[1]._fits()), None):
+                yield change
+        for part in ("prompt", "response"):
+            yield from self._shorter(f"{part}_tokens")
+
+    def _lifted_limits(self) -> Iterator[list[Change]]:
+        if self.pins:
+            yield [(Suggestion("Pin no lever", {"pin": []}), replace(self, pins={}))]
+        if self.hardware.withheld:
+            whole = self._on(capacity=self.hardware.capacity + self.hardware.withheld)
+            yield [(Suggestion("Leave out --memory-limit", {"memory_limit": None}), whole)]
+
+    def _more_gpus(self) -> Iterator[Change]:
+        """Any number in one machine, and beyond that whole machines."""
+        if not self.hardware.is_gpu:
+            return
+
+        def using(count: int) -> Change:
+            changed = self._on(ranks=count, per_machine=ranks_per_machine(count))
+            return Suggestion(f"Use {count} of these GPUs", {"ranks": count}), changed
+
+        present = self.hardware.ranks
+        yield from map(using, range(present + 1, GPUS_PER_MACHINE + 1))
+        machines = range(2 * GPUS_PER_MACHINE, _MOST_GPUS + 1, GPUS_PER_MACHINE)
+        many = [using(count) for count in machines if count > present]
+        yield from many[bisect_left(many, True, key=lambda change: change[1]._fits()) :]
+
+    def _lossy_options(self) -> Iterator[list[Change]]:
+        def passing(**options: Any) -> Change:
+            flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in options.items())
+            return Suggestion(f"Pass {flags}", options), self._with(**options)
+
+        lora = {"lora_rank": _SUGGESTED_LORA_RANK} if self.job.trains_base(self.job.policy) else {}
+        if lora:
+            yield [passing(**lora)]
+        yield [passing(**lora, quantize=kind) for kind in ("int8", "nf4")]
+        if self.job.optimizer == "adamw":
+            yield [passing(optimizer="adamw8bit")]
+
+    def _shorter(self, length: str) -> Iterator[Change]:
+        def fits(limit: int) -> bool:
+            return self._with(**{length: limit})._fits()
+
+        limits = range(getattr(self.job, length) - 1, 0, -1)
+        if limits and fits(1):
+            limit = limits[bisect_left(limits, True, key=fits)]
+            text = f"Pass --max-{length.replace('_', '-')} {limit}"
+            yield Suggestion(text, {f"max_{length}": limit}), self._with(**{length: limit})
+
+    def _with(self, **changes: Any) -> "Attempt":
+        return replace(self, job=replace(self.job, **changes))
+
+    def _on(self, **changes: Any) -> "Attempt":
+        return replace(self, hardware=replace(self.hardware, **changes))
+
+    def _leanest_plans(self) -> Iterator[Plan]:
+        try:
+            yield from leanest_plans(self.job, self.hardware, self.pins)
+        except InputError:  # the pins do not suit the changed job
+            return
+
+    def _fits(self) -> bool:
+        return any(plan.fits for plan in self._leanest_plans())
+
+    def _least_host_gib(self) -> int:
+        """Zero if no host would do."""
+        return ceil_div(min((plan.host_bytes for plan in self._leanest_plans()), default=0), GIB)
