@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from snugfit.data.order import BatchOrder
 from snugfit.method_options import METHOD_OPTIONS
 
 from support.jobs import OFFLINE, ONLINE, child_environment, job_options
@@ -74,15 +75,28 @@ def test_r1_logits_never_outweigh_the_model(wide_model, tmp_path):
         assert long["peak_bytes"] - short["peak_bytes"] < more_tokens * VOCABULARY * 4 / 10
 
 
-def test_r6_r7_the_first_plan_covers_later_and_longer_steps(tiny, tmp_path):
-    model = tiny(hidden_size=128, intermediate_size=1024, eos_token_id=None)
-    rows = random_rows(200, response=(1, 4))["responses"]
-    rows += random_rows(4, prompt=(16, 16), response=(399, 399))["responses"]
+def test_r6_r7_the_first_plan_covers_later_and_longer_steps(tiny, wide_model, tmp_path):
+    model = tiny(hidden_size=128, intermediate_size=1024)
+    rows = random_rows(204, response=(1, 4))["responses"]
+    longest = random_rows(4, prompt=(16, 16), response=(399, 399))["responses"]
+    for index, row in zip(BatchOrder(204, 4, seed=0).rows(51), longest, strict=True):
+        rows[index] = row
     limits = {"max_response_tokens": 400, "steps": None}
     offline = job_options(
         "sft", model, tmp_path / "sft", data=write_rows(tmp_path / "rows.jsonl", rows), **limits
     )
-    online = job_options("rloo", model, tmp_path / "rloo", steps=3, max_response_tokens=64)
-    for metrics in run_jobs([("sft", offline), ("rloo", online)], tmp_path):
-        assert len(metrics) >= 3
-        assert all(line["peak_bytes"] <= line["planned_bytes"] for line in metrics)
+    endless = {"random_weights": True, "steps": 3, "max_response_tokens": 16}
+    online = job_options("rloo", wide_model, tmp_path / "rloo", **endless)
+    supervised, sampled = run_jobs([("sft", offline), ("rloo", online)], tmp_path)
+    assert [line["tokens"] > 1600 for line in supervised] == [False] * 50 + [True]
+    assert [line["response_tokens"] for line in sampled] == [16] * 3
+    assert all(line["peak_bytes"] <= line["planned_bytes"] for line in supervised + sampled)
+
+
+def test_bf16_products_of_ever_new_shapes_leave_memory_flat(tiny, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", random_rows(150, response=(1, 400))["responses"])
+    changes = {"precision": "bf16", "steps": None, "batch_size": 1, "max_response_tokens": 401}
+    options = job_options("sft", tiny(), tmp_path, data=data, **changes)
+    (metrics,) = run_jobs([("sft", options)], tmp_path)
+    peaks = [line["peak_bytes"] for line in metrics]
+    assert max(peaks) < max(peaks[:20]) + (48 << 20)

@@ -13,7 +13,7 @@ from snugfit.config import Config
 from snugfit.engine.ranks import Ranks
 from snugfit.run.loop import Run
 from snugfit.run.observer import Observer
-from snugfit.run.planning import local_device, use_expandable_segments
+from snugfit.run.planning import bound_cpu_kernel_caches, local_device, use_expandable_segments
 from snugfit.run.signals import stop_requests
 
 MakeObserver = Callable[[], Observer]
@@ -37,6 +37,7 @@ def join_ranks(rank: int, size: int, index: int, per_machine: int, store: dist.S
 
 def run_rank(config: Config, ranks: Ranks, make_observer: MakeObserver) -> None:
     """Only the first rank speaks: the others would say the same."""
+    bound_cpu_kernel_caches()
     observer = make_observer() if ranks.leads else Observer()
     if not ranks.leads:
         logging.getLogger("snugfit").setLevel(logging.ERROR)

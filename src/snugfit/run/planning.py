@@ -21,6 +21,7 @@ from snugfit.planner.timing import Timing
 from snugfit.planner.units import parse_size
 from snugfit.run.casting import Casting
 
+_CACHED_CPU_KERNELS = 32
 _AFTER_SHORTAGE = 0.85
 """The share of its last plan that a run may use after it has run out of memory."""
 
@@ -101,11 +102,21 @@ def use_expandable_segments() -> None:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
+def bound_cpu_kernel_caches() -> None:
+    """oneDNN and its wrapper keep a kernel for each shape of a bf16 product, and lengths vary.
+
+    Left alone they grow by most of a gigabyte. Each reads its variable at its first product.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_CACHED_CPU_KERNELS))
+
+
 def _limited(hardware: Hardware, casting: Casting) -> Hardware:
     limit = casting.config.resources.memory_limit
     if limit is None:
         return hardware
-    return replace(hardware, capacity=min(hardware.capacity, parse_size(limit, "--memory-limit")))
+    capacity = min(hardware.capacity, parse_size(limit, "--memory-limit"))
+    return replace(hardware, capacity=capacity, withheld=hardware.capacity - capacity)
 
 
 def _pins(casting: Casting) -> dict[str, object]:
