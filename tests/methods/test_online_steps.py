@@ -175,3 +175,9 @@ def test_ppo_adds_a_weighted_loss_on_pretraining_text(tiny, tmp_path):
     loss = -torch.cat([stock_logprobs(step.policy, ids[:1], ids[1:]) for ids in documents]).mean()
     assert step.figures["pretrain_loss"] == approx(float(loss.detach()), rel=1e-5)
     step.assert_gradient(3 * loss)
+
+
+def test_in_bf16_a_policy_that_equals_its_reference_has_no_kl(tiny, tmp_path):
+    options = {"precision": "bf16", "beta": 0.04, "batch_size": 12}
+    trainer = build_trainer("grpo", tiny(hidden_size=256, head_dim=64), tmp_path, **options)
+    assert trainer.step(1)[0]["kl"] == 0

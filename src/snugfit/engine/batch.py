@@ -95,8 +95,10 @@ class Batch:
         self, count: int, epochs: int, rng: np.random.Generator
     ) -> Iterator[tuple["Batch", Tensor]]:
         """Shuffled parts of the batch, each with the rows that it holds."""
+        size = len(self.examples)
         for _ in range(epochs):
-            turns = torch.from_numpy(rng.permutation(len(self.examples)))
+            # A whole batch keeps its order: packed as when it was scored, it rounds the same way.
+            turns = torch.from_numpy(rng.permutation(size) if count > 1 else np.arange(size))
             order = turns[self.owners].argsort(stable=True)
             for rows in order.tensor_split(count):
                 if len(rows):
