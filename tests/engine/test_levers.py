@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
+from support.jobs import OFFLINE, ONLINE, PLAIN_STEP, build_trainer, relative_error, step_gradients
 from support.levers import LEVERS, ppo_options
 
 
@@ -27,6 +27,22 @@ def test_a_lever_leaves_loss_and_gradients(plain, lora_rank, pins):
             assert ours[0][name] == pytest.approx(theirs[0][name], rel=1e-4, abs=1e-6)
         assert relative_error(ours[1], theirs[1]) < 1e-4
         assert ours[0]["logprob_gap"] < 1e-5
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("method", [*OFFLINE, *ONLINE])
+def test_every_method_takes_the_levers_together(method, lora_rank, tiny, tmp_path):
+    pins = ["recompute_blocks=3", "offload_activations=true", "mlp_chunks=2", "pack_tokens=40"]
+    pins += ["host_optimizer=policy", "head_tokens=7", *["streamed=policy"] * bool(lora_rank)]
+    options = PLAIN_STEP | {"lora_rank": lora_rank}
+    (ours, pinned), (theirs, free) = (
+        step_gradients(
+            build_trainer(method, tiny(num_hidden_layers=3), tmp_path, **options, pin=each)
+        )
+        for each in (pins, [])
+    )
+    assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-4, abs=1e-6)
+    assert relative_error(pinned, free) < 1e-4
 
 
 def weight_bytes(model):

@@ -46,8 +46,10 @@ def planned_and_tracked(method, family, folder, **options):
     with PhaseTracker() as tracker:
         phases = worst_case_phases(casting, plan, Ranks(CPU))
         tracked = {phase: tracker.peak_of(run) for phase, run in phases}
+    # The tracker sees one memory, where the plan tells the rank's from the host's.
+    moved = sum(size for part, size in plan.host_parts.items() if part != "ranks")
     planned = {
-        phase: sum(size for part, size in plan.phases[phase].items() if part not in NOT_TENSORS)
+        phase: moved + sum(n for part, n in plan.phases[phase].items() if part not in NOT_TENSORS)
         for phase in tracked
     }
     return planned, tracked
@@ -78,9 +80,21 @@ def test_methods(method, tmp_path):
         {"pin": ["recompute_blocks=4", "mlp_chunks=4"]},
         {"pin": ["pack_tokens=200", "head_tokens=16"], "optimizer": "rmsprop"},
         {"lora_rank": 4, "quantize": "nf4"},
+        {"lora_rank": 4, "quantize": "int8"},
         {"optimizer": "adamw8bit"},
+        {"pin": ["recompute_blocks=4", "offload_activations=true"]},
+        {"pin": ["host_optimizer=policy"], "precision": "bf16"},
     ],
     ids=str,
 )
 def test_levers(options, tmp_path):
     assert_plan_holds("sft", "qwen2", tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [["cache_tokens=512", "decode_rows=3"], ["parked=reference"], ["streamed=reference"]],
+    ids=str,
+)
+def test_levers_of_an_online_method(pins, tmp_path):
+    assert_plan_holds("rloo", "qwen2", tmp_path, pin=pins)

@@ -116,6 +116,8 @@ def test_r18_the_same_rollouts_give_the_same_update(method, tiny, tmp_path):
         (2, ["shards=2", "generate=replica"], {"lora_rank": 4, "quantize": "nf4"}),
         (2, ["shards=2", "generate=shards", "host_optimizer=policy,critic"], {}),
         (2, ["shards=2", "parked=reference,reward,critic", "recompute_blocks=2"], {}),
+        (2, ["shards=2", "recompute_blocks=2", "offload_activations=true", "mlp_chunks=2"], {}),
+        (2, ["shards=1", "streamed=reference,reward"], {}),
         (4, ["shards=2", "generate=shards"], {}),
         (4, ["shards=2", "generate=replica"], {"lora_rank": 4}),
     ],

@@ -127,7 +127,8 @@ def drift(ranks, method, options, role):
     second.restore(saved.state)
     optimizer = second.assembly.optimizers[role]
     five_hundred_steps(optimizer)
-    assert {local(weight).dtype for weight in optimizer.parameters.values()} == {torch.bfloat16}
+    dtypes = {local(weight).dtype for weight in optimizer.parameters.values()}
+    assert dtypes == {{"bf16": torch.bfloat16, "fp16": torch.float16}[options["precision"]]}
     return float(1 - torch.cat([m.flatten() for m in optimizer.masters.values()]).double().mean())
 
 
@@ -138,15 +139,16 @@ def drift(ranks, method, options, role):
         (1, "policy", {"pin": ["host_optimizer=policy"]}),
         (1, "policy", {"optimizer": "adamw8bit"}),
         (1, "policy", {"lora_rank": 2}),
+        (1, "policy", {"precision": "fp16"}),
         (1, "critic", {"pin": ["parked=critic"]}),
         (2, "policy", {"pin": ["shards=2"]}),
         (2, "policy", {"pin": ["shards=2", "host_optimizer=policy"]}),
     ],
     ids=str,
 )
-def test_r36_bf16_keeps_small_updates_across_a_resume(size, role, changes, tiny, tmp_path):
+def test_r36_sixteen_bits_keep_small_updates_across_a_resume(size, role, changes, tiny, tmp_path):
     method, model = "sft" if role == "policy" else "ppo", tiny(num_hidden_layers=1)
-    options = job_options(method, model, tmp_path, precision="bf16", lr=1e-6, **changes)
+    options = job_options(method, model, tmp_path, lr=1e-6, **{"precision": "bf16"} | changes)
     assert on_ranks(size, drift, method, options, role) == [pytest.approx(1e-3, rel=0.05)] * size
 
 

@@ -44,7 +44,8 @@ class Optimizer:
         self.skipped_last_step = False
         self._trunk, self._ranks = trunk, trunk.ranks
         self._home = torch.device("cpu") if on_host else trunk.device
-        self._staging = HostBuffer(4 * OPTIMIZER_PIECE, trunk.device) if on_host else None
+        piece = min(OPTIMIZER_PIECE, max(weight.numel() for weight in parameters.values()))
+        self._staging = HostBuffer(4 * piece, trunk.device) if on_host else None
 
         # An fp32 weight that stays in place is its own master.
         separate = on_host or trunk.spec.name in trunk.choices.parked
