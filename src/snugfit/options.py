@@ -107,6 +107,7 @@ def _refuse_unknown(values: Mapping[str, Any], method: str, sections: Mapping[st
         ]
         hint = f" It belongs to {', '.join(others)}." if others else ""
         hint = hint or closest(name, known, lambda match: f"{match} ({flag(match)})")
+        hint = hint or " See --help, or give another trainer's command to `snugfit translate`."
         raise InputError(f"{method} has no option {name} ({flag(name)}).{hint}")
 
 

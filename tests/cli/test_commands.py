@@ -63,6 +63,11 @@ def test_a_run_from_the_command_line_leaves_its_folder(tiny, tmp_path):
         ({"reward": None}, "needs a --reward"),
         ({"reward": "absent.py:f"}, "there is no file absent.py"),
         ({"max_response_tokens": 500}, "more than the 512 positions"),
+        (
+            {"max_prompt_tokens": 900, "max_response_tokens": None},
+            "--max-prompt-tokens 900, a",
+        ),
+        ({"learning_speed": 1}, "See --help"),
         ({"memory_limit": 24}, "a size with its unit"),
         ({"quantize": "nf4"}, "Add --lora-rank."),
         ({"pin": "pack_token=9"}, "Did you mean pack_tokens?"),
@@ -121,10 +126,32 @@ def test_flags_override_a_config_file(tiny, tmp_path, capsys):
         snugfit.plan("sft", config=config)
 
 
-@pytest.mark.parametrize(("words", "message"), [(["trian"], "train?"), (["plan", "gpro"], "grpo?")])
-def test_a_mistyped_command_or_method_suggests_the_right_one(words, message, capsys):
-    assert main(words) == 2
-    assert f"Did you mean {message}" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("command", "meant"),
+    [
+        ("trian", "train"),
+        ("plan gpro", "grpo"),
+        ("plan sft --hardwar 1xH100", "--hardware"),
+        ("plan sft --memory-limt 9GB", "memory_limit (--memory-limit)"),
+        ("demo --sed 1", "--seed"),
+        ("export a --to b --merg", "--merge"),
+    ],
+)
+def test_a_mistyped_word_suggests_the_right_one(command, meant, capsys):
+    assert main(command.split()) == 2
+    assert f"Did you mean {meant}?" in capsys.readouterr().err
+
+
+def test_a_run_folder_given_as_the_model_points_to_its_result(tmp_path, capsys):
+    (tmp_path / "model").mkdir()
+    assert main(["plan", "sft", "--model", str(tmp_path)]) == 2
+    assert f"Did you mean {tmp_path / 'model'}?" in capsys.readouterr().err
+
+
+def test_a_plan_that_only_the_host_cannot_hold_says_so_in_its_heading(tiny, capsys):
+    flags = ["--model", str(tiny()), "--hardware", "1xL4", "--host-memory", "2GiB"]
+    assert main(["plan", "sft", *flags]) == 3
+    assert "of 2.0 GiB of host memory" in capsys.readouterr().out
 
 
 def test_help_shows_only_that_methods_options_and_imports_no_torch():

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from snugfit.config import MethodOptions
@@ -16,6 +17,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             prog, usage, description, allow_abbrev=False, argument_default=argparse.SUPPRESS
         )
+        self._job_flags: set[str] = set()
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
@@ -29,17 +31,31 @@ class Parser(argparse.ArgumentParser):
                 meaning = field.metadata.get("help", "")
                 if default not in (None, (), "", False) or type(default) in (int, float):
                     meaning += f" Default: {default}."
-                group.add_argument(
+                added = group.add_argument(
                     flag(field.name), help=meaning.replace("%", "%%"), **_form(declared)
                 )
+                self._job_flags.update(added.option_strings)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Refuses a near miss of the command's own flags. `options` knows more about the job's."""
+        known, others = super().parse_known_args(args, namespace)
+        for name in _flags_among(others):
+            nearest = get_close_matches(name, self._option_string_actions, n=1)
+            if nearest and nearest[0] not in self._job_flags:
+                raise InputError(f"{self.prog} has no option {name}. Did you mean {nearest[0]}?")
+        return known, others
 
     def values(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Flags that it does not know are passed on too, to be refused with a suggestion."""
         known, others = self.parse_known_args([_with_hyphens(word) for word in arguments])
-        unknown = [word[2:].partition("=")[0] for word in others if word.startswith("--")]
+        unknown = [name[2:] for name in _flags_among(others)]
         if others and not unknown:
             self.error(f"unexpected {others[0]!r}")
         return vars(known) | {name.replace("-", "_"): None for name in unknown}
+
+
+def _flags_among(words: Sequence[str]) -> list[str]:
+    return [word.partition("=")[0] for word in words if word.startswith("--")]
 
 
 def _form(declared: Any) -> dict[str, Any]:

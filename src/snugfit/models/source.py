@@ -130,7 +130,10 @@ def _holds_tokenizer(location: Location) -> bool:
 
 def _read_config(location: Location) -> Any:
     if location.read_json("config.json") is None:
-        raise InputError(f"{location.name} has no config.json.")
+        inner = Path(location.name, "model")
+        hint = "" if Path(location.name).is_dir() else " Check the name, and your access to it."
+        hint = f" Did you mean {inner}?" if inner.is_dir() else hint
+        raise InputError(f"{location.name} has no config.json.{hint}")
     try:
         return AutoConfig.from_pretrained(
             location.name, revision=location.revision, trust_remote_code=False

@@ -146,8 +146,10 @@ def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, 
 def _check_positions(job: Job, sources: dict[str, TrunkSource]) -> None:
     for role in job.roles:
         if job.longest(role) > (role.shape.positions or job.longest(role)):
+            limits = {"prompt": job.prompt_tokens, "response": job.response_tokens}
+            # A limit of 1 is what the other one left for it, and no part of the cause.
+            named = [f"--max-{part}-tokens {size}" for part, size in limits.items() if size > 1]
             raise InputError(
-                f"--max-prompt-tokens {job.prompt_tokens} and --max-response-tokens "
-                f"{job.response_tokens} add up to more than the {role.shape.positions} positions "
-                f"of {sources[role.name].model.name}."
+                f"With {' and '.join(named)}, a row can take more than the {role.shape.positions} "
+                f"positions of {sources[role.name].model.name}."
             )
