@@ -64,7 +64,7 @@ def task_options() -> Keywords:
         "data": _sums()[_HELD_OUT:],
         "ranks": 1,
         "steps": 30,
-        "batch_size": 2,
+        "batch_size": 4,  # with 2, a few hard sums decide the reward of the last steps
         "samples_per_prompt": 8,
         "max_prompt_tokens": 48,
         "max_response_tokens": _LIMIT,
