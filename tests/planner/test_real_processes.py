@@ -85,11 +85,11 @@ def test_r6_r7_the_first_plan_covers_later_and_longer_steps(tiny, wide_model, tm
     offline = job_options(
         "sft", model, tmp_path / "sft", data=write_rows(tmp_path / "rows.jsonl", rows), **limits
     )
-    endless = {"random_weights": True, "steps": 3, "max_response_tokens": 16}
+    endless = {"random_weights": True, "steps": 3, "max_response_tokens": 64}
     online = job_options("rloo", wide_model, tmp_path / "rloo", **endless)
     supervised, sampled = run_jobs([("sft", offline), ("rloo", online)], tmp_path)
     assert [line["tokens"] > 1600 for line in supervised] == [False] * 50 + [True]
-    assert [line["response_tokens"] for line in sampled] == [16] * 3
+    assert [line["response_tokens"] for line in sampled] == [64] * 3
     assert all(line["peak_bytes"] <= line["planned_bytes"] for line in supervised + sampled)
 
 

@@ -38,7 +38,13 @@ def assert_each_fits_and_is_the_least_that_does(job, hardware, plan):
     ("name", "changes", "hardware", "host", "expected"),
     [
         ("7b-dpo-no-bf16", {}, "1xT4", 64, {"ranks", "lora_rank", "quantize"}),
-        ("7b-dpo-no-bf16", {}, "1xA100-40GB", 40, {"ranks", "host_memory", "quantize"}),
+        (
+            "7b-dpo-no-bf16",
+            {},
+            "1xA100-40GB",
+            40,
+            {"ranks", "host_memory", "lora_rank", "quantize"},
+        ),
         ("8b-long-context", {}, "1x12GB", 64, {"max_response_tokens"}),
         ("gemma-8k", {"prompt_tokens": 400_000}, "1x8GB", 128, {"max_prompt_tokens"}),
         ("70b-rloo", {"lora_rank": 0}, "2xA6000", 16, {"quantize", "host_memory"}),
