@@ -130,10 +130,12 @@ def _holds_tokenizer(location: Location) -> bool:
 
 def _read_config(location: Location) -> Any:
     if location.read_json("config.json") is None:
-        inner = Path(location.name, "model")
-        hint = "" if Path(location.name).is_dir() else " Check the name, and your access to it."
-        hint = f" Did you mean {inner}?" if inner.is_dir() else hint
-        raise InputError(f"{location.name} has no config.json.{hint}")
+        message = f"{location.name} has no config.json."
+        if (inner := Path(location.name, "model")).is_dir():
+            message += f" Did you mean {inner}?"
+        elif not Path(location.name).is_dir():
+            message += " Check the name, and your access to it."
+        raise InputError(message)
     try:
         return AutoConfig.from_pretrained(
             location.name, revision=location.revision, trust_remote_code=False
