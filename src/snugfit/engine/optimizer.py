@@ -22,6 +22,7 @@ from snugfit.planner.memory import OPTIMIZER_PIECE
 log = logging.getLogger(__name__)
 
 _NORM_PIECE = 1 << 22  # summing more squares than this in fp32 loses digits on a CPU
+_WIDENED_PIECE = 1 << 20  # a larger fp32 temporary takes fresh pages, at ten times the sum's cost
 
 
 class Optimizer:
@@ -168,7 +169,9 @@ class Optimizer:
             total.add_(local(weight.grad), alpha=factor)
         else:
             for target, source in _pieces(total, local(weight.grad).contiguous()):
-                target.add_(self._staging.like(source).copy_(source), alpha=factor)
+                staged = self._staging.like(source).copy_(source)
+                for part, addend in _pieces(target, staged, _WIDENED_PIECE):
+                    part.add_(addend, alpha=factor)
         weight.grad = None
 
     def _reduce_gradients(self) -> None:
@@ -202,5 +205,7 @@ class Optimizer:
         return rule(groups, foreach=False)
 
 
-def _pieces(target: Tensor, source: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    return zip(*(t.view(-1).split(OPTIMIZER_PIECE) for t in (target, source)), strict=True)
+def _pieces(
+    target: Tensor, source: Tensor, size: int = OPTIMIZER_PIECE
+) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(*(t.view(-1).split(size) for t in (target, source)), strict=True)
