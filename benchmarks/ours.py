@@ -34,7 +34,7 @@ class Observed(NamedTuple):
 def measure(
     name: str, steps: int, flags: Sequence[str], timeout: int, *, warm: bool, tiny: bool
 ) -> Line:
-    """Seconds are the median of the steps after the first."""
+    """Seconds are the median of the steps after the first, or those of the only step."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         load = workloads.write(name, folder, tiny)
@@ -44,9 +44,10 @@ def measure(
         shape = measure_shape(AutoConfig.from_pretrained(folder / "model"))
         floors = [floor_seconds(load, shape, step) for step in _lengths(load, folder)]
 
-    phase, ends = load.only_phase, seen.step_ends
+    phase, ends, timed = load.only_phase, seen.step_ends, lines[1:] or lines
     seconds = [after - before for before, after in pairwise(ends)]  # with what lies between steps
-    seconds = [line[f"seconds/{phase}"] for line in lines[1:]] if phase else seconds
+    if phase or not seconds:
+        seconds = [line[f"seconds/{phase}" if phase else "step_seconds"] for line in timed]
     phases = [key for key in lines[-1] if key.startswith("seconds/")]
     return {
         "hardware": plan["hardware"],
@@ -54,7 +55,8 @@ def measure(
         "planned_seconds": None if load.mean_completion else plan["step_seconds"],
         "floor_seconds": fmean(f[phase] if phase else sum(f.values()) for f in floors),
         "each_step": [round(each, 3) for each in seconds],
-        "phases": {key: round(median(line[key] for line in lines[1:]), 3) for key in phases},
+        "phases": {key: round(median(line[key] for line in timed), 3) for key in phases},
+        "planned_phases": plan["phase_seconds"],
         "first_step_seconds": ends[0],
         "recompiles_after_step_2": seen.recompiles_after_step_2,
         "peak_bytes": max(line["peak_bytes"] for line in lines),
@@ -126,7 +128,8 @@ def _lengths(load: workloads.Workload, folder: Path) -> list[list[Group]]:
     for sample in _read(folder / "run" / "samples.jsonl"):
         step, empty = steps[sample["step"]], Group(len(sample["prompt_ids"]), [])
         step.setdefault(sample["prompt"], empty).responses.append(len(sample["completion_ids"]))
-    return [list(groups.values()) for groups in steps.values()][1:]
+    sampled = [list(groups.values()) for groups in steps.values()]
+    return sampled[1:] or sampled
 
 
 def _read(path: Path) -> list[Line]:

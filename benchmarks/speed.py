@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import ours
-from workloads import WORKLOADS
+from workloads import EXAMPLES, WORKLOADS
 
 GIB = 1 << 30
 Line = dict[str, Any]
@@ -93,7 +93,8 @@ def read_arguments() -> tuple[argparse.Namespace, list[str]]:
     words = sys.argv[1:]
     split = words.index("--") if "--" in words else len(words)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"Default: {', '.join(WORKLOADS)}.")
+    known = f"Default: {', '.join(WORKLOADS)}. Also: {', '.join(EXAMPLES)}."
+    parser.add_argument("names", nargs="*", help=known)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--trl", choices=("best", "search", "none"), default="best")
     parser.add_argument("--trl-steps", type=int, default=3)
@@ -102,7 +103,7 @@ def read_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--warm", action="store_true", help="Keep the compile cache.")
     parser.add_argument("--tiny", action="store_true", help="Shrink the jobs, for a dry run.")
     given = parser.parse_args(words[:split])
-    if unknown := set(given.names) - set(WORKLOADS):
+    if unknown := set(given.names) - {*WORKLOADS, *EXAMPLES}:
         parser.error(f"there is no workload {min(unknown)}")
     needed = ("trl", "peft", *["liger_kernel"] * (not given.tiny)) if given.trl != "none" else ()
     if missing := [name for name in needed if find_spec(name) is None]:

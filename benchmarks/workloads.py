@@ -8,7 +8,7 @@ the end-of-text token, so every completion runs to its limit unless the workload
 
 import json
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ class Workload:
     response: tuple[int, int]
     samples_per_prompt: int = 1
     beta: float = 0.0
+    lossy: dict[str, str] = field(default_factory=dict)
     mean_completion: int | None = None
     """Makes one word in this many a stop token, so that lengths fall off exponentially."""
     only_phase: str | None = None
@@ -42,13 +43,14 @@ class Workload:
         return self.prompt[1], self.response[1] + (not self.online)
 
     def options(self, model: str) -> dict[str, Any]:
-        """What `snugfit plan` is told. None of it is about memory or speed."""
+        """What `snugfit plan` is told. Every exact lever is left to the planner."""
         options = {
             "model": model,
             "batch_size": self.rows_per_step,
             "lora_rank": self.lora_rank,
             "max_prompt_tokens": self.limits[0],
             "max_response_tokens": self.limits[1],
+            **self.lossy,
         }
         options |= {"samples_per_prompt": self.samples_per_prompt} if self.online else {}
         options |= {"beta": self.beta} if self.method != "sft" else {}
@@ -74,6 +76,12 @@ WORKLOADS = {
         only_phase="generate",
     ),
 }
+# The example configs that fit one H100, at their longest lengths. A step takes minutes.
+_NF4, _EIGHT_BIT = {"quantize": "nf4"}, {"optimizer": "adamw8bit"}
+EXAMPLES = {
+    "70b-rloo": Workload("rloo", "llama-3.1-70b", 16, 64, (512, 512), (512, 512), 4, 0.05, _NF4),
+    "7b-ppo": Workload("ppo", "llama-2-7b", 0, 192, (512, 512), (1024, 1024), 1, 0.05, _EIGHT_BIT),
+}
 
 
 def write(name: str, out: Path, tiny: bool = False) -> Workload:
@@ -81,7 +89,7 @@ def write(name: str, out: Path, tiny: bool = False) -> Workload:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    load = WORKLOADS[name]
+    load = (WORKLOADS | EXAMPLES)[name]
     config = json.loads((MODELS / load.model / "config.json").read_text())
     config.update(pad_token_id=0, eos_token_id=1, bos_token_id=None)
     if tiny:

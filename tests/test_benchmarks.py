@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig
 
+import snugfit
 from snugfit.models.shape import measure_shape
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
@@ -36,6 +37,19 @@ def test_a_floor_is_the_one_worked_out_by_hand(name, by_hand):
     shape = measure_shape(AutoConfig.from_pretrained(MODELS / load.model))
     floor = sum(floor_seconds(load, shape, step * load.rows_per_step).values())
     assert floor == pytest.approx(by_hand, rel=0.06)
+
+
+@pytest.mark.parametrize("name", ["70b-rloo", "7b-ppo"])
+def test_a_timed_example_is_the_job_in_its_config(name, monkeypatch):
+    from workloads import EXAMPLES
+
+    monkeypatch.chdir(BENCHMARKS.parent)
+    load, hardware = EXAMPLES[name], "1xH100-80GB"
+    options = load.options(f"benchmarks/models/{load.model}")
+    config = f"examples/configs/{name}.yaml"
+    timed = snugfit.plan(load.method, hardware=hardware, **options)
+    shipped = snugfit.plan(load.method, hardware=hardware, config=config, **load.lossy)
+    assert timed.as_json() == shipped.as_json()
 
 
 def test_the_long_tail_comes_from_stop_words_that_no_prompt_holds(tmp_path):
