@@ -28,6 +28,8 @@ class Observed(NamedTuple):
     step_ends: list[float]
     """In seconds since the command began."""
     recompiles_after_step_2: int
+    """Of blocks, and with a cold cache of Triton's kernels too."""
+    kernels_compiled: int
     host_bytes: int
 
 
@@ -59,6 +61,7 @@ def measure(
         "planned_phases": plan["phase_seconds"],
         "first_step_seconds": ends[0],
         "recompiles_after_step_2": seen.recompiles_after_step_2,
+        "kernels_compiled": seen.kernels_compiled,
         "peak_bytes": max(line["peak_bytes"] for line in lines),
         "planned_bytes": plan["peak_bytes"],
         "capacity_bytes": plan["capacity_bytes"],
@@ -94,7 +97,7 @@ def _run(command: list[str], folder: Path, timeout: int, warm: bool) -> Observed
     if not warm:
         environment["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/inductor"
         environment["TRITON_CACHE_DIR"] = f"{folder}/triton"
-    start, ends, compiles = time.monotonic(), [], 0
+    start, ends, compiles = time.time(), [], 0
     with subprocess.Popen(
         command, stdout=sys.stderr, stderr=subprocess.PIPE, text=True, env=environment
     ) as run:
@@ -103,16 +106,18 @@ def _run(command: list[str], folder: Path, timeout: int, warm: bool) -> Observed
         timer.start()
         for line in run.stderr or ():
             if re.match(r"step \d+/", line):
-                ends.append(time.monotonic() - start)
+                ends.append(time.time() - start)
             compiles += len(ends) >= 2 and "Recompiling function" in line
             if "[__recompiles]" not in line or len(ends) >= 2:
-                print(f"{time.monotonic() - start:6.1f} s  {line}", end="", file=sys.stderr)
+                print(f"{time.time() - start:6.1f} s  {line}", end="", file=sys.stderr)
         timer.cancel()
         _, status, usage = os.wait4(run.pid, 0)
         run.returncode = os.waitstatus_to_exitcode(status)
     if run.returncode:
         raise subprocess.CalledProcessError(run.returncode, command)
-    return Observed(ends, compiles, usage.ru_maxrss << 10)
+    kernel_times = [path.stat().st_mtime - start for path in folder.glob("triton/*/*.cubin")]
+    compiles += sum(ends[1] < seconds for seconds in kernel_times) if len(ends) > 1 else 0
+    return Observed(ends, compiles, len(kernel_times), usage.ru_maxrss << 10)
 
 
 def _lengths(load: workloads.Workload, folder: Path) -> list[list[Group]]:

@@ -24,6 +24,8 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
+from snugfit.planner.memory import CUDA_CONTEXT
+
 TRAINERS = {"sft": "SFT", "dpo": "DPO", "grpo": "GRPO", "rloo": "RLOO"}
 QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
 
@@ -97,17 +99,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=names)
     parser.add_argument("--micro-batch", type=int, default=8)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=1 + workloads.STEPS)
     parser.add_argument("--attention", default="sdpa")
     parser.add_argument("--set", action="append", default=[], metavar="FIELD=JSON")
     parser.add_argument("--tiny", action="store_true", help="Shrink the job, for a dry run.")
     given, clock = parser.parse_args(), Clock()
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         writing = train(given, Path(scratch), clock)
+    peak = torch.cuda.max_memory_reserved() + CUDA_CONTEXT if torch.cuda.is_available() else None
     result = {
         "step_seconds": statistics.median(clock.seconds),
+        "each_step": [round(each, 3) for each in clock.seconds],
         "first_step_seconds": clock.ends[0] - psutil.Process().create_time() - writing,
-        "peak_bytes": torch.cuda.max_memory_reserved() if torch.cuda.is_available() else None,
+        "peak_bytes": peak,
     }
     print(json.dumps(result))
 

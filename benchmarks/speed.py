@@ -31,13 +31,25 @@ TRL_SETTINGS = {
         f"--micro-batch 8 {_LIGER} {_UNPADDED}",
     ],
     "dpo-8b": [f"--micro-batch 2 {_LIGER}"],  # TRL 1.20 turns padding_free off for DPO
-    "grpo-1.5b": ["--micro-batch 16", f"--micro-batch 16 {_FAST} {_CONTINUOUS}"],
-    "rloo-8b": [f"--micro-batch 4 {_FAST}", f"--micro-batch 4 {_FAST} {_CONTINUOUS}"],
+    "grpo-1.5b": [
+        "--micro-batch 16",
+        f"--micro-batch 16 {_LIGER}",
+        f"--micro-batch 16 {_FAST} {_CONTINUOUS}",
+    ],
+    "rloo-8b": [
+        f"--micro-batch 4 {_FAST}",
+        f"--micro-batch 4 {_LIGER}",
+        f"--micro-batch 4 {_FAST} {_CONTINUOUS}",
+    ],
     # Of the stock attention functions, only these two keep Gemma-2's soft-capping.
-    "sft-gemma-8k": ["--attention eager", f"--attention flex_attention {_LIGER}"],
+    "sft-gemma-8k": [
+        "--attention eager",
+        "--attention eager --set use_liger_kernel=true",
+        f"--attention flex_attention {_LIGER}",
+    ],
 }
 COLUMNS = (
-    *("Workload", "Seconds a step", "Planned", "TRL's", "Times as fast", "Floor"),
+    *("Workload", "Seconds a step", "Planned", "TRL's", "Times as fast", "H100's floor"),
     *("Share of the floor", "Peak, GiB", "Planned", "TRL's", "Seconds to step 1", "TRL's"),
     "Recompiles after step 2",
 )
@@ -47,7 +59,8 @@ def measure_trl(name: str, settings: str, given: argparse.Namespace) -> Line:
     command = [sys.executable, str(Path(__file__).with_name("peer_trl.py")), name]
     if given.tiny:
         settings = "--micro-batch 2 --attention eager"  # the others need a GPU
-    command += [*shlex.split(settings), "--steps", str(given.trl_steps), *["--tiny"] * given.tiny]
+    steps = WORKLOADS[name].steps(if_online=given.trl_steps)
+    command += [*shlex.split(settings), "--steps", str(steps), *["--tiny"] * given.tiny]
     try:
         printed = subprocess.check_output(command, timeout=given.timeout)
     except subprocess.TimeoutExpired:
@@ -58,10 +71,9 @@ def measure_trl(name: str, settings: str, given: argparse.Namespace) -> Line:
 
 
 def measure_ours(name: str, flags: list[str], given: argparse.Namespace) -> Line:
+    steps = 1 if name in EXAMPLES else WORKLOADS[name].steps(if_online=given.steps)
     try:
-        return ours.measure(
-            name, given.steps, flags, given.timeout, warm=given.warm, tiny=given.tiny
-        )
+        return ours.measure(name, steps, flags, given.timeout, warm=given.warm, tiny=given.tiny)
     except subprocess.CalledProcessError as error:
         return {"failure": f"exit status {error.returncode}"}
 
@@ -78,7 +90,8 @@ def table_row(name: str, own: Line, peers: list[Line]) -> list[str]:
 
     return [
         f"`{name}`",
-        *(cell(value, ".2f") for value in (seconds, own["planned_seconds"], theirs)),
+        *(cell(value, ".2f") for value in (seconds, own["planned_seconds"])),
+        peers[0]["failure"] if peers and not finished else cell(theirs, ".2f"),
         cell(theirs, ".1f", seconds),
         cell(own["floor_seconds"], ".2f"),
         cell(own["floor_seconds"], ".0%", seconds),
@@ -95,9 +108,9 @@ def read_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__)
     known = f"Default: {', '.join(WORKLOADS)}. Also: {', '.join(EXAMPLES)}."
     parser.add_argument("names", nargs="*", help=known)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=4, help="Of an online workload.")
     parser.add_argument("--trl", choices=("best", "search", "none"), default="best")
-    parser.add_argument("--trl-steps", type=int, default=3)
+    parser.add_argument("--trl-steps", type=int, default=3, help="The same, for TRL.")
     parser.add_argument("--timeout", type=int, default=300, help="Seconds for each run.")
     parser.add_argument("--keep", type=Path, metavar="FILE", help="Append the JSON lines here.")
     parser.add_argument("--warm", action="store_true", help="Keep the compile cache.")
@@ -126,9 +139,9 @@ def main() -> None:
     failed = False
     for name in given.names or WORKLOADS:
         own = kept(name, "snugfit", measure_ours(name, flags, given))
-        failed |= "failure" in own
         tries = TRL_SETTINGS.get(name, [])[: {"best": 1, "search": None, "none": 0}[given.trl]]
         peers = [kept(name, "trl", measure_trl(name, settings, given)) for settings in tries]
+        failed |= "failure" in own or (bool(peers) and all("failure" in peer for peer in peers))
         print(f"| {' | '.join(table_row(name, own, peers))} |", flush=True)
     sys.exit(failed)
 

@@ -42,6 +42,10 @@ class Workload:
         """The longest prompt and response. A response from the data gets a stop token."""
         return self.prompt[1], self.response[1] + (not self.online)
 
+    def steps(self, if_online: int) -> int:
+        """One step and a whole epoch, where steps differ in their tokens."""
+        return if_online if self.online else 1 + STEPS
+
     def options(self, model: str) -> dict[str, Any]:
         """What `snugfit plan` is told. Every exact lever is left to the planner."""
         options = {

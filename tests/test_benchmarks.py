@@ -71,3 +71,4 @@ def test_the_table_compares_with_the_fastest_run_of_trl_that_finished():
     peers = [{"step_seconds": 9}, {"failure": "exit status 1"}, {"step_seconds": 7}]
     row = dict(zip(COLUMNS, table_row("a", own, peers), strict=True))
     assert (row["Times as fast"], row["Share of the floor"]) == ("3.5", "50%")
+    assert table_row("a", own, peers[1:2])[COLUMNS.index("TRL's")] == "exit status 1"
