@@ -87,7 +87,7 @@ def main() -> None:
         demonstrated = ("chosen",)
     else:
         pairs = built_in_pairs()
-        demonstrated = ("chosen", "rejected")  # both manners, which leaves PPO something to do
+        demonstrated = ("chosen", "rejected", "rejected")  # mostly curt, so PPO has work to do
     training, held_out = split_by_question([p | {"prompt": p["prompt"] + "\n"} for p in pairs])
     answers = [{"prompt": p["prompt"], "completion": p[s]} for p in training for s in demonstrated]
 
