@@ -13,7 +13,7 @@ from snugfit.run.planning import plan_run
 from snugfit.run.stored import export_run
 from snugfit.run.tensor_store import load_tensors
 
-from support.footprint import MIB, footprint, needs_glibc, write_wide_model
+from support.footprint import MIB, footprint, needs_glibc, unmap_large_blocks, write_wide_model
 from support.groups import Group
 from support.jobs import job_options
 from support.runs import attempt, config_of, trainer_on
@@ -29,6 +29,7 @@ def folder(tmp_path):
 
 def warm_up(ranks, options, tiny_model):
     """What the first save imports and caches is not the cost of a save."""
+    unmap_large_blocks()
     small = options | {"model": tiny_model, "output": options["output"] + "-small", "steps": 1}
     assert attempt(ranks, "sft", small) is None
     return small["output"]

@@ -52,13 +52,22 @@ def _private_bytes():
     return _status("RssAnon")
 
 
+def unmap_large_blocks():
+    """For the rest of the process. Call it before loading a model, too.
+
+    Otherwise freed tensors leave holes in glibc's heap. Later ones wander through those and stay
+    resident, so that one tensor at a time can measure as many.
+    """
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 17)
+
+
 @contextmanager
 def footprint():
     """The block's `peak` resident bytes, its `growth` to there, and the private bytes it `kept`.
 
     It tells glibc to unmap large blocks at once, so use it in a process that ends afterwards.
     """
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 17)
+    unmap_large_blocks()
     measured, before = SimpleNamespace(), _private_bytes()
     Path("/proc/self/clear_refs").write_text("5")
     resident = _status("VmRSS")
