@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import signal
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -54,6 +55,17 @@ def test_python_rewards_reach_children_that_listen_on_loopback_only(tiny, tmp_pa
     scorers = {sample["reward"] - half for sample in read_lines(result.output / "samples.jsonl")}
     assert len(scorers) == 2
     assert os.getpid() % 100_000 not in scorers
+
+
+def test_a_program_that_a_reward_starts_finds_its_input_empty(tiny, tmp_path):
+    """Generated code may call `input()`, and must not wait on the pipe from the parent."""
+
+    def ran_to_its_end(completions):
+        read = subprocess.run(["cat"], capture_output=True, timeout=20, check=True).stdout
+        return [float(read == b"")] * len(completions)
+
+    result = train("rloo", tiny(), tmp_path, ranks=2, reward=ran_to_its_end, steps=1)
+    assert metrics(result.output)[0]["reward"] == 1
 
 
 def test_a_users_own_loss_reaches_a_process_that_never_saw_its_file(tiny, tmp_path):

@@ -42,16 +42,19 @@ def _run(meeting: Path, rank: int, size: int) -> None:
 
 def _die_with_parent() -> None:
     """Its death closes our input. That ends this process group, with all that rewards started."""
+    pipe = os.dup(0)
+    with Path(os.devnull).open() as nothing:  # or a reward that reads input would wait forever
+        os.dup2(nothing.fileno(), 0)
 
     def watch() -> None:
-        os.read(0, 1)
+        os.read(pipe, 1)
         os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
     if sys.platform == "linux":  # the kernel does it too, since a reward may starve that thread
-        fcntl.fcntl(0, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
 
 
 def _exit(status: int) -> NoReturn:
