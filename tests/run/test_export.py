@@ -181,7 +181,10 @@ def test_export_needs_neither_the_runs_directory_nor_its_code_nor_its_data(
     adapted = PeftModel.from_pretrained(stock_model(tiny()), run / "model")
     torch.testing.assert_close(logprobs(stock_model("merged")), logprobs(adapted))
     assert Path("merged/chat_template.jinja").read_text() == TEMPLATE
-    assert "mine.py:Faulty" in Path("merged/README.md").read_text()
+    card = Path("merged/README.md").read_text()
+    assert "mine.py:Faulty" in card
+    assert "trained from `base`" in card
+    assert str(project) not in card
 
 
 def test_export_keeps_the_users_own_files_in_its_target(tiny, tmp_path):

@@ -17,7 +17,9 @@ def is_our_card(path: Path) -> bool:
 
 def model_card(base: str, options: Mapping[str, Any], whole: bool) -> str:
     header = {"library_name": "transformers" if whole else "peft", "tags": ["snugfit"]}
-    if not Path(base).is_dir():  # the hub accepts only its own names here
+    if Path(base).is_dir():
+        base = Path(base).name  # a card gets shared, and the full path may name its user
+    else:  # the hub accepts only its own names here
         header["base_model"] = base
     settings = {
         name: value
