@@ -113,6 +113,8 @@ def _run(command: list[str], folder: Path, timeout: int, warm: bool) -> Observed
         timer.cancel()
         _, status, usage = os.wait4(run.pid, 0)
         run.returncode = os.waitstatus_to_exitcode(status)
+    if run.returncode and time.time() - start >= timeout:
+        raise subprocess.TimeoutExpired(command, timeout)
     if run.returncode:
         raise subprocess.CalledProcessError(run.returncode, command)
     kernel_times = [path.stat().st_mtime - start for path in folder.glob("triton/*/*.cubin")]

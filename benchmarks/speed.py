@@ -24,7 +24,7 @@ _FAST = "--set gradient_checkpointing=false"
 _LIGER = f"{_FAST} --set use_liger_kernel=true"
 _UNPADDED = "--attention flex_attention --set padding_free=true"
 _CONTINUOUS = "--set use_transformers_continuous_batching=true"
-# Flags of peer_trl.py: the fastest known first, then others that may prove faster.
+# Flags of peer_trl.py: the best tried first, then others that may prove faster.
 TRL_SETTINGS = {
     "sft-8b": [
         f"--micro-batch 4 {_LIGER} --set 'train_sampling_strategy=\"group_by_length\"'",
@@ -74,6 +74,8 @@ def measure_ours(name: str, flags: list[str], given: argparse.Namespace) -> Line
     steps = 1 if name in EXAMPLES else WORKLOADS[name].steps(if_online=given.steps)
     try:
         return ours.measure(name, steps, flags, given.timeout, warm=given.warm, tiny=given.tiny)
+    except subprocess.TimeoutExpired:
+        return {"failure": f"not done after {given.timeout} s"}
     except subprocess.CalledProcessError as error:
         return {"failure": f"exit status {error.returncode}"}
 
@@ -111,7 +113,7 @@ def read_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--steps", type=int, default=4, help="Of an online workload.")
     parser.add_argument("--trl", choices=("best", "search", "none"), default="best")
     parser.add_argument("--trl-steps", type=int, default=3, help="The same, for TRL.")
-    parser.add_argument("--timeout", type=int, default=300, help="Seconds for each run.")
+    parser.add_argument("--timeout", type=int, default=600, help="Seconds for each run.")
     parser.add_argument("--keep", type=Path, metavar="FILE", help="Append the JSON lines here.")
     parser.add_argument("--warm", action="store_true", help="Keep the compile cache.")
     parser.add_argument("--tiny", action="store_true", help="Shrink the jobs, for a dry run.")
