@@ -29,6 +29,9 @@ _CURVES = {
     "response_tokens": "Tokens in a completion",
     "finished": "Share that stopped in time",
     "grad_norm": "Gradient norm",
+    "critic_grad_norm": "Critic's gradient norm",
+    "logprob_gap": "Sampler against trainer, per token",
+    "clipped": "Share of ratios clipped",
 }
 _NOT_DRAWN = ("step", "step_seconds", "tokens", "lr", "peak_bytes", "planned_bytes")
 _HEADLINES = ("reward", "loss", "kl", "accuracy", "eval_reward", "eval_loss", "eval_accuracy")
