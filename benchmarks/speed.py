@@ -55,6 +55,12 @@ COLUMNS = (
 )
 
 
+def failure(error: subprocess.TimeoutExpired | subprocess.CalledProcessError, timeout: int) -> Line:
+    if isinstance(error, subprocess.TimeoutExpired):
+        return {"failure": f"not done after {timeout} s"}
+    return {"failure": f"exit status {error.returncode}"}
+
+
 def measure_trl(name: str, settings: str, given: argparse.Namespace) -> Line:
     command = [sys.executable, str(Path(__file__).with_name("peer_trl.py")), name]
     if given.tiny:
@@ -63,10 +69,8 @@ def measure_trl(name: str, settings: str, given: argparse.Namespace) -> Line:
     command += [*shlex.split(settings), "--steps", str(steps), *["--tiny"] * given.tiny]
     try:
         printed = subprocess.check_output(command, timeout=given.timeout)
-    except subprocess.TimeoutExpired:
-        return {"settings": settings, "failure": f"not done after {given.timeout} s"}
-    except subprocess.CalledProcessError as error:
-        return {"settings": settings, "failure": f"exit status {error.returncode}"}
+    except (subprocess.TimeoutExpired, subprocess.CalledProcessError) as error:
+        return {"settings": settings} | failure(error, given.timeout)
     return {"settings": settings} | json.loads(printed.splitlines()[-1])
 
 
@@ -74,10 +78,8 @@ def measure_ours(name: str, flags: list[str], given: argparse.Namespace) -> Line
     steps = 1 if name in EXAMPLES else WORKLOADS[name].steps(if_online=given.steps)
     try:
         return ours.measure(name, steps, flags, given.timeout, warm=given.warm, tiny=given.tiny)
-    except subprocess.TimeoutExpired:
-        return {"failure": f"not done after {given.timeout} s"}
-    except subprocess.CalledProcessError as error:
-        return {"failure": f"exit status {error.returncode}"}
+    except (subprocess.TimeoutExpired, subprocess.CalledProcessError) as error:
+        return failure(error, given.timeout)
 
 
 def table_row(name: str, own: Line, peers: list[Line]) -> list[str]:
