@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
+from snugfit.planner.units import GIB
+from snugfit.rollout.graphs import Graphs
 from snugfit.rollout.truncation import Drawing
 
 from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
@@ -106,3 +108,12 @@ def test_graphs_are_captured_again_when_their_memory_moves(tiny, tmp_path):
 
     stale, sampler.decoder._cache = sampler.decoder._cache, []
     assert draw() == (tokens, captures + 2)
+
+
+def test_a_new_graph_takes_no_memory_on_top_of_what_lies_idle():
+    torch.cuda.empty_cache()
+    torch.empty(GIB, dtype=torch.uint8, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    idle = torch.cuda.memory_reserved()
+    Graphs().replay_of(1, lambda: torch.zeros(GIB // 4, dtype=torch.uint8, device="cuda"))()
+    assert torch.cuda.max_memory_reserved() == idle

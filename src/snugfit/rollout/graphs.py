@@ -34,10 +34,10 @@ class Graphs:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             if warm_up:
+                # Neither this stream nor a capture can reuse memory that the allocator holds idle.
+                _release_idle_memory()
                 function()
-                # A capture cannot take back the memory that the allocator holds idle.
-                torch.cuda.synchronize()
-                torch.cuda.empty_cache()
+                _release_idle_memory()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 function()
@@ -46,3 +46,8 @@ class Graphs:
         torch.cuda.current_stream().wait_stream(self._stream)
         self.captures += 1
         return graph
+
+
+def _release_idle_memory() -> None:
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
