@@ -139,5 +139,5 @@ class Pass:
     def _dequantised(self) -> float:
         if self.trunk.quantize is None:
             return 0.0
-        largest = max(outputs * inputs for outputs, inputs in self.role.shape.linears)
+        largest = self.role.shape.largest_linear
         return largest * (self.sizes.element + (0 if self.sizes.choices.tuned else 2 * FP32))

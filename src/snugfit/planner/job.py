@@ -51,6 +51,10 @@ class ModelShape:
     def kv_width(self) -> int:
         return self.kv_heads * self.head_dim
 
+    @property
+    def largest_linear(self) -> int:
+        return max(outputs * inputs for outputs, inputs in self.linears)
+
     def adapter_weights(self, rank: int) -> int:
         return self.layers * rank * sum(outputs + inputs for outputs, inputs in self.linears)
 

@@ -222,6 +222,9 @@ class Memory:
             # FSDP2 copies a unit's gradients into fp32 and holds them until the next unit's.
             unit = max(trunk.end_weights, trunk.shape.block_weights)
             parts["communication"] += unit * FP32 * (1 + 1 / sizes.choices.shards)
+        if trunk.quantize and sizes.hardware.is_gpu:
+            # Saved activations settle in the gaps that the MLP's unpacked matrices leave.
+            parts["fragmentation"] = 2 * trunk.shape.largest_linear * sizes.element
         return _added(parts, self._fetched(trunk))
 
     def _stepping(self, role: Role, trunk: TrunkSpec) -> _Bytes:
