@@ -10,7 +10,7 @@ from snugfit.planner import local
 from snugfit.planner.hardware import CARDS, named_hardware
 from snugfit.planner.search import search
 from snugfit.planner.sizes import Sizes
-from snugfit.planner.units import GIB
+from snugfit.planner.units import GIB, MIB
 
 from support.examples import EXAMPLES, ROOT, example_job
 
@@ -63,6 +63,23 @@ def test_a_group_is_split_only_to_fit_and_then_the_policy_scores_first(response,
     assert (plan.choices.pack_tokens < job.responses * response) == split
     scored = [role.name for role, _ in Sizes(job, plan.hardware, plan.choices).scored]
     assert scored == ["policy"] * split + ["reference"]
+
+
+def test_recomputing_more_than_planned_is_never_faster():
+    job = replace(example_job("70b-rloo"), quantize="nf4")
+    pins = {"host_optimizer": (), "parked": (), "streamed": (), "pack_tokens": 2563}
+    for spare in range(0, 800, 100):  # over one block's activations
+        hardware = replace(named_hardware("1xH100"), capacity=78 * GIB + spare * MIB)
+        plan = search(job, hardware, pins)
+        more = search(job, hardware, pins | {"recompute_blocks": plan.choices.recompute_blocks + 1})
+        assert plan.step_seconds <= more.step_seconds
+
+
+def test_an_adapter_is_not_trained_in_packs_too_small_to_keep_the_gpu_busy():
+    sizes = {"batch_size": 32, "prompt_tokens": 512, "response_tokens": 1024}
+    job = replace(example_job("8b-long-context"), quantize=None, **sizes)
+    choices = search(job, named_hardware("1xH100-24GB"), {}).choices
+    assert choices.pack_tokens >= 4096 and choices.recompute_blocks
 
 
 def test_less_memory_is_met_with_recomputation_and_a_smaller_cache():

@@ -215,9 +215,19 @@ class _Search:
                 plan = self._evaluate(self._grow_cache(replace(choices, pack_tokens=pack_tokens)))
                 if plan.fits:
                     yield plan
+                    if self._crowds_out_rows(plan.choices):
+                        continue
                 # Only a way that uses less of the host could still help.
                 if plan.fits or not choices.offload_activations:
                     break
+
+    def _crowds_out_rows(self, choices: Choices) -> bool:
+        """The graphs' pool stays through the update, which may leave it no room for more rows."""
+        if not choices.graphs:
+            return False
+        wider = replace(choices, decode_rows=choices.decode_rows + _OVERBOOKING)
+        update = Memory(Sizes(self.job, self.hardware, wider)).phases()["update"]
+        return sum(update.values()) > self.hardware.capacity
 
     def _with_cache(self, choices: Choices, completions: int) -> Choices:
         if not self.job.online:

@@ -20,6 +20,8 @@ BLOCK_LAUNCH = 4e-4
 GRAPHED_BLOCK = 4e-5
 GRAPHED_ADAPTERS = 6e-5
 EXCHANGE_LATENCY = 2e-5
+ADAPTED_BLOCK_LAUNCH = 2.5e-3
+"""For one training pass with LoRA's many small products, on the slowest host measured."""
 
 HOST_MEMORY_RATE = 60e9
 NETWORK_RATE = 25e9
@@ -130,10 +132,19 @@ class Timing:
         weights = sizes.trained_weights(role, trunk)
         accumulated = weights * (sizes.element + 2 * FP32)
         collect = accumulated / self._memory_rate
+        launch = self._adapted_launch(role)
         if role.name in choices.host_optimizer:
             collect = weights * sizes.element / self._host_rate + accumulated / self._host_share
+            collect += launch  # the GPU waits while each small gradient is copied
         overhead = packs * (passes * self._per_pack(trunk) + collect)
-        return _overlapped(compute, transfers) + overhead + self._unpark(trunk)
+        # With small packs the GPU outruns the host, and recomputing in larger ones is faster.
+        seconds = max(_overlapped(compute, transfers) + overhead, packs * passes * launch)
+        return seconds + self._unpark(trunk)
+
+    def _adapted_launch(self, role: Role) -> float:
+        """The host's part of one training pass over one pack, where an adapter makes it matter."""
+        matters = self.sizes.hardware.is_gpu and self.sizes.job.adapter_rank(role) > 0
+        return role.shape.layers * ADAPTED_BLOCK_LAUNCH * matters
 
     @cached_property
     def _host_share(self) -> float:
