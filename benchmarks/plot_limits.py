@@ -1,7 +1,7 @@
 """Plot a workload's speed against its memory limit, from the lines that speed.py has kept.
 
     python benchmarks/speed.py sft-8b --keep limits.jsonl
-    for limit in 8 16 24 32 48; do
+    for limit in 8 16 24 40; do
         python benchmarks/speed.py sft-8b --keep limits.jsonl --trl none --warm \\
             -- --memory-limit ${limit}GiB
     done
@@ -41,8 +41,8 @@ def main() -> None:
     if peer := [line["step_seconds"] for line in lines if line["trainer"] == "trl"]:
         axes.axhline(min(peer), color="grey", linestyle="--", label="TRL's best, with no limit")
     axes.set(title=given.workload, xlabel="--memory-limit, GiB", ylabel="seconds a step")
-    axes.set(xlim=(0, None), ylim=(0, None))
-    axes.legend(frameon=False)
+    axes.set(xlim=(0, None), ylim=(0, 1.1 * axes.get_ylim()[1]))
+    axes.legend(frameon=False, loc="lower right")
     figure.savefig(given.picture)
 
 
