@@ -8,6 +8,7 @@ import snugfit
 from snugfit.errors import InputError
 from snugfit.planner import local
 from snugfit.planner.hardware import CARDS, named_hardware
+from snugfit.planner.memory import FRAGMENTATION
 from snugfit.planner.search import search
 from snugfit.planner.sizes import Sizes
 from snugfit.planner.units import GIB, MIB
@@ -63,6 +64,15 @@ def test_a_group_is_split_only_to_fit_and_then_the_policy_scores_first(response,
     assert (plan.choices.pack_tokens < job.responses * response) == split
     scored = [role.name for role, _ in Sizes(job, plan.hardware, plan.choices).scored]
     assert scored == ["policy"] * split + ["reference"]
+
+
+def test_a_quantised_update_is_allowed_the_gaps_of_two_unpacked_matrices():
+    job = replace(example_job("70b-rloo"), quantize="nf4")
+    phases = search(job, named_hardware("1xH100"), {}).phases
+    gaps = 2 * 28_672 * 8_192 * 2
+    passing = sum(phases["update"][part] for part in ("activations", "head", "gradients"))
+    assert phases["update"]["fragmentation"] >= gaps + FRAGMENTATION * passing
+    assert phases["score"]["fragmentation"] < gaps
 
 
 def test_recomputing_more_than_planned_is_never_faster():
