@@ -108,6 +108,24 @@ def test_a_job_that_does_not_fit_exits_with_3_and_names_phase_and_part(tiny, tmp
     )
 
 
+@pytest.mark.parametrize(("host_memory", "status"), [("64GiB", 0), ("1MiB", 3)])
+def test_a_plans_quick_exit_keeps_its_output_its_status_and_the_users_exit_handlers(
+    tiny, tmp_path, monkeypatch, host_memory, status
+):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    (tmp_path / "mine.py").write_text(
+        "import atexit\n"
+        "from snugfit.methods.sft import Sft\n"
+        "class Mine(Sft): pass\n"
+        "atexit.register(print, 'goodbye')\n"
+    )
+    flags = ["--model", tiny(), "--hardware", "L4", "--host-memory", host_memory, "--json"]
+    done = run_command("plan", f"{tmp_path}/mine.py:Mine", *flags)
+    assert done.returncode == status, done.stderr
+    assert done.stdout.endswith("goodbye\n")
+    assert json.loads(done.stdout.removesuffix("goodbye\n"))["fits"] == (status == 0)
+
+
 def test_flags_override_a_config_file(tiny, tmp_path, capsys):
     config = tmp_path / "run.yaml"
     config.write_text(f"model: {tiny()}\nlr: 1e-4\npin: [pack_tokens=77]\nmax_prompt_tokens: 9\n")
