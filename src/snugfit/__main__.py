@@ -1,10 +1,10 @@
 """The process behind `snugfit` and `python -m snugfit`."""
 
 import atexit
-import os
 import sys
 
 from snugfit.cli.main import main
+from snugfit.startup import exit_at_once
 
 
 def run() -> int:
@@ -12,9 +12,7 @@ def run() -> int:
 
     def skip_teardown() -> None:
         if status is not None:
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os._exit(status)
+            exit_at_once(status)
 
     # Taking torch's modules apart would be a fifth of a plan's time, and a plan leaves nothing to
     # close. Exit handlers run in reverse, so those that the command registers still run.

@@ -1,10 +1,12 @@
-"""Starting one of snugfit's own processes quickly."""
+"""Starting and ending one of snugfit's own processes quickly."""
 
 import atexit
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 
 @contextmanager
@@ -24,3 +26,10 @@ def importing_torch() -> Iterator[None]:
         gc.freeze()
         gc.enable()
         atexit.register(gc.unfreeze)  # or Triton reports them as leaks
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """Without the interpreter's teardown, and with nothing printed lost."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from snugfit.launch.failures import as_reported, is_echo
 from snugfit.run.files import write_whole
-from snugfit.startup import importing_torch
+from snugfit.startup import exit_at_once, importing_torch
 
 
 def main(meeting: Path, rank: int, size: int) -> NoReturn:
@@ -22,8 +22,8 @@ def main(meeting: Path, rank: int, size: int) -> NoReturn:
         kind, reported = "echo" if is_echo(error) else "failure", as_reported(error, rank)
         report = meeting / f"{kind}-{time.monotonic_ns():020d}-{rank}"
         write_whole(report, f"{type(reported).__name__}\n{reported}")
-        _exit(1)
-    _exit(0)
+        exit_at_once(1)
+    exit_at_once(0)  # closing a process group can wait forever for a rank that has gone
 
 
 def _run(meeting: Path, rank: int, size: int) -> None:
@@ -55,13 +55,6 @@ def _die_with_parent() -> None:
         fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
-
-
-def _exit(status: int) -> NoReturn:
-    """At once: closing a process group can wait forever for a rank that has gone."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError, OutOfMemoryError, SnugfitError
 from snugfit.launch.failures import is_echo
 from snugfit.launch.rank import PATIENCE, MakeObserver, join_ranks, release_memory, run_rank
+from snugfit.startup import exit_at_once
 
 _SECONDS_TO_SPEAK = 5
 """A launcher ends every rank when one exits, so those with nothing to say wait for the one."""
@@ -92,8 +93,7 @@ class _Lifeline:
 
     def exit(self, status: int) -> None:
         time.sleep(_SECONDS_TO_SPEAK)
-        sys.stdout.flush()
-        os._exit(status)  # closing a process group can wait forever for a rank that has gone
+        exit_at_once(status)  # closing a process group can wait forever for a rank that has gone
 
     def _watch(self, peer: int) -> None:
         try:
