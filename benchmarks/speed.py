@@ -43,9 +43,9 @@ TRL_SETTINGS = {
     ],
     # Of the stock attention functions, only these two keep Gemma-2's soft-capping.
     "sft-gemma-8k": [
+        f"--attention flex_attention {_LIGER}",
         "--attention eager",
         "--attention eager --set use_liger_kernel=true",
-        f"--attention flex_attention {_LIGER}",
     ],
 }
 COLUMNS = (
