@@ -172,6 +172,14 @@ def test_a_plan_that_only_the_host_cannot_hold_says_so_in_its_heading(tiny, caps
     assert "of 2.0 GiB of host memory" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("host_memory", "fits"), [("64GiB", True), ("2GiB", False)])
+def test_only_a_plan_that_fits_shows_seconds(tiny, capsys, host_memory, fits):
+    main(["plan", "sft", "--model", str(tiny()), "--hardware", "L4", "--host-memory", host_memory])
+    shown = capsys.readouterr().out
+    assert ("seconds" in shown, "a step" in shown) == (fits, fits)
+    assert ("Leanest choices" in shown) != fits
+
+
 def test_help_shows_only_that_methods_options_and_imports_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "snugfit", "train", "dpo", "--help"]
     done = subprocess.run(

@@ -26,19 +26,21 @@ def plan_view(plan: Plan) -> Group:
         used, offered, where = plan.host_bytes, hardware.host_capacity, "of host memory"
     sizes = f", {format_size(used)} of {format_size(offered)} {where}"
     heading = Text.assemble(f"Plan for {hardware}: ", verdict, sizes)
-    table = _table("phase", "memory", "", "seconds", "largest parts, GiB")
+    # A refusal shows the leanest choices, whose pace says nothing about a plan that would fit.
+    seconds = plan.phase_seconds if plan.fits else {}
+    table = _table("phase", "memory", "", "seconds" if plan.fits else "", "largest parts, GiB")
     for phase, parts in plan.phases.items():
-        seconds = plan.phase_seconds.get(phase)
-        table.add_row(*_memory_cells(phase, parts, hardware.capacity, seconds))
+        table.add_row(*_memory_cells(phase, parts, hardware.capacity, seconds.get(phase)))
     if hardware.is_gpu:
         table.add_row(*_memory_cells("host", plan.host_parts, hardware.host_capacity, None))
     choices = " ".join(f"{k}={_spelt(v)}" for k, v in plan.as_json()["choices"].items() if v)
+    if not plan.fits:
+        return Group(heading, table, Text(f"Leanest choices: {choices}"))
     totals = (
         f"About {format_seconds(plan.step_seconds)} a step at the {plan.seconds_at} lengths, "
         f"and {format_size(plan.disk_bytes)} of disk."
     )
-    notes = plan.notes if plan.fits else ()
-    return Group(heading, table, Text(f"Choices: {choices}"), Text(totals), *map(Text, notes))
+    return Group(heading, table, Text(f"Choices: {choices}"), Text(totals), *map(Text, plan.notes))
 
 
 def rehearsal_view(rehearsal: "Rehearsal") -> Table:
