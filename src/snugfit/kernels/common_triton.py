@@ -33,3 +33,9 @@ def tanh(x):
     square = x * x
     series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
     return tl.where(square < 0.04, series, 2 * tl.sigmoid(2 * x) - 1)
+
+
+@triton.jit
+def rough_tanh(x):
+    """One instruction, good to 11 bits: enough for what came from bf16, which has 8."""
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

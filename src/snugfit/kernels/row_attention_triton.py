@@ -11,10 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels.common_triton import NOTHING, dot_size, is_hopper, tanh
+from snugfit.kernels.common_triton import NOTHING, dot_size, is_hopper, rough_tanh, tanh
 from snugfit.planner.storage import TUNED_TILE_TOKENS, key_gradient_copies
 
 _LOG2E = tl.constexpr(1.4426950408889634)
+_WIDEST_NARROW = tl.constexpr(128)
+"""Of a wider head, a key's and a value's gradient do not both fit one warp's registers."""
 
 
 @triton.jit
@@ -49,20 +51,20 @@ def _scores(left, right, scale, SOFTCAP: tl.constexpr):
     if SOFTCAP is None:
         return products * (scale * _LOG2E), 1.0
     else:
-        if left.dtype == tl.float32:
+        if left.dtype == tl.bfloat16:
+            squashed = rough_tanh(products * (scale / SOFTCAP))
+        else:
             squashed = tanh(products * (scale / SOFTCAP))
-        else:  # the closed form's error is far below that of the products
-            squashed = 1 - 2 / (1 + tl.exp2(products * (2 * _LOG2E * scale / SOFTCAP)))
         return squashed * (SOFTCAP * _LOG2E), 1 - squashed * squashed
 
 
 @triton.jit
-def _masked(scores, query, key, reach, positions, tokens, WINDOW: tl.constexpr):
+def _visible(query, key, reach, positions, tokens, WINDOW: tl.constexpr):
     visible = (key <= query) & (query < reach)
     if WINDOW is not None:
         oldest = tl.load(positions + query) - WINDOW
         visible &= tl.load(positions + key, key < tokens, 0) > oldest
-    return tl.where(visible, scores, -float("inf"))
+    return visible
 
 
 @triton.jit
@@ -105,7 +107,8 @@ def _mask_keys(scores, sight, tokens, first, start, stop, clear, WINDOW: tl.cons
         query = first + tl.arange(0, scores.shape[0])[:, None]
         key = start + tl.arange(0, scores.shape[1])[None, :]
         reach = tl.load(sight + key, key < stop, 0)
-        scores = _masked(scores, query, key, reach, sight + tokens, tokens, WINDOW)
+        visible = _visible(query, key, reach, sight + tokens, tokens, WINDOW)
+        scores = tl.where(visible, scores, -float("inf"))
     return scores
 
 
@@ -213,7 +216,7 @@ def _key_gradients(
     MEMBERS: tl.constexpr,
     ROW_TILE: tl.constexpr,
 ):
-    """One tile of keys, under `MEMBERS` of its query heads. Either gradient may be None."""
+    """One tile of keys, under `MEMBERS` of its query heads."""
     PARTS: tl.constexpr = ROW_TILE // TILE.keys
     SHARES: tl.constexpr = SHAPE.heads // MEMBERS
     share = tl.program_id(0)
@@ -241,22 +244,32 @@ def _key_gradients(
         output_grad = _load(output_grads, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
         each = first + tl.arange(0, TILE.queries)[None, :]
         log_total = tl.load(log_totals + head * tokens + each)
-        scores, cap_slopes = _scores(key, query, scale, SOFTCAP)
-        if (first < start + TILE.keys) | (first + TILE.queries > seen_whole_until):
-            scores = _masked(
-                scores, each, index[:, None], reach[:, None], positions, tokens, WINDOW
-            )
-        weights = tl.exp2(scores - log_total)
-        if value_grads is not None:
+        if SHAPE.dim > _WIDEST_NARROW:
+            # Two groups of warps each hold half of both gradients. Triton would have each repeat
+            # a product that feeds another directly, but splits one that passes through a branch.
+            mean_slope = tl.load(mean_slopes + head * tokens + each)
+            slopes = _dot(value, tl.trans(output_grad))
+            scores, cap_slopes = _scores(key, query, scale, SOFTCAP)
+            weights = tl.exp2(scores - log_total)
+            slopes = (weights * (slopes - mean_slope) * cap_slopes).to(query.dtype)
+            weights = weights.to(query.dtype)
+            if (first < start + TILE.keys) | (first + TILE.queries > seen_whole_until):
+                visible = _visible(each, index[:, None], reach[:, None], positions, tokens, WINDOW)
+                weights, slopes = tl.where(visible, weights, 0.0), tl.where(visible, slopes, 0.0)
             value_grad = _dot(weights, output_grad, value_grad)
-        if key_grads is not None:
+            key_grad = _dot(slopes, query, key_grad)
+        else:
+            scores, cap_slopes = _scores(key, query, scale, SOFTCAP)
+            if (first < start + TILE.keys) | (first + TILE.queries > seen_whole_until):
+                visible = _visible(each, index[:, None], reach[:, None], positions, tokens, WINDOW)
+                scores = tl.where(visible, scores, -float("inf"))
+            weights = tl.exp2(scores - log_total)
+            value_grad = _dot(weights, output_grad, value_grad)
             mean_slope = tl.load(mean_slopes + head * tokens + each)
             slopes = _dot(value, tl.trans(output_grad)) - mean_slope
             key_grad = _dot(weights * slopes * cap_slopes, query, key_grad)
-    if value_grads is not None:
-        _store(value_grads, value_grad, start, share, SHARES, SHAPE)
-    if key_grads is not None:
-        _store(key_grads, key_grad * scale, start, share, SHARES, SHAPE)
+    _store(value_grads, value_grad, start, share, SHARES, SHAPE)
+    _store(key_grads, key_grad * scale, start, share, SHARES, SHAPE)
 
 
 class Shape(NamedTuple):
@@ -281,20 +294,19 @@ class Tiles(NamedTuple):
     key_gradients: Tile
 
 
-_WIDEST_PAIR = 128  # of a wider head, a key's and a value's gradient do not both fit in registers
 # The first two are the fastest measured on an H100. The second fits the shared memory of no other
 # family of cards, Blackwell included.
 _NARROW = Tiles(Tile(64, 32, 4, 3), Tile(64, 64, 4, 2), Tile(32, 64, 4, 3))
-_HOPPER_WIDE = Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3))
+_HOPPER_WIDE = Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(64, 64, 8, 2))
 _WIDE = Tiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 4, 2))
 _SMALLEST = Tiles(*[Tile(16, 16, 8, 1)] * 3)
 
 
 def tiles_for(query: Tensor) -> Tiles:
     dim = query.shape[2]
-    if query.element_size() > 2 or dim > 2 * _WIDEST_PAIR:
+    if query.element_size() > 2 or dim > 2 * _WIDEST_NARROW.value:
         return _SMALLEST
-    if dim <= _WIDEST_PAIR:
+    if dim <= _WIDEST_NARROW.value:
         return _NARROW
     return _HOPPER_WIDE if is_hopper(query.device) else _WIDE
 
@@ -352,7 +364,7 @@ def _gradients(
     softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A key head's gradient may come in several shares, side by side."""
-    (tokens, heads, dim), tiles = query.shape, tiles_for(query)
+    (tokens, heads, _), tiles = query.shape, tiles_for(query)
     query_grad, key_grad, value_grad = _empty_gradients(query, key)
     inputs, slopes = (query, key, value, sight), (output_grad, torch.empty_like(log_totals))
 
@@ -364,10 +376,8 @@ def _gradients(
     tile, shares = tiles.key_gradients, key_grad.shape[1]
     settings = _settings(query, key, scale, window, softcap, tile)
     settings |= {"MEMBERS": heads // shares, "ROW_TILE": TUNED_TILE_TOKENS}
-    apart = [(key_grad, None), (None, value_grad)]
-    for grads in apart if dim > _WIDEST_PAIR else [(key_grad, value_grad)]:
-        grid = shares, tokens // tile.keys
-        _key_gradients[grid](*inputs, log_totals, *slopes, *grads, **settings)
+    grid = shares, tokens // tile.keys
+    _key_gradients[grid](*inputs, log_totals, *slopes, key_grad, value_grad, **settings)
     return query_grad, key_grad, value_grad
 
 
