@@ -61,14 +61,35 @@ def test_row_attention_follows_any_trees(tuned, seed):
     check_row_attention(tuned, torch.float16, lengths, 1, 1, 16, window, None)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 4, 24), (2, 1, 136)])
-def test_row_attention_with_shared_and_wide_heads(tuned, heads, kv_heads, dim):
-    check_row_attention(tuned, torch.float16, [(70, [90, 33])], heads, kv_heads, dim, None, 2.0)
+@pytest.mark.parametrize(
+    "shape", [(8, 4, 24, None, 2.0), (2, 1, 136, None, 2.0), (1, 1, 136, 150, None)]
+)
+@pytest.mark.filterwarnings("ignore:overflow")  # of weights that are then masked
+def test_row_attention_with_shared_and_wide_heads(tuned, shape):
+    check_row_attention(tuned, torch.float16, [(70, [190, 33])], *shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, DTYPES[1]])
+@pytest.mark.parametrize("dim", [16, 256])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_hidden_score_that_overflows_reaches_no_gradient(tuned, dtype, dim):
+    """Each token sees only itself, and would give half of the other keys a weight of e^400."""
+    row = Row.of([], padded_length(1))
+    sight = TunedLayout.of(tuned.row_attention, row, torch.device(DEVICE)).sight
+    query = torch.ones(len(row.tokens), 1, dim, device=DEVICE, dtype=dtype)
+    query[::2] = -1
+    states = [tensor.requires_grad_() for tensor in (query, -query, torch.ones_like(query))]
+    output = tuned.row_attention(*states, sight, 200 / dim, None, None)
+    *score_grads, value_grad = torch.autograd.grad(output.sum(), states)
+    assert not any(grad.any() for grad in score_grads)
+    close(value_grad, torch.ones_like(value_grad), dtype)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(12, 2, 128, None, None), (8, 4, 256, 600, 50.0)])
+@pytest.mark.parametrize(
+    "shape", [(12, 2, 128, None, None), (8, 4, 256, 600, 50.0), (4, 1, 256, None, None)]
+)
 @pytest.mark.parametrize("other_tiles", [False, True], ids=["this card", "not a Hopper"])
 def test_row_attention_at_real_sizes(tuned, monkeypatch, dtype, shape, other_tiles):
     if other_tiles:
@@ -128,7 +149,7 @@ def test_decode_attention(
     torch.testing.assert_close(ours[3], theirs[3], equal_nan=True, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_logprobs_and_slopes_are_those_of_autograd(tuned, dtype, transform):
     raw = (4 * torch.randn(3, 9001, device=DEVICE)).to(dtype)

@@ -16,7 +16,10 @@ WARPS = 4
 def _logits(raw, scale, temperature, CAP: tl.constexpr):
     logits = raw.to(tl.float32) * scale
     if CAP is not None:
-        logits = CAP * tanh(logits * (1 / CAP))
+        if raw.dtype == tl.float32:
+            logits = CAP * tanh(logits * (1 / CAP))
+        else:  # the closed form is quicker, and its error is far below that of 16 bits
+            logits = 2 * CAP * tl.sigmoid(logits * (2 / CAP)) - CAP
     return logits * (1 / temperature)
 
 

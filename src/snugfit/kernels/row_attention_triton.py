@@ -16,7 +16,7 @@ from snugfit.planner.storage import TUNED_TILE_TOKENS, key_gradient_copies
 
 _LOG2E = tl.constexpr(1.4426950408889634)
 _WIDEST_NARROW = tl.constexpr(128)
-"""Of a wider head, a key's and a value's gradient do not both fit one warp's registers."""
+"""Of a wider head, whole rows of a key's and a value's gradient overflow a warp's registers."""
 
 
 @triton.jit
