@@ -20,6 +20,15 @@ from support.tiny import FAMILIES, random_rows, stock_greedy, stock_model, write
 
 pytestmark = pytest.mark.gpu
 
+CAPPED_AS_GEMMA = {
+    "family": "gemma2",
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 150,
+    "attn_logit_softcapping": 50.0,
+    "final_logit_softcapping": 30.0,
+}
+
 
 def long_prompts(tmp_path):
     """Rows of several tiles, whose lengths differ from step to step."""
@@ -73,10 +82,16 @@ def test_reward_rises_in_bf16(tiny, tmp_path):
     assert max(line["logprob_gap"] for line in lines) < 0.03
 
 
-@pytest.mark.parametrize("lora_rank", [0, 16])
-def test_in_bf16_sampler_and_trainer_agree_as_two_stock_forwards_do(lora_rank, tiny, tmp_path):
+@pytest.mark.parametrize(
+    ("lora_rank", "changes"),
+    [(0, {}), (16, {}), (16, CAPPED_AS_GEMMA)],
+    ids=["full", "LoRA", "capped"],
+)
+def test_in_bf16_sampler_and_trainer_agree_as_two_stock_forwards_do(
+    lora_rank, changes, tiny, tmp_path
+):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "head_dim": 128, "vocab_size": 8192}
-    folder = tiny(**sizes, num_attention_heads=8, num_hidden_layers=8)
+    folder = tiny(**sizes | changes, num_attention_heads=8, num_hidden_layers=8)
     options = long_prompts(tmp_path) | {"precision": "bf16", "lora_rank": lora_rank, "lr": 1e-5}
     trainer = build_trainer("grpo", folder, tmp_path, **options, log_samples=-1)
     trainer.step(1)  # an adapter starts as nothing

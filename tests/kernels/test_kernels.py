@@ -88,7 +88,13 @@ def test_a_hidden_score_that_overflows_reaches_no_gradient(tuned, dtype, dim):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "shape", [(12, 2, 128, None, None), (8, 4, 256, 600, 50.0), (4, 1, 256, None, None)]
+    "shape",
+    [
+        (12, 2, 128, None, None),
+        (4, 1, 256, None, None),
+        (8, 4, 256, 600, 50.0),
+        (8, 4, 256, 600, 2.0),  # a cap that the scores reach
+    ],
 )
 @pytest.mark.parametrize("other_tiles", [False, True], ids=["this card", "not a Hopper"])
 def test_row_attention_at_real_sizes(tuned, monkeypatch, dtype, shape, other_tiles):

@@ -37,5 +37,5 @@ def tanh(x):
 
 @triton.jit
 def rough_tanh(x):
-    """One instruction, good to 11 bits: enough for what came from bf16, which has 8."""
+    """One instruction, with a relative error of 2⁻¹¹. A stock bf16 tanh rounds to 2⁻⁸."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

@@ -245,8 +245,9 @@ def _key_gradients(
         each = first + tl.arange(0, TILE.queries)[None, :]
         log_total = tl.load(log_totals + head * tokens + each)
         if SHAPE.dim > _WIDEST_NARROW:
-            # Two groups of warps each hold half of both gradients. Triton would have each repeat
-            # a product that feeds another directly, but splits one that passes through a branch.
+            # On Hopper, two groups of warps each hold half of both gradients. The mask comes last
+            # so that both products pass through its branch: Triton then splits them between the
+            # groups, where each group would repeat a product that fed the next one directly.
             mean_slope = tl.load(mean_slopes + head * tokens + each)
             slopes = _dot(value, tl.trans(output_grad))
             scores, cap_slopes = _scores(key, query, scale, SOFTCAP)
