@@ -74,6 +74,7 @@ def test_a_run_from_the_command_line_leaves_its_folder(tiny, tmp_path):
         ({"pin": "pack_tokens=0"}, "must be at least 1"),
         ({"pin": "cache_tokens=16"}, "to hold one completion"),
         ({"pin": "parked=critic"}, "'critic' is not among"),
+        ({"pin": "parked=policy"}, "the policy is never parked"),
         ({"pin": ["graphs=true", "attention=portable"]}, "graphs need the tuned path"),
         ({"config": "absent.yaml"}, "absent.yaml cannot be read"),
     ],

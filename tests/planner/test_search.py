@@ -144,3 +144,8 @@ def test_r4_a_job_limit_below_the_machines_memory_is_named(limit, tmp_path, monk
     assert not plan.fits
     assert plan.host_bytes > 10e9
     assert "the limit is 4.0 GiB" in plan.refusal
+
+
+def test_a_pin_of_more_blocks_than_there_are_recomputes_all():
+    job, hardware = example_job("gemma-8k"), named_hardware("1xL4", 64 * GIB)
+    assert search(job, hardware, {"recompute_blocks": 999}).choices.recompute_blocks == 26

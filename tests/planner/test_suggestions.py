@@ -47,6 +47,13 @@ def assert_each_fits_and_is_the_least_that_does(job, hardware, plan):
         ),
         ("8b-long-context", {}, "1x12GB", 64, {"max_response_tokens"}),
         ("gemma-8k", {"prompt_tokens": 400_000}, "1x8GB", 128, {"max_prompt_tokens"}),
+        (
+            "8b-long-context",
+            {"lora_rank": 0, "quantize": None},
+            "1x8GB",
+            128,
+            {"lora_rank", "max_response_tokens"},
+        ),
         ("70b-rloo", {"lora_rank": 0}, "2xA6000", 16, {"quantize", "host_memory"}),
     ],
 )
@@ -76,3 +83,9 @@ def test_a_memory_limit_that_is_the_cause_is_named():
     options = {"model": ROOT / "benchmarks/models/llama-3.2-1b", "hardware": "1xH100"}
     assert "Leave out --memory-limit" in snugfit.plan("sft", **options, memory_limit="1GiB").refusal
     assert snugfit.plan("sft", **options).fits
+
+
+def test_a_refusal_says_when_nothing_would_help():
+    plan = make_plan(example_job("70b-rloo"), named_hardware("1x1GB", 128 * GIB), {})
+    assert not plan.suggestions
+    assert plan.refusal.endswith("found no change that would make it fit.")

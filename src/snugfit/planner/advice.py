@@ -17,7 +17,8 @@ def make_plan(job: Job, hardware: Hardware, pins: Pins) -> Plan:
     if plan.fits:
         return replace(plan, notes=tuple(_slowdowns(job, plan)))
     suggestions = tuple(Attempt(job, hardware, pins).suggestions())
-    return replace(plan, notes=(_shortage(plan),), suggestions=suggestions)
+    hopeless = "" if suggestions else " The planner found no change that would make it fit."
+    return replace(plan, notes=(_shortage(plan) + hopeless,), suggestions=suggestions)
 
 
 def _shortage(plan: Plan) -> str:

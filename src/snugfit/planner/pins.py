@@ -49,11 +49,12 @@ def check_pins(pins: Pins, job: Job, hardware: Hardware) -> None:
         "parked": [trunk.name for trunk in trunks[1:]],
         "streamed": [trunk.name for trunk in trunks if not trunk.trained],
     }
+    if "policy" in pins.get("parked", ()):
+        _refuse("parked", "the policy is never parked")
     for lever, allowed in names.items():
         for name in set(pins.get(lever, ())) - set(allowed):
-            _refuse(
-                lever, f"{name!r} is not among {', '.join(allowed) or 'its models: it has none'}"
-            )
+            listed = ", ".join(allowed) or "none in this job"
+            _refuse(lever, f"{name!r} is not among the models that it applies to ({listed})")
     for lever in ROLLOUT_LEVERS:
         if lever in pins and not job.online:
             _refuse(lever, "this method does not generate")

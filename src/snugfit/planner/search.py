@@ -166,7 +166,7 @@ class _Search:
         """Ways to keep activations, from the fastest on: first recomputation, then the rest."""
         roles = self.job.roles
         layers = max(role.shape.layers for role in roles if role.trained)
-        counts = self._either("recompute_blocks", range(layers + 1))
+        counts = [min(n, layers) for n in self._either("recompute_blocks", range(layers + 1))]
         chunks = _MLP_CHUNKS if all(role.shape.separate_mlp for role in roles) else (1,)
         rest = [
             {"mlp_chunks": mlp, "offload_activations": offload, "head_tokens": head}

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from snugfit.errors import InputError
@@ -27,20 +28,25 @@ class Attempt:
     pins: Pins
 
     def suggestions(self) -> list[Suggestion]:
+        """Those that are enough alone or, if none is, after the mildest lossy option that helps."""
+        if found := self._suggestions_alone():
+            return found
+        for lossy, changed in chain(*self._lossy_options()):
+            if found := changed._suggestions_alone():
+                return [_both(lossy, each) for each in found]
+        return []
+
+    def _suggestions_alone(self) -> list[Suggestion]:
         """Single changes or, if none is enough, those that are once the host is larger too."""
         found = [suggestion for suggestion, _ in self._changes()]
         if not self.hardware.is_gpu:
             return found
         if size := self._least_host_gib():
-            text = f"Have {size} GiB of host memory"
-            return [*found, Suggestion(text, {"host_memory": f"{size}GiB"})]
-        if found:
-            return found
-        for suggestion, changed in self._on(host_capacity=UNLIMITED)._changes():
-            size = changed._least_host_gib()
-            text = f"{suggestion.text}, and have {size} GiB of host memory"
-            found.append(Suggestion(text, {**suggestion.options, "host_memory": f"{size}GiB"}))
-        return found
+            return [*found, _host_of(size)]
+        return found or [
+            _both(suggestion, _host_of(changed._least_host_gib()))
+            for suggestion, changed in self._on(host_capacity=UNLIMITED)._changes()
+        ]
 
     def _changes(self) -> Iterator[Change]:
         """Of each kind, the mildest that fits."""
@@ -112,3 +118,12 @@ class Attempt:
     def _least_host_gib(self) -> int:
         """Zero if no host would do."""
         return ceil_div(min((plan.host_bytes for plan in self._leanest_plans()), default=0), GIB)
+
+
+def _host_of(gib: int) -> Suggestion:
+    return Suggestion(f"Have {gib} GiB of host memory", {"host_memory": f"{gib}GiB"})
+
+
+def _both(first: Suggestion, second: Suggestion) -> Suggestion:
+    text = f"{first.text}, and {second.text[0].lower()}{second.text[1:]}"
+    return Suggestion(text, {**first.options, **second.options})
