@@ -60,6 +60,20 @@ def test_the_tuned_path_gives_the_portable_ones_step(family, tiny, tmp_path):
     assert counters["stats"]["unique_graphs"] == compiled_by_proof
 
 
+@pytest.mark.parametrize(("family", "lora_rank"), [("llama", 4), ("gemma2", 32), ("qwen2", 64)])
+def test_an_adapter_learns_on_the_tuned_path_as_on_the_portable(family, lora_rank, tiny, tmp_path):
+    options = long_prompts(tmp_path) | PLAIN_STEP | {"samples_per_prompt": 3, "beta": 0.1}
+    options |= {"lora_rank": lora_rank, "lr": 0.1}
+    portable = build_trainer("grpo", tiny(family), tmp_path, **options, pin="attention=portable")
+    tuned = build_trainer("grpo", tiny(family), tmp_path, **options)
+    compiled_by_proof = counters["stats"]["unique_graphs"]
+    for step in (1, 2, 3):  # an adapter starts as nothing
+        figures, gradients = step_gradients(tuned, step)
+        assert figures["logprob_gap"] < 1e-5
+        assert relative_error(gradients, step_gradients(portable, step)[1]) < 1e-3
+    assert counters["stats"]["unique_graphs"] == compiled_by_proof
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_r38_packed_rows_do_not_see_each_other(family, tiny, tmp_path):
     rows = random_rows(6, prompt=(1, 200), response=(1, 200))["responses"]

@@ -1,11 +1,14 @@
 """Each Triton kernel against its reference: on the GPU if there is one, else in the interpreter."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 
+from snugfit.kernels.gating import ACTIVATIONS
 from snugfit.kernels.logits import LogitTransform
+from snugfit.kernels.mlp import adapted_mlp
 from snugfit.kernels.products import LowRank, adapted_products
 from snugfit.kernels.quantised import levels, quantise
 from snugfit.kernels.select import PORTABLE, select_kernels
@@ -255,6 +258,59 @@ def test_adapted_products_have_the_gradients_of_plain_ones(dtype):
 
     for pair in zip(results(adapted_products), results(PORTABLE.products), strict=True):
         close(*pair, dtype)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
+@pytest.mark.parametrize(
+    ("rows", "depth", "width", "ranks", "activation"),
+    [
+        (70, 24, 96, [4, 6, 3], "silu"),
+        (1030, 8, 10, [0, 20, 0], "gelu_tanh"),
+        (3, 8, 1030, [2, 0, 16], "gelu_tanh"),
+        pytest.param(2432, 4096, 14336, [16] * 3, "silu", marks=pytest.mark.gpu),
+        pytest.param(1152, 2304, 9216, [32] * 3, "gelu_tanh", marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize("hopper", [True, pytest.param(False, marks=pytest.mark.gpu)])
+def test_a_fused_mlp_has_the_gradients_of_its_layers(
+    tuned, monkeypatch, hopper, dtype, rows, depth, width, ranks, activation
+):
+    if not hopper:
+        monkeypatch.setattr("snugfit.kernels.gating_triton.is_hopper", lambda device: False)
+    inputs, weights, updates = layers(rows, depth, [width] * 2, ranks[:2], dtype)
+    _, last_weight, last_update = layers(1, width, [depth], ranks[2:], dtype)
+    inputs, weights, updates = inputs * depth**0.5, weights + last_weight, updates + last_update
+    slopes = torch.randn_like(inputs)
+
+    def layer_by_layer(inputs, weights, updates):
+        gates, values = PORTABLE.products(inputs, weights[:2], updates[:2])
+        states = ACTIVATIONS[activation](gates) * values
+        return PORTABLE.products(states, weights[2:], updates[2:])[0]
+
+    def results(function, dtype):
+        def leaf(tensor):
+            return tensor.to(dtype, copy=True).requires_grad_()
+
+        start = leaf(inputs)
+        own = [u and LowRank(leaf(u.down), leaf(u.up), u.scale) for u in updates]
+        output = function(start, [weight.to(dtype) for weight in weights], own)
+        leaves = [start, *(matrix for u in own if u for matrix in u[:2])]
+        return output, *torch.autograd.grad(output, leaves, slopes.to(dtype))
+
+    fused = partial(adapted_mlp, gate=tuned.gate, activation=activation)
+    for pair in zip(results(fused, dtype), results(layer_by_layer, torch.float64), strict=True):
+        close(*pair, dtype)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_the_gate_stays_finite_on_huge_inputs(tuned, activation):
+    gates = torch.tensor([[-1e6, -200, -30, 0, 30, 200, 1e6]], device=DEVICE, requires_grad=True)
+    others = torch.ones_like(gates), gates.new_zeros(1, 32), gates.new_zeros(3, 7, 16)
+    states, _ = tuned.gate(gates, *others, activation)
+    torch.testing.assert_close(states, gates.relu())
+    slopes = torch.autograd.grad(states.sum(), gates)[0]
+    torch.testing.assert_close(slopes, (gates.sign() + 1) / 2)
 
 
 def test_nf4_has_the_published_levels():

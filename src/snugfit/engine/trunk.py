@@ -16,6 +16,7 @@ from snugfit.kernels.logits import LogitTransform
 from snugfit.kernels.select import select_kernels
 from snugfit.models.backbone import Backbone, block_matrices
 from snugfit.models.bundles import bundle_projections
+from snugfit.models.gated_mlp import fuse_mlps
 from snugfit.models.portable import PortableLayout
 from snugfit.models.rows import Row, Tree
 from snugfit.models.source import ModelSource
@@ -90,6 +91,8 @@ class Trunk:
             projection.make_quantised(str(self.spec.quantize), self.choices.tuned)
         if self.choices.compile:
             bundle_projections(backbone, self.kernels)
+            if not self.spec.trained and not self.spec.quantize:
+                fuse_mlps(backbone, self.kernels)
         return backbone
 
     def use(self) -> None:

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 SMALLEST_DOT = 16
+LOG2E = tl.constexpr(1.4426950408889634)
 NOTHING = tl.constexpr(-1e30)
 """A finite start for a running maximum, so that no difference is NaN."""
 
@@ -25,6 +26,11 @@ def is_hopper(device: torch.device) -> bool:
 def dot_size(size: int) -> int:
     """The least extent of a tile that holds `size` and that a product takes."""
     return max(SMALLEST_DOT, triton.next_power_of_2(size))
+
+
+@triton.jit
+def dot(left, right, total=None):
+    return tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
 
 
 @triton.jit

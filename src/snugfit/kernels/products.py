@@ -48,7 +48,7 @@ def _widened(
 ) -> tuple[Tensor, ...]:
     parts = narrow.split([up.shape[1] for up in ups], 1)
     return tuple(
-        _sum_of_products([part, inputs], [up.T, weight.T])
+        sum_of_products([part, inputs], [up.T, weight.T])
         for part, up, weight in zip(parts, ups, weights, strict=True)
     )
 
@@ -67,7 +67,7 @@ class _AdaptedProducts(torch.autograd.Function):
         parts = narrow.split([up.shape[1] for up in ups], 1)
         narrow_grad = torch.cat([grad @ up for grad, up in zip(grads, ups, strict=True)], 1)
         up_grads = [grad.T @ part for grad, part in zip(grads, parts, strict=True)]
-        inputs_grad = _sum_of_products([narrow_grad, *grads], [down, *weights])
+        inputs_grad = sum_of_products([narrow_grad, *grads], [down, *weights])
         return inputs_grad, narrow_grad.T @ inputs, *[None] * len(weights), *up_grads
 
 
@@ -77,13 +77,13 @@ def _halves(matrices: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tens
 
 # An opaque operator, since the compiler would copy the running sum for each product.
 @torch.library.custom_op("snugfit::sum_of_products", mutates_args=[])
-def _sum_of_products(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
+def sum_of_products(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
     total = lefts[0] @ rights[0]
     for left, right in zip(lefts[1:], rights[1:], strict=True):
         total.addmm_(left, right)
     return total
 
 
-@_sum_of_products.register_fake
+@sum_of_products.register_fake
 def _(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
     return lefts[0].new_empty((lefts[0].shape[0], rights[0].shape[1]))

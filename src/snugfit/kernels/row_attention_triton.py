@@ -11,10 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels.common_triton import NOTHING, dot_size, is_hopper, rough_tanh, tanh
+from snugfit.kernels.common_triton import LOG2E, NOTHING, dot, dot_size, is_hopper, rough_tanh, tanh
 from snugfit.planner.storage import TUNED_TILE_TOKENS, key_gradient_copies
 
-_LOG2E = tl.constexpr(1.4426950408889634)
 _WIDEST_NARROW = tl.constexpr(128)
 """Of a wider head, whole rows of a key's and a value's gradient overflow a warp's registers."""
 
@@ -40,22 +39,17 @@ def _store(states, tile, start, head, HEADS: tl.constexpr, SHAPE: tl.constexpr):
 
 
 @triton.jit
-def _dot(left, right, total=None):
-    return tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
-
-
-@triton.jit
 def _scores(left, right, scale, SOFTCAP: tl.constexpr):
     """Each of `left` with each of `right`, and the slope of the cap there."""
-    products = _dot(left, tl.trans(right))
+    products = dot(left, tl.trans(right))
     if SOFTCAP is None:
-        return products * (scale * _LOG2E), 1.0
+        return products * (scale * LOG2E), 1.0
     else:
         if left.dtype == tl.bfloat16:
             squashed = rough_tanh(products * (scale / SOFTCAP))
         else:
             squashed = tanh(products * (scale / SOFTCAP))
-        return squashed * (SOFTCAP * _LOG2E), 1 - squashed * squashed
+        return squashed * (SOFTCAP * LOG2E), 1 - squashed * squashed
 
 
 @triton.jit
@@ -145,7 +139,7 @@ def _forward(
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         total = total * decay + tl.sum(weights, 1)
-        output = _dot(weights, value, output * decay[:, None])
+        output = dot(weights, value, output * decay[:, None])
         top = new_top
 
     _store(outputs, output / total[:, None], first, head, SHAPE.heads, SHAPE)
@@ -191,8 +185,8 @@ def _query_gradients(
         scores, cap_slopes = _scores(query, key, scale, SOFTCAP)
         scores = _mask_keys(scores, sight, tokens, first, start, stop, clear, WINDOW)
         weights = tl.exp2(scores - log_total[:, None])
-        slopes = _dot(output_grad, tl.trans(value)) - mean_slope[:, None]
-        query_grad = _dot(weights * slopes * cap_slopes, key, query_grad)
+        slopes = dot(output_grad, tl.trans(value)) - mean_slope[:, None]
+        query_grad = dot(weights * slopes * cap_slopes, key, query_grad)
     _store(query_grads, query_grad * scale, first, head, SHAPE.heads, SHAPE)
 
 
@@ -249,7 +243,7 @@ def _key_gradients(
             # so that both products pass through its branch: Triton then splits them between the
             # groups, where each group would repeat a product that fed the next one directly.
             mean_slope = tl.load(mean_slopes + head * tokens + each)
-            slopes = _dot(value, tl.trans(output_grad))
+            slopes = dot(value, tl.trans(output_grad))
             scores, cap_slopes = _scores(key, query, scale, SOFTCAP)
             weights = tl.exp2(scores - log_total)
             slopes = (weights * (slopes - mean_slope) * cap_slopes).to(query.dtype)
@@ -257,18 +251,18 @@ def _key_gradients(
             if (first < start + TILE.keys) | (first + TILE.queries > seen_whole_until):
                 visible = _visible(each, index[:, None], reach[:, None], positions, tokens, WINDOW)
                 weights, slopes = tl.where(visible, weights, 0.0), tl.where(visible, slopes, 0.0)
-            value_grad = _dot(weights, output_grad, value_grad)
-            key_grad = _dot(slopes, query, key_grad)
+            value_grad = dot(weights, output_grad, value_grad)
+            key_grad = dot(slopes, query, key_grad)
         else:
             scores, cap_slopes = _scores(key, query, scale, SOFTCAP)
             if (first < start + TILE.keys) | (first + TILE.queries > seen_whole_until):
                 visible = _visible(each, index[:, None], reach[:, None], positions, tokens, WINDOW)
                 scores = tl.where(visible, scores, -float("inf"))
             weights = tl.exp2(scores - log_total)
-            value_grad = _dot(weights, output_grad, value_grad)
+            value_grad = dot(weights, output_grad, value_grad)
             mean_slope = tl.load(mean_slopes + head * tokens + each)
-            slopes = _dot(value, tl.trans(output_grad)) - mean_slope
-            key_grad = _dot(weights * slopes * cap_slopes, query, key_grad)
+            slopes = dot(value, tl.trans(output_grad)) - mean_slope
+            key_grad = dot(weights * slopes * cap_slopes, query, key_grad)
     _store(value_grads, value_grad, start, share, SHARES, SHAPE)
     _store(key_grads, key_grad * scale, start, share, SHARES, SHAPE)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from snugfit.kernels import attention, logits, products, quantised, row_attention
+from snugfit.kernels import attention, gating, logits, products, quantised, row_attention
 
 
 class Kernels(NamedTuple):
@@ -16,6 +16,7 @@ class Kernels(NamedTuple):
     sample: Callable[..., tuple[Tensor, Tensor]]
     dequantise: Callable[..., Tensor]
     products: Callable[..., list[Tensor]]
+    gate: Callable[..., tuple[Tensor, Tensor]]
 
 
 PORTABLE = Kernels(
@@ -26,6 +27,7 @@ PORTABLE = Kernels(
     logits.sample,
     quantised.dequantise,
     products.products,
+    gating.gate,
 )
 
 
@@ -34,6 +36,7 @@ def select_kernels(tuned: bool) -> Kernels:
         return PORTABLE
     from snugfit.kernels import (
         attention_triton,
+        gating_triton,
         logits_triton,
         products_triton,
         quantised_triton,
@@ -48,4 +51,5 @@ def select_kernels(tuned: bool) -> Kernels:
         logits_triton.sample,
         quantised_triton.dequantise,
         products_triton.products,
+        gating_triton.gate,
     )

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from snugfit.models.backbone import Backbone, block_matrices
+from snugfit.models.gated_mlp import gate_activation
 from snugfit.models.projection import Projection
 from snugfit.planner.job import ModelShape
 
@@ -56,6 +57,7 @@ def measure_shape(config: Any) -> ModelShape:
         softcap=getattr(config, "attn_logit_softcapping", None) is not None,
         static=not experts and "'dynamic'" not in rope and "'longrope'" not in rope,
         separate_mlp=hasattr(block, "mlp") and not experts,
+        plain_gate=all(map(gate_activation, backbone.blocks)),
     )
 
 

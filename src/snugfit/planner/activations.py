@@ -5,7 +5,14 @@ from functools import cached_property
 
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.sizes import FP32, Sizes
-from snugfit.planner.storage import PORTABLE_TILE_TOKENS, ceil_div, key_gradient_copies
+from snugfit.planner.storage import (
+    GATE_SPAN,
+    GATE_TILE_WIDTH,
+    PORTABLE_TILE_TOKENS,
+    ceil_div,
+    key_gradient_copies,
+    padded_rank,
+)
 
 # fp32 copies of a chunk of logits, or of a tile's scores, that plain PyTorch holds at one time.
 _PLAIN_TEMPORARIES = 3
@@ -75,6 +82,8 @@ class Pass:
     @cached_property
     def _mlp_saved(self) -> int:
         shape = self.role.shape
+        if self.sizes.fuses_mlp(self.role):
+            return shape.mlp_opening_width
         copies = 1 if self.sizes.choices.compile else 1 + shape.activation_temporaries
         return shape.mlp_opening_width + copies * shape.mlp_width
 
@@ -90,7 +99,7 @@ class Pass:
         """The gradients in flight inside one block: in its MLP, or later in its attention."""
         shape, chunks = self.role.shape, self.sizes.choices.mlp_chunks
         width = self.tokens * self.sizes.element
-        mlp, freed = shape.mlp_opening_width + shape.mlp_width, self._mlp_saved
+        mlp, freed = shape.mlp_opening_width + shape.mlp_width + self._gate_shares, self._mlp_saved
         if chunks > 1:
             mlp, freed = ceil_div(mlp + self._mlp_saved, chunks) + 2 * shape.hidden, 0
         attention = 3 * shape.query_width + 4 * shape.kv_width - freed
@@ -98,6 +107,14 @@ class Pass:
             attention += 2 * shape.kv_width * (key_gradient_copies(shape.heads, shape.kv_heads) - 1)
         fullest = max(width * mlp, width * attention + self._attention_tile)
         return fullest + width * 2 * shape.hidden + self.tokens * self._norm_temporaries
+
+    @cached_property
+    def _gate_shares(self) -> int:
+        """The parts of the adapter's gradients that a fused MLP stores before it adds them."""
+        if not self.sizes.fuses_mlp(self.role):
+            return 0
+        rank, width = padded_rank(self.sizes.job.adapter_rank(self.role)), self.role.shape.mlp_width
+        return rank * (2 * ceil_div(width, GATE_TILE_WIDTH) + 3 * ceil_div(width, GATE_SPAN))
 
     @cached_property
     def _has_adapter(self) -> bool:

@@ -38,6 +38,8 @@ class ModelShape:
     static: bool
     """Whether the forward pass is free of branches on data, so it can be compiled and captured."""
     separate_mlp: bool
+    plain_gate: bool
+    """Whether every MLP is the usual gated one, which can run as a whole with its adapter."""
 
     @property
     def embedding(self) -> int:

@@ -8,6 +8,7 @@ from snugfit.planner.job import Job, Role, TrunkSpec
 from snugfit.planner.plan import Choices
 from snugfit.planner.storage import (
     CODES_PER_BYTE,
+    HIGHEST_GATE_RANK,
     PAGE_TOKENS,
     ceil_div,
     group_size,
@@ -47,6 +48,13 @@ class Sizes:
         job = self.job
         splits_groups = job.whole_groups and self.trees_of_a_group(job.policy) > 1
         return self.roles if job.scores_policy or splits_groups else self.roles[1:]
+
+    def fuses_mlp(self, role: Role) -> bool:
+        """Whether a role's MLPs run as a whole with its adapter, and so keep no states."""
+        if not (self.choices.compile and role.shape.plain_gate):
+            return False
+        quantised = any(trunk.quantize and own.name == role.name for own, trunk in self.roles)
+        return not quantised and 0 < self.job.adapter_rank(role) <= HIGHEST_GATE_RANK
 
     def trees_of_a_group(self, role: Role) -> int:
         """Into how many parts a prompt's responses are split, at their limits."""

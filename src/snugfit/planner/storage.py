@@ -9,6 +9,11 @@ PORTABLE_TILE_TOKENS = 256
 CODES_PER_BYTE = {"int8": 1, "nf4": 2}
 HIGHEST_FUSED_RANK = 64
 """Above this, an adapter is too much work to repeat in every tile of the decode kernel."""
+HIGHEST_GATE_RANK = 32
+"""Above this, a fused MLP's gradient overflows the registers, and separate products are faster."""
+GATE_TILE_WIDTH = 64
+GATE_SPAN = 1024
+_SMALLEST_PADDED_RANK = 16
 _LARGEST_GROUP = 64
 _FEW_KEY_HEADS = 4
 
@@ -24,6 +29,11 @@ def round_up(value: int, multiple: int) -> int:
 def padded_length(tokens: int) -> int:
     """Whole tiles, and two at least: the compiler treats a size of one as a case of its own."""
     return max(2 * TUNED_TILE_TOKENS, round_up(tokens, TUNED_TILE_TOKENS))
+
+
+def padded_rank(rank: int) -> int:
+    """A power of two that a tile's product takes."""
+    return max(_SMALLEST_PADDED_RANK, 1 << (rank - 1).bit_length())
 
 
 def key_gradient_copies(heads: int, kv_heads: int) -> int:

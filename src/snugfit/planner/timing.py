@@ -84,6 +84,8 @@ class Timing:
         seconds = work / self._flops
         if self.sizes.job.adapter_rank(role):  # its products are bound by memory
             traffic = sum(2 * outputs + inputs for outputs, inputs in shape.linears)
+            if self.sizes.fuses_mlp(role):
+                traffic -= 2 * shape.mlp_opening_width + shape.mlp_width
             seconds += traffic * self.sizes.element / self._memory_rate
         return shape.layers * tokens * seconds
 

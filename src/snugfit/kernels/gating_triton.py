@@ -1,0 +1,256 @@
+"""`gating.gate` and its gradient, each in one pass over the wide tensors.
+
+A sum that spans programs is stored in shares and added afterwards, since atomic sums would vary in
+their order. The gradient computes the states again, so they are not kept.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugfit.kernels.common_triton import LOG2E, dot, is_hopper
+from snugfit.planner.storage import GATE_SPAN, GATE_TILE_WIDTH, ceil_div
+
+# GELU's tanh form is x · sigmoid(x · (linear + cubic · x²)).
+_GELU_LINEAR = tl.constexpr(1.5957691216057308)
+_GELU_CUBIC = tl.constexpr(0.044715 * 1.5957691216057308)
+
+
+@triton.jit
+def _sigmoid(x):
+    # These are one instruction each, where `tl.sigmoid`'s exp and division take eleven.
+    root = tl.rsqrt(1 + tl.exp2(x * -LOG2E))
+    return root * root
+
+
+@triton.jit
+def _activate(x, ACTIVATION: tl.constexpr):
+    """The activation and its slope."""
+    if ACTIVATION == "silu":
+        opened, growth = _sigmoid(x), x
+    else:
+        opened = _sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
+        growth = x * (_GELU_LINEAR + 3 * _GELU_CUBIC * x * x)
+    return x * opened, opened * (1 + growth * (1 - opened))
+
+
+@triton.jit
+def _wide_tile(first, start, rows, SHAPE: tl.constexpr, TILE: tl.constexpr):
+    """In [rows, width]: a tile's corner, each offset from there, and which are real."""
+    row, column = tl.arange(0, TILE.rows)[:, None], tl.arange(0, TILE.columns)[None, :]
+    real = row < rows - first
+    if SHAPE.width % TILE.columns:
+        real &= column < SHAPE.width - start
+    return tl.cast(first, tl.int64) * SHAPE.width + start, row * SHAPE.width + column, real
+
+
+@triton.jit
+def _store_wide(matrix, tile, numbers):
+    corner, offsets, real = tile
+    tl.store(matrix + corner + offsets, numbers, real)
+
+
+@triton.jit
+def _narrow_places(matrix, first, stop, SIZE: tl.constexpr, RANK: tl.constexpr, STRIDE):
+    line = first + tl.arange(0, SIZE)[:, None]
+    return matrix + line * STRIDE + tl.arange(0, RANK)[None, :], line < stop
+
+
+@triton.jit
+def _load_rows(matrix, first, rows, PARTS: tl.constexpr, SHAPE: tl.constexpr, TILE: tl.constexpr):
+    """From one part of [rows, PARTS · rank]."""
+    places, real = _narrow_places(matrix, first, rows, TILE.rows, SHAPE.rank, PARTS * SHAPE.rank)
+    return tl.load(places, real, 0.0)
+
+
+@triton.jit
+def _store_rows(matrix, tile, first, rows, PARTS: tl.constexpr):
+    RANK: tl.constexpr = tile.shape[1]
+    places, real = _narrow_places(matrix, first, rows, tile.shape[0], RANK, PARTS * RANK)
+    tl.store(places, tile, real)
+
+
+@triton.jit
+def _load_columns(wide, part, start, SHAPE: tl.constexpr, TILE: tl.constexpr):
+    matrix = wide + part * SHAPE.width * SHAPE.rank
+    places, real = _narrow_places(matrix, start, SHAPE.width, TILE.columns, SHAPE.rank, SHAPE.rank)
+    return tl.load(places, real, 0.0)
+
+
+@triton.jit
+def _updated(matrix, tile, by_row, by_column):
+    corner, offsets, real = tile
+    numbers = tl.load(matrix + corner + offsets, real, 0.0)
+    return dot(by_row, tl.trans(by_column), numbers.to(tl.float32))
+
+
+@triton.jit
+def _steps(span, extent, STEP: tl.constexpr, TILE: tl.constexpr):
+    # Unless the compiler can see that a loop runs, it makes the products wait for one another.
+    return tl.maximum(tl.cdiv(tl.minimum(extent - span * TILE.span, TILE.span), STEP), 1)
+
+
+@triton.jit
+def _gate(
+    gates,
+    values,
+    narrow,
+    wide,
+    states,
+    narrow_shares,
+    rows,
+    ACTIVATION: tl.constexpr,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """One tile of rows, over a span of the columns."""
+    span, first = tl.program_id(0), tl.program_id(1) * TILE.rows
+    for_gates = _load_rows(narrow, first, rows, 2, SHAPE, TILE)
+    for_values = _load_rows(narrow + SHAPE.rank, first, rows, 2, SHAPE, TILE)
+
+    share = tl.zeros([TILE.rows, SHAPE.rank], tl.float32)
+    for step in tl.range(_steps(span, SHAPE.width, TILE.columns, TILE), num_stages=TILE.stages):
+        start = span * TILE.span + step * TILE.columns
+        tile = _wide_tile(first, start, rows, SHAPE, TILE)
+        gate = _updated(gates, tile, for_gates, _load_columns(wide, 0, start, SHAPE, TILE))
+        value = _updated(values, tile, for_values, _load_columns(wide, 1, start, SHAPE, TILE))
+        state = (_activate(gate, ACTIVATION)[0] * value).to(for_gates.dtype)
+        _store_wide(states, tile, state)
+        share = dot(state, _load_columns(wide, 2, start, SHAPE, TILE), share)
+    _store_rows(narrow_shares + span.to(tl.int64) * rows * SHAPE.rank, share, first, rows, 1)
+
+
+@triton.jit
+def _gate_gradients(
+    gates,
+    values,
+    narrow,
+    wide,
+    state_grads,
+    last_grads,
+    gate_grads,
+    value_grads,
+    narrow_shares,
+    wide_shares,
+    rows,
+    ACTIVATION: tl.constexpr,
+    SHAPE: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """One tile of columns, over a span of the rows."""
+    start, span = tl.program_id(0) * TILE.columns, tl.program_id(1)
+    gate_up = _load_columns(wide, 0, start, SHAPE, TILE)
+    value_up = _load_columns(wide, 1, start, SHAPE, TILE)
+    last_down = _load_columns(wide, 2, start, SHAPE, TILE)
+    narrow_shares += tl.program_id(0).to(tl.int64) * rows * (2 * SHAPE.rank)
+
+    gate_share = tl.zeros([TILE.columns, SHAPE.rank], tl.float32)
+    value_share, last_share = tl.zeros_like(gate_share), tl.zeros_like(gate_share)
+    for step in tl.range(_steps(span, rows, TILE.rows, TILE), num_stages=TILE.stages):
+        first = span * TILE.span + step * TILE.rows
+        tile = _wide_tile(first, start, rows, SHAPE, TILE)
+        for_gates = _load_rows(narrow, first, rows, 2, SHAPE, TILE)
+        for_values = _load_rows(narrow + SHAPE.rank, first, rows, 2, SHAPE, TILE)
+        last_grad = _load_rows(last_grads, first, rows, 1, SHAPE, TILE)
+        active, slope = _activate(_updated(gates, tile, for_gates, gate_up), ACTIVATION)
+        value = _updated(values, tile, for_values, value_up)
+        state_grad = _updated(state_grads, tile, last_grad, last_down)
+
+        state = (active * value).to(gate_up.dtype)
+        gate_grad = (state_grad * value * slope).to(gate_up.dtype)
+        value_grad = (state_grad * active).to(gate_up.dtype)
+        _store_wide(gate_grads, tile, gate_grad)
+        _store_wide(value_grads, tile, value_grad)
+        gate_share = dot(tl.trans(gate_grad), for_gates, gate_share)
+        value_share = dot(tl.trans(value_grad), for_values, value_share)
+        last_share = dot(tl.trans(state), last_grad, last_share)
+        _store_rows(narrow_shares, dot(gate_grad, gate_up), first, rows, 2)
+        _store_rows(narrow_shares + SHAPE.rank, dot(value_grad, value_up), first, rows, 2)
+
+    PART: tl.constexpr = SHAPE.width * SHAPE.rank
+    wide_shares += span.to(tl.int64) * (3 * PART)
+    _store_rows(wide_shares, gate_share, start, SHAPE.width, 1)
+    _store_rows(wide_shares + PART, value_share, start, SHAPE.width, 1)
+    _store_rows(wide_shares + 2 * PART, last_share, start, SHAPE.width, 1)
+
+
+class Shape(NamedTuple):
+    width: int
+    rank: int
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    span: int
+    """How far one program goes, along the side that it takes tile by tile."""
+    stages: int
+
+
+def _tile_for(gates: Tensor) -> Tile:
+    """The fastest measured on an H100, or what fits the shared memory of other cards."""
+    if gates.element_size() > 2:
+        return Tile(16, GATE_TILE_WIDTH, GATE_SPAN, 1)
+    return Tile(64, GATE_TILE_WIDTH, GATE_SPAN, 3 if is_hopper(gates.device) else 2)
+
+
+def _settings(gates: Tensor, wide: Tensor, activation: str, tile: Tile) -> dict[str, Any]:
+    return {
+        "rows": len(gates),
+        "ACTIVATION": activation,
+        "SHAPE": Shape(*map(tl.constexpr, wide.shape[1:])),
+        "TILE": Tile(*map(tl.constexpr, tile)),  # Triton 3.6 does not wrap the fields itself
+    }
+
+
+@torch.library.custom_op("snugfit::gate", mutates_args=[])
+def gate(
+    gates: Tensor, values: Tensor, narrow: Tensor, wide: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
+    """The rank must be a power of two, and 16 at least."""
+    (rows, width), tile = gates.shape, _tile_for(gates)
+    inputs = [tensor.contiguous() for tensor in (gates, values, narrow, wide)]
+    grid = ceil_div(width, tile.span), ceil_div(rows, tile.rows)
+    states, shares = gates.new_empty(rows, width), gates.new_empty(grid[0], rows, wide.shape[2])
+    _gate[grid](*inputs, states, shares, **_settings(gates, wide, activation, tile))
+    return states, shares.sum(0)
+
+
+@gate.register_fake
+def _(
+    gates: Tensor, values: Tensor, narrow: Tensor, wide: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
+    return gates.new_empty(gates.shape), gates.new_empty(gates.shape[0], wide.shape[2])
+
+
+@torch.library.custom_op("snugfit::gate_gradients", mutates_args=[])
+def _gradients(tensors: list[Tensor], activation: str) -> list[Tensor]:
+    """Of the four inputs of `gate`, given those and the gradients of its two outputs."""
+    gates, _, narrow, wide = tensors[:4]
+    (rows, width), tile = gates.shape, _tile_for(gates)
+    grid = ceil_div(width, tile.columns), ceil_div(rows, tile.span)
+    grads = [gates.new_empty(rows, width) for _ in range(2)]
+    shares = gates.new_empty(grid[0], *narrow.shape), gates.new_empty(grid[1], *wide.shape)
+    inputs = [tensor.contiguous() for tensor in tensors]
+    _gate_gradients[grid](*inputs, *grads, *shares, **_settings(gates, wide, activation, tile))
+    return [*grads, *(each.sum(0) for each in shares)]
+
+
+@_gradients.register_fake
+def _(tensors: list[Tensor], activation: str) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in tensors[:4]]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.activation = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients([*ctx.saved_tensors, *grads], ctx.activation), None
+
+
+gate.register_autograd(_differentiate, setup_context=_remember)

@@ -1,0 +1,63 @@
+"""A gated MLP with frozen weights and LoRA, whose updates never pass over a wide tensor alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from snugfit.kernels.products import LowRank, sum_of_products
+from snugfit.planner.storage import padded_rank
+
+
+def adapted_mlp(
+    inputs: Tensor,
+    weights: Sequence[Tensor],
+    updates: Sequence[LowRank | None],
+    gate: Callable[..., tuple[Tensor, Tensor]],
+    activation: str,
+) -> Tensor:
+    """`inputs` [rows, in] through the layers that make gates and values, and the last one."""
+    rank = padded_rank(max(len(update.down) for update in updates if update is not None))
+    downs, ups = zip(*map(_factors, weights, updates, [rank] * 3), strict=True)
+    narrow, gates, values = _Opening.apply(inputs, torch.cat(downs[:2]), weights[0], weights[1])
+    wide = torch.stack((ups[0], ups[1], downs[2].T))
+    states, narrow = gate(gates, values, narrow, wide, activation)
+    return _Closing.apply(narrow, states, ups[2], weights[2])
+
+
+def _factors(weight: Tensor, update: LowRank | None, rank: int) -> tuple[Tensor, Tensor]:
+    """The scaled `down` and the `up`, filled with zeros to that rank."""
+    if update is None:
+        return weight.new_zeros(rank, weight.shape[1]), weight.new_zeros(len(weight), rank)
+    missing = rank - len(update.down)
+    return pad(update.down * update.scale, (0, 0, 0, missing)), pad(update.up, (0, missing))
+
+
+class _Opening(torch.autograd.Function):
+    """Three products with one input, whose gradient is summed inside the products."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, down: Tensor, gate_weight: Tensor, value_weight: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.save_for_backward(inputs, down, gate_weight, value_weight)
+        return inputs @ down.T, inputs @ gate_weight.T, inputs @ value_weight.T
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, *matrices = ctx.saved_tensors
+        return sum_of_products(list(grads), matrices), grads[0].T @ inputs, None, None
+
+
+class _Closing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, narrow: Tensor, states: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(narrow, up, weight)
+        return sum_of_products([narrow, states], [up.T, weight.T])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        narrow, up, weight = ctx.saved_tensors
+        return grad @ up, grad @ weight, grad.T @ narrow, None

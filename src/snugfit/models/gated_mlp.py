@@ -1,0 +1,74 @@
+"""Running a block's MLP as a whole, where it is the usual gated one and carries an adapter."""
+
+import copy
+from contextlib import suppress
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.kernels.gating import ACTIVATIONS
+from snugfit.kernels.mlp import adapted_mlp
+from snugfit.kernels.select import Kernels
+from snugfit.models.backbone import Backbone
+from snugfit.models.projection import Projection
+from snugfit.planner.storage import HIGHEST_GATE_RANK
+
+_LAYERS = ("gate_proj", "up_proj", "down_proj")
+_first, _second = itemgetter((..., [0])), itemgetter((..., [1]))
+
+
+def fuse_mlps(backbone: Backbone, kernels: Kernels) -> None:
+    """For a backbone whose weights are frozen and not quantised."""
+    for block in backbone.blocks:
+        if activation := gate_activation(block):
+            block.mlp = GatedMlp(block.mlp, activation, kernels)
+
+
+def gate_activation(block: Any) -> str | None:
+    """Its MLP's activation, if that computes what `GatedMlp` does and nothing more."""
+    parts = dict(block.mlp.named_children()) if hasattr(block, "mlp") else {}
+    if set(parts) != {*_LAYERS, "act_fn"} or list(block.mlp.parameters(recurse=False)):
+        return None
+    layers = [parts[name] for name in _LAYERS]
+    if not all(isinstance(layer, Projection) and layer.bias is None for layer in layers):
+        return None
+
+    # Every pair of some numbers, which grow large enough to meet a clamp, through stand-ins.
+    numbers = torch.linspace(-12, 12, 49, dtype=torch.float64).sinh()
+    pairs = torch.cartesian_prod(numbers, numbers)[None]
+    probe = copy.copy(block.mlp)
+    vars(probe).update(gate_proj=_first, up_proj=_second, down_proj=torch.asinh)
+    with suppress(Exception):  # it needs more than an input and those layers
+        outputs = probe.forward(pairs)
+        for name, activation in ACTIVATIONS.items():
+            if torch.allclose(outputs, torch.asinh(activation(_first(pairs)) * _second(pairs))):
+                return name
+    return None
+
+
+class GatedMlp(nn.Module):
+    """Takes a stock MLP's place, with its layers under their names."""
+
+    gate_proj: Projection
+    up_proj: Projection
+    down_proj: Projection
+    act_fn: nn.Module
+
+    def __init__(self, stock: nn.Module, activation: str, kernels: Kernels) -> None:
+        super().__init__()
+        for name, part in stock.named_children():
+            self.add_module(name, part)
+        self._activation, self._gate = activation, kernels.gate
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        layers = (self.gate_proj, self.up_proj, self.down_proj)
+        updates = [layer.active_update() for layer in layers]
+        rank = max(0 if update is None else len(update.down) for update in updates)
+        is_whole = all(layer.exchange is None for layer in layers)
+        if self.down_proj.switch.decoding or not is_whole or not 0 < rank <= HIGHEST_GATE_RANK:
+            return self.down_proj(self.act_fn(self.gate_proj(hidden)) * self.up_proj(hidden))
+        weights = [layer.weight for layer in layers]
+        outputs = adapted_mlp(hidden.flatten(0, -2), weights, updates, self._gate, self._activation)
+        return outputs.view(*hidden.shape[:-1], -1)

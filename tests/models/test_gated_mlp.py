@@ -1,0 +1,81 @@
+"""Fused MLPs, which a GPU compiles, run here as plain PyTorch."""
+
+import pytest
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from snugfit.kernels.select import PORTABLE, select_kernels
+from snugfit.models.backbone import Backbone
+from snugfit.models.gated_mlp import GatedMlp, fuse_mlps, gate_activation
+
+from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
+from support.tiny import tiny_config
+
+
+def first_block(family="llama", **changes):
+    return Backbone(tiny_config(family, **changes), torch.float32).blocks[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "activation"),
+    [
+        ("llama", {}, "silu"),
+        ("gemma2", {}, "gelu_tanh"),
+        ("llama", {"hidden_act": "gelu_new"}, "gelu_tanh"),
+        ("llama", {"hidden_act": "gelu"}, None),
+        ("llama", {"hidden_act": "relu2"}, None),
+        ("llama", {"mlp_bias": True}, None),
+        ("bitnet", {}, None),  # which has a norm inside
+        ("phi3", {}, None),
+        ("opt", {}, None),
+        ("gpt2", {}, None),
+    ],
+)
+def test_only_the_usual_gated_mlp_is_recognised(family, changes, activation):
+    assert gate_activation(first_block(family, **changes)) == activation
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x).clamp(max=1000)) * m.up_proj(x)),
+        lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x).clamp(max=1000)),
+        lambda m, x: m.down_proj(m.act_fn(m.up_proj(x)) * m.gate_proj(x)),
+        lambda m, x: m.down_proj(m.act_fn(m.gate_proj(x)) * m.up_proj(x)) * 1.01,
+        lambda m, x, routing: None,
+    ],
+    ids=["clamped gates", "clamped values", "swapped", "scaled", "another argument"],
+)
+def test_the_same_layers_put_together_otherwise_are_left_alone(forward, monkeypatch):
+    monkeypatch.setattr(LlamaMLP, "forward", forward)
+    assert gate_activation(first_block()) is None
+
+
+@pytest.mark.parametrize(("family", "lora_rank"), [("llama", 4), ("gemma2", 20), ("qwen3", 40)])
+def test_fusing_changes_no_sample_and_no_gradient(family, lora_rank, tiny, tmp_path):
+    options = PLAIN_STEP | {"lr": 0.1, "lora_rank": lora_rank, "beta": 0.1, "samples_per_prompt": 3}
+    plain, fused = (build_trainer("grpo", tiny(family), tmp_path, **options) for _ in range(2))
+    backbone = fused.method.policy.trunk.backbone
+    names = list(backbone.state_dict())
+    fuse_mlps(backbone, PORTABLE)
+    assert all(isinstance(block.mlp, GatedMlp) for block in backbone.blocks)
+    assert list(backbone.state_dict()) == names
+    for step in (1, 2):  # an adapter starts as nothing
+        expected, expected_gradients = step_gradients(plain, step)
+        figures, gradients = step_gradients(fused, step)
+        assert figures["reward"] == expected["reward"]
+        assert figures["logprob_gap"] < 1e-5
+        assert relative_error(gradients, expected_gradients) < 1e-4
+
+
+def test_a_fused_mlp_keeps_two_wide_tensors_as_the_plan_counts(tiny, tmp_path):
+    pytest.importorskip("triton")
+    backbone = build_trainer("sft", tiny(), tmp_path, lora_rank=4).method.policy.trunk.backbone
+    fuse_mlps(backbone, select_kernels(tuned=True))
+    backbone.switch.adapter = "policy"
+    mlp, shapes = backbone.blocks[0].mlp, []
+    width, hidden = mlp.up_proj.weight.shape
+    with saved_tensors_hooks(lambda tensor: shapes.append(tensor.shape), lambda _: None):
+        mlp(mlp.up_proj.weight.new_ones(1, 7, hidden))
+    assert shapes.count((7, width)) == 2
