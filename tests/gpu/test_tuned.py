@@ -74,6 +74,14 @@ def test_an_adapter_learns_on_the_tuned_path_as_on_the_portable(family, lora_ran
     assert counters["stats"]["unique_graphs"] == compiled_by_proof
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_in_bf16_a_new_adapter_starts_equal_to_its_reference(family, tiny, tmp_path):
+    folder = tiny(family, hidden_size=512, intermediate_size=2048)
+    options = long_prompts(tmp_path) | {"precision": "bf16", "lora_rank": 8, "beta": 0.1}
+    trainer = build_trainer("grpo", folder, tmp_path, **options)
+    assert trainer.step(1)[0]["kl"] == 0
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_r38_packed_rows_do_not_see_each_other(family, tiny, tmp_path):
     rows = random_rows(6, prompt=(1, 200), response=(1, 200))["responses"]

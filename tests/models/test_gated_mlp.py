@@ -79,3 +79,17 @@ def test_a_fused_mlp_keeps_two_wide_tensors_as_the_plan_counts(tiny, tmp_path):
     with saved_tensors_hooks(lambda tensor: shapes.append(tensor.shape), lambda _: None):
         mlp(mlp.up_proj.weight.new_ones(1, 7, hidden))
     assert shapes.count((7, width)) == 2
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_in_16_bits_a_new_adapter_changes_no_bit(family, tiny, tmp_path):
+    pytest.importorskip("triton")
+    trainer = build_trainer("sft", tiny(family), tmp_path, lora_rank=4)
+    backbone = trainer.method.policy.trunk.backbone.half()
+    fuse_mlps(backbone, select_kernels(tuned=True))
+    mlp = backbone.blocks[0].mlp
+    hidden = torch.randn(1, 70, mlp.up_proj.in_features).to(mlp.up_proj.weight)
+    backbone.switch.adapter = "policy"
+    adapted = mlp(hidden)
+    backbone.switch.adapter = None
+    assert torch.equal(mlp(hidden), adapted)

@@ -93,7 +93,7 @@ def _steps(span, extent, STEP: tl.constexpr, TILE: tl.constexpr):
     return tl.maximum(tl.cdiv(tl.minimum(extent - span * TILE.span, TILE.span), STEP), 1)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _gate(
     gates,
     values,
@@ -123,7 +123,7 @@ def _gate(
     _store_rows(narrow_shares + span.to(tl.int64) * rows * SHAPE.rank, share, first, rows, 1)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _gate_gradients(
     gates,
     values,

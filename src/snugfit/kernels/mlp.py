@@ -27,6 +27,19 @@ def adapted_mlp(
     return _Closing.apply(narrow, states, ups[2], weights[2])
 
 
+def unadapted_mlp(
+    inputs: Tensor,
+    weights: Sequence[Tensor],
+    gate: Callable[..., tuple[Tensor, Tensor]],
+    activation: str,
+) -> Tensor:
+    """Rounds as `adapted_mlp` does, so that a new adapter starts equal to its reference."""
+    rank, width = padded_rank(1), len(weights[0])
+    nothing = inputs.new_zeros(inputs.shape[0], 2 * rank), inputs.new_zeros(3, width, rank)
+    states, _ = gate(inputs @ weights[0].T, inputs @ weights[1].T, *nothing, activation)
+    return states @ weights[2].T
+
+
 def _factors(weight: Tensor, update: LowRank | None, rank: int) -> tuple[Tensor, Tensor]:
     """The scaled `down` and the `up`, filled with zeros to that rank."""
     if update is None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.kernels.gating import ACTIVATIONS
-from snugfit.kernels.mlp import adapted_mlp
+from snugfit.kernels.mlp import adapted_mlp, unadapted_mlp
 from snugfit.kernels.select import Kernels
 from snugfit.models.backbone import Backbone
 from snugfit.models.projection import Projection
@@ -65,10 +65,16 @@ class GatedMlp(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         layers = (self.gate_proj, self.up_proj, self.down_proj)
         updates = [layer.active_update() for layer in layers]
-        rank = max(0 if update is None else len(update.down) for update in updates)
+        active = [update.down for update in updates if update is not None]
+        downs = active or [down for layer in layers for down in layer.lora_A.values()]
+        is_fusable = 0 < max([0, *map(len, downs)]) <= HIGHEST_GATE_RANK
         is_whole = all(layer.exchange is None for layer in layers)
-        if self.down_proj.switch.decoding or not is_whole or not 0 < rank <= HIGHEST_GATE_RANK:
+        if self.down_proj.switch.decoding or not (is_fusable and is_whole):
             return self.down_proj(self.act_fn(self.gate_proj(hidden)) * self.up_proj(hidden))
-        weights = [layer.weight for layer in layers]
-        outputs = adapted_mlp(hidden.flatten(0, -2), weights, updates, self._gate, self._activation)
+
+        rows, weights = hidden.flatten(0, -2), [layer.weight for layer in layers]
+        if active:
+            outputs = adapted_mlp(rows, weights, updates, self._gate, self._activation)
+        else:
+            outputs = unadapted_mlp(rows, weights, self._gate, self._activation)
         return outputs.view(*hidden.shape[:-1], -1)

@@ -45,7 +45,7 @@ class Pass:
         state = self.tokens * shape.hidden * sizes.element
         # Offloaded inputs leave and return one block ahead. The embeddings stay in any case.
         inputs = state * (min(recomputed, 2) if choices.offload_activations else recomputed)
-        block = self.tokens * self._saved_per_token
+        block = self.tokens * self._saved_per_token + self._saved_adapter
         kept = inputs + (shape.layers - recomputed) * block
         working = self._in_backward + self._dequantised
 
@@ -80,9 +80,15 @@ class Pass:
         return element * (attention + mlp + adapters) + norm * shape.norm_width + log_totals
 
     @cached_property
+    def _saved_adapter(self) -> int:
+        """A fused MLP keeps its adapter's matrices as it has stacked them."""
+        shape = self.role.shape
+        return self._fused_rank * 3 * (shape.hidden + shape.mlp_width) * self.sizes.element
+
+    @cached_property
     def _mlp_saved(self) -> int:
         shape = self.role.shape
-        if self.sizes.fuses_mlp(self.role):
+        if self._fused_rank:
             return shape.mlp_opening_width
         copies = 1 if self.sizes.choices.compile else 1 + shape.activation_temporaries
         return shape.mlp_opening_width + copies * shape.mlp_width
@@ -92,7 +98,11 @@ class Pass:
         shape = self.role.shape
         if not self.sizes.choices.compile:
             return self._mlp_saved + (shape.mlp_width if self._has_adapter else 0)
-        return shape.mlp_opening_width * (2 if self._has_adapter else 1)
+        if self._has_adapter:
+            return 2 * shape.mlp_opening_width
+        # The gate's kernel, which also runs with an adapter off, does not write over its input.
+        fused = any(map(self.sizes.fuses_mlp, self.trunk.roles))
+        return shape.mlp_opening_width + fused * shape.mlp_width
 
     @cached_property
     def _in_backward(self) -> float:
@@ -111,10 +121,14 @@ class Pass:
     @cached_property
     def _gate_shares(self) -> int:
         """The parts of the adapter's gradients that a fused MLP stores before it adds them."""
-        if not self.sizes.fuses_mlp(self.role):
-            return 0
-        rank, width = padded_rank(self.sizes.job.adapter_rank(self.role)), self.role.shape.mlp_width
-        return rank * (2 * ceil_div(width, GATE_TILE_WIDTH) + 3 * ceil_div(width, GATE_SPAN))
+        width = self.role.shape.mlp_width
+        shares = 2 * ceil_div(width, GATE_TILE_WIDTH) + 3 * ceil_div(width, GATE_SPAN)
+        return self._fused_rank * shares
+
+    @cached_property
+    def _fused_rank(self) -> int:
+        """Zero, unless the MLP runs as a whole with an adapter."""
+        return padded_rank(self.sizes.job.adapter_rank(self.role)) * self.sizes.fuses_mlp(self.role)
 
     @cached_property
     def _has_adapter(self) -> bool:
