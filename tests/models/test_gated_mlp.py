@@ -1,4 +1,4 @@
-"""Fused MLPs, which a GPU compiles, run here as plain PyTorch."""
+"""Fused MLPs, which a GPU compiles, run here uncompiled."""
 
 import pytest
 import torch
@@ -11,6 +11,8 @@ from snugfit.models.gated_mlp import GatedMlp, fuse_mlps, gate_activation
 
 from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
 from support.tiny import tiny_config
+
+UNFUSED = {"pin": "attention=portable"}  # on a GPU, a trainer would fuse its MLPs itself
 
 
 def first_block(family="llama", **changes):
@@ -55,6 +57,7 @@ def test_the_same_layers_put_together_otherwise_are_left_alone(forward, monkeypa
 @pytest.mark.parametrize(("family", "lora_rank"), [("llama", 4), ("gemma2", 20), ("qwen3", 40)])
 def test_fusing_changes_no_sample_and_no_gradient(family, lora_rank, tiny, tmp_path):
     options = PLAIN_STEP | {"lr": 0.1, "lora_rank": lora_rank, "beta": 0.1, "samples_per_prompt": 3}
+    options |= UNFUSED
     plain, fused = (build_trainer("grpo", tiny(family), tmp_path, **options) for _ in range(2))
     backbone = fused.method.policy.trunk.backbone
     names = list(backbone.state_dict())
@@ -71,7 +74,8 @@ def test_fusing_changes_no_sample_and_no_gradient(family, lora_rank, tiny, tmp_p
 
 def test_a_fused_mlp_keeps_two_wide_tensors_as_the_plan_counts(tiny, tmp_path):
     pytest.importorskip("triton")
-    backbone = build_trainer("sft", tiny(), tmp_path, lora_rank=4).method.policy.trunk.backbone
+    trainer = build_trainer("sft", tiny(), tmp_path, lora_rank=4, **UNFUSED)
+    backbone = trainer.method.policy.trunk.backbone
     fuse_mlps(backbone, select_kernels(tuned=True))
     backbone.switch.adapter = "policy"
     mlp, shapes = backbone.blocks[0].mlp, []
@@ -84,7 +88,7 @@ def test_a_fused_mlp_keeps_two_wide_tensors_as_the_plan_counts(tiny, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_in_16_bits_a_new_adapter_changes_no_bit(family, tiny, tmp_path):
     pytest.importorskip("triton")
-    trainer = build_trainer("sft", tiny(family), tmp_path, lora_rank=4)
+    trainer = build_trainer("sft", tiny(family), tmp_path, lora_rank=4, **UNFUSED)
     backbone = trainer.method.policy.trunk.backbone.half()
     fuse_mlps(backbone, select_kernels(tuned=True))
     mlp = backbone.blocks[0].mlp
