@@ -5,7 +5,7 @@ import pytest
 from snugfit.kernels.select import PORTABLE
 from snugfit.models.bundles import bundle_projections
 
-from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
+from support.jobs import PLAIN_STEP, assert_same_online_steps, build_trainer
 
 
 @pytest.mark.parametrize(
@@ -15,9 +15,4 @@ def test_bundles_change_no_sample_and_no_gradient(family, lora_rank, tiny, tmp_p
     options = PLAIN_STEP | {"lr": 0.1, "lora_rank": lora_rank, "beta": 0.1, "samples_per_prompt": 3}
     plain, bundled = (build_trainer("grpo", tiny(family), tmp_path, **options) for _ in range(2))
     bundle_projections(bundled.method.policy.trunk.backbone, PORTABLE)
-    for step in (1, 2):  # an adapter starts as nothing
-        expected, expected_gradients = step_gradients(plain, step)
-        figures, gradients = step_gradients(bundled, step)
-        assert figures["reward"] == expected["reward"]
-        assert figures["logprob_gap"] < 1e-5
-        assert relative_error(gradients, expected_gradients) < 1e-4
+    assert_same_online_steps(bundled, plain)

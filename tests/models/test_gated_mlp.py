@@ -9,7 +9,7 @@ from snugfit.kernels.select import PORTABLE, select_kernels
 from snugfit.models.backbone import Backbone
 from snugfit.models.gated_mlp import GatedMlp, fuse_mlps, gate_activation
 
-from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
+from support.jobs import PLAIN_STEP, assert_same_online_steps, build_trainer
 from support.tiny import tiny_config
 
 UNFUSED = {"pin": "attention=portable"}  # on a GPU, a trainer would fuse its MLPs itself
@@ -64,12 +64,7 @@ def test_fusing_changes_no_sample_and_no_gradient(family, lora_rank, tiny, tmp_p
     fuse_mlps(backbone, PORTABLE)
     assert all(isinstance(block.mlp, GatedMlp) for block in backbone.blocks)
     assert list(backbone.state_dict()) == names
-    for step in (1, 2):  # an adapter starts as nothing
-        expected, expected_gradients = step_gradients(plain, step)
-        figures, gradients = step_gradients(fused, step)
-        assert figures["reward"] == expected["reward"]
-        assert figures["logprob_gap"] < 1e-5
-        assert relative_error(gradients, expected_gradients) < 1e-4
+    assert_same_online_steps(fused, plain)
 
 
 def test_a_fused_mlp_keeps_two_wide_tensors_as_the_plan_counts(tiny, tmp_path):

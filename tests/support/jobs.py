@@ -91,6 +91,15 @@ def relative_error(ours, theirs):
     return float((ours - theirs).norm() / theirs.norm())
 
 
+def assert_same_online_steps(ours, theirs):
+    for step in (1, 2):  # an adapter starts as nothing
+        expected, expected_gradients = step_gradients(theirs, step)
+        figures, gradients = step_gradients(ours, step)
+        assert figures["reward"] == expected["reward"]
+        assert figures["logprob_gap"] < 1e-5
+        assert relative_error(gradients, expected_gradients) < 1e-4
+
+
 def as_flags(options):
     flags = []
     for name, value in options.items():
