@@ -9,6 +9,7 @@ from snugfit.engine.batch import Batch
 from snugfit.errors import InputError
 from snugfit.methods.losses import likelihood_loss, token_weights
 from snugfit.models.comparison import compare_with_stock
+from snugfit.models.shape import measure_shape
 from snugfit.rollout.truncation import Drawing
 
 from support.jobs import PLAIN_STEP, build_trainer, masters, relative_error, step_gradients
@@ -130,3 +131,9 @@ def test_a_family_that_fails_the_comparison_is_refused_with_the_reason(family, r
     config = type(tiny_config(family))()
     with pytest.raises(InputError, match=f"is a {family} model.*{reason}"):
         compare_with_stock(config, "some/model")
+
+
+def test_families_that_overflow_in_fp16_are_marked():
+    families = ("gemma", "gemma2", "gemma3_text", "glm4", "llama", "qwen3")
+    marked = [name for name in families if measure_shape(tiny_config(name)).overflows_fp16]
+    assert marked == ["gemma2", "gemma3_text", "glm4"]

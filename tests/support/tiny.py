@@ -134,3 +134,7 @@ def random_rows(count=12, seed=0, prompt=(1, 8), response=(1, 8), vocabulary=VOC
             lambda index: {"completion": " " + text(response), "label": index % 2 == 0}
         ),
     }
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -14,10 +14,9 @@ from snugfit.errors import InputError
 from snugfit.models.backbone import Backbone
 from snugfit.models.projection import Projection
 from snugfit.models.source import ADAPTER_CONFIG, Location, ModelSource
-from snugfit.models.weights import SCORE_HEAD, TensorFiles, named_generator
+from snugfit.models.weights import SCORE_HEAD, TensorFiles, adapter_path, named_generator
 
 PEFT_PREFIX = "base_model.model."
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _Layer = tuple[str, Projection, Tensor, Tensor]
 """A layer with its two matrices. They come one layer at a time, so the host never holds all."""
@@ -72,10 +71,7 @@ class Adapter:
         """Its weights and its config, if it is a stored one."""
         if self.location is None:
             return []
-        weights = self.location.file(ADAPTER_WEIGHTS) or self.location.file("adapter_model.bin")
-        if weights is None:
-            raise InputError(f"The adapter {self.location.name} has no {ADAPTER_WEIGHTS}.")
-        return [weights, *filter(None, [self.location.file(ADAPTER_CONFIG)])]
+        return [adapter_path(self.location), *filter(None, [self.location.file(ADAPTER_CONFIG)])]
 
     def attach(self, backbone: Backbone, name: str, seed: int, device: torch.device) -> None:
         layers = self._read(backbone) if self.location else self._draw(backbone, seed)

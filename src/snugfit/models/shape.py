@@ -13,6 +13,11 @@ from snugfit.planner.job import ModelShape
 # Tensors that an activation keeps besides its input. Some are written out as a formula, and
 # ReLU keeps its output instead.
 _KEPT = {"NewGELUActivation": 3, "FastGELUActivation": 7, "QuickGELUActivation": 1, "ReLU": -1}
+# Families, by how their model types start, whose released weights are known to give infinities.
+_OVERFLOW_FP16 = (
+    *("gemma2", "gemma3", "gemma4", "vaultgemma", "glm4", "glm5", "glm_moe"),
+    *("gpt_oss", "qwen3_5", "qwen3_moe"),
+)
 
 
 def measure_shape(config: Any) -> ModelShape:
@@ -58,6 +63,7 @@ def measure_shape(config: Any) -> ModelShape:
         static=not experts and "'dynamic'" not in rope and "'longrope'" not in rope,
         separate_mlp=hasattr(block, "mlp") and not experts,
         plain_gate=all(map(gate_activation, backbone.blocks)),
+        overflows_fp16=config.model_type.startswith(_OVERFLOW_FP16),
     )
 
 

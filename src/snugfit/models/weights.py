@@ -17,6 +17,7 @@ from snugfit.models.source import Location, ModelSource
 
 Region = tuple[slice, ...]
 SCORE_HEAD = "score.weight"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 # DeepSpeed-Chat's reward models; its early releases misspelt the backbone's name.
@@ -83,6 +84,13 @@ def weight_paths(location: Location) -> list[Path]:
         f"{location.name} has no weights: neither {' nor '.join(_WEIGHT_FILES)}. "
         "To run from its config alone, pass --random-weights."
     )
+
+
+def adapter_path(location: Location) -> Path:
+    path = location.file(ADAPTER_WEIGHTS) or location.file("adapter_model.bin")
+    if path is None:
+        raise InputError(f"The adapter {location.name} has no {ADAPTER_WEIGHTS}.")
+    return path
 
 
 def stored_score_head(location: Location) -> Tensor | None:

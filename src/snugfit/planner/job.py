@@ -40,6 +40,8 @@ class ModelShape:
     separate_mlp: bool
     plain_gate: bool
     """Whether every MLP is the usual gated one, which can run as a whole with its adapter."""
+    overflows_fp16: bool = False
+    """Whether the family's activations are known to pass the largest fp16 number."""
 
     @property
     def embedding(self) -> int:

@@ -22,11 +22,11 @@ from snugfit.data.render import Renderer
 from snugfit.engine.trunk import DTYPES
 from snugfit.errors import InputError, SnugfitError
 from snugfit.kernels.quantised import dequantise, quantise
-from snugfit.models.adapters import ADAPTER_WEIGHTS, PEFT_PREFIX
+from snugfit.models.adapters import PEFT_PREFIX
 from snugfit.models.backbone import Backbone
 from snugfit.models.projection import Projection
 from snugfit.models.source import ADAPTER_CONFIG
-from snugfit.models.weights import SCORE_HEAD
+from snugfit.models.weights import ADAPTER_WEIGHTS, SCORE_HEAD
 from snugfit.planner.storage import group_size
 from snugfit.run.casting import Casting
 from snugfit.run.files import flush

@@ -1,0 +1,95 @@
+"""What a model is by its content, wherever its files lie and however they are divided."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugfit.models.source import ADAPTER_CONFIG, ModelSource
+from snugfit.models.weights import TensorFiles, adapter_path, weight_paths
+
+# A model of up to this many weights is read whole. Of a larger one about this many are read, in
+# pieces from every tensor, since training that changes a matrix changes all of it.
+_MOST_READ = 2**29
+_PIECE = 2**17
+
+# Known not to change what a model computes here, where every dropout is off.
+_IDLE = {
+    *("_name_or_path", "architectures", "auto_map", "transformers_version", "dtype", "torch_dtype"),
+    *("use_cache", "return_dict", "output_attentions", "output_hidden_states", "initializer_range"),
+    *("id2label", "label2id", "problem_type", "task_specific_params", "transformers.js_config"),
+    *("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode"),
+    *("target_modules", "bos_token_id"),
+}
+
+
+@dataclass(frozen=True)
+class Identity:
+    weights: str
+    """A digest of the tensors' names, shapes and values."""
+    settings: dict[str, Any]
+    """The values of the config that bear on results."""
+
+    @property
+    def digest(self) -> str:
+        """A key for caches. Another version of transformers may give another."""
+        return hashlib.sha256(json.dumps(self.record(), sort_keys=True).encode()).hexdigest()[:32]
+
+    def record(self) -> dict[str, Any]:
+        """Plain JSON with no path in it, for `change_since`."""
+        return asdict(self)
+
+    def change_since(self, record: Mapping[str, Any]) -> str | None:
+        """What differs from an earlier `record`, as a clause for a message."""
+        if record["weights"] != self.weights:
+            return "its weights have changed"
+        # A setting that only one side knows came or went with a version of transformers or PEFT.
+        for name, was in record["settings"].items():
+            if (now := self.settings.get(name, was)) != was:
+                return f"its {name} has changed from {json.dumps(was)} to {json.dumps(now)}"
+        return None
+
+
+def identify(model: ModelSource, *, weights: bool = True, adapter: bool = True) -> Identity:
+    """Without `weights`, the base's files are left out; without `adapter`, so is any adapter."""
+    files = weight_paths(model.base) if weights else []
+    digest = _digest(files, model.config.vocab_size)
+    settings = _bearing(json.loads(model.config.to_json_string(use_diff=False)))
+    if adapter and model.adapter is not None:
+        digest += _digest([adapter_path(model.adapter)], model.config.vocab_size)
+        stored = _bearing(model.adapter.read_json(ADAPTER_CONFIG) or {})
+        settings |= {f"adapter's {name}": value for name, value in stored.items()}
+    return Identity(digest, settings)
+
+
+def _bearing(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in settings.items()
+        if name not in _IDLE and not name.endswith(("dropout", "pdrop"))
+    }
+
+
+def _digest(paths: Sequence[Path], vocabulary: int) -> str:
+    stamps = tuple((path.stat().st_ino, path.stat().st_ctime_ns) for path in paths)
+    return _read_digest(tuple(paths), vocabulary, stamps)
+
+
+@cache
+def _read_digest(paths: tuple[Path, ...], vocabulary: int, stamps: object) -> str:
+    """`stamps` only keep this process from reading unchanged files again."""
+    files, digest = TensorFiles(list(paths)), hashlib.sha256()
+    stride = _PIECE * max(1, -(-sum(map(prod, files.shapes.values())) // _MOST_READ))
+    for name, shape in sorted(files.shapes.items()):
+        values = files.read(name).reshape(-1)  # mapped, so only what is touched is read
+        digest.update(f"{name} {shape} {values.dtype}".encode())
+        # An embedding is read whole: people change single tokens' rows.
+        for start in range(0, len(values), _PIECE if vocabulary in shape else stride):
+            digest.update(values[start : start + _PIECE].detach().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
