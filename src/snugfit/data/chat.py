@@ -5,13 +5,15 @@ Few templates mark the assistant's turns, so these are found from what the templ
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from snugfit.data.encoding import Span
 from snugfit.data.examples import Message, Text, Tools
 from snugfit.data.prefix import shared_length
 from snugfit.data.tools import ToolSupport, uses_tools
+from snugfit.data.variables import dated
 from snugfit.errors import InputError, first_line
 
 if TYPE_CHECKING:
@@ -54,8 +56,14 @@ def joined(prompt: Text, completion: Text) -> list[Message]:
 class ChatTemplate:
     """A tokenizer's chat template. `stop_ids` gains the token that ends its assistant turns."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: Iterable[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        stop_ids: Iterable[int],
+        variables: Mapping[str, Any],
+        now: datetime,
+    ) -> None:
+        self._tokenizer, self._variables, self._now = tokenizer, variables, now
         self._tools: Tools = ()
         self.tool_support = ToolSupport.probe(self._apply)
         closing, closing_ids = self._find_closing()
@@ -126,8 +134,14 @@ class ChatTemplate:
                 "Give a --chat-template, such as tulu, or use plain strings."
             )
         try:
+            source = self._tokenizer.get_chat_template(None, list(tools) or None)
             return self._tokenizer.apply_chat_template(
-                messages, tools=list(tools) or None, tokenize=False, **options
+                messages,
+                tools=list(tools) or None,
+                chat_template=dated(source, self._now, self._variables),
+                tokenize=False,
+                **options,
+                **self._variables,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(

@@ -2,10 +2,11 @@
 
 import copy
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from functools import cached_property
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from snugfit.data.chat import ChatTemplate, Transcript, as_messages, joined
 from snugfit.data.decoding import Decoder
@@ -13,6 +14,7 @@ from snugfit.data.encoding import Encoder, Span
 from snugfit.data.examples import Message, Response, Text, Tools
 from snugfit.data.prefix import shared_length
 from snugfit.data.templates import find_template
+from snugfit.data.variables import check_variable_names, dated, template_sources, unread_variables
 from snugfit.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ class Renderer:
     """One model's view of text. `stop_ids` are those that its config files declare.
 
     A `chat_template` is set on the tokenizer, so that the exported model keeps it.
+    `template_kwargs` are the template's variables, and `now` is the time that it is told.
     """
 
     def __init__(
@@ -32,14 +35,21 @@ class Renderer:
         tokenizer: "PreTrainedTokenizerBase",
         stop_ids: Sequence[int] = (),
         chat_template: str | None = None,
+        *,
+        template_kwargs: Mapping[str, Any] | None = None,
+        now: datetime | None = None,
     ) -> None:
         if chat_template is not None:
             tokenizer.chat_template = find_template(chat_template, tokenizer)
+        self._variables, self._now = dict(template_kwargs or {}), now or datetime.now()
+        check_variable_names(self._variables, tokenizer, "--chat-template-kwargs")
+        for name in unread_variables(self._variables, tokenizer):
+            raise InputError(f"--chat-template-kwargs: the chat template has no variable {name!r}.")
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.tokenizer = tokenizer
         self.has_template = bool(tokenizer.chat_template)
         self._encoder = Encoder(tokenizer)
-        self.template = ChatTemplate(tokenizer, [*eos, *stop_ids])
+        self.template = ChatTemplate(tokenizer, [*eos, *stop_ids], self._variables, self._now)
         self.stop_ids: frozenset[int] = self.template.stop_ids
         self.start_id = self._encoder.start_id
         self._decoder = Decoder(tokenizer, self.stop_ids)
@@ -50,7 +60,9 @@ class Renderer:
     def identity(self) -> str:
         """Changes with anything that could change a row's tokens."""
         tokenizer = self.tokenizer
-        settings = tokenizer.chat_template, tokenizer.special_tokens_map, self._plain_stop_id
+        sources = [dated(one, self._now, self._variables) for one in template_sources(tokenizer)]
+        template = sources, sorted(self._variables.items())
+        settings = template, tokenizer.special_tokens_map, self._plain_stop_id
         described = repr((settings, sorted(self.stop_ids), tokenizer.split_special_tokens))
         backend = tokenizer.backend_tokenizer.to_str()
         return hashlib.sha256((described + backend).encode()).hexdigest()
