@@ -1,8 +1,8 @@
 """What a row becomes once it is tokenised."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 Message = dict[str, Any]
 Text = str | list[Message]
@@ -11,12 +11,65 @@ Tools = tuple[dict[str, Any], ...]
 """The JSON schemas of the functions that the assistant may call."""
 
 
+class Branch(NamedTuple):
+    """A response's `ids[start:stop]`, after the first `kept` tokens of the sequence before it."""
+
+    start: int
+    stop: int
+    kept: int
+
+
 @dataclass(frozen=True, slots=True)
 class Response:
-    """The tokens after a prompt. `trained` marks those that carry loss; None stands for all."""
+    """The tokens after a prompt. `trained` marks those that carry loss; None stands for all.
+
+    Where a chat template rewrites earlier turns, a response is a tree of several sequences. Each
+    fork is the `start` and `kept` of a further branch. Below, the reasoning r leaves the history:
+
+        ids        h R A a u h R A        capitals are trained; the one fork is (3, 1)
+        sequences  h R A
+                   h     a u h R A
+    """
 
     ids: Sequence[int]
     trained: Sequence[bool] | None = None
+    forks: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def branches(self) -> list[Branch]:
+        starts = [(0, 0), *self.forks]
+        stops = [*(start for start, _ in self.forks), len(self.ids)]
+        return [Branch(a, stop, kept) for (a, kept), stop in zip(starts, stops, strict=True)]
+
+    @property
+    def length(self) -> int:
+        """The tokens of the longest sequence, which is what a limit bounds."""
+        if not self.forks:
+            return len(self.ids)
+        return max(kept + stop - start for start, stop, kept in self.branches)
+
+    def sequences(self) -> Iterator[list[int]]:
+        """For each branch, all the ids that the model reads after the prompt."""
+        ids: list[int] = []
+        for start, stop, kept in self.branches:
+            ids = [*ids[:kept], *self.ids[start:stop]]
+            yield ids
+
+    def cut(self, room: int) -> "Response":
+        """The first `room` tokens of each sequence, up to the last that is trained, if any is."""
+        flags = self.trained or [True] * len(self.ids)
+        ids: list[int] = []
+        trained: list[bool] = []
+        forks = []
+        for start, stop, kept in self.branches:
+            if kept < room:
+                forks.append((len(ids), kept))
+                own = slice(start, min(stop, start + room - kept))
+                ids += self.ids[own]
+                trained += flags[own]
+        end = len(trained) - trained[::-1].index(True) if any(trained) else 0
+        left = tuple(fork for fork in forks[1:] if fork[0] < end)
+        return Response(ids[:end], None if all(trained[:end]) else trained[:end], left)
 
 
 @dataclass(frozen=True, slots=True)

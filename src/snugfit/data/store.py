@@ -28,6 +28,7 @@ _SCHEMA = pa.schema(
         ("ids", pa.large_list(pa.int32())),  # the prompt's, then each response's
         ("lengths", pa.large_list(pa.int32())),  # of the responses
         ("trained", pa.large_binary()),  # a byte for each response token; none if all are trained
+        ("forks", pa.large_list(pa.int32())),  # for each: which response, `start` and `kept`
         ("columns", pa.large_binary()),  # pickled, since Arrow would force one type on a column
     ]
 )
@@ -65,10 +66,12 @@ class Store:
     def __getitem__(self, index: int) -> Example:
         place = bisect_right(self._starts, index) - 1
         batch, index = self._batches[place], index - self._starts[place]
-        ids, lengths = (_integers(batch[name][index].values) for name in ("ids", "lengths"))
+        ids, lengths, forks = (
+            _integers(batch[name][index].values) for name in ("ids", "lengths", "forks")
+        )
         flags, columns = (batch[name][index].as_py() for name in ("trained", "columns"))
         prompt_tokens = len(ids) - sum(lengths)
-        responses = tuple(_responses(ids[prompt_tokens:], lengths, flags))
+        responses = tuple(_responses(ids[prompt_tokens:], lengths, flags, forks))
         row = batch["row"][index].as_py()
         return Example(
             ids[:prompt_tokens], responses, row, pickle.loads(columns) if columns else {}
@@ -89,13 +92,16 @@ def _fields(example: Example, rank: int) -> tuple[Any, ...]:
     flags = b""
     if any(response.trained is not None for response in responses):
         flags = b"".join(bytes(r.trained or [True] * len(r.ids)) for r in responses)
+    forks = array("i")
+    for place, response in enumerate(responses):
+        forks.extend(number for fork in response.forks for number in (place, *fork))
     # Pickles of equal values can differ, and a resumed run must know its data again.
     described = repr((len(ids), lengths, flags, sorted(example.columns.items())))
-    digest = hashlib.blake2b(described.encode() + ids.tobytes(), digest_size=8).digest()
+    digest = hashlib.blake2b(described.encode() + (ids + forks).tobytes(), digest_size=8).digest()
     columns = pickle.dumps(example.columns) if example.columns else b""
-    sizes = len(example.prompt), max(lengths, default=0)
+    sizes = len(example.prompt), max((response.length for response in responses), default=0)
     numbers = example.row, rank, int.from_bytes(digest, signed=True), *sizes
-    return *numbers, ids.tobytes(), lengths.tobytes(), flags, columns
+    return *numbers, ids.tobytes(), lengths.tobytes(), flags, forks.tobytes(), columns
 
 
 def _batch(rows: list[tuple[Any, ...]]) -> pa.RecordBatch:
@@ -123,9 +129,13 @@ def _integers(values: pa.Array) -> "array[int]":
     return integers
 
 
-def _responses(ids: "array[int]", lengths: Iterable[int], flags: bytes) -> Iterator[Response]:
+def _responses(
+    ids: "array[int]", lengths: Iterable[int], flags: bytes, forks: "array[int]"
+) -> Iterator[Response]:
     start = 0
-    for length in lengths:
-        trained = flags[start : start + length]
-        yield Response(ids[start : start + length], None if all(trained) else [*map(bool, trained)])
+    for place, length in enumerate(lengths):
+        marks = flags[start : start + length]
+        trained = None if all(marks) else [*map(bool, marks)]
+        own = ((forks[i + 1], forks[i + 2]) for i in range(0, len(forks), 3) if forks[i] == place)
+        yield Response(ids[start : start + length], trained, tuple(own))
         start += length
