@@ -1,6 +1,7 @@
 """What this machine really has free, within the limits of its container or Slurm job."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ import psutil
 import torch
 
 from snugfit.planner.hardware import CARDS, CPU_CORE, UNKNOWN_CARD, Card, Hardware
+from snugfit.planner.toolchain import check_gpus, why_untunable
 from snugfit.planner.units import MIB
 
 BARE_CUDA_CONTEXT = 512 * MIB
@@ -19,6 +21,7 @@ OWN_CGROUPS = Path("/proc/self/cgroup")
 
 def local_hardware(device: torch.device, ranks: int, per_machine: int, started: int) -> Hardware:
     """`started` says how many of this machine's ranks already hold memory, this one included."""
+    check_gpus()
     resident = psutil.Process().memory_info().rss
     host = free_host_memory(started * resident)
     if device.type == "cpu":
@@ -26,7 +29,8 @@ def local_hardware(device: torch.device, ranks: int, per_machine: int, started: 
     free, _ = torch.cuda.mem_get_info(device)
     sharing = -(-per_machine // torch.cuda.device_count())
     capacity = free // sharing + torch.cuda.memory_reserved(device) + BARE_CUDA_CONTEXT
-    return Hardware(_card(device), capacity, host, ranks, per_machine, resident)
+    card = _card(device)
+    return Hardware(card, capacity, host, ranks, per_machine, resident, untunable=why_untunable())
 
 
 def free_host_memory(held: int) -> int:
@@ -59,8 +63,9 @@ def _container_rooms(held: int) -> Iterator[int]:
 
 def _card(device: torch.device) -> Card:
     properties = torch.cuda.get_device_properties(device)
-    name = properties.name.upper().replace(" ", "")
-    known = max((key for key in CARDS if key in name), key=len, default="")
+    name = re.sub(r"(?<=[A-Z]) ", "", properties.name.upper())
+    # An RTX A4000 is no A40.
+    known = max((key for key in CARDS if re.search(rf"{key}(?!\d)", name)), key=len, default="")
     return replace(CARDS.get(known, UNKNOWN_CARD), bf16=properties.major >= 8)
 
 
