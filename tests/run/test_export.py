@@ -203,7 +203,7 @@ def test_export_leaves_another_model_alone(name, tiny, tmp_path):
     run, target = run_on(1, "sft", job_options("sft", tiny(), tmp_path)), tmp_path / "target"
     target.mkdir()
     (target / name).write_text("mine")
-    with pytest.raises(InputError, match=f"holds a model without snugfit's card .{name}"):
+    with pytest.raises(InputError, match=f"holds a {name} that this run is not known"):
         export_run(run, target, merge=False)
     assert contents(target) == {target / name: b"mine"}
 

@@ -2,10 +2,7 @@
 
 import copy
 import json
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +17,7 @@ from transformers import (
 
 from snugfit.data.render import Renderer
 from snugfit.engine.trunk import DTYPES
-from snugfit.errors import InputError, SnugfitError
+from snugfit.errors import InputError
 from snugfit.kernels.quantised import dequantise, quantise
 from snugfit.models.adapters import PEFT_PREFIX
 from snugfit.models.backbone import Backbone
@@ -29,18 +26,14 @@ from snugfit.models.source import ADAPTER_CONFIG
 from snugfit.models.weights import ADAPTER_WEIGHTS, SCORE_HEAD
 from snugfit.planner.storage import group_size
 from snugfit.run.casting import Casting
-from snugfit.run.files import flush
-from snugfit.run.model_card import CARD, is_our_card, model_card
+from snugfit.run.folder import RunFolder
+from snugfit.run.model_card import CARD, model_card
+from snugfit.run.ownership import Ledger
+from snugfit.run.replacing import replacing
 from snugfit.run.safetensors_writer import write_safetensors
 
 Read = Callable[[str], Tensor]
 """Gives one of the policy's trained tensors, whole, by its name."""
-
-# What a stock loader would pick up from an earlier model in the same folder.
-MODEL_FILES = (
-    *("config.json", "generation_config.json", "model*.safetensors", "model*.index.json"),
-    *(ADAPTER_CONFIG, ADAPTER_WEIGHTS, "chat_template.jinja"),
-)
 
 
 class Export:
@@ -66,11 +59,8 @@ class Export:
             tensors[SCORE_HEAD] = torch.empty(1, skeleton.head_width, dtype=self._dtype)
         return tensors
 
-    def write(
-        self, target: Path, read: Read, renderer: Renderer, options: Mapping[str, Any]
-    ) -> None:
-        """`options` are the run's, for the model card."""
-        with _replacing(target) as folder:
+    def write(self, run: RunFolder, target: Path, read: Read, renderer: Renderer) -> None:
+        with replacing(target, Ledger(run.path)) as folder:
             if self._whole:
                 reader = self._whole_reader(read)
                 write_safetensors(
@@ -85,8 +75,8 @@ class Export:
 
                 write_safetensors(folder / ADAPTER_WEIGHTS, templates, read_prefixed, split=False)
                 (folder / ADAPTER_CONFIG).write_text(json.dumps(self._adapter_config(), indent=2))
-            self._tokenizer(renderer).save_pretrained(folder)
-            card = model_card(self._source.model.base.name, options, self._whole)
+            _save_tokenizer(self._tokenizer(renderer), folder)
+            card = model_card(self._source.model.base.name, run.require_options(), self._whole)
             (folder / CARD).write_text(card, "utf-8")
 
     def _whole_reader(self, read: Read) -> Read:
@@ -177,36 +167,18 @@ class Export:
         )
 
 
+def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    try:
+        tokenizer.save_pretrained(folder)
+    except OSError:
+        raise
+    except Exception as error:  # the library's Rust side reports a full disk as a bare one
+        raise OSError(str(error)) from error
+
+
 def check_target(target: Path, casting: Casting) -> None:
     sources = [casting.sources["policy"].model.base, casting.sources["policy"].model.adapter]
     if str(target.resolve()) in [source.name for source in sources if source]:
         raise InputError(f"{target} is the model that the run started from. Choose another folder.")
     if target.exists() and not target.is_dir():
         raise InputError(f"{target} is a file, and a model needs a folder.")
-
-
-@contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    """A folder whose files take the place of the model in `target` once all are written."""
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # In the target if it exists: it may be a mount, or lie in a folder that is not ours.
-        beside = target if target.exists() else target.parent
-        with tempfile.TemporaryDirectory(".partial", f".{target.name}.", beside) as staging:
-            folder = Path(staging, "model")
-            folder.mkdir()
-            yield folder
-            for path in (*folder.iterdir(), folder):
-                flush(path)
-            if not target.exists():
-                folder.rename(target)
-                flush(target.parent)
-                return
-            if (target / CARD).exists() and not is_our_card(target / CARD):
-                (folder / CARD).unlink()
-            for stale in [file for pattern in MODEL_FILES for file in target.glob(pattern)]:
-                stale.unlink()
-            for file in folder.iterdir():
-                shutil.move(file, target / file.name)
-    except OSError as error:
-        raise SnugfitError(f"{target} could not be written: {error.strerror or error}.") from error

@@ -8,7 +8,6 @@ from torch import Tensor
 from snugfit.errors import SnugfitError
 from snugfit.run.export import Export
 from snugfit.run.folder import RunFolder
-from snugfit.run.recorded import recorded_options
 from snugfit.run.trainer import Trainer
 
 
@@ -16,11 +15,11 @@ def write_results(trainer: Trainer, folder: RunFolder) -> None:
     """The model comes last, since it marks the run as finished."""
     optimizer = trainer.assembly.optimizers["policy"]
     if optimizer.averages:
-        _write(trainer, optimizer.averages, folder.averaged_model)
-    _write(trainer, optimizer.masters, folder.model)
+        _write(trainer, folder, optimizer.averages, folder.averaged_model)
+    _write(trainer, folder, optimizer.masters, folder.model)
 
 
-def _write(trainer: Trainer, values: Mapping[str, Tensor], target: Path) -> None:
+def _write(trainer: Trainer, folder: RunFolder, values: Mapping[str, Tensor], target: Path) -> None:
     ranks, casting = trainer.ranks, trainer.casting
     optimizer = trainer.assembly.optimizers["policy"]
 
@@ -33,7 +32,7 @@ def _write(trainer: Trainer, values: Mapping[str, Tensor], target: Path) -> None
         try:
             export = Export(casting, trainer.plan.choices.precision)
             renderer = trainer.inputs.renderers["policy"]
-            export.write(target, read, renderer, recorded_options(casting.config))
+            export.write(folder, target, read, renderer)
         except SnugfitError as error:
             failure = error
     while isinstance(message := ranks.from_leader(failure), str):

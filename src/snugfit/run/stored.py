@@ -15,17 +15,17 @@ from snugfit.models.weights import SCORE_HEAD
 from snugfit.options import build_config
 from snugfit.run.casting import cast_models
 from snugfit.run.checkpoints import Checkpoints
-from snugfit.run.export import MODEL_FILES, Export, check_target
+from snugfit.run.export import Export, check_target
 from snugfit.run.fingerprints import check_frozen_weights
 from snugfit.run.folder import RunFolder
 from snugfit.run.inputs import policy_renderer
-from snugfit.run.model_card import CARD, is_our_card
+from snugfit.run.ownership import RESULTS, Ledger
 from snugfit.run.recorded import located
+from snugfit.run.replacing import check_replaceable
 from snugfit.run.tensor_store import StoredTensors
 from snugfit.values import user_path
 
-_OTHER_OPTIONS = ("seed", "chat_template", "max_prompt_tokens", "max_response_tokens", "stop_token")
-_SIGNS_OF_A_MODEL = (*MODEL_FILES, "*.safetensors", "*model*.bin", "tokenizer*.json")
+_OTHER_OPTIONS = ("seed", "chat_template", "stop_token")
 
 
 def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
@@ -53,7 +53,7 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
         return tensors.read(f"policy/master/{name}")
 
     export = Export(casting, saved.state["precision"], merge=merge)
-    export.write(target, read, policy_renderer(casting), options)
+    export.write(folder, target, read, policy_renderer(casting))
     return saved.step
 
 
@@ -61,12 +61,10 @@ def _check_holds_nothing_else(target: Path, folder: RunFolder) -> None:
     place = target.resolve()
     if place == folder.path.resolve() or place.is_relative_to(folder.checkpoints.resolve()):
         raise InputError(f"{target} holds the run itself. Choose another folder.")
-    is_ours = (target / CARD).exists() and is_our_card(target / CARD)
-    found = [file.name for pattern in _SIGNS_OF_A_MODEL for file in target.glob(pattern)]
-    if found and not is_ours:
-        raise InputError(
-            f"{target} holds a model without snugfit's card ({found[0]}). Remove it first."
-        )
+    host = RunFolder(place.parent)
+    if place.name in RESULTS and host.path != folder.path.resolve() and host.stored_options():
+        raise InputError(f"{target} holds the result of another run. Choose another folder.")
+    check_replaceable(target, Ledger(folder.path))
 
 
 def _policy_config(options: Mapping[str, Any], started_in: Path, scalar: bool) -> Config:
