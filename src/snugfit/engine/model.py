@@ -14,7 +14,7 @@ from torch.nn.functional import linear
 from snugfit.engine.batch import Batch
 from snugfit.engine.meter import Meter
 from snugfit.engine.optimizer import Optimizer
-from snugfit.engine.packs import Pack, pack_batch, splits_a_group
+from snugfit.engine.packs import Pack, pack_batch, splits_a_group, splits_a_response
 from snugfit.engine.tally import Tally
 from snugfit.engine.trunk import Trunk
 from snugfit.errors import InputError
@@ -62,7 +62,8 @@ class Model(ABC):
         for name, value in arguments.items():
             if isinstance(value, Tensor) and value.ndim and len(value) != len(batch):
                 raise InputError(f"{name} has {len(value)} rows for {len(batch)} responses.")
-        if self._whole_groups and splits_a_group(batch, self.trunk.choices.pack_tokens):
+        splits = splits_a_group if self._whole_groups else splits_a_response
+        if splits(batch, self.trunk.choices.pack_tokens):
             loss, arguments = _along_slopes, {"slopes": self._slopes(batch, loss, arguments)}
             if not self._learning:
                 return
@@ -105,7 +106,7 @@ class Model(ABC):
         gathered = torch.zeros(len(batch), self._width(batch))
         for part in self.trunk.ranks.gather([(p.rows, out.cpu().numpy()) for p, out in outputs]):
             for rows, output in part:
-                gathered[list(rows)] = torch.from_numpy(output)
+                gathered[list(rows)] += torch.from_numpy(output)
         return gathered
 
     def _slopes(self, batch: Batch, loss: Loss, arguments: Mapping[str, Any]) -> Tensor:
@@ -196,9 +197,9 @@ class LanguageModel(Model):
 
     def _read(self, batch: Batch, pack: Pack, row: Row, hidden: Tensor) -> Tensor:
         trunk = self.trunk
-        trained = batch.mask.numpy()[list(pack.rows)]
-        branch, offset = np.nonzero(trained)
-        states = row.branch_starts[branch] + offset
+        states = pack.states(row.branch_starts, batch.width)
+        trained = batch.mask.numpy()[pack.rows] & (states >= 0)
+        states = states[trained]
         transform = trunk.source.transform._replace(temperature=batch.temperature)
         logprobs = ChunkedHead(transform, trunk.choices.head_tokens, trunk.kernels).logprobs(
             hidden.index_select(0, trunk.upload(states)),

@@ -3,36 +3,66 @@
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.data.examples import Branch
 from snugfit.engine.batch import Batch
 from snugfit.models.rows import Tree
+
+_Origin = tuple[int, Branch]
+"""A response's row in the batch, and one of its branches."""
 
 
 @dataclass(frozen=True)
 class Pack:
-    """What one forward pass runs: trees, and the batch row of each of their branches.
+    """What one forward pass runs: trees, and where in the batch each of their branches is from.
 
     A stem is a prompt less its last token, and a branch is that token and then a response. So
     state i of a branch predicts token i of its response, and the last state has seen all of it.
     """
 
     trees: Sequence[Tree]
-    rows: Sequence[int]
+    origins: Sequence[_Origin]
+
+    @cached_property
+    def rows(self) -> list[int]:
+        """Each once, though a response that forks has several branches."""
+        return list(dict.fromkeys(row for row, _ in self.origins))
+
+    def states(self, branch_starts: NDArray[np.int64], width: int) -> NDArray[np.int64]:
+        """[rows, width]: the state that predicts each token, or -1 if this pack has none."""
+        states = np.full((len(self.rows), width), -1)
+        own = dict(zip(self.rows, states, strict=True))
+        for (row, (start, stop, kept)), first in zip(self.origins, branch_starts, strict=True):
+            own[row][start:stop] = first + kept + np.arange(stop - start)
+        return states
 
 
 def pack_batch(batch: Batch, budget: int, ranks: int) -> list[Pack]:
     """Packs of about equal size, as many as a multiple of `ranks`; some may be empty."""
+    budget = _bounded(batch, budget)
     groups = list(_groups(batch, budget))
     bins = balance([tree.size for tree, _ in groups], budget, ranks)
     return [
-        Pack([groups[i][0] for i in members], [row for i in members for row in groups[i][1]])
+        Pack([groups[i][0] for i in members], [one for i in members for one in groups[i][1]])
         for members in bins
     ]
 
 
 def splits_a_group(batch: Batch, budget: int) -> bool:
     """Whether some prompt's responses are too long to share a pack."""
-    return sum(1 for _ in _groups(batch, budget)) > len(batch.examples)
+    return sum(1 for _ in _groups(batch, _bounded(batch, budget))) > len(batch.examples)
+
+
+def splits_a_response(batch: Batch, budget: int) -> bool:
+    """Whether the sequences of some response that forks do not share a pack."""
+    if not any(response.forks for response in batch.responses):
+        return False
+    groups = _groups(batch, _bounded(batch, budget))
+    return sum(len({row for row, _ in origins}) for _, origins in groups) > len(batch)
 
 
 def balance(sizes: Sequence[int], budget: int, multiple: int = 1) -> list[list[int]]:
@@ -51,12 +81,22 @@ def balance(sizes: Sequence[int], budget: int, multiple: int = 1) -> list[list[i
         count += multiple
 
 
-def _groups(batch: Batch, budget: int) -> Iterator[tuple[Tree, list[int]]]:
+def _bounded(batch: Batch, budget: int) -> int:
+    """The plan allows for no pack larger than a batch with one sequence for each response."""
+    if not any(response.forks for response in batch.responses):
+        return budget
+    stems = sum(len(example.prompt) - 1 for example in batch.examples)
+    return min(budget, stems + sum(response.length + 1 for response in batch.responses))
+
+
+def _groups(batch: Batch, budget: int) -> Iterator[tuple[Tree, list[_Origin]]]:
     """Each example as a tree, or as several with the same stem if it is over the budget."""
     first_row = 0
     for example in batch.examples:
         *stem, last = example.prompt
-        branches = [[last, *response.ids] for response in example.responses]
+        rows = list(enumerate(example.responses, first_row))
+        origins = [(row, branch) for row, response in rows for branch in response.branches]
+        branches = [[last, *ids] for _, response in rows for ids in response.sequences()]
         for part in balance([len(branch) for branch in branches], max(1, budget - len(stem))):
-            yield Tree(stem, [branches[i] for i in part]), [first_row + i for i in part]
-        first_row += len(branches)
+            yield Tree(stem, [branches[i] for i in part]), [origins[i] for i in part]
+        first_row += len(rows)
