@@ -83,7 +83,7 @@ def keywords() -> str:
         for section in sections_of(algorithm).values():
             for field, declared in declared_options(section):
                 types.setdefault(field.name, {}).update(dict.fromkeys(_types(declared)))
-    for name in ("pin", "columns"):
+    for name in ("pin", "columns", "chat_template_kwargs"):
         types[name]["Mapping[str, Any]"] = None
     return _KEYWORDS + "".join(f"    {name}: {' | '.join(each)}\n" for name, each in types.items())
 

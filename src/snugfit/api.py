@@ -10,8 +10,10 @@ from snugfit.launch.processes import run_job
 from snugfit.methods.registry import find_method
 from snugfit.options import build_config
 from snugfit.planner.plan import Plan
-from snugfit.run.casting import cast_models
+from snugfit.run.casting import Casting
 from snugfit.run.folder import RunFolder
+from snugfit.run.inputs import cast_for_plan
+from snugfit.run.limits import explained
 from snugfit.run.planning import plan_ahead
 from snugfit.terminal.progress import TerminalObserver
 
@@ -49,10 +51,16 @@ def plan(
 ) -> Plan:
     """The plan alone, for a `hardware` such as "8xH100-80GB" or else for this machine.
 
-    Only config files are read. A job that is too large gives a plan whose `fits` is false.
+    No weights are read, and `data` only for a limit that is not given. A job that is too large
+    gives a plan whose `fits` is false.
     """
     config = build_config(method, find_method(method).Options, options)
-    return plan_ahead(cast_models(config), hardware, host_memory)
+    return plan_job(config, hardware, host_memory)[1]
+
+
+def plan_job(config: Config, hardware: str | None, host_memory: str | None) -> tuple[Casting, Plan]:
+    casting, rows = cast_for_plan(config)
+    return casting, explained(plan_ahead(casting, hardware, host_memory), casting, rows)
 
 
 def run_training(config: Config) -> Result:

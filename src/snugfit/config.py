@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
+from snugfit.assignments import as_assignments, read_assignments
 from snugfit.errors import InputError
 from snugfit.values import RowsInMemory
 
@@ -16,6 +17,7 @@ Overlong = Literal["drop", "keep_start", "keep_end"]
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
 DEFAULT_TOKEN_LIMIT = 512
+"""For sampled responses, and for a plan without data."""
 LORA_RATE_FACTOR = 10
 
 
@@ -68,14 +70,18 @@ class DataOptions:
     chat_template: str | None = option(
         None, "tulu, chatml, hh, or Jinja as a file or as text. Default: the tokenizer's."
     )
+    chat_template_kwargs: tuple[str, ...] = option(
+        (), "Variables for the template, as NAME=VALUE, such as enable_thinking=false."
+    )
     overlong: Overlong = option("drop", "Drop a row over a limit, or cut it and keep this side.")
     max_prompt_tokens: int | None = option(
-        None,
-        f"Longest prompt. Default: {DEFAULT_TOKEN_LIMIT}, or less if the model is shorter.",
-        at_least=1,
+        None, "Longest prompt. Default: the longest in the data.", at_least=1
     )
     max_response_tokens: int | None = option(
-        None, "Longest response, with its stop token. Default: as for prompts.", at_least=1
+        None,
+        "Longest response, with its stop token. Default: the longest in the data, "
+        f"or {DEFAULT_TOKEN_LIMIT} if responses are sampled.",
+        at_least=1,
     )
 
     def __post_init__(self) -> None:
@@ -84,13 +90,19 @@ class DataOptions:
         shares = self.stage_shares
         if shares and (len(shares) != 3 or min(shares) < 0 or not sum(shares)):
             raise InputError("--stage-shares takes three shares, such as 2 4 4.")
+        spelt = as_assignments(self.template_variables, "--chat-template-kwargs")
+        object.__setattr__(self, "chat_template_kwargs", spelt)
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return read_assignments(self.chat_template_kwargs, "--chat-template-kwargs")
 
     @property
     def holds_out(self) -> bool:
         return bool(self.eval_data or self.eval_fraction)
 
     def with_limits(self, positions: int | None) -> "DataOptions":
-        """With the token limits that were not given chosen for a model of this length."""
+        """With defaults for the limits that were not given, for when there are no rows to go by."""
         prompt, response = self.max_prompt_tokens, self.max_response_tokens
         room = positions or 1 << 30
         prompt = prompt or max(1, min(DEFAULT_TOKEN_LIMIT, room - (response or room // 2)))

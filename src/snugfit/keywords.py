@@ -27,6 +27,7 @@ class Keywords(TypedDict, total=False):
     stage_shares: float | Sequence[float]
     columns: Text | Sequence[Text] | Mapping[str, Any]
     chat_template: Text | None
+    chat_template_kwargs: Text | Sequence[Text] | Mapping[str, Any]
     overlong: Literal["drop", "keep_start", "keep_end"]
     max_prompt_tokens: int | None
     max_response_tokens: int | None

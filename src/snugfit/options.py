@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_type_hints
 
 from snugfit import config as c
+from snugfit.assignments import as_assignments
 from snugfit.config_file import read_options
 from snugfit.errors import InputError
 from snugfit.method_options import METHOD_OPTIONS
@@ -25,6 +26,7 @@ _SECTIONS: dict[str, type] = {
     "resources": c.ResourceOptions,
 }
 _ONLINE_SECTIONS = ("sampling", "rewards")
+_VARIABLES = "chat_template_kwargs"
 _BOUNDS = {"at least": ge, "above": gt, "at most": le, "below": lt}
 
 
@@ -52,6 +54,8 @@ def build_config(
         stored = read_config_file(Path(path), as_text=True)
         if (named := stored.pop("method", method)) != method:
             raise InputError(f"{path} is a config for {named}, not for {method}.")
+        if isinstance(stored.get(_VARIABLES), Mapping):  # they have no declared types to go by
+            stored[_VARIABLES] = read_config_file(Path(path))[_VARIABLES]
         if "steps" in values or "epochs" in values:
             stored = {k: v for k, v in stored.items() if k not in ("steps", "epochs")}
         values = stored | values
@@ -119,6 +123,8 @@ def _build(section: type, values: Mapping[str, Any]) -> Any:
         value = values[field.name]
         if isinstance(value, Mapping) and field.name in ("pin", "columns"):
             value = [f"{k}={','.join(v) if isinstance(v, list) else v}" for k, v in value.items()]
+        elif isinstance(value, Mapping) and field.name == _VARIABLES:
+            value = as_assignments(value, flag(field.name))
         value = converted[field.name] = convert(value, declared, flag(field.name))
         for word, bound in field.metadata.get("bounds", {}).items():
             if value is not None and not _BOUNDS[word](value, bound):

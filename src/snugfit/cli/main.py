@@ -30,14 +30,13 @@ def train(arguments: Sequence[str]) -> None:
 
 
 def plan(arguments: Sequence[str]) -> None:
-    """Show how a job would fit, from config files alone."""
+    """Show how a job would fit, without loading any weights."""
     config, own = _job(arguments, "plan", _hardware_flags)
     with importing_torch():
-        from snugfit.run.casting import cast_models
-        from snugfit.run.planning import plan_ahead
+        from snugfit.api import plan_job
         from snugfit.terminal.plan_view import plan_view
 
-    made = plan_ahead(cast_models(config), own["hardware"], own["host_memory"])
+    _, made = plan_job(config, own["hardware"], own["host_memory"])
     if own["json"]:
         print(json.dumps(made.as_json(), indent=2))
     else:
@@ -50,14 +49,12 @@ def rehearse(arguments: Sequence[str]) -> None:
     """Run rank 0's share of a job's worst case on the local GPU."""
     config, own = _job(arguments, "rehearse", _hardware_flags)
     with importing_torch():
+        from snugfit.api import plan_job
         from snugfit.run import rehearsal
-        from snugfit.run.casting import cast_models
-        from snugfit.run.planning import plan_ahead
         from snugfit.terminal.plan_view import plan_view, rehearsal_view
         from snugfit.terminal.progress import TerminalObserver
 
-    casting = cast_models(config)
-    made = plan_ahead(casting, own["hardware"], own["host_memory"])
+    casting, made = plan_job(config, own["hardware"], own["host_memory"])
     (messages if own["json"] else results).print(plan_view(made), soft_wrap=False)
     if not made.fits:
         raise DoesNotFitError(made.refusal)

@@ -46,6 +46,14 @@ class Examples(Sequence[Example]):
     def source(self, index: int) -> str:
         return self._stores[self._locate(index)[0]][0]
 
+    def place(self, index: int) -> str:
+        """Where an example stands, for a message."""
+        return f"{self.source(index)}, row {self[index].row}"
+
+    def lengths(self) -> NDArray[np.int64]:
+        """For each example, the tokens of its prompt and its longest response."""
+        return self.numbers("prompt_tokens") + self.numbers("response_tokens")
+
     def numbers(self, name: str) -> NDArray[np.int64]:
         """For each example, its `prompt_tokens`, its longest `response_tokens`, or a hash."""
         pieces = [piece for _, store in self._stores for piece in store.numbers(name)]

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
-from snugfit.config import Config, Overlong, RowKind
+from snugfit.config import DEFAULT_TOKEN_LIMIT, Config, Overlong, RowKind
 from snugfit.data.caching import tokenised
 from snugfit.data.cautions import warn_of_untrained_tokens
 from snugfit.data.collection import Examples
@@ -22,19 +23,25 @@ logger = logging.getLogger(__name__)
 
 
 def load_data(
-    config: Config, renderer: Renderer, declared_stop_ids: Sequence[int]
+    config: Config,
+    renderer: Renderer,
+    declared_stop_ids: Sequence[int],
+    *,
+    positions: int | None = None,
 ) -> tuple[Examples, Examples]:
-    """A job's training and held-out examples. The config's token limits must be filled in."""
+    """A job's training and held-out examples. `positions` is the most that its models can take."""
     options, algorithm = config.data, config.algorithm
     if not options.data:
         raise InputError("--data is required.")
-    assert options.max_prompt_tokens and options.max_response_tokens
+    if positions and algorithm.rows == "prompts":  # a prompt is cut to leave its completion room
+        positions -= options.with_limits(positions).max_response_tokens or 0
     load = partial(
         load_examples,
         kind=algorithm.rows,
         renderer=renderer,
         max_prompt_tokens=options.max_prompt_tokens,
         max_response_tokens=options.max_response_tokens,
+        positions=positions,
         for_scoring=algorithm.head == "scalar",
         overlong=options.overlong,
         columns=options.columns,
@@ -65,8 +72,9 @@ def load_examples(
     kind: RowKind,
     renderer: Renderer,
     *,
-    max_prompt_tokens: int,
-    max_response_tokens: int,
+    max_prompt_tokens: int | None = None,
+    max_response_tokens: int | None = None,
+    positions: int | None = None,
     for_scoring: bool = False,
     overlong: Overlong = "drop",
     columns: Sequence[str] = (),
@@ -77,12 +85,14 @@ def load_examples(
 
     `held_out` takes the test split of a source that has several, and not the training split.
     """
-    limits = Limits(max_prompt_tokens, max_response_tokens, overlong)
+    limits = Limits(max_prompt_tokens, max_response_tokens, overlong, positions)
     recipe = Recipe(
         kind, limits, for_scoring, parse_renames(columns), stage_range(stage_shares, kind)
     )
     found = [find_source(entry, held_out=held_out) for entry in sources]
-    examples = Examples([store for source in found for store in _stores(source, recipe, renderer)])
+    examples = _examples(found, recipe, renderer)
+    if kind == "responses" and (summed := _with_both(limits, examples)):
+        examples = _examples(found, replace(recipe, limits=summed), renderer)
     reports = examples.reports
     for name, report in reports:
         logger.info("%s", report.summary(name))
@@ -98,6 +108,25 @@ def load_examples(
     for warning in warnings:
         logger.warning("%s", warning)
     return examples
+
+
+def _examples(found: Sequence[Source], recipe: Recipe, renderer: Renderer) -> Examples:
+    return Examples([store for source in found for store in _stores(source, recipe, renderer)])
+
+
+def _with_both(limits: Limits, examples: Examples) -> Limits | None:
+    """A whole text is held to the sum of the limits, so one that is given needs the other.
+
+    None if no row is over that sum.
+    """
+    given = limits.prompt or limits.response
+    if not given or not examples or (limits.prompt and limits.response):
+        return None
+    longest = int(examples.numbers("response_tokens" if limits.prompt else "prompt_tokens").max())
+    room = limits.positions - given if limits.positions else DEFAULT_TOKEN_LIMIT
+    other = max(longest, min(DEFAULT_TOKEN_LIMIT, room))
+    both = replace(limits, prompt=limits.prompt or other, response=limits.response or other)
+    return both if examples.lengths().max() > both.total else None
 
 
 def _stores(source: Source, recipe: Recipe, renderer: Renderer) -> Iterator[tuple[str, Store]]:

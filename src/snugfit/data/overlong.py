@@ -1,5 +1,6 @@
 """Holding a tokenised row to the limits, by dropping it or by cutting it."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,27 +20,32 @@ class Fitted(NamedTuple):
 
 @dataclass(frozen=True)
 class Limits:
-    prompt: int
-    response: int
+    """A limit that is None holds no row back."""
+
+    prompt: int | None
+    response: int | None
     overlong: Overlong = "drop"
+    positions: int | None = None
+    """What the models can take. A longer row is cut if rows are to be cut, but never dropped."""
 
     @property
     def total(self) -> int:
-        return self.prompt + self.response
+        if self.prompt and self.response:
+            return self.prompt + self.response
+        return self.positions if self.positions and self.overlong != "drop" else sys.maxsize
 
     def excess(self, row: Fitted, *, has_own_prompt: bool) -> str | None:
         """Why the row is too long, if it is."""
         longest = max((len(response.ids) for response in row.responses), default=0)
-        if not has_own_prompt:
-            if len(row.prompt) + longest > self.total:
-                return (
-                    f"longer than {self.total} tokens in all; "
-                    "raise --max-prompt-tokens or --max-response-tokens"
-                )
-        elif len(row.prompt) > self.prompt:
+        if has_own_prompt and self.prompt and len(row.prompt) > self.prompt:
             return f"prompt longer than {self.prompt} tokens; raise --max-prompt-tokens"
-        elif longest > self.response:
+        if has_own_prompt and self.response and longest > self.response:
             return f"response longer than {self.response} tokens; raise --max-response-tokens"
+        if len(row.prompt) + longest > self.total:
+            return (
+                f"longer than {self.total} tokens in all; "
+                "raise --max-prompt-tokens or --max-response-tokens"
+            )
         return None
 
     def cut_document(self, row: Fitted, start_id: int | None) -> Fitted:
@@ -53,12 +59,16 @@ class Limits:
         that would teach the model to break off."""
         prompt, responses, cuts = row.prompt, row.responses, []
         longest = max((len(response.ids) for response in responses), default=0)
-        room = self.prompt if has_own_prompt else max(self.prompt, self.total - longest)
+        wanted = min(longest, self.response) if has_own_prompt and self.response else longest
+        room = max(self.prompt or self.total // 2, self.total - wanted)
+        room = self.prompt if has_own_prompt and self.prompt else room
         if len(prompt) > room:
             prompt = self._kept(prompt, room, start_id, ending)
-            side = self._side(room) if has_own_prompt else self.overlong.removeprefix("keep_")
+            is_fixed = has_own_prompt and self.prompt
+            side = self._side(room) if is_fixed else self.overlong.removeprefix("keep_")
             cuts.append(f"prompt cut to its {side}")
-        room = self.response if has_own_prompt else self.total - len(prompt)
+        fixed = self.response if has_own_prompt else None
+        room = fixed or self.total - len(prompt)
         if longest > room:
             responses = tuple(_start_of(response, room) for response in responses)
             if len(responses) == 2 and responses[0] == responses[1]:
@@ -66,9 +76,7 @@ class Limits:
                     f"chosen and rejected differ only after {room} tokens; "
                     "raise --max-response-tokens"
                 )
-            cuts.append(
-                f"response cut to its {f'first {room} tokens' if has_own_prompt else 'start'}"
-            )
+            cuts.append(f"response cut to its {f'first {room} tokens' if fixed else 'start'}")
         return Fitted(prompt, responses, tuple(cuts))
 
     def _side(self, tokens: int) -> str:

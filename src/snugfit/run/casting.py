@@ -1,9 +1,10 @@
 """From options to the models of a job and their roles. Only config files are read."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from snugfit.config import Config
+from snugfit.config import Config, DataOptions
 from snugfit.engine.trunk import TrunkSource
 from snugfit.errors import InputError
 from snugfit.kernels.logits import LogitTransform
@@ -26,6 +27,31 @@ class Casting:
     sources: dict[str, TrunkSource]
     """By role, as are the adapters."""
     adapters: dict[str, Adapter]
+    given: DataOptions
+    """The data options with only the limits that the user gave."""
+
+    @property
+    def shortest_model(self) -> ModelSource:
+        """Of those that read a row's own ids, the one with the fewest positions."""
+        roles = (role for role in self.job.roles if not role.retokenises)
+        return min(
+            (self.sources[role.name].model for role in roles),
+            key=lambda model: model.positions or math.inf,
+        )
+
+    @property
+    def positions(self) -> int | None:
+        return self.shortest_model.positions
+
+    def with_default_limits(self) -> "Casting":
+        """Those that were not given are as for a plan without data."""
+        data = self.given.with_limits(self.positions)
+        assert data.max_prompt_tokens and data.max_response_tokens
+        job = replace(
+            self.job, prompt_tokens=data.max_prompt_tokens, response_tokens=data.max_response_tokens
+        )
+        _check_positions(job, self.sources)
+        return replace(self, config=replace(self.config, data=data), job=job)
 
     def role(self, name: str) -> Role:
         return next(role for role in self.job.roles if role.name == name)
@@ -44,16 +70,14 @@ class Casting:
             else role
             for role in self.job.roles
         ]
-        casting = replace(self, job=replace(self.job, roles=tuple(roles)))
-        _check_positions(casting.job, casting.sources)
-        return casting
+        job = replace(self.job, roles=tuple(roles))
+        return self if job == self.job else replace(self, job=job).with_default_limits()
 
 
 def cast_models(config: Config, *, only_policy: bool = False) -> Casting:
     method = find_method(config.method)
     policy = ModelSource.find(config.model.model, config.model.revision)
     models = {"policy": policy} if only_policy else _find_models(config, policy)
-    config = replace(config, data=config.data.with_limits(policy.positions))
     config = config.with_adapter_rate() if policy.adapter else config
     random_seed = config.run.seed if config.model.random_weights else None
 
@@ -79,10 +103,10 @@ def cast_models(config: Config, *, only_policy: bool = False) -> Casting:
         sources[name] = TrunkSource(model, transform, random_seed)
 
     job = _describe_job(config, method, tuple(roles))
-    _check_positions(job, sources)
+    casting = Casting(config, method, job, sources, adapters, config.data).with_default_limits()
     if job.quantize and not only_policy and not any(trunk.quantize for trunk in job.trunks("live")):
         raise InputError("--quantize is for frozen weights, and all are trained. Add --lora-rank.")
-    return Casting(config, method, job, sources, adapters)
+    return casting
 
 
 def _find_models(config: Config, policy: ModelSource) -> dict[str, ModelSource]:
@@ -118,7 +142,7 @@ def _adapter_of(
 
 
 def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, ...]) -> Job:
-    algorithm, sampling, data = config.algorithm, config.sampling, config.data
+    algorithm, sampling, data = config.algorithm, config.sampling, config.data.with_limits(None)
     assert data.max_prompt_tokens and data.max_response_tokens
     return Job(
         roles,

@@ -1,7 +1,12 @@
 """Writing files so that an interruption leaves the old one or the new one, never a part."""
 
+import json
+import logging
 import os
 from pathlib import Path
+from typing import Any
+
+log = logging.getLogger(__name__)
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -12,6 +17,20 @@ def write_whole(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_record(path: Path, *keys: str) -> dict[str, Any] | None:
+    """A JSON object with these keys. None if the file is missing, or a crash has damaged it."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError:
+        record = None
+    if isinstance(record, dict) and all(key in record for key in keys):
+        return record
+    log.warning("%s is empty or damaged, so it is not used.", path)
+    return None
 
 
 def flush(path: Path) -> None:

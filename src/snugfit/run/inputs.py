@@ -3,10 +3,13 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import date, datetime, time
 
+import torch
 from torch import Tensor
 
+from snugfit.config import Config
 from snugfit.data.collection import Examples
 from snugfit.data.examples import Example
 from snugfit.data.load import load_data, load_examples
@@ -17,7 +20,9 @@ from snugfit.errors import InputError
 from snugfit.models.source import ModelSource
 from snugfit.models.weights import stored_score_head, weight_paths
 from snugfit.rewards.functions import RewardFunction
-from snugfit.run.casting import Casting
+from snugfit.run.casting import Casting, cast_models
+from snugfit.run.limits import with_data_limits
+from snugfit.run.row_checks import check_ids, check_scorers
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +40,14 @@ class Rows:
 
 @dataclass(frozen=True)
 class Inputs:
+    casting: Casting
+    """With what the tokenizers and the rows have settled, such as the limits."""
     renderers: dict[str, Renderer]
     """By role."""
     heads: dict[str, Tensor]
     """The stored heads of reward models and critics, by role."""
     training: Rows
-    held_out: Sequence[Example]
+    held_out: Examples
     texts: Rows | None
     functions: Sequence[RewardFunction]
     steps: int
@@ -48,8 +55,12 @@ class Inputs:
 
     @property
     def critic_retokenises(self) -> bool:
-        policy, critic = self.renderers["policy"], self.renderers.get("critic")
-        return critic is not None and critic.tokenizer.get_vocab() != policy.tokenizer.get_vocab()
+        return _critic_retokenises(self.renderers)
+
+    @property
+    def all_rows(self) -> list[Examples]:
+        texts = [self.texts.examples] if self.texts else []
+        return [self.training.examples, self.held_out, *texts]
 
     def held_out_batches(self) -> Iterator[list[Example]]:
         rows = range(len(self.held_out))
@@ -62,37 +73,27 @@ class Inputs:
         return "".join(rows.examples.fingerprint() for rows in both)
 
 
-def read_inputs(casting: Casting, ranks: Ranks) -> Inputs:
-    config, job = casting.config, casting.job
+def read_inputs(casting: Casting, ranks: Ranks, day: date | None = None) -> Inputs:
+    """`day` is the date that templates write. Default: today."""
+    config = casting.config
     algorithm, run = config.algorithm, config.run
     if not config.data.data:
         raise InputError("--data is required.")
     if run.eval_every and not config.data.holds_out:
         raise InputError("--eval-every needs --eval-data or --eval-fraction.")
     functions = _reward_functions(casting, ranks)
-    renderers = _renderers(casting)
+    renderers = _renderers(casting, day)
+    casting = casting.with_retokenising_critic(_critic_retokenises(renderers))
 
     def ordered(examples: Examples) -> Rows:
         return Rows(examples, BatchOrder(len(examples), run.batch_size, run.seed))
 
-    renderer = renderers["policy"]
-    kept, held_out = load_data(config, renderer, casting.sources["policy"].model.stop_ids())
-    training = ordered(kept)
-    for examples in filter(None, (training.examples, held_out)):
+    casting, kept, held_out, text_rows = _read_rows(casting, renderers["policy"], ranks)
+    check_scorers(casting, renderers, [kept, held_out], ranks)
+    training, texts = ordered(kept), ordered(text_rows) if text_rows else None
+    for examples in filter(None, (kept, held_out)):
         for function in functions:
             function.check_columns(examples[0].columns)
-    texts = None
-    if text_files := getattr(algorithm, "pretrain_data", ()):
-        texts = ordered(
-            load_examples(
-                text_files,
-                "responses",
-                renderer,
-                max_prompt_tokens=job.prompt_tokens,
-                max_response_tokens=job.response_tokens,
-                overlong=config.data.overlong,
-            )
-        )
 
     steps = run.steps or math.ceil((run.epochs or 1) * training.order.steps_per_epoch)
     if getattr(algorithm, "critic_warmup_steps", 0) >= steps:
@@ -100,7 +101,57 @@ def read_inputs(casting: Casting, ranks: Ranks) -> Inputs:
             "--critic-warmup-steps covers all %d steps, so the policy learns nothing.", steps
         )
     heads = {} if config.model.random_weights else _stored_heads(casting)
-    return Inputs(renderers, heads, training, held_out, texts, functions, steps, run.batch_size)
+    return Inputs(
+        casting, renderers, heads, training, held_out, texts, functions, steps, run.batch_size
+    )
+
+
+def cast_for_plan(config: Config) -> tuple[Casting, list[Examples]]:
+    """A job that is only planned, and its rows. They are read if a limit depends on them."""
+    casting, data = cast_models(config), config.data
+    if not data.data or (data.max_prompt_tokens and data.max_response_tokens):
+        return casting, []
+    policy = casting.sources["policy"].model
+    if not (config.model.tokenizer or policy.has_tokenizer):
+        raise InputError(
+            f"{policy.name} has no tokenizer files to measure --data with. "
+            "Give a --tokenizer, or --max-prompt-tokens and --max-response-tokens."
+        )
+    alone = Ranks(torch.device("cpu"))
+    casting, *rows = _read_rows(casting, policy_renderer(casting), alone)
+    return casting, [examples for examples in rows if examples]
+
+
+def _read_rows(
+    casting: Casting, renderer: Renderer, ranks: Ranks
+) -> tuple[Casting, Examples, Examples, Examples]:
+    """The job with its limits settled, and its training, held-out and pretraining rows."""
+    given, positions = casting.given, casting.positions
+    config, stop_ids = (
+        replace(casting.config, data=given),
+        casting.sources["policy"].model.stop_ids(),
+    )
+    training, held_out = load_data(config, renderer, stop_ids, positions=positions)
+    texts = Examples([])
+    if text_files := getattr(config.algorithm, "pretrain_data", ()):
+        texts = load_examples(
+            text_files,
+            "responses",
+            renderer,
+            max_prompt_tokens=given.max_prompt_tokens,
+            # On its own, this one is about sampling.
+            max_response_tokens=given.max_prompt_tokens and given.max_response_tokens,
+            positions=positions,
+            overlong=given.overlong,
+        )
+    casting = with_data_limits(casting, [training, held_out], texts)
+    check_ids(casting, renderer, [training, held_out, texts], ranks)
+    return casting, training, held_out, texts
+
+
+def _critic_retokenises(renderers: dict[str, Renderer]) -> bool:
+    policy, critic = renderers["policy"], renderers.get("critic")
+    return critic is not None and critic.tokenizer.get_vocab() != policy.tokenizer.get_vocab()
 
 
 def _reward_functions(casting: Casting, ranks: Ranks) -> list[RewardFunction]:
@@ -120,7 +171,7 @@ def _reward_functions(casting: Casting, ranks: Ranks) -> list[RewardFunction]:
     ]
 
 
-def policy_renderer(casting: Casting) -> Renderer:
+def policy_renderer(casting: Casting, day: date | None = None) -> Renderer:
     config, policy = casting.config, casting.sources["policy"].model
     tokenizer = policy.load_tokenizer(config.model.tokenizer)
     stop_ids = policy.stop_ids()
@@ -130,19 +181,28 @@ def policy_renderer(casting: Casting) -> Renderer:
         if known is None and (len(ids) != 1 or ids[0] == tokenizer.unk_token_id):
             raise InputError(f"--stop-token {token!r} is not one token of the tokenizer.")
         stop_ids.append(ids[0] if known is None else known)
-    return Renderer(tokenizer, stop_ids, config.data.chat_template)
+    template, variables = config.data.chat_template, config.data.template_variables
+    return Renderer(tokenizer, stop_ids, template, template_kwargs=variables, now=_start_of(day))
 
 
-def _renderers(casting: Casting) -> dict[str, Renderer]:
+def _start_of(day: date | None) -> datetime:
+    return datetime.combine(day or date.today(), time())
+
+
+def _renderers(casting: Casting, day: date | None) -> dict[str, Renderer]:
     config, policy = casting.config, casting.sources["policy"].model
-    shared = policy_renderer(casting)
+    shared = policy_renderer(casting, day)
     renderers = {}
     for role, source in casting.sources.items():
         model = source.model
         borrows = model.location == policy.location or (
             config.model.random_weights and not model.has_tokenizer
         )
-        renderers[role] = shared if borrows else Renderer(model.load_tokenizer(), model.stop_ids())
+        renderers[role] = (
+            shared
+            if borrows
+            else Renderer(model.load_tokenizer(), model.stop_ids(), now=_start_of(day))
+        )
         _check_vocabulary(model, renderers[role])
     return renderers
 

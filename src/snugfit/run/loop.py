@@ -15,6 +15,7 @@ from snugfit.run.export import check_target
 from snugfit.run.fingerprints import check_frozen_weights, frozen_fingerprints
 from snugfit.run.folder import RunFolder
 from snugfit.run.inputs import read_inputs
+from snugfit.run.limits import explained
 from snugfit.run.observer import Observer
 from snugfit.run.planning import hold_allocator_to, plan_run, timed_for
 from snugfit.run.recorded import recorded_options
@@ -46,7 +47,7 @@ class Run:
         observer.doing("Reading the models and the data")
         casting = cast_models(config)
         self._inputs = read_inputs(casting, ranks)
-        self._casting = casting.with_retokenising_critic(self._inputs.critic_retokenises)
+        self._casting = self._inputs.casting
         self._data = data_facts(self._inputs)
         self._frozen = frozen_fingerprints(self._casting)
         self._done = self._saved = 0
@@ -94,6 +95,7 @@ class Run:
     def _plan(self, failed_peak: int | None) -> Plan:
         plan = plan_run(self._casting, self._ranks, failed_peak)
         plan = timed_for(plan, self._casting.job, self._inputs.training.examples)
+        plan = explained(plan, self._casting, self._inputs.all_rows)
         self._observer.planned(plan)
         if not plan.fits:
             raise DoesNotFitError(plan.refusal)

@@ -1,0 +1,116 @@
+"""The token limits that the user did not give, taken from the rows so that none is lost."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from snugfit.config import DEFAULT_TOKEN_LIMIT
+from snugfit.data.collection import Examples
+from snugfit.errors import InputError
+from snugfit.planner.plan import Plan, Suggestion
+from snugfit.run.casting import Casting
+
+log = logging.getLogger(__name__)
+
+_FEWEST_SAMPLED = 128
+"""Long prompts may shorten the default for completions to this, or to an eighth of the model."""
+
+
+def with_data_limits(casting: Casting, rows: Sequence[Examples], texts: Examples) -> Casting:
+    """`rows` are the training and held-out rows, and `texts` PPO's pretraining rows."""
+    given, positions = casting.given, casting.positions
+    prompt, response = given.max_prompt_tokens, given.max_response_tokens
+    if prompt and response:
+        return casting
+    if casting.job.online:
+        prompt, response = _for_sampling(casting, rows)
+        whole = [texts]
+    else:
+        whole = list(rows)
+        prompt = prompt or _longest(rows, "prompt_tokens")
+        response = response or max(_longest(rows, "response_tokens"), _longest(rows) - prompt)
+    _check_positions(casting, whole, 0)
+    prompt = max(prompt, _longest(whole) - response)
+
+    # Every row fits, though the longest prompt and the longest response may not fit together.
+    planned_prompt = min(prompt, positions - response) if positions else prompt
+    job = replace(casting.job, prompt_tokens=planned_prompt, response_tokens=response)
+    # The options get the limits only if giving them would make the same run.
+    if planned_prompt == prompt and not texts:
+        given = replace(given, max_prompt_tokens=prompt, max_response_tokens=response)
+    return replace(casting, job=job, config=replace(casting.config, data=given))
+
+
+def explained(plan: Plan, casting: Casting, rows: Sequence[Examples]) -> Plan:
+    """A refusal says which row set the lengths, and a shorter limit says what it would lose."""
+    given, job = casting.given, casting.job
+    if plan.fits or not rows or (given.max_prompt_tokens and given.max_response_tokens):
+        return plan
+    examples = max(rows, key=lambda some: _longest([some]))
+    longest = examples.place(int(examples.lengths().argmax()))
+    note = (
+        f" The limits come from the data, whose longest row has {_longest(rows)} tokens "
+        f"({longest})."
+    )
+
+    def with_both_limits(suggestion: Suggestion) -> Suggestion:
+        """The plan was checked with the other limit as it is, so that one is named too."""
+        planned = {
+            "max_prompt_tokens": job.prompt_tokens,
+            "max_response_tokens": job.response_tokens,
+        }
+        others = {name: size for name, size in planned.items() if name not in suggestion.options}
+        if len(others) == len(planned):
+            return suggestion
+        flags = "".join(f" with --{k.replace('_', '-')} {size}" for k, size in others.items())
+        loses = not job.online or "max_prompt_tokens" in suggestion.options
+        loss = ", which drops longer rows unless --overlong cuts them" if loses else ""
+        return Suggestion(suggestion.text + flags + loss, {**suggestion.options, **others})
+
+    suggestions = tuple(map(with_both_limits, plan.suggestions))
+    return replace(plan, notes=("".join(plan.notes) + note,), suggestions=suggestions)
+
+
+def _for_sampling(casting: Casting, rows: Sequence[Examples]) -> tuple[int, int]:
+    given, positions = casting.given, casting.positions
+    if given.max_prompt_tokens:
+        return casting.job.prompt_tokens, casting.job.response_tokens
+    prompt, response = _longest(rows), given.max_response_tokens
+    if response or not positions:
+        _check_positions(casting, rows, response or 0)
+        return prompt, response or DEFAULT_TOKEN_LIMIT
+    _check_positions(casting, rows, max(1, min(_FEWEST_SAMPLED, positions // 8)))
+    if positions - prompt < DEFAULT_TOKEN_LIMIT:
+        log.info("The longest prompt leaves completions %d tokens.", positions - prompt)
+    return prompt, min(DEFAULT_TOKEN_LIMIT, positions - prompt)
+
+
+def _check_positions(casting: Casting, rows: Sequence[Examples], sampled: int) -> None:
+    """`sampled` tokens must fit after each row."""
+    if (positions := casting.positions) is None:
+        return
+    over = [(some, np.flatnonzero(some.lengths() + sampled > positions)) for some in rows]
+    count = sum(len(indices) for _, indices in over)
+    if not count:
+        return
+    first = next(some.place(int(indices[0])) for some, indices in over if len(indices))
+    fault = f"leaves no room for {sampled} sampled tokens in" if sampled else "is longer than"
+    more = f", and so {'do' if sampled else 'are'} {count - 1} more" if count > 1 else ""
+    choices = [
+        f"Give --max-prompt-tokens and --max-response-tokens that add up to at most {positions}, "
+        "which drops longer rows",
+        "Give --overlong keep_start or keep_end, which cuts them",
+        *(["Give a lower --max-response-tokens"] if sampled else []),
+        "Shorten those rows, or use a model with more positions",
+    ]
+    raise InputError(
+        f"{first} {fault} the {positions} positions of {casting.shortest_model.name}{more}. "
+        "Choose one:" + "".join(f"\n  - {choice}" for choice in choices)
+    )
+
+
+def _longest(rows: Sequence[Examples], part: str | None = None) -> int:
+    lengths = (some.numbers(part) if part else some.lengths() for some in rows)
+    return max((int(each.max(initial=0)) for each in lengths), default=0)
