@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, fields
+from functools import cache
 from operator import ge, gt, le, lt
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from snugfit import config as c
 from snugfit.assignments import as_assignments
 from snugfit.config_file import read_options
+from snugfit.digests import digested, has_digest
 from snugfit.errors import InputError
 from snugfit.method_options import METHOD_OPTIONS
 from snugfit.values import RowsInMemory, closest, convert
@@ -45,6 +47,27 @@ def declared_options(section: type) -> Iterator[tuple[Field[Any], Any]]:
     return ((field, types[field.name]) for field in fields(section))
 
 
+@cache
+def built_in_options() -> dict[str, Any]:
+    """The declared type of each option of the built-in methods."""
+    sections = (*_SECTIONS.values(), *METHOD_OPTIONS.values())
+    return {field.name: declared for kind in sections for field, declared in declared_options(kind)}
+
+
+def takes_free_text(declared: Any) -> bool:
+    return declared is str or (
+        get_origin(declared) is not Literal and any(map(takes_free_text, get_args(declared)))
+    )
+
+
+def own_text_options(algorithm: type[c.MethodOptions]) -> set[str]:
+    """Those that a user's method adds, and that take any text. It may be a credential."""
+    built_in = (kind for kind in algorithm.__mro__ if kind.__module__.startswith("snugfit."))
+    inherited = {field.name for field in fields(next(built_in))}
+    options = declared_options(algorithm)
+    return {field.name for field, declared in options if takes_free_text(declared)} - inherited
+
+
 def build_config(
     method: str, algorithm: type[c.MethodOptions], given: Mapping[str, Any]
 ) -> c.Config:
@@ -58,7 +81,7 @@ def build_config(
             stored[_VARIABLES] = read_config_file(Path(path))[_VARIABLES]
         if "steps" in values or "epochs" in values:
             stored = {k: v for k, v in stored.items() if k not in ("steps", "epochs")}
-        values = stored | values
+        values = _without_digests(stored | values, algorithm, path)
     sections = sections_of(algorithm)
     _refuse_unknown(values, method, sections)
 
@@ -84,6 +107,18 @@ def read_config_file(path: Path, *, as_text: bool = False) -> dict[str, Any]:
     if str(version) != str(FORMAT_VERSION):
         raise InputError(f"{path} has format {version}; this snugfit reads {FORMAT_VERSION}.")
     return values
+
+
+def _without_digests(
+    values: Mapping[str, Any], algorithm: type[c.MethodOptions], path: str
+) -> dict[str, Any]:
+    """A run's config.yaml holds no free text of a user's method. A default need not be given."""
+    defaults = {field.name: field.default for field in fields(algorithm)} | dict(algorithm.defaults)
+    concealed = [name for name in own_text_options(algorithm) if has_digest(values.get(name))]
+    for name in concealed:
+        if values[name] != digested(defaults[name], name):
+            raise InputError(f"{path} holds only a digest of {name}. Give {flag(name)} again.")
+    return {name: value for name, value in values.items() if name not in concealed}
 
 
 def _plain(value: Any) -> Any:

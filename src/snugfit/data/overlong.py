@@ -36,7 +36,7 @@ class Limits:
 
     def excess(self, row: Fitted, *, has_own_prompt: bool) -> str | None:
         """Why the row is too long, if it is."""
-        longest = max((len(response.ids) for response in row.responses), default=0)
+        longest = max((response.length for response in row.responses), default=0)
         if has_own_prompt and self.prompt and len(row.prompt) > self.prompt:
             return f"prompt longer than {self.prompt} tokens; raise --max-prompt-tokens"
         if has_own_prompt and self.response and longest > self.response:
@@ -58,7 +58,7 @@ class Limits:
         """The policy picks the prompt's side. A response keeps its start, and gains no stop token:
         that would teach the model to break off."""
         prompt, responses, cuts = row.prompt, row.responses, []
-        longest = max((len(response.ids) for response in responses), default=0)
+        longest = max((response.length for response in responses), default=0)
         wanted = min(longest, self.response) if has_own_prompt and self.response else longest
         room = max(self.prompt or self.total // 2, self.total - wanted)
         room = self.prompt if has_own_prompt and self.prompt else room
@@ -94,10 +94,6 @@ class Limits:
 
 
 def _start_of(response: Response, room: int) -> Response:
-    if response.trained is None:
-        return Response(response.ids[:room])
-    trained = list(response.trained[:room])
-    if not any(trained):
+    if not (cut := response.cut(room)).ids:
         raise UnusableRowError("nothing to train on within the limit; raise --max-response-tokens")
-    end = len(trained) - trained[::-1].index(True)
-    return Response(response.ids[:end], None if all(trained[:end]) else trained[:end])
+    return cut

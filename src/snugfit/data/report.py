@@ -34,6 +34,15 @@ class Report:
         if len(tally["first"]) < MOST_ROWS_NAMED:
             tally["first"].append(row)
 
+    def account(self, name: str) -> str:
+        """What became of the rows, without their numbers."""
+        outcomes = [
+            f" {outcome.capitalize()} {tally['count']}: {reason.partition('; raise')[0]}."
+            for outcome in ("dropped", "cut")
+            for reason, tally in self.rows.get(outcome, {}).items()
+        ]
+        return f"{name}: kept {self.kept} of {self.read} rows." + "".join(outcomes)
+
     def summary(self, name: str) -> str:
         layouts = " and as ".join(self.layouts) or "empty"
         others = f"; {self.other_stages} are for other stages" if self.other_stages else ""

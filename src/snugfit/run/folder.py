@@ -19,7 +19,7 @@ from snugfit.errors import InputError, SnugfitError
 from snugfit.options import read_config_file
 from snugfit.planner.plan import Plan
 from snugfit.planner.units import format_size
-from snugfit.run.files import flush, write_whole
+from snugfit.run.files import flush, read_record, write_whole
 from snugfit.run.recorded import differences, recorded_options
 from snugfit.run.shortage import Shortages
 from snugfit.values import user_path
@@ -38,6 +38,7 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.wandb_id = self.path / "wandb-id"
         self._peaks = self.path / "peaks.json"
+        self._rows = self.path / "rows.json"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.averaged_model = self.path / "model-ema"
@@ -95,7 +96,7 @@ class RunFolder:
         if stored is None:
             results = (self.model, self.averaged_model)
             own = [self.config, self.plan, self.metrics, self.samples, self.checkpoints]
-            own += [self.report, self._peaks]
+            own += [self.report, self._peaks, self._rows, self._exported]
             if taken := [p.name for p in (*own, *results, *map(_previous, results)) if p.exists()]:
                 raise InputError(f"{self.path} holds a {taken[0]} that no snugfit run wrote there.")
             return
@@ -115,13 +116,14 @@ class RunFolder:
                 f"and {format_size(free)} is free."
             )
 
-    def begin(self, config: Config, plan: Plan, done: int) -> None:
-        """Record the options and the plan, and drop log lines of steps that will run again."""
+    def begin(self, config: Config, plan: Plan, account: Sequence[str], done: int) -> None:
+        """Record the options, plan and rows, and drop log lines of steps that will run again."""
         options = yaml.safe_dump(recorded_options(config), sort_keys=False, allow_unicode=True)
         with self._writing():
             write_whole(self.config, options)
             write_whole(self._origin, json.dumps({"directory": str(Path.cwd())}))
             write_whole(self.plan, json.dumps(plan.as_json(), indent=2) + "\n")
+            write_whole(self._rows, json.dumps({"account": account}, indent=2))
             self._peaks.unlink(missing_ok=True)  # they were measured under another plan
             for log in (self.metrics, self.samples):
                 if log.exists():
@@ -153,7 +155,7 @@ class RunFolder:
 
     def read_peaks(self) -> dict[str, int]:
         """The bytes that the phases of `plan.json` were measured to take."""
-        return json.loads(self._peaks.read_text()) if self._peaks.exists() else {}
+        return read_record(self._peaks) or {}
 
     def exported(self) -> dict[str, Any] | None:
         """The step that `model/` was written after, and the facts of its data."""
@@ -192,11 +194,18 @@ class RunFolder:
             )
         return options
 
+    def read_account(self) -> list[str]:
+        """For each file of the data, how many rows were kept, dropped and cut."""
+        return (read_record(self._rows, "account") or {}).get("account", [])
+
+    def described(self) -> dict[str, Any]:
+        """For a model card: the options, and the account of the data as `rows`."""
+        return self.require_options() | {"rows": self.read_account()}
+
     def started_in(self) -> Path:
         """The directory that the paths among the stored options are relative to."""
-        if not self._origin.exists():
-            return Path()
-        return self.path / json.loads(self._origin.read_text())["directory"]
+        origin = read_record(self._origin, "directory")
+        return self.path / origin["directory"] if origin else Path()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -221,8 +230,8 @@ def _lines(log: Path, last_step: float = float("inf")) -> Iterator[tuple[bytes, 
         for raw in file:
             try:
                 line = json.loads(raw)
-            except ValueError:
-                return
-            if not raw.endswith(b"\n") or line["step"] > last_step:
+                if not raw.endswith(b"\n") or line["step"] > last_step:
+                    return
+            except (ValueError, TypeError, KeyError):
                 return
             yield raw, line

@@ -22,6 +22,7 @@ from snugfit.models.weights import stored_score_head, weight_paths
 from snugfit.rewards.functions import RewardFunction
 from snugfit.run.casting import Casting, cast_models
 from snugfit.run.limits import with_data_limits
+from snugfit.run.published import short_name
 from snugfit.run.row_checks import check_ids, check_scorers
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,20 @@ class Inputs:
     def all_rows(self) -> list[Examples]:
         texts = [self.texts.examples] if self.texts else []
         return [self.training.examples, self.held_out, *texts]
+
+    def account(self) -> list[str]:
+        """For each file, how many rows were kept, dropped and cut. It is published."""
+        uses = {
+            "Training": self.training.examples,
+            "Evaluation": self.held_out if self.casting.given.eval_data else None,
+            "Pretraining": self.texts.examples if self.texts else None,
+        }
+        return [
+            report.account(f"{use} data `{short_name(name)}`")
+            for use, examples in uses.items()
+            if examples is not None
+            for name, report in examples.reports
+        ]
 
     def held_out_batches(self) -> Iterator[list[Example]]:
         rows = range(len(self.held_out))

@@ -50,10 +50,7 @@ def explained(plan: Plan, casting: Casting, rows: Sequence[Examples]) -> Plan:
         return plan
     examples = max(rows, key=lambda some: _longest([some]))
     longest = examples.place(int(examples.lengths().argmax()))
-    note = (
-        f" The limits come from the data, whose longest row has {_longest(rows)} tokens "
-        f"({longest})."
-    )
+    note = f" The limits come from the data, whose longest row has {_longest(rows)} tokens"
 
     def with_both_limits(suggestion: Suggestion) -> Suggestion:
         """The plan was checked with the other limit as it is, so that one is named too."""
@@ -70,7 +67,9 @@ def explained(plan: Plan, casting: Casting, rows: Sequence[Examples]) -> Plan:
         return Suggestion(suggestion.text + flags + loss, {**suggestion.options, **others})
 
     suggestions = tuple(map(with_both_limits, plan.suggestions))
-    return replace(plan, notes=("".join(plan.notes) + note,), suggestions=suggestions)
+    return replace(
+        plan, notes=(f"{''.join(plan.notes)}{note} ({longest}).",), suggestions=suggestions
+    )
 
 
 def _for_sampling(casting: Casting, rows: Sequence[Examples]) -> tuple[int, int]:

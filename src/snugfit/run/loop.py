@@ -18,6 +18,7 @@ from snugfit.run.inputs import read_inputs
 from snugfit.run.limits import explained
 from snugfit.run.observer import Observer
 from snugfit.run.planning import hold_allocator_to, plan_run, timed_for
+from snugfit.run.published import published_options
 from snugfit.run.recorded import recorded_options
 from snugfit.run.report.page import write_report
 from snugfit.run.results import write_results
@@ -101,8 +102,9 @@ class Run:
             raise DoesNotFitError(plan.refusal)
         config, logged = self._casting.config, self._done - (self._unlogged is not None)
         self._ranks.on_leader(lambda: self._folder.check_disk(plan))
-        self._ranks.on_leader(lambda: self._folder.begin(config, plan, logged))
-        options = recorded_options(config)
+        account = self._inputs.account()
+        self._ranks.on_leader(lambda: self._folder.begin(config, plan, account, logged))
+        options = published_options(recorded_options(config))
         self._ranks.on_leader(lambda: self._trackers.open(self._folder, options, logged))
         hold_allocator_to(plan.hardware, self._ranks.device)
         return plan

@@ -6,6 +6,8 @@ from typing import Any
 
 import yaml
 
+from snugfit.run.published import published_options
+
 CARD = "README.md"
 _LOCAL_SETTINGS = ("format_version", "output", "track", "ranks", "memory_limit", "pin")
 _SIGNATURE = "with snugfit, with these settings:"
@@ -15,7 +17,10 @@ def is_our_card(path: Path) -> bool:
     return _SIGNATURE.encode() in path.read_bytes()
 
 
-def model_card(base: str, options: Mapping[str, Any], whole: bool) -> str:
+def model_card(base: str, described: Mapping[str, Any], whole: bool) -> str:
+    """`described` is what `RunFolder.described` gives."""
+    options = published_options({k: v for k, v in described.items() if k != "rows"})
+    account = "".join(f"- {line}\n" for line in described.get("rows", ()))
     header = {"library_name": "transformers" if whole else "peft", "tags": ["snugfit"]}
     if Path(base).is_dir():
         base = Path(base).name  # a card gets shared, and the full path may name its user
@@ -32,4 +37,5 @@ def model_card(base: str, options: Mapping[str, Any], whole: bool) -> str:
         f"# {Path(base).name}, after {options['method']}\n\n"
         f"{kind} trained from `{base}` {_SIGNATURE}\n\n"
         f"```yaml\n{yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)}```\n"
+        + (f"\n## Data\n\n{account}" if account else "")
     )

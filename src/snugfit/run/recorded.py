@@ -1,13 +1,14 @@
 """A run's options as they are written down, and how a later start differs from them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from snugfit.config import Config, ResourceOptions
-from snugfit.options import flatten, sections_of
+from snugfit.digests import digested, has_digest
+from snugfit.options import flatten, own_text_options, sections_of
 from snugfit.values import user_path
 
 # The data is compared by its content.
@@ -19,20 +20,29 @@ _FREE_TO_CHANGE = {
 _SECRET = re.compile(r"(.*_)?(api_?key|secret|password|(hf|hub|api|auth|access)_token)|token")
 
 
+def is_credential(name: str) -> bool:
+    """Such an option is not recorded at all, so it may be renewed in the middle of a run."""
+    return bool(_SECRET.fullmatch(name))
+
+
 def recorded_options(config: Config) -> dict[str, Any]:
-    """Less any credential among the options of a user's own method."""
-    return {name: value for name, value in flatten(config).items() if not _SECRET.fullmatch(name)}
+    """With the free text of a user's own method as digests."""
+    return _concealed(flatten(config), config)
 
 
-def differences(stored: Mapping[str, Any], stored_in: Path, config: Config) -> Iterator[str]:
+def differences(
+    stored: Mapping[str, Any], stored_in: Path, config: Config, excused: Collection[str] = ()
+) -> Iterator[str]:
     """`stored_in` is the directory that the stored paths are relative to."""
     # An option that is newer than the run had its default then.
-    before = _defaults(config) | dict(stored)
+    before = _concealed(_defaults(config) | dict(stored), config)
     for name, now in recorded_options(config).items():
         then = before.get(name)
-        if name in _FREE_TO_CHANGE or then == now:
+        if name in _FREE_TO_CHANGE or name in excused or then == now:
             continue
-        if located(then, stored_in) != located(now, Path()):
+        if has_digest(then) or has_digest(now):
+            yield f"{name}: another text now"
+        elif located(then, stored_in) != located(now, Path()):
             yield f"{name}: {then!r} then, {now!r} now"
 
 
@@ -48,6 +58,15 @@ def located(value: Any, directory: Path) -> Any:
         except (OSError, ValueError, RuntimeError):
             continue
     return value
+
+
+def _concealed(options: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    own = own_text_options(type(config.algorithm))
+    return {
+        name: digested(value, name) if name in own else value
+        for name, value in options.items()
+        if not is_credential(name)
+    }
 
 
 def _defaults(config: Config) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from snugfit.data.render import Renderer
 from snugfit.engine.prompts import renderer_for
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
-from snugfit.models.source import ModelSource
+from snugfit.models.source import Location, ModelSource
+from snugfit.planner.job import Role
 from snugfit.run.casting import Casting
 
 
@@ -30,17 +31,20 @@ def check_scorers(
     casting: Casting, renderers: dict[str, Renderer], prompts: Sequence[Examples], ranks: Ranks
 ) -> None:
     """For reward models and critics, which render each prompt anew."""
-    models = {
-        casting.sources[role.name].model.location: role
-        for role in casting.job.roles
-        if role.retokenises
-    }
-    for role in models.values():
+    scorers: dict[Location, Role] = {}
+    for role in casting.job.roles:
+        if role.retokenises:
+            scorers.setdefault(casting.sources[role.name].model.location, role)
+    for role in scorers.values():
         model, renderer = casting.sources[role.name].model, renderers[role.name]
-        _check_each(partial(_check_prompt, model, renderer), prompts, ranks)
+        # A critic that misses a prompt's start gives a worse baseline, and no wrong reward.
+        positions = None if role.name == "critic" else model.positions
+        _check_each(partial(_check_prompt, model, renderer, positions), prompts, ranks)
 
 
-def _check_prompt(model: ModelSource, renderer: Renderer, example: Example) -> None:
+def _check_prompt(
+    model: ModelSource, renderer: Renderer, positions: int | None, example: Example
+) -> None:
     prompt = example.columns["prompt"]
     reply = "" if isinstance(prompt, str) else [{"role": "assistant", "content": ""}]
     try:
@@ -48,9 +52,9 @@ def _check_prompt(model: ModelSource, renderer: Renderer, example: Example) -> N
     except InputError as error:
         raise InputError(f"{model.name} cannot read it: {error}") from error
     _check_known(ids, model, renderer)
-    if model.positions and len(ids) >= model.positions:
+    if positions and len(ids) >= positions:
         raise InputError(
-            f"its prompt takes {len(ids)} tokens, and {model.name} has {model.positions} positions "
+            f"its prompt takes {len(ids)} tokens, and {model.name} has {positions} positions "
             "for it and a completion. Give a --max-prompt-tokens that drops it, shorten it, or use "
             "a model with more positions."
         )

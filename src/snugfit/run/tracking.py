@@ -42,7 +42,7 @@ class _WeightsAndBiases:
     def __init__(self, folder: RunFolder, options: Mapping[str, Any], logged: int) -> None:
         import wandb
 
-        if not (logged and folder.wandb_id.exists()):
+        if not (logged and folder.wandb_id.exists() and folder.wandb_id.stat().st_size):
             write_whole(folder.wandb_id, os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex)
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "snugfit"),

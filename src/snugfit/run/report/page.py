@@ -15,6 +15,7 @@ from snugfit.errors import InputError, SnugfitError, first_line
 from snugfit.planner.units import format_size
 from snugfit.run.files import write_whole
 from snugfit.run.folder import RunFolder
+from snugfit.run.published import published_options
 from snugfit.run.report.charts import Chart, chart
 from snugfit.text import printable
 
@@ -40,7 +41,7 @@ _SAMPLES_A_STEP = 16
 
 
 def write_report(folder: RunFolder) -> Path:
-    options = folder.require_options()
+    options = published_options(folder.require_options())
     try:
         page = _render(folder, options)
     except (OSError, ValueError, LookupError, TypeError, ArithmeticError, TemplateError) as error:
@@ -73,6 +74,7 @@ def _render(folder: RunFolder, options: Line) -> str:
         elapsed=timedelta(seconds=round(sum(line["step_seconds"] for line in metrics))),
         headlines={k: v[-1] for k in _HEADLINES if (v := _series(metrics, k))},
         charts=list(_charts(metrics)),
+        account=[line.replace("`", "") for line in folder.read_account()],
         plan=plan,
         measured=folder.read_peaks(),
         peak=max((m["peak_bytes"] for m in metrics if m["planned_bytes"] == planned), default=0),
