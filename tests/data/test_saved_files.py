@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import random
 import time
 from datetime import datetime
 
@@ -11,7 +12,10 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather, parquet
 
-from snugfit.data.reading import read_rows
+from snugfit.data.guessed import as_first_read
+from snugfit.data.names import KNOWN_COLUMNS
+from snugfit.data.reading import FileSettings, read_rows
+from snugfit.data.sources import find_source
 from snugfit.errors import InputError
 from snugfit.method_options import SftOptions
 from snugfit.options import build_config
@@ -23,7 +27,8 @@ ROWS = [
 ]
 CSV = 'prompt,completion\n"Café, “très” cher?",042\n"Say ""no"";\nplease",NA\n1.50," null"\n'
 YAML = "model: café\nrevision: 042\ntokenizer: no\noutput: 1.10\nbatch_size: 010\nlr: 1e-4\n"
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+SELF_EVIDENT = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
+TO_BE_NAMED = ["utf-16-le", "utf-16-be", "cp1252", "mac-roman", "gb18030"]
 MIB = 1 << 20
 
 
@@ -50,6 +55,9 @@ TEXTS = {
     "padded.csv": delimited(", "),
     "trailing-delimiter.csv": delimited(",").replace('"\n', '",\n'),
     "joined.csv": CSV.replace("NA\n", "NA\nprompt,completion\n"),
+    "joined-case.csv": CSV.replace("NA\n", "NA\nPrompt, Completion\n"),
+    "totals.csv": CSV + 'Total,"1,043.5"\n',
+    "units.csv": CSV.replace("completion\n", "completion\n-,[text]\n"),
     "clean.jsonl": "\n".join(map(as_json, ROWS)),
     "keys.jsonl": "\n\n".join(map(as_json, ROWS)).replace('"prompt"', '" Prompt"'),
     "lines.json": "\n".join(map(as_json, ROWS)),
@@ -69,8 +77,13 @@ def saved(tmp_path):
     return save
 
 
-def rows_of(path, **options):
-    return [row for _, row in read_rows(str(path), **options)]
+def rows_of(path, warn=lambda _: None, **settings):
+    return [row for _, row in read_rows(str(path), KNOWN_COLUMNS, FileSettings(**settings), warn)]
+
+
+def rows_in(*entries):
+    parts = [part for entry in entries for part in find_source(entry).parts]
+    return [row for part in parts for _, row in part.rows(KNOWN_COLUMNS, lambda _: None)]
 
 
 def tidy(rows):
@@ -79,25 +92,138 @@ def tidy(rows):
 
 @pytest.mark.parametrize("name", TEXTS)
 def test_every_spelling_encoding_and_line_end_gives_the_clean_rows(saved, name):
-    for encoding in ENCODINGS:
-        for newline in ("\n", "\r\n"):
+    for encoding in SELF_EVIDENT + TO_BE_NAMED:
+        setting = f":encoding={encoding}" * (encoding in TO_BE_NAMED)
+        for newline in ("\n", "\r\n", "\r"):
             content = TEXTS[name].replace("\n", newline).encode(encoding)
-            assert tidy(rows_of(saved(name, content))) == ROWS, (encoding, newline)
-    assert tidy(rows_of(saved(name + ".gz", gzip.compress(content)))) == ROWS
+            assert tidy(rows_in(saved(name, content) + setting)) == ROWS, (encoding, newline)
+    assert tidy(rows_in(saved(name + ".gz", gzip.compress(content)) + setting)) == ROWS
 
 
 @pytest.mark.parametrize("name", ["header.csv", "keys.jsonl", "title.csv"])
 def test_untidy_names_give_the_clean_tokens(saved, examples_of, shown, name):
-    examples = examples_of(saved(name, TEXTS[name].encode("cp1252")))
+    examples = examples_of(saved(name, TEXTS[name].encode("cp1252")) + ":encoding=cp1252")
     expected = [[row["prompt"], f"[{row['completion']}</s>]"] for row in ROWS]
     assert list(map(shown, examples)) == expected
 
 
-def test_a_guessed_encoding_is_announced_and_a_foreign_one_refused(saved, examples_of, caplog):
-    examples_of(saved("west.csv", CSV.encode("cp1252")))
-    assert "read as Windows-1252" in caplog.text
-    with pytest.raises(InputError, match=r"east\.csv, line 2: .*Save the file as UTF-8"):
-        rows_of(saved("east.csv", "text\nПривет, мир\n".encode("cp1251")))
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Łódź i Poznań", "cp1250"),
+        ("Kůň a čaj", "iso-8859-2"),
+        ("café", "cp1252"),
+        ("Привет", "cp1251"),
+        ("İstanbul", "cp1254"),
+        ("表を見る", "cp932"),
+        ("你好", "gbk"),
+    ],
+)
+def test_another_encoding_is_refused_with_its_line_until_it_is_named(saved, text, encoding):
+    frames = {
+        "a.csv": "text\n" + "plain\n" * 9000 + "%s\n",
+        "a.jsonl": '{"text": "plain"}\n' * 9001 + '{"text": "%s"}',
+        "a.json": "[\n" + '{"text": "plain"},\n' * 9000 + '{"text": "%s"}]',
+    }
+    for name, frame in frames.items():
+        path = saved(name, (frame % text).encode(encoding))
+        with pytest.raises(InputError, match=rf"(line|row) 9002: .* not UTF-8.*{name}:encoding="):
+            rows_in(path)
+        assert rows_in(f"{path}:encoding={encoding}")[-1] == {"text": text}
+
+
+@pytest.mark.parametrize(
+    ("content", "setting", "cause"),
+    [
+        (CSV.encode("utf-16-le"), "", "line 1: .*a.csv:encoding=utf-16-le"),
+        (CSV.encode("utf-16-le"), ":encoding=utf-16", ":encoding=utf-16-le"),
+        (CSV.encode("utf-16")[:-1], "", "line 5: .* not UTF-16"),
+        (b"text\na\x81", ":encoding=cp1252", "line 2: character 2 is not CP1252"),
+        (CSV, ":encoding=ansi-ish", "there is no encoding 'ansi-ish'"),
+        (CSV, ":encoding=hex", "there is no encoding 'hex'"),
+    ],
+    ids=["no mark", "no order", "cut short", "unassigned byte", "unknown", "not for text"],
+)
+def test_a_wrong_encoding_is_refused(saved, content, setting, cause):
+    with pytest.raises(InputError, match=cause):
+        rows_in(saved("a.csv", content) + setting)
+
+
+def test_a_folders_encoding_is_for_its_text_files_without_a_mark(saved, tmp_path):
+    saved("a.csv", "text\nžluť".encode("cp1250"))
+    saved("b.csv", "text\nžluť".encode("utf-8-sig"))
+    parquet.write_table(pa.table({"text": ["žluť"]}), tmp_path / "c.parquet")
+    assert rows_in(f"{tmp_path}:encoding=cp1250") == [{"text": "žluť"}] * 3
+    with pytest.raises(InputError, match="encoding= has no meaning"):
+        rows_in(f"{tmp_path}/c.parquet:encoding=cp1250")
+
+
+def test_another_encoding_does_not_get_the_cached_tokens(saved, examples_of, shown):
+    path = saved("a.csv", b"prompt,completion\n\xe8,a\n")
+    read = [shown(examples_of(f"{path}:encoding={name}")[0])[0] for name in ("cp1250", "cp1252")]
+    assert read == ["č", "è"]
+
+
+def test_a_run_that_began_on_a_guess_is_given_the_settings_that_repeat_it(saved, tmp_path):
+    west, wide = saved("a.csv", CSV.encode("cp1252")), saved("b.csv", CSV.encode("utf-16-be"))
+    plain, marked = saved("c.csv", CSV), saved("d.csv", CSV.encode("utf-16"))
+    named = f"{west}:encoding=cp1250"
+    assert as_first_read([plain, marked, named]) == (plain, marked, named)
+    assert as_first_read([f"{west}:rows=2", wide]) == (
+        f"{west}:rows=2:encoding=cp1252",
+        f"{wide}:encoding=utf-16-be",
+    )
+    assert rows_in(*as_first_read([str(tmp_path)])) == ROWS * 4
+    stray = saved("e.tsv", 'prompt\tcompletion\né\t"b\nc\td"\n'.encode("cp1252"))
+    assert rows_in(*as_first_read([stray])) == [{"prompt": "é", "completion": "b\nc\td"}]
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ",", ";", "|", ", "])
+def test_two_stray_quotes_never_swallow_rows(saved, delimiter):
+    chance = random.Random(0)
+    for _ in range(40):
+        header = ["prompt", "completion", "note"][: chance.randint(2, 3)]
+        table = [[f"{name} {number}" for name in header] for number in range(6)]
+        first, last = sorted(chance.sample(range(6), 2))
+        opens, closes = (chance.randrange(len(header)) for _ in "ab")
+        table[first][opens] = '"' + table[first][opens]
+        table[last][closes] += '"'
+        path = saved("a.csv", "A title\n" + "\n".join(map(delimiter.join, [header, *table])))
+        with pytest.raises(InputError, match=rf"lines? {first + 3}\b.*quote"):
+            rows_in(path)
+        assert [list(row.values()) for row in rows_in(f"{path}:quoting=false")] == table
+
+
+def test_cells_that_were_quoted_on_purpose_keep_their_lines(saved):
+    cells = ["Roses are red\nViolets, blue", "def f():\n\treturn 1", 'a\n"b",c\td', "one\n\ntwo"]
+    for delimiter in ",\t":
+        for cell in cells:
+            table, remarks = io.StringIO(), []
+            csv.writer(table, delimiter=delimiter).writerows([["prompt", "text"], ["Q", cell]])
+            assert rows_of(saved("a.csv", table.getvalue()), remarks.append)[0]["text"] == cell
+            assert remarks == []
+
+
+@pytest.mark.parametrize(
+    ("content", "rows", "remark"),
+    [
+        ('prompt,text\n"a, b",c\nd,"e\nf,g"\n', 2, "double quotes join lines 3 to 4"),
+        ('text\n"a\nb\nc"\nd\n', 2, "double quotes join lines 2 to 4"),
+        ("prompt,text\na,b\nprompt,text\nc,d\n", 2, "line 3 repeats the header"),
+        ("text\na\ntext\nText\n", 2, "line 3 repeats the header"),
+        (
+            "question,answer\na,1\nb,2\nTotal,7\nc,3\nTotal,13\n",
+            4,
+            "line 6 holds the table's totals",
+        ),
+        ("question,answer\n-,(kg)\na,1\n-,-\n", 2, "line 2 holds only units"),
+        ("Made by,me\n\nquestion,answer\na,b\n", 1, "line 3 is taken for the header"),
+    ],
+)
+def test_a_line_that_is_no_row_of_its_own_is_named(saved, content, rows, remark):
+    remarks = []
+    assert len(rows_of(saved("a.csv", content), remarks.append)) == rows
+    assert [said[: len(remark)] for said in remarks] == [remark]
 
 
 def test_prose_is_not_taken_for_a_table(saved):
@@ -120,11 +246,11 @@ def test_a_single_column_keeps_its_bare_commas(saved):
     assert [row["prompt"] for row in rows] == ["Well, why?", "Dear Sir,", "a;\nb"]
 
 
-def test_lines_above_the_header_are_announced_if_they_could_be_rows(saved):
+def test_a_row_that_spells_column_names_is_not_taken_for_the_header(saved):
     remarks = []
-    rows_of(saved("title.csv", "May's export\n" + CSV), warn=remarks.append)
-    rows_of(saved("a.csv", "text,kind\na,b\nquestion,answer\nc,d\n"), warn=remarks.append)
-    assert remarks == ["line 3 is taken for the header, and the lines above it are left out"]
+    assert rows_of(saved("title.csv", "May's export\n" + CSV), remarks.append) == ROWS
+    rows = rows_of(saved("a.csv", "text,kind\na,b\nquestion,answer\nc,d\n"), remarks.append)
+    assert ([row["text"] for row in rows], remarks) == (["a", "question", "c"], [])
 
 
 @pytest.mark.parametrize(
@@ -166,6 +292,7 @@ def test_cells_hold_labels_margins_and_conversations(saved, examples_of, shown):
         ("a.json", '[{"text": "a"}] [{"text": "b"}]', "line 1: more follows"),
         ("a.jsonl", '{"text": "a", "text": "b"}', "row 1: the key 'text' stands twice"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-12], "ended before"),
+        ("a.csv", "```csv\ntext\na\n```\n", "Markdown code fence"),
         ("a.parquet", "text\na\n", "as Parquet or Arrow"),
         ("a.pdf", "%PDF-1.7 and so on", "in no known format"),
     ],
@@ -239,7 +366,17 @@ def test_a_workbook_gives_the_text_that_its_cells_show(tmp_path):
     assert len(rows_of(path, sheet="May Copy")) == 3
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_formula_without_a_value_is_not_an_empty_cell(tmp_path):
+    book, path = pytest.importorskip("openpyxl").Workbook(), tmp_path / "a.xlsx"
+    for line in (["question", "answer"], ["None?", None], ["Sum?", "=1+2"]):
+        book.active.append(line)
+    book.active["B2"].number_format = "0%"
+    book.save(path)
+    with pytest.raises(InputError, match="cell B3: its formula has never been calculated"):
+        rows_of(path)
+
+
+@pytest.mark.parametrize("encoding", SELF_EVIDENT)
 def test_a_config_keeps_its_text_however_it_is_saved(saved, encoding):
     untidy = "# A title\n\n" + YAML.replace("batch_size:", "Batch-Size : ").replace(
         "\n", " \r\n\r\n"
@@ -256,9 +393,48 @@ def test_a_config_keeps_its_text_however_it_is_saved(saved, encoding):
     [
         ("model: a\nbatch-size: 1\nbatch_size: 2", "line 3 .* batch_size is given twice"),
         ("model: a\ndata:\n\t- b", "line 3 .* a tab"),
+        ("model: a\noutput: café".encode("cp1252"), "line 2: this is not UTF-8"),
+        ("model: a".encode("utf-16-le"), "line 1: this is not UTF-8"),
+        ("model: a\nlr:\xa01\nseed: 1", "no-break space"),
+        ("```yaml\nmodel: a\n```", "Markdown code fence"),
         ("model: a\nlr: 0,1", "--lr takes a number"),
     ],
 )
 def test_an_ambiguous_config_is_refused(saved, text, cause):
     with pytest.raises(InputError, match=cause):
         build_config("sft", SftOptions, {"config": saved("a.yaml", text)})
+
+
+def nested(level, first, levels=30):
+    lines = (f"k{n + 1}: &a{n + 1} " + level.replace("*", f"*a{n}") for n in range(levels))
+    return "\n".join([f"k0: &a0 {first}", *lines]) + "\n"
+
+
+ENDLESS = {
+    "lists": nested("[*, *, *]", "[]"),
+    "mappings": nested("{x: *, y: *}", "z"),
+    "merges": nested("{<<: [*, *, *]}", "{x: 1}"),
+    "keys": nested("{? [*, *] : 1}", "z"),
+    "long text": nested("[*, *]", "x" * 50_000, levels=5),
+    "itself": "data: &a [*a]\n",
+}
+
+
+@pytest.mark.parametrize("name", ENDLESS)
+def test_aliases_past_the_limit_are_refused(saved, name):
+    with pytest.raises(InputError, match=r"a\.yaml, line \d+: .* more than 1,000,000 characters"):
+        build_config("sft", SftOptions, {"config": saved("a.yaml", ENDLESS[name])})
+
+
+def test_a_data_sets_card_is_held_to_the_limit_on_aliases(saved, tmp_path):
+    pytest.importorskip("datasets")
+    saved("README.md", f"---\nconfigs: []\n{ENDLESS['lists']}---\n")
+    with pytest.raises(InputError, match="more than 1,000,000 characters"):
+        find_source(str(tmp_path))
+
+
+def test_ordinary_aliases_and_merges_are_followed(saved):
+    text = "<<: {lr: 0.5}\nmodel: &m a\ntokenizer: *m\ndata: &d [b, c]\neval_data: *d"
+    config = build_config("sft", SftOptions, {"config": saved("a.yaml", text)})
+    assert (config.model.tokenizer, config.data.eval_data) == ("a", ("b", "c"))
+    assert config.optimizer.lr == 0.5

@@ -65,10 +65,19 @@ def test_a_folder_or_a_glob_gives_its_data_files_in_order(tmp_path, load):
 
 
 def test_files_that_a_folder_leaves_out_are_announced(tmp_path, load, caplog):
-    for name in ("a.jsonl", "b.jsonl.zst", "README.md"):
+    for name in ("a.jsonl", "b.png", "README.md"):
         write(tmp_path / "set" / name, rows_named(name))
     assert prompts(load(data=str(tmp_path / "set"))[0]) == ["a.jsonl"]
     assert "1 of its 2 files are in no known format and are left out, such as b." in caplog.text
+
+
+def test_a_shard_that_cannot_be_unpacked_is_not_left_out(tmp_path, load):
+    for name in ("a.jsonl", "b.jsonl.zst"):
+        write(tmp_path / "set" / name, rows_named(name))
+    with pytest.raises(InputError, match=r"b\.jsonl\.zst holds rows"):
+        load(data=tmp_path / "set")
+    write(tmp_path / "set/b.jsonl", rows_named("unpacked"))
+    assert prompts(load(data=tmp_path / "set")[0]) == ["a.jsonl", "unpacked"]
 
 
 def test_a_folders_test_files_are_not_trained_on(tmp_path, load):

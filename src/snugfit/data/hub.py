@@ -5,12 +5,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from snugfit.config_file import parse_yaml
 from snugfit.data.reading import SUFFIXES, format_suffix
 from snugfit.data.rows import Row
 from snugfit.errors import InputError, first_line
+from snugfit.text import read_text
 from snugfit.values import user_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_FRONT_MATTER = re.compile(r"\s*(---.*?\n)---", re.DOTALL)
 _MEDIA_FEATURE = re.compile(r"\b(Image|Audio|Video|Pdf)\(")
 
 
@@ -37,6 +40,13 @@ def open_data_set(
     path = user_path(name)
     if _is_saved(path) and config is not None:
         raise InputError(f"{name} is a saved data set, so it has no config {config!r}.")
+    card = path / "README.md"
+    if (
+        card.is_file()
+        and not _is_saved(path)
+        and (front := _FRONT_MATTER.match(read_text(card, str(card))))
+    ):
+        parse_yaml(front[1], str(card))  # the library would follow its aliases without end
     try:
         if _is_saved(path):
             loaded = datasets.load_from_disk(str(path))

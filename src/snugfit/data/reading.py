@@ -3,16 +3,18 @@
 import re
 import zlib
 from collections.abc import Callable, Set
+from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.data.formats.arrow import read_arrow
+from snugfit.data.formats.delimited import read_delimited, sniff
 from snugfit.data.formats.json_rows import read_json
 from snugfit.data.formats.sheets import read_workbook
-from snugfit.data.formats.tables import read_delimited, sniff
 from snugfit.data.formats.text import TextFile, open_bytes, read_plain_text
 from snugfit.data.names import KNOWN_COLUMNS
 from snugfit.data.rows import NumberedRows
 from snugfit.errors import InputError
+from snugfit.text import refuse_code_fence
 from snugfit.values import user_path
 
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -24,6 +26,25 @@ _COLUMNAR_MAGIC = (b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")
 _LIKE_JSON = re.compile(r'\s*(\[\s*)*\{\s*"')
 
 
+@dataclass(frozen=True)
+class FileSettings:
+    """What the user has said about a file that the file does not say itself."""
+
+    sheet: str | None = None
+    encoding: str | None = None
+    quoting: bool | None = None
+
+
+def settings_of(name: str) -> tuple[str, ...]:
+    """The fields of `FileSettings` that have a meaning for a file of this name."""
+    suffix = format_suffix(name)
+    if suffix == ".xlsx":
+        return ("sheet",)
+    if suffix in _COLUMNAR:
+        return ()
+    return ("encoding",) if suffix in (".json", *_JSON_LINES) else ("encoding", "quoting")
+
+
 def format_suffix(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
@@ -31,7 +52,7 @@ def format_suffix(name: str) -> str:
 def read_rows(
     name: str,
     known: Set[str] = KNOWN_COLUMNS,
-    sheet: str | None = None,
+    settings: FileSettings = FileSettings(),
     warn: Callable[[str], None] = lambda _: None,
 ) -> NumberedRows:
     """`known` are the column names by which a table's header is found."""
@@ -40,25 +61,31 @@ def read_rows(
         with open_bytes(path) as file:
             magic = file.read(8)
         if suffix == ".xlsx":
-            yield from read_workbook(path, name, known, sheet, warn)
+            yield from read_workbook(path, name, known, settings.sheet, warn)
         elif suffix in _COLUMNAR or magic.startswith(_COLUMNAR_MAGIC):
             yield from read_arrow(path, name)
         else:
-            yield from _read_text(TextFile(path, name, warn), suffix, known)
+            text = TextFile(path, name, warn, settings.encoding)
+            yield from _read_text(text, suffix, known, settings.quoting)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {name}: {cause}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"Cannot read {name}: it is not valid {error.encoding} text.") from error
+    except UnicodeError as error:  # the codec's own, such as that of utf-16 without a byte order
+        raise InputError(
+            f"Cannot read {name} as {settings.encoding}: {error}. Name another encoding, "
+            "with its byte order if it has one, as in :encoding=utf-16-le."
+        ) from error
 
 
-def _read_text(file: TextFile, suffix: str, known: Set[str]) -> NumberedRows:
+def _read_text(file: TextFile, suffix: str, known: Set[str], quoting: bool | None) -> NumberedRows:
     head = file.head()
+    if suffix != ".txt":
+        refuse_code_fence(head, file.name)
     if suffix == ".json" or suffix in _JSON_LINES or _LIKE_JSON.match(head):
         return read_json(file, by_line=suffix != ".json")
     dialect = sniff(head, known, _DELIMITERS.get(suffix, "\t"))
     if suffix in _DELIMITERS or dialect.is_convincing:
-        return read_delimited(file, dialect, known)
+        return read_delimited(file, dialect, known, quoting)
     if suffix == ".txt":
         return read_plain_text(file, known)
     raise InputError(f"{file.name} is in no known format. Those are {', '.join(SUFFIXES)}.")

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import io
 import logging
 import os
 import pickle
@@ -16,7 +17,7 @@ import numpy as np
 
 from snugfit.data import hub
 from snugfit.data.formats.arrow import from_columnar
-from snugfit.data.reading import SUFFIXES, format_suffix, read_rows
+from snugfit.data.reading import SUFFIXES, FileSettings, format_suffix, read_rows, settings_of
 from snugfit.data.rows import NumberedRows, as_row, check_bounds, row_error
 from snugfit.errors import InputError, first_line
 from snugfit.values import RowsInMemory, closest, convert, user_path
@@ -25,10 +26,12 @@ logger = logging.getLogger(__name__)
 
 Warn = Callable[[str], None]
 
-_SETTINGS = {"config": str, "split": str, "sheet": str, "rows": int, "fraction": float}
+_SETTINGS: dict[str, type] = {"config": str, "split": str, "rows": int, "fraction": float}
+_SETTINGS |= {"sheet": str, "encoding": str, "quoting": bool}
 _SETTING = re.compile(r":(\w+)=")
 _SPLIT_WORDS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|dataset_infos?)\.", re.IGNORECASE)
+_UNREAD_COMPRESSION = (".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
 
 
 class Part(Protocol):
@@ -52,9 +55,9 @@ class Source:
 
 
 @dataclass(frozen=True)
-class _File:
+class File:
     name: str
-    sheet: str | None
+    settings: FileSettings
 
     def identity(self, most_rows: int | None) -> object:
         try:
@@ -62,10 +65,10 @@ class _File:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise InputError(f"Cannot read {self.name}: {error.strerror}.") from error
-        return digest, format_suffix(self.name), self.sheet
+        return digest, format_suffix(self.name), self.settings
 
     def rows(self, known: Set[str], warn: Warn) -> NumberedRows:
-        return read_rows(self.name, known, self.sheet, warn)
+        return read_rows(self.name, known, self.settings, warn)
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,13 @@ def _parse(entry: str) -> tuple[str, dict[str, Any]]:
             hint = closest(key, _SETTINGS) or f" Those are {', '.join(_SETTINGS)}."
             raise InputError(f"{entry}: a source has no setting {key}.{hint}")
         settings[key] = convert(value, _SETTINGS[key], f"{entry}: {key}=")
+    try:
+        io.TextIOWrapper(io.BytesIO(), settings.get("encoding", "utf-8"))
+    except (LookupError, ValueError):
+        raise InputError(
+            f"{entry}: there is no encoding {settings['encoding']!r}. "
+            "Use one of Python's names, such as cp1252, latin-1, gbk or utf-16-le."
+        ) from None
     return name, settings
 
 
@@ -152,9 +162,9 @@ def _parts(name: str, settings: dict[str, Any], usual: Sequence[str]) -> list[Pa
             raise InputError(f"No file matches {name}.")
     else:
         raise InputError(f"Cannot read {name}: No such file or directory.")
-    has_sheets = all(format_suffix(file) == ".xlsx" for file in files)
-    sheet = settings.pop("sheet", None) if has_sheets else None
-    return [_File(file, sheet) for file in files]
+    usable = {file: [key for key in settings_of(file) if key in settings] for file in files}
+    used = {key: settings.pop(key) for key in {key for keys in usable.values() for key in keys}}
+    return [File(file, FileSettings(**{key: used[key] for key in usable[file]})) for file in files]
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -166,7 +176,19 @@ def _files_in(folder: Path) -> list[Path]:
     files = [file for file in found if format_suffix(file.name) in SUFFIXES]
     if not files:
         raise InputError(f"{folder} holds no data files. Those end in {', '.join(SUFFIXES)}.")
-    if others := sorted(set(found) - set(files)):
+    others = sorted(set(found) - set(files))
+    for other in others:
+        is_packed = other.suffix.lower() in _UNREAD_COMPRESSION
+        if (
+            is_packed
+            and format_suffix(other.stem) in SUFFIXES
+            and other.with_suffix("") not in files
+        ):
+            raise InputError(
+                f"{other} holds rows, but of compressed files only .gz is read. Unpack it, or "
+                f"choose the others with a pattern such as '{folder}/*{files[0].suffix}'."
+            )
+    if others:
         logger.warning(
             "%s: %d of its %d files are in no known format and are left out, such as %s.",
             folder,

@@ -3,8 +3,9 @@
 import re
 import warnings
 from collections.abc import Callable, Iterator, Set
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import datetime, time
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,20 +23,37 @@ def read_workbook(
     path: Path, name: str, known: Set[str], sheet: str | None, warn: Callable[[str], None]
 ) -> NumberedRows:
     try:
-        import openpyxl
+        import openpyxl  # noqa: F401
     except ImportError as error:
         raise InputError(f"Reading {name} needs openpyxl: pip install openpyxl.") from error
     try:
-        with open_bytes(path) as file:
-            with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            with closing(book):
-                lines = _lines(_choose(book, name, known, sheet), name)
-                yield from read_table(name, lines, known, warn)
+        with _opened(path, data_only=True) as book:
+            chosen = _choose(book, name, known, sheet)
+            lines = _lines(chosen, name, cache(partial(_formula_cells, path, chosen.title)))
+            yield from read_table(name, lines, known, warn)
     except InputError:
         raise
     except Exception as error:  # zip and XML errors of many kinds
         raise InputError(f"Cannot read {name} as a workbook. {first_line(error)}") from error
+
+
+@contextmanager
+def _opened(path: Path, *, data_only: bool) -> Iterator[Any]:
+    import openpyxl
+
+    with open_bytes(path) as file:
+        with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
+            book = openpyxl.load_workbook(file, read_only=True, data_only=data_only)
+        with closing(book):
+            yield book
+
+
+def _formula_cells(path: Path, title: str) -> Set[str]:
+    """openpyxl gives a sheet's values or its formulas, so this is a second pass."""
+    with _opened(path, data_only=False) as book:
+        book[title].reset_dimensions()
+        rows = book[title].iter_rows()
+        return {cell.coordinate for cells in rows for cell in cells if cell.data_type == "f"}
 
 
 def _choose(book: Any, name: str, known: Set[str], title: str | None) -> Any:
@@ -55,13 +73,21 @@ def _has_header(sheet: Any, name: str, known: Set[str]) -> bool:
     return any(count_known(cells, known) for _, cells in islice(_lines(sheet, name), HEADER_WITHIN))
 
 
-def _lines(sheet: Any, name: str) -> Iterator[tuple[int, Cells]]:
+def _lines(
+    sheet: Any, name: str, formulas: Callable[[], Set[str]] = frozenset
+) -> Iterator[tuple[int, Cells]]:
     sheet.reset_dimensions()  # some programs state a wrong size, which would hide rows
     width = 0
     for line, cells in enumerate(sheet.iter_rows(), start=1):
         for cell in cells:
             if cell.data_type == "e":
                 raise InputError(f"{name}, cell {cell.coordinate}: it holds the error {cell.value}")
+            is_valueless = cell.value is None and cell.data_type == "n"
+            if is_valueless and hasattr(cell, "coordinate") and cell.coordinate in formulas():
+                raise InputError(
+                    f"{name}, cell {cell.coordinate}: its formula has never been calculated. "
+                    "Open the workbook in a spreadsheet program, and save it."
+                )
         width = max(width, len(cells))
         yield line, [*map(_text, cells), *[""] * (width - len(cells))]
 

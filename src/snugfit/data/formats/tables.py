@@ -1,18 +1,14 @@
 """Rows of cells under a header, from delimited text or from a sheet. Every cell is text."""
 
 import ast
-import csv
-import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence, Set
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from snugfit.data.formats.json_rows import parse_json
-from snugfit.data.formats.text import TextFile
 from snugfit.data.names import folded
-from snugfit.data.rows import MAX_ROW_BYTES, NumberedRows, Row, check_bounds, looks_like_messages
+from snugfit.data.rows import NumberedRows, Row, check_bounds, looks_like_messages
 from snugfit.errors import InputError
 
 Cells = Sequence[str]
@@ -21,56 +17,33 @@ Lines = Iterable[tuple[int, Cells]]
 
 HEADER_WITHIN = 30
 """How many lines may be searched for the header."""
+REMARKS_OF_A_KIND = 5
 
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"
 # `Dataset.to_csv` writes NumPy's spelling of a list, which has no commas between its items.
 _QUOTED_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")|(?<=\})\s+(?=\{)""")
-_NAME = re.compile(r"[^\W\d]\w*")
-
-
-class Dialect(NamedTuple):
-    delimiter: str
-    is_padded: bool
-    """Whether the header has a space after each delimiter. The rows then have one too."""
-    is_convincing: bool
-    """Whether a file that might as well be prose is a table."""
-
-
-def sniff(head: str, known: Set[str], preferred: str) -> Dialect:
-    """The delimiter under which some line has the most known names, or else the most cells."""
-
-    def judge(delimiter: str) -> tuple[tuple[int, int], Dialect]:
-        lines = _sample(head, delimiter)
-        if not lines:
-            return (0, 0), Dialect(delimiter, False, False)
-        place = find_header(lines, known)
-        header, body = lines[place], lines[place + 1 : -1] or lines[place + 1 :]
-        names = count_known(header, known)
-        is_regular = len(header) > 1 and bool(body) and all(len(c) == len(header) for c in body)
-        has_names = (delimiter == "\t" and _filled(header) > 1) or all(map(_NAME.fullmatch, header))
-        is_padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell)
-        is_convincing = names > 1 or (is_regular and (has_names or names > 0))
-        # One column shows no delimiter, and a program that uses semicolons leaves commas bare.
-        used = delimiter if len(header) > 1 else _NO_DELIMITER
-        return (names, len(header)), Dialect(used, is_padded, is_convincing)
-
-    return max(map(judge, preferred + _DELIMITERS), key=lambda judged: judged[0])[1]
-
-
-def read_delimited(file: TextFile, dialect: Dialect, known: Set[str]) -> NumberedRows:
-    return read_table(file.name, _split_lines(file, dialect), known, file.warn)
+_TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
+_AMOUNT = re.compile(r"[-+$€£]?[\d\s.,']*[%€]?")
+_UNIT = re.compile(r"-*|\[[^\d\s]{1,12}\]|\([^\d\s]{1,12}\)")
 
 
 def count_known(cells: Cells, known: Set[str]) -> int:
     return len({folded(cell).strip('"') for cell in cells if len(cell) < 200} & known)
 
 
+def count_filled(cells: Cells) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def and_later(count: int) -> str:
+    """What the last remark of its kind ends with."""
+    return ". Any later ones are not named" if count == REMARKS_OF_A_KIND else ""
+
+
 def find_header(lines: Sequence[Cells], known: Set[str]) -> int:
     """The first line with the most known names; with none, the first that is filled furthest."""
     scores = [count_known(cells, known) for cells in lines]
     if not any(scores):
-        scores = [_filled(cells) for cells in lines]
+        scores = [count_filled(cells) for cells in lines]
     return scores.index(max(scores))
 
 
@@ -78,19 +51,18 @@ def read_table(
     name: str, lines: Lines, known: Set[str], warn: Callable[[str], None]
 ) -> NumberedRows:
     """Rows count from the first below the header, and empty ones do not count."""
-    filled = (line for line in lines if _filled(line[1]))
+    filled = (line for line in lines if count_filled(line[1]))
     first = list(islice(filled, HEADER_WITHIN))
     if not first:
         return
-    place = find_header([cells for _, cells in first], known)
+    place = _top_of_table(first, find_header([cells for _, cells in first], known), known)
     header_line, written = first[place]
     header = [cell.strip() for cell in written]
     if repeated := [column for column in header if column and header.count(column) > 1]:
         raise InputError(f"{name}, line {header_line}: two columns are named {repeated[0]!r}.")
-    if any(_filled(cells) >= _filled(header) for _, cells in first[:place]):
+    if any(count_filled(cells) >= count_filled(header) for _, cells in first[:place]):
         warn(f"line {header_line} is taken for the header, and the lines above it are left out")
-    # Files that were joined end to end repeat their header.
-    body = (line for line in chain(first[place + 1 :], filled) if line[1] != written)
+    body = _data_lines(chain(first[place + 1 :], filled), header, warn)
     for number, (line, cells) in enumerate(body, start=1):
         try:
             yield number, _row(header, cells)
@@ -98,8 +70,46 @@ def read_table(
             raise InputError(f"{name}, row {number} (line {line}): {error}") from error
 
 
-def _filled(cells: Cells) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+def _top_of_table(lines: Sequence[tuple[int, Cells]], place: int, known: Set[str]) -> int:
+    """A row may spell more known names than its header does, as "question, answer" in a glossary.
+
+    It is a row if full rows lead up from it, with no gap, to a line with a known name.
+    """
+    top, width = place, count_filled(lines[place][1])
+    while (
+        top and lines[top - 1][0] + 1 == lines[top][0] and count_filled(lines[top - 1][1]) == width
+    ):
+        top -= 1
+    return top if place - top > 1 and count_known(lines[top][1], known) else place
+
+
+def _data_lines(lines: Lines, header: Cells, warn: Callable[[str], None]) -> Lines:
+    """All but the units under the header, the totals at the end, and the header's repeats."""
+    names = [column.casefold() for column in header]
+    is_wide = count_filled(header) > 1
+    repeats, totals = 0, None
+    for place, (line, cells) in enumerate(lines):
+        if totals is not None:  # it was not the last line, so it is a row
+            yield totals
+            totals = None
+        texts = [cell.strip() for cell in cells]
+        if texts == header or (is_wide and [text.casefold() for text in texts] == names):
+            repeats += 1
+            if repeats <= REMARKS_OF_A_KIND:
+                warn(f"line {line} repeats the header, and is left out{and_later(repeats)}")
+        elif is_wide and place == 0 and all(map(_UNIT.fullmatch, texts)):
+            warn(f"line {line} holds only units or dashes, and is left out")
+        elif is_wide and place > 1 and _holds_totals(texts):
+            totals = line, cells
+        else:
+            yield line, cells
+    if totals is not None:
+        warn(f"line {totals[0]} holds the table's totals, and is left out")
+
+
+def _holds_totals(texts: Cells) -> bool:
+    label, *amounts = filter(None, texts)
+    return bool(_TOTAL.fullmatch(label)) and all(map(_AMOUNT.fullmatch, amounts))
 
 
 def _row(header: Cells, cells: Cells) -> Row:
@@ -107,7 +117,8 @@ def _row(header: Cells, cells: Cells) -> Row:
     if len(cells) < width or any(cell.strip() for cell in cells[width:]):
         raise InputError(
             f"the header has {width} columns, but this row has {len(cells)}. "
-            "A cell that holds the delimiter or a line break needs double quotes around it."
+            "A cell that holds the delimiter or a line break needs double quotes around it, and a "
+            "stray quote joins lines."
         )
     row = {column: _value(cell) for column, cell in zip(header, cells, strict=False) if column}
     check_bounds(row)
@@ -124,31 +135,3 @@ def _value(cell: str) -> Any:
         return ast.literal_eval(_QUOTED_OR_GAP.sub(lambda found: found[1] or ",", cell.strip()))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         raise InputError("a cell begins like a list of messages, but is not one.") from error
-
-
-def _sample(head: str, delimiter: str) -> list[Cells]:
-    lines: list[Cells] = []
-    with suppress(csv.Error):
-        reader = csv.reader(io.StringIO(head), delimiter=delimiter)
-        lines.extend(islice((cells for cells in reader if "".join(cells).strip()), HEADER_WITHIN))
-    return lines
-
-
-def _split_lines(file: TextFile, dialect: Dialect) -> Iterator[tuple[int, Cells]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    reader = csv.reader(
-        file.lines("line"),
-        delimiter=dialect.delimiter,
-        skipinitialspace=dialect.is_padded,
-        strict=True,
-    )
-    line = 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        cause = "a cell's double quotes do not close at its end. Write a quote inside it twice."
-        if "field limit" in str(error):
-            cause = f"a cell is larger than {MAX_ROW_BYTES >> 20} MiB, or a quote is never closed."
-        raise InputError(f"{file.name}, line {line}: {cause}") from error

@@ -1,9 +1,6 @@
-"""From bytes to lines of text, whichever way the file was saved."""
+"""From bytes to lines of text, in the encoding that the file or the user names."""
 
 import gzip
-import io
-import json
-import re
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +9,11 @@ from typing import IO, cast
 from snugfit.data.names import folded
 from snugfit.data.rows import MAX_ROW_BYTES, TOO_LARGE, NumberedRows, byte_length
 from snugfit.errors import InputError
+from snugfit.text import decoded, undecoded
 
 BYTE_ORDER_MARK = "\ufeff"
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western text has an accent here and there. Runs of them are Cyrillic, Greek or East Asian.
-_NOT_WESTERN = re.compile("[\udcc0-\udcff]{4}|[\udc80-\udcff]{6}|[\udc81\udc8d\udc8f\udc90\udc9d]")
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -33,10 +27,11 @@ class TextFile:
     path: Path
     name: str
     warn: Callable[[str], None]
+    encoding: str | None = None
 
     def head(self, characters: int = 1 << 16) -> str:
         """Enough to tell the format by. Bad bytes are left for `pieces` to report."""
-        with self._open() as text:
+        with decoded(open_bytes(self.path), self.encoding) as text:
             return text.read(characters).lstrip(BYTE_ORDER_MARK)
 
     def lines(self, unit: str = "row") -> Iterator[str]:
@@ -49,35 +44,26 @@ class TextFile:
 
     def pieces(self, unit: str, longest: int) -> Iterator[str]:
         """The text, broken after each line and wherever a line grows too long to hold."""
-        number, is_unicode, is_windows = 1, False, False
-        with self._open() as text:
+        number = 1
+        with decoded(open_bytes(self.path), self.encoding) as text:
             while piece := text.readline(longest):
-                if "\0" in piece:
-                    raise InputError(f"{self.name}, {unit} {number}: this is not text.")
-                if not piece.isascii():
-                    stray = _UNDECODED.search(piece)
-                    is_unicode = is_unicode or bool(_DECODED.search(piece))
-                    if (is_unicode and (stray or is_windows)) or _NOT_WESTERN.search(piece):
-                        cause = "an earlier line is not UTF-8, but this one is"
-                        if stray:
-                            cause = f"character {stray.start() + 1} is not UTF-8"
-                        raise InputError(
-                            f"{self.name}, {unit} {number}: {cause}. Save the file as UTF-8 text."
-                        )
-                    if stray:
-                        if not is_windows:
-                            self.warn("it is not UTF-8, so it was read as Windows-1252")
-                        is_windows = True
-                        piece = piece.encode(errors="surrogateescape").decode("cp1252")
+                if (place := undecoded(piece)) is not None:
+                    cause = self._cause(piece[place], place + 1, text.encoding)
+                    raise InputError(f"{self.name}, {unit} {number}: {cause}")
                 yield piece
                 number += piece.endswith("\n")
 
-    def _open(self) -> io.TextIOWrapper:
-        with open_bytes(self.path) as file:
-            encoding = json.detect_encoding(file.read(4))
-        # Bad bytes are let through so that the error can name their line.
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-        return io.TextIOWrapper(open_bytes(self.path), encoding, errors)
+    def _cause(self, character: str, place: int, encoding: str) -> str:
+        if character == "\0":
+            return (
+                f"character {place} is a NUL, which is not text. Remove it, or if the file is "
+                f"UTF-16, say so: {self.name}:encoding=utf-16-le."
+            )
+        return (
+            f"character {place} is not {encoding.removesuffix('-sig').upper()}. Save the file as "
+            f"UTF-8, or name its encoding, as in {self.name}:encoding=cp1252. On Windows, that is "
+            "the one for Western Europe; others are cp1250, cp1251, gbk and cp932."
+        )
 
 
 def read_plain_text(file: TextFile, known: Set[str]) -> NumberedRows:
