@@ -42,7 +42,7 @@ def test_r41_missing_rewards_do_not_poison_a_group():
     assert flat(group_relative(rewards, "group")) == approx([-by_group, 0, by_group, *rest])
     assert flat(group_relative(rewards, "batch")) == approx([-by_batch, 0, by_batch, *rest])
     assert flat(leave_one_out(rewards)) == [-2, 0, 2, *rest]
-    assert flat(best_and_worst(rewards)) == [2, 0, 6, 8]
+    assert flat(best_and_worst(rewards)) == [2, 0]
 
 
 def test_equal_rewards_give_exactly_no_advantage():

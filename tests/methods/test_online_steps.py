@@ -181,3 +181,16 @@ def test_in_bf16_a_policy_that_equals_its_reference_has_no_kl(tiny, tmp_path):
     options = {"precision": "bf16", "beta": 0.04, "batch_size": 12}
     trainer = build_trainer("grpo", tiny(hidden_size=256, head_dim=64), tmp_path, **options)
     assert trainer.step(1)[0]["kl"] == 0
+
+
+@pytest.mark.parametrize("tie", [[5, 5, 5], [5, None, 5]])
+def test_in_online_dpo_a_tie_teaches_nothing(tiny, tmp_path, tie):
+    def gradients(rewards):
+        options = {"batch_size": 2, "samples_per_prompt": 3, "sft_weight": 1, **PLAIN_STEP}
+        trainer = build_trainer(
+            "online-dpo", tiny(), tmp_path, reward=lambda **_: rewards, **options
+        )
+        return step_gradients(trainer)[1]
+
+    assert not any(gradient.any() for gradient in gradients(tie * 2).values())
+    assert relative_error(gradients([1, 0, 2, *tie]), gradients([1, 0, 2, None, None, None])) == 0

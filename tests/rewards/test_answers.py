@@ -9,7 +9,8 @@ from snugfit.errors import InputError
 from snugfit.plugins import load_function
 from snugfit.rewards import answers
 
-from support.jobs import build_trainer
+from support.jobs import build_trainer, train
+from support.subwords import byte_tokenizer, write_reciter
 from support.tiny import write_rows
 
 GSM8K = Path(__file__).parents[2] / "examples" / "gsm8k.py"
@@ -49,6 +50,60 @@ def test_math_compares_expressions():
     completions = ["So \\boxed{0.5}", "It is $(x+1)^2$.", "It is 72.", "It is 71.", "1"]
     solutions = ["\\frac{1}{2}", "x^2+2x+1", "48 + 24\n#### 72", 72, None]
     assert answers.math(completions, solutions) == [1, 1, 1, 0, None]
+
+
+def test_math_reads_floats_and_prices_and_ignores_unfinished_reasoning():
+    pytest.importorskip("math_verify")
+    completions = ["$0.00001$", "$5$", "$5$", r"<think>\boxed{5}"]
+    assert answers.math(completions, [1e-05, "$5", "$5$", 5]) == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+@pytest.mark.parametrize(
+    ("solution", "message"),
+    [(r"\sqrt{2}", r"row 3 as one number: .*sqrt.*--reward math"), (" ", "Row 3 has no answer")],
+)
+def test_an_answer_that_cannot_be_read_stops_the_run_before_weights_load(
+    tiny, tmp_path, monkeypatch, held_out, solution, message
+):
+    monkeypatch.delattr("snugfit.run.trainer.Assembly")
+    rows = [{"prompt": f"w{n + 3}", "answer": a} for n, a in enumerate(["1", "2", solution])]
+    good, bad = (
+        write_rows(tmp_path / "good.jsonl", rows[:2]),
+        write_rows(tmp_path / "bad.jsonl", rows),
+    )
+    data = {"data": good, "eval_data": bad} if held_out else {"data": bad}
+    with pytest.raises(InputError, match=message):
+        train("grpo", tiny(), tmp_path, reward="answer", **data)
+
+
+def test_a_row_without_an_answer_is_left_to_the_other_rewards(tiny, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "w3", "answer": None}])
+    trainer = build_trainer("ppo", tiny(), tmp_path, data=data, reward=["answer", lambda **_: [4]])
+    assert trainer.step(1)[0]["reward"] == 4
+
+
+@pytest.mark.parametrize("special", [False, True], ids=["plain markers", "special markers"])
+@pytest.mark.parametrize(
+    ("opening", "said", "reward"),
+    [
+        ("", ["<think>", "7"], 0),
+        ("<think>", ["7"], 0),
+        ("<think>", ["7", "</think>", "x"], 0),
+        ("<think>", ["6", "</think>", "7", "<|extra_1|>"], 1),
+        ("<think></think>", ["7"], 1),
+    ],
+)
+def test_reasoning_is_seen_whoever_opens_it(tmp_path, special, opening, said, reward):
+    tokenizer = byte_tokenizer(template="{{ messages[-1].content }}" + opening + "\n\n")
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=special)
+    tokenizer.add_tokens(["<|extra_1|>"], special_tokens=True)
+    script = tokenizer.convert_tokens_to_ids(["Ċ", *said, "<eos>"])
+    model = write_reciter(tmp_path / "model", tokenizer, script)
+    data = write_rows(tmp_path / "rows.jsonl", [{"question": "Think.", "answer": 7}])
+    trainer = build_trainer("ppo", model, tmp_path, data=data, reward="answer", temperature=0.01)
+    (sample,) = trainer.step(1)[1]
+    assert (sample["completion_ids"], sample["reward"]) == (script[1:], reward)
 
 
 def test_math_says_what_to_install(monkeypatch):

@@ -10,26 +10,15 @@ import numpy as np
 import pytest
 import torch
 
-from snugfit.data.examples import Example
-from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError, RewardError
-from snugfit.rewards.completions import Completion
-from snugfit.rewards.functions import RewardFunction
 
 from support.jobs import ONLINE, build_trainer, masters, train
 from support.rewards import low_words
+from support.scoring import completions_of as group
+from support.scoring import wrapped
 from support.tiny import word_tokenizer, write_model, write_rows
 
-
-def group(row, *texts):
-    return [Completion(Example([3], (), row, {"prompt": "w3"}), [4], text) for text in texts]
-
-
 GROUPS = [group(1, "a", "bb"), group(7, "bad", "cccc")]
-
-
-def wrapped(function):
-    return RewardFunction(function, 5.0, Ranks(torch.device("cpu")))
 
 
 def lengths(completions):
@@ -45,7 +34,7 @@ def test_a_function_is_given_trls_arguments(tmp_path, chat):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": prompt, "tags": ["x"]}])
     calls = []
 
-    def reward(**arguments):
+    def reward(trainer_state, log_metric, log_extra, **arguments):
         calls.append(json.loads(json.dumps(arguments)))
         arguments["tags"][0].append("edited")
         return [0.0, 1.0]

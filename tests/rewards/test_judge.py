@@ -27,6 +27,7 @@ def test_functions_and_models_are_weighted_summed_and_each_logged(tiny, tmp_path
     assert {name: value for name, value in figures.items() if name.startswith("reward")} == approx(
         {
             "reward": mean(totals),
+            "reward_failures": 0,
             "reward/low_words": mean(low),
             "reward/odd_rows": 2,
             "reward/model": mean(first),
@@ -34,6 +35,51 @@ def test_functions_and_models_are_weighted_summed_and_each_logged(tiny, tmp_path
         },
         abs=1e-4,
     )
+
+
+FAILS = float("nan")
+
+
+@pytest.mark.parametrize(
+    ("fragile", "filled"),
+    [
+        ([1, FAILS, 3, 7, 7, 7], [1, 2, 3, 7, 7, 7]),
+        ([None, FAILS, 3, FAILS, 6, 8], [0, 3, 3, 7, 6, 8]),
+        ([None, FAILS, None, 7, 7, 7], [0, 0, 0, 7, 7, 7]),
+        ([FAILS, FAILS, FAILS, 4, 6, None], [5, 5, 5, 4, 6, 0]),
+    ],
+    ids=["one", "beside None", "among None", "a whole prompt"],
+)
+def test_a_failed_part_takes_its_groups_mean_and_the_others_count(tiny, tmp_path, fragile, filled):
+    penalties = [0, -10, 0, 0, 0, -1]
+    options = {"reward": [lambda **_: fragile, lambda **_: penalties], "reward_weights": [2, 1]}
+    options |= {"batch_size": 2, "samples_per_prompt": 3, "log_samples": -1}
+    figures, samples = build_trainer("grpo", tiny(), tmp_path, **options).step(1)
+    assert [s["reward"] for s in samples] == [
+        2 * a + b for a, b in zip(filled, penalties, strict=True)
+    ]
+    assert figures["reward_failures"] == fragile.count(FAILS)
+
+
+def test_a_failure_does_not_spare_a_completion_the_missing_stop_penalty(tiny, tmp_path):
+    options = {"batch_size": 1, "samples_per_prompt": 3, "max_response_tokens": 1}
+    options |= {"reward": lambda **_: [1, FAILS, 3], "missing_stop_penalty": 5}
+    trainer = build_trainer("grpo", tiny(), tmp_path, **options)
+    batch = trainer.method.sample(trainer.inputs.training.of_step(1))
+    assert trainer.method.score(batch).tolist() == [-4, -3, -2]
+
+
+def test_a_token_that_breaks_one_reward_is_still_unlearnt_through_another(tiny, tmp_path):
+    def fragile(completion_ids):
+        return [1 / (ids[0] >= 13) for ids in completion_ids]
+
+    def penalty(completion_ids):
+        return [-float(ids[0] < 13) for ids in completion_ids]
+
+    options = {"reward": [fragile, penalty], "max_response_tokens": 1, "samples_per_prompt": 16}
+    trainer = build_trainer("grpo", tiny(), tmp_path, steps=12, lr=3e-3, **options)
+    failures = [trainer.step(step)[0]["reward_failures"] for step in range(1, 13)]
+    assert sum(failures[-3:]) < sum(failures[:3]) / 2
 
 
 def test_functions_of_one_name_are_logged_apart(tiny, tmp_path):

@@ -28,6 +28,8 @@ def results():
     ("name", "cause"),
     [
         ("loops", LATE),
+        ("retries", LATE),
+        ("waits for a worker", LATE),
         ("sleeps", LATE),
         ("raises to a power", LATE),
         ("backtracks", LATE),

@@ -3,9 +3,11 @@
 import asyncio
 import json
 import logging
+import multiprocessing
 import re
 import resource
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 import torch
@@ -26,7 +28,22 @@ def loops():
             continue
 
 
+def retries():
+    while True:
+        try:
+            time.sleep(1000)
+        except:  # noqa: E722
+            continue
+
+
+def waits_for_a_worker():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as workers:
+        workers.submit(time.sleep, 1000).result()
+
+
 RUNAWAYS = {
+    "retries": retries,
+    "waits for a worker": waits_for_a_worker,
     "loops": loops,
     "sleeps": lambda: time.sleep(1000),
     "raises to a power": lambda: 9 ** int("9" * 9),

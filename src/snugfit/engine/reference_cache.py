@@ -73,7 +73,8 @@ class CachedReference:
 def _keys(batch: Batch) -> Iterator[bytes]:
     for owner, response, trained in zip(batch.owners, batch.responses, batch.mask, strict=True):
         prompt = batch.examples[owner].prompt
+        ids = response.ids
         numbers = np.concatenate(
-            ([len(prompt)], prompt, response.ids, trained[: len(response.ids)])
+            ([len(prompt), len(ids)], prompt, ids, trained[: len(ids)], *response.forks)
         )
         yield hashlib.blake2b(numbers.astype(np.int64).tobytes(), digest_size=16).digest()

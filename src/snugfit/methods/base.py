@@ -1,5 +1,6 @@
 """What a method is given, and what it must do."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,10 @@ class Tools:
     """The pretraining text of a step."""
     response_limit: int
     tally: Tally
+    row_limit: int = sys.maxsize
+    """The most tokens that a prompt and its response may have together."""
+    neighbours: Callable[[int], list[Example | None]] | None = None
+    """For each row of a step, the one before it in its batch of the first epoch, if any."""
 
 
 @dataclass(frozen=True)

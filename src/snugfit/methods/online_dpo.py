@@ -35,7 +35,7 @@ class OnlineDpo(Method[OnlineDpoOptions]):
 
 
 def best_and_worst(rewards: Tensor) -> Tensor:
-    """Rows of the best and the worst completion of each prompt that has two rewards.
+    """Rows of the best and the worst completion of each prompt whose rewards differ.
 
     `rewards` is [prompts, samples]. Of equals, the first is the best and the last the worst.
     """
@@ -43,7 +43,8 @@ def best_and_worst(rewards: Tensor) -> Tensor:
     best = rewards.nan_to_num(-torch.inf).argmax(1)
     worst = samples - 1 - rewards.nan_to_num(torch.inf).flip(1).argmin(1)
     rows = torch.stack((best, worst), 1) + samples * torch.arange(prompts)[:, None]
-    return rows[rewards.isfinite().sum(1) >= 2].flatten()
+    chosen, rejected = rewards.flatten()[rows].T
+    return rows[chosen > rejected].flatten()
 
 
 def online_dpo_loss(

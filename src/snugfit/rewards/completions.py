@@ -1,11 +1,12 @@
 """A rollout's completions as text, which is what rewards are given."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from snugfit.data.examples import Example, Text
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
+from snugfit.rewards.reasoning import conclusion, without_reasoning
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,7 @@ class Completion:
     example: Example
     ids: Sequence[int]
     text: str
+    renderer: Renderer | None = field(default=None, repr=False, compare=False)
 
     @property
     def prompt(self) -> Text:
@@ -25,6 +27,13 @@ class Completion:
             return self.text
         return [{"role": "assistant", "content": self.text}]
 
+    @property
+    def conclusion(self) -> str:
+        """The text that is no part of any reasoning."""
+        if self.renderer is None:
+            return without_reasoning(self.text)
+        return conclusion(self.renderer.tokenizer, self.example.prompt, self.ids)
+
 
 Group = Sequence[Completion]
 """The completions of one prompt."""
@@ -33,10 +42,8 @@ Group = Sequence[Completion]
 def decode_groups(batch: Batch, renderer: Renderer) -> list[Group]:
     return [
         [
-            Completion(
-                example, response.ids, renderer.completion_text(example.prompt, response.ids)
-            )
-            for response in example.responses
+            Completion(example, ids, renderer.completion_text(example.prompt, ids), renderer)
+            for ids in (response.ids for response in example.responses)
         ]
         for example in batch.examples
     ]

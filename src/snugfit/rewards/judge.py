@@ -2,9 +2,10 @@
 
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,11 +14,20 @@ from snugfit.config import RewardOptions
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
 from snugfit.engine.tally import Tally
+from snugfit.rewards.calls import finish
 from snugfit.rewards.completions import Group, decode_groups
+from snugfit.rewards.functions import RewardFunction
+from snugfit.rewards.progress import Progress
 
 log = logging.getLogger(__name__)
 
 _STEPS_BEFORE_WARNING = 3
+_OWN_METRICS = re.compile(
+    r"step|(critic_|pretrain_)?(loss|grad_norm)|lr|reward|reward_failures|kl|beta|logprob_gap|clipped|accuracy"
+    r"|margin|finished|(response_)?tokens|step_seconds|(peak|planned)_bytes|(reward|seconds)/.*"
+    r"|eval_.*"
+)
+_OWN_COLUMNS = re.compile(r"step|(prompt|completion)(_ids)?|logprobs|finished|reward")
 
 
 class Reward(Protocol):
@@ -27,42 +37,61 @@ class Reward(Protocol):
         """For each completion: None if this reward does not apply, NaN if it failed."""
 
 
+class _Scored(NamedTuple):
+    batch: Batch
+    groups: list[Group]
+    rewards: Tensor
+    columns: dict[str, list[Any]]
+    """From `log_extra`."""
+
+
 class Judge:
     def __init__(
-        self, rewards: Sequence[Reward], options: RewardOptions, renderer: Renderer, tally: Tally
+        self,
+        functions: Sequence[RewardFunction],
+        models: Sequence[Reward],
+        options: RewardOptions,
+        renderer: Renderer,
+        tally: Tally,
+        progress: Progress,
     ) -> None:
-        self._rewards, self._options = rewards, options
-        self._renderer, self._tally = renderer, tally
-        self._weights = options.reward_weights or (1.0,) * len(rewards)
-        self._names = _distinct([reward.name for reward in rewards])
-        self._scored: list[tuple[Batch, list[Group], Tensor]] = []
+        self._functions, self._models, self._options = functions, models, options
+        self._renderer, self._tally, self.progress = renderer, tally, progress
+        self._names = _distinct([f.name for f in functions] + [model.name for model in models])
+        self._weights = options.reward_weights or (1.0,) * len(self._names)
+        self._scored: list[_Scored] = []
         self._streaks: Counter[str] = Counter()
+        for function in functions:
+            function.trainer_state = progress.state
 
     def score(self, batch: Batch) -> Tensor:
         """[responses]: the weighted sum, clipped and then penalised. NaN where there is none."""
         assert batch.sampled is not None, "only a rollout can be scored"
-        groups = decode_groups(batch, self._renderer)
-        total, given = torch.zeros(len(batch)), torch.zeros(len(batch), dtype=torch.bool)
-        for name, reward, weight in zip(self._names, self._rewards, self._weights, strict=True):
-            values = reward.score(groups)
+        groups, finished = decode_groups(batch, self._renderer), batch.sampled.finished
+        penalised = ~finished & bool(self._options.missing_stop_penalty)
+        total, counts = torch.zeros(len(batch)), torch.zeros(len(batch), dtype=torch.bool)
+        for name, values, weight in zip(
+            self._names, self._values(groups), self._weights, strict=True
+        ):
             applies = torch.tensor([value is not None for value in values])
             scores = torch.tensor([value or 0.0 for value in values])
+            failed = ~scores.isfinite()
             self._report(f"reward/{name}", scores[applies])
-            total += weight * scores
-            given |= applies
-        total[~given | total.isinf()] = torch.nan
+            self._tally.count("reward_failures", int(failed.sum()))
+            total += weight * _filled(scores, applies, torch.tensor(batch.owners))
+            counts |= applies & (~failed | penalised)
+        total[~counts | total.isinf()] = torch.nan
 
-        finished = batch.sampled.finished
         self._report("reward", total)
         self._report("response_tokens", batch.lengths.float())
         self._report("finished", finished.float())
-        self._scored.append((batch, groups, total))
+        self._scored.append(_Scored(batch, groups, total, self._take_logged()))
         return self._shaped(total, finished)
 
     def end_step(self, keep: int) -> list[dict[str, Any]]:
         """Warn if there is nothing to learn from. Returns `keep` samples of the step, or all."""
         samples = []
-        for batch, groups, rewards in self._scored:
+        for batch, groups, rewards, columns in self._scored:
             assert batch.sampled is not None
             self._watch(batch, rewards)
             completions = [completion for group in groups for completion in group]
@@ -78,12 +107,31 @@ class Judge:
                         "finished": bool(batch.sampled.finished[row]),
                         "reward": None if math.isnan(reward) else reward,
                     }
+                    | {name: values[row] for name, values in columns.items()}
                 )
         self.forget()
         return samples[: None if keep < 0 else keep]
 
     def forget(self) -> None:
         self._scored.clear()
+
+    def _values(self, groups: list[Group]) -> list[list[float | None]]:
+        """Those of each reward. Async functions run at the same time."""
+        calls = [function.start(groups) for function in self._functions]
+        finish([call for call in calls if call is not None])
+        values = [f.score(groups, call) for f, call in zip(self._functions, calls, strict=True)]
+        return values + [model.score(groups) for model in self._models]
+
+    def _take_logged(self) -> dict[str, list[Any]]:
+        """Report the functions' own metrics, and return their columns for the samples."""
+        columns: dict[str, list[Any]] = {}
+        for owner, function in zip(self._names, self._functions, strict=False):
+            for name, value in function.logged.metrics:
+                self._tally.mean(f"{owner}/{name}" if _OWN_METRICS.fullmatch(name) else name, value)
+            for name, values in function.logged.columns.items():
+                taken = _OWN_COLUMNS.fullmatch(name) or columns.get(name, values) != values
+                columns[f"{owner}/{name}" if taken else name] = values
+        return columns
 
     def _shaped(self, rewards: Tensor, finished: Tensor) -> Tensor:
         clip, penalty = self._options.score_clip, self._options.missing_stop_penalty
@@ -116,6 +164,19 @@ class Judge:
             self._streaks[symptom] = self._streaks[symptom] + 1 if present else 0
             if self._streaks[symptom] == _STEPS_BEFORE_WARNING:
                 log.warning("For %d steps in a row, %s.", _STEPS_BEFORE_WARNING, symptom)
+
+
+def _filled(scores: Tensor, applies: Tensor, owners: Tensor) -> Tensor:
+    """One reward's scores, with the mean of a prompt's others in place of each that failed.
+
+    Where the reward gave a prompt nothing but failures, it is the mean of the whole step.
+    """
+    failed, filled = ~scores.isfinite(), scores.clone()
+    for owner in owners[failed].unique():
+        group = owners == owner
+        peers = group if (group & ~failed).any() else torch.ones_like(group)
+        filled[group & failed] = scores[peers & applies & ~failed].mean().nan_to_num()
+    return filled
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from snugfit.errors import StoppedError
+from snugfit.run.forks import undone_in_forks
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 
@@ -18,10 +19,18 @@ def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
         return
     previous = {n: signal.signal(n, lambda number, _: handler(number)) for n in STOP_SIGNALS}
     try:
-        yield
+        with undone_in_forks(_as_a_worker):
+            yield
     finally:
         for number, before in previous.items():
             signal.signal(number, signal.SIG_DFL if before is None else before)
+
+
+def _as_a_worker() -> None:
+    """A pool ends its workers with SIGTERM. The other two reach a whole process group, and the
+    step that they ask to finish needs its workers."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL if number == signal.SIGTERM else lambda *_: None)
 
 
 class _StopNow(BaseException):

@@ -1,13 +1,18 @@
 """Making the judge, the critic and the reference that a method is given, from the loaded models."""
 
-from pathlib import Path
+from collections.abc import Callable
+from functools import cache
 
+import numpy as np
+
+from snugfit.data.examples import Example
 from snugfit.engine.critic import Critic, Translation
 from snugfit.engine.model import LanguageModel, Model, ScalarModel
 from snugfit.engine.reference_cache import CachedReference
-from snugfit.models.weights import weight_paths
+from snugfit.models.identity import identify
 from snugfit.rewards.judge import Judge, Reward
 from snugfit.rewards.model import RewardModel
+from snugfit.rewards.progress import Progress
 from snugfit.run.assembly import Assembly
 from snugfit.run.inputs import Inputs
 from snugfit.run.observer import Observer
@@ -17,15 +22,37 @@ def make_judge(assembly: Assembly, inputs: Inputs) -> Judge | None:
     casting = assembly.casting
     if casting.config.rewards is None:
         return None
-    rewards: list[Reward] = [*inputs.functions]
+    models: list[Reward] = []
     for role in casting.reward_roles:
         model = assembly.models[role.name]
         assert isinstance(model, ScalarModel)
         name = role.name.replace("reward", "model")
-        rewards.append(
+        models.append(
             RewardModel(name, model, inputs.renderers[role.name], casting.job.longest(role))
         )
-    return Judge(rewards, casting.config.rewards, inputs.renderers["policy"], assembly.tally)
+    steps_per_epoch, renderer = inputs.training.order.steps_per_epoch, inputs.renderers["policy"]
+    progress = Progress(inputs.steps, steps_per_epoch, inputs.batch_size, assembly.ranks)
+    options = casting.config.rewards
+    return Judge(inputs.functions, models, options, renderer, assembly.tally, progress)
+
+
+def make_neighbours(inputs: Inputs) -> Callable[[int], list[Example | None]]:
+    """See `Tools.neighbours`."""
+    examples, order = inputs.training.examples, inputs.training.order
+
+    @cache
+    def before() -> np.ndarray:
+        indices = np.empty(len(examples), np.int64)
+        for step in range(1, order.steps_per_epoch + 1):
+            rows = order.rows(step)
+            indices[rows] = np.roll(rows, 1)
+        return indices
+
+    def neighbours(step: int) -> list[Example | None]:
+        pairs = ((row, int(before()[row])) for row in order.rows(step))
+        return [None if other == row else examples[other] for row, other in pairs]
+
+    return neighbours
 
 
 def make_critic(assembly: Assembly, inputs: Inputs) -> Critic | None:
@@ -63,9 +90,6 @@ def make_reference(
 def _reference_identity(assembly: Assembly) -> str:
     casting = assembly.casting
     source = casting.sources["policy"]
-    files: list[Path] = [] if source.random_seed is not None else weight_paths(source.model.base)
-    if adapter := casting.adapters.get("policy"):
-        files += adapter.files()
-    stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    identity = identify(source.model, weights=source.random_seed is None)
     numbers = (assembly.choices.precision, casting.job.quantize, assembly.ranks.device.type)
-    return repr((source.model.config.to_json_string(), source.random_seed, stamps, numbers))
+    return repr((identity.digest, source.random_seed, numbers))

@@ -1,0 +1,35 @@
+"""Checking, before any weight is loaded, that the rewards can score every row."""
+
+from collections.abc import Sequence
+
+from snugfit.config import RewardOptions
+from snugfit.data.examples import Example
+from snugfit.errors import InputError
+from snugfit.rewards.answers import BUILT_IN, expected_number, is_blank
+from snugfit.rewards.functions import RewardFunction
+
+
+def check_rows(
+    examples: Sequence[Example], functions: Sequence[RewardFunction], options: RewardOptions
+) -> None:
+    for function in functions:
+        function.check_columns(examples[0].columns)
+    checkers = [name for name in options.reward if isinstance(name, str) and name in BUILT_IN]
+    if not checkers:
+        return
+    # With other rewards, a row without an answer is one of another task.
+    has_others = len(checkers) < len(functions) + len(options.reward_model)
+    for example in examples:
+        solution = example.columns.get("answer")
+        if is_blank(solution):
+            if not has_others:
+                raise InputError(
+                    f"Row {example.row} has no answer, so --reward answer and --reward math cannot "
+                    "score it. Give it one, remove it, or add a reward that applies to it."
+                )
+        elif "answer" in checkers and expected_number(solution) is None:
+            raise InputError(
+                f"--reward answer cannot read the answer of row {example.row} as one number: "
+                f"{str(solution)[-80:]!r}. For expressions use --reward math, and in a worked "
+                "solution put #### before the result."
+            )
