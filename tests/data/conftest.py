@@ -23,6 +23,9 @@ CONTROL_TOKENS = [
     "<start_of_turn>",
     "<end_of_turn>",
 ]
+CONTROL_SHAPES = (
+    r"<[|｜][^<>\s']*>|<[a-z_]+\|>|</?(?:think|tool_call|tool_response)>|\[/?[A-Z_]{4,}\]"
+)
 TEMPLATES = {
     "chatml": (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -144,11 +147,28 @@ def stock_template(make_tokenizer):
     def make(name):
         template = Path(package.origin).with_name("chat_templates") / f"{name}.jinja"
         tokenizer = make_tokenizer("bytes", template.read_text("utf-8"))
-        controls = re.findall(r"<[|｜][^<>\s]*>|<[a-z_]+\|>", tokenizer.chat_template)
+        controls = re.findall(CONTROL_SHAPES, tokenizer.chat_template)
         tokenizer.add_tokens(sorted(set(controls)), special_tokens=True)
         return tokenizer
 
     return make
+
+
+@pytest.fixture(scope="session")
+def turns_of():
+    """For each stretch of trained tokens: all the ids that the model reads before it, and its own."""
+
+    def turns(prompt, response):
+        flags, found = response.trained or [True] * len(response.ids), []
+        for (start, stop, kept), ids in zip(response.branches, response.sequences(), strict=True):
+            for is_trained, run in groupby(flags[start:stop]):
+                end = kept + len(list(run))
+                if is_trained:
+                    found.append(([*prompt, *ids[:kept]], ids[kept:end]))
+                kept = end
+        return found
+
+    return turns
 
 
 @pytest.fixture(scope="session")

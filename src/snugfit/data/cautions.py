@@ -1,10 +1,9 @@
 """What is trained as given, but may not be what the user meant."""
 
 import logging
-import re
 from collections.abc import Iterator, Sequence
 
-from snugfit.data.chat import is_blank
+from snugfit.data.chat import ANSWER, QUESTION, is_blank
 from snugfit.data.records import Record
 from snugfit.data.render import Renderer
 from snugfit.data.rows import looks_like_messages
@@ -15,12 +14,8 @@ logger = logging.getLogger(__name__)
 
 class Cautions:
     def __init__(self, renderer: Renderer) -> None:
-        tokenizer = renderer.tokenizer
-        controls = {t.content for t in tokenizer.added_tokens_decoder.values() if t.special}
-        controls |= {t for t in tokenizer.convert_ids_to_tokens([*renderer.stop_ids]) if t}
-        self._control = re.compile("|".join(map(re.escape, sorted(controls))) or "(?!)")
+        self._renderer = renderer
         self._support = renderer.template.tool_support
-        self._omits_system = renderer.template.omits_system()
 
     def about(self, record: Record) -> Iterator[str]:
         turns = list(record.messages())
@@ -32,11 +27,12 @@ class Cautions:
             yield "a response is empty"
         if not turns:
             return  # A plain string may be a conversation that is rendered already.
-        for words in record.texts():
-            if found := self._control.search(words):
-                yield f"a message holds the text {found[0]}, which becomes that control token"
-        if self._omits_system and any(turn["role"] == "system" for turn in turns):
-            yield "the chat template leaves the system message out"
+        for token in filter(None, map(self._renderer.controls.spelt_in, turns)):
+            yield f"a message spells the control token {token}, which is read as plain text"
+        if self._renderer.template.moves_system(turns):
+            yield "the chat template has no place for system text, so it opens the user's message"
+        for name in record.variables.keys() - self._renderer.names_read:
+            yield f"the chat template does not read {name!r}"
         if (record.tools and not self._support.schemas) or (
             uses_tools(turns, ()) and not self._support.calls
         ):
@@ -53,7 +49,9 @@ def warn_of_untrained_tokens(
     """
     tokenizer = renderer.tokenizer
     added = tokenizer.added_tokens_decoder
-    written = tokenizer.encode(renderer.template.frame()[0], add_special_tokens=False)
+    written = tokenizer.encode(
+        renderer.template.attempt([QUESTION, ANSWER]), add_special_tokens=False
+    )
     familiar = {renderer.start_id, tokenizer.unk_token_id, *declared_stop_ids}
     controls = [token for token in written if token in added and added[token].content.strip()]
     new = [token for token in dict.fromkeys(controls) if token not in familiar]

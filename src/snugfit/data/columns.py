@@ -25,6 +25,10 @@ def is_given(row: Row, column: str) -> bool:
     return bool(value.strip()) if isinstance(value, str) else value not in (None, [])
 
 
+def is_empty(value: Any) -> bool:
+    return not is_given({"": value}, "") or value in ({}, ())
+
+
 def string(row: Row, column: str) -> str:
     return checked_string(row[column], f"'{column}'")
 

@@ -1,7 +1,16 @@
 """From text to token ids, with control over what happens at the start and at a join."""
 
+import copy
+import sys
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Set
+from functools import cached_property
+from itertools import accumulate, takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
+from tokenizers import Tokenizer
+
+from snugfit.data.controls import ESCAPE
 from snugfit.errors import InputError
 
 if TYPE_CHECKING:
@@ -12,6 +21,10 @@ Span = tuple[int, int]
 
 # Nothing merges with a digit, a bar and a line break alike, so one of them leaves any text whole.
 _NEUTRAL_CONTEXTS = ("0", "|", "\n")
+# A tokenizer takes some 300 bytes for each character that it is given at once.
+_WINDOW = 1 << 16
+_REACH = 256
+"""No token depends on text that is further away than this many characters."""
 
 
 class Tokens(NamedTuple):
@@ -20,36 +33,90 @@ class Tokens(NamedTuple):
 
 
 class Encoder:
-    """Tokenises without the tokenizer's post-processor, which doubles starts and appends ends."""
+    """Tokenises without the tokenizer's post-processor, which doubles starts and appends ends.
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    `controls` are the tokens that escaped text must not become.
+    """
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", controls: Set[str]) -> None:
         if not tokenizer.is_fast:
             raise InputError(
                 f"{type(tokenizer).__name__} does not report where its tokens lie in the text. "
                 "Give --tokenizer one that has a tokenizer.json."
             )
-        self._tokenizer = tokenizer
         # This call also turns off any truncation or padding that the backend was saved with.
         probe = tokenizer("a", return_special_tokens_mask=True)
+        ids, is_added = probe["input_ids"], probe["special_tokens_mask"]
+        self._before = ids[: len(list(takewhile(bool, is_added)))]
+        self._after = ids[len(ids) - len(list(takewhile(bool, is_added[::-1]))) :]
+        self.start_id: int | None = self._before[0] if self._before else None
+        self.ceiling = sys.maxsize
         self._backend = tokenizer.backend_tokenizer
-        starts_with_added_token = probe["special_tokens_mask"][:1] == [1]
-        self.start_id: int | None = probe["input_ids"][0] if starts_with_added_token else None
+        self._controls = frozenset(map(self._backend.token_to_id, controls))
+        self._unknown_id = tokenizer.unk_token_id
 
-    def tokens(self, text: str) -> Tokens:
-        """The tokens of `text` and no others. The wrapper costs more than a short text does."""
-        encoded = self._backend.encode(text, add_special_tokens=False)
-        return Tokens(encoded.ids, encoded.offsets)
+    def within(self, ceiling: int) -> "Encoder":
+        """An encoder that breaks off soon after a text has passed `ceiling` tokens."""
+        encoder = copy.copy(self)
+        encoder.ceiling = ceiling
+        return encoder
 
-    def opening(self, text: str) -> Tokens:
+    def tokens(self, text: str) -> list[int]:
+        """The tokens of `text` and no others."""
+        return [token for ids, _ in self.pieces(None, text) for token in ids]
+
+    def opening(self, text: str) -> list[int]:
         """The tokens of a text that opens a sequence: one start token, if the model uses one."""
-        ids, spans = self.tokens(text)
-        if self.start_id is None:
-            return Tokens(ids, spans)
-        written = self._leading_starts(ids)
-        return Tokens([self.start_id, *ids[written:]], [(0, 0), *spans[written:]])
+        return self.started(self.tokens(text))
 
-    def continuation(self, context: str, text: str) -> Tokens:
-        """The tokens of `text` where it follows `context`, with spans counted within `text`.
+    def started(self, ids: list[int]) -> list[int]:
+        return ids if self.start_id is None else [self.start_id, *ids[self._leading_starts(ids) :]]
+
+    def continuation(self, context: str, text: str) -> list[int]:
+        """The tokens of `text` where it follows `context`."""
+        return [token for ids, _ in self.pieces(context, text) for token in ids]
+
+    def aligned(self, context: str, text: str) -> tuple[list[int], list[int]]:
+        """As `continuation`, with the offset in the unescaped text at which each token ends."""
+        ids, spans = self._following(context[-_REACH:], text)
+        marks = [at + len(ESCAPE) * (n + 1) for n, at in enumerate(_escapes(text))]
+        ends = (end - len(ESCAPE) * bisect_right(marks, end) for _, end in spans)
+        return ids, list(accumulate(ends, max))
+
+    def stock(self, text: str) -> list[int]:
+        """What calling the tokenizer gives, end token included, with at most one start token."""
+        ids = [*self._before, *self.tokens(text), *self._after]
+        return ids[max(self._leading_starts(ids) - 1, 0) :]
+
+    def pieces(
+        self, context: str | None, text: str, *, resumable: bool = False
+    ) -> Iterator[tuple[list[int], int]]:
+        """The text's tokens, some at a time, each time with the characters that are then done.
+
+        If `resumable`, the last piece is short, so that a longer text can keep the others.
+        """
+        done = count = 0
+        while count <= self.ceiling:
+            window = text[done : done + _WINDOW]
+            if context is None:
+                ids, spans = self._encode(window)
+            else:
+                ids, spans = self._following(context[-_REACH:], window)
+            is_last = done + _WINDOW >= len(text)
+            kept = _settled(window, spans) if resumable or not is_last else 0
+            if kept:
+                context = window[: spans[kept - 1][1]]
+                done, count = done + len(context), count + kept
+                yield ids[:kept], done
+            if is_last:
+                yield ids[kept:], len(text)
+                return
+            if not kept:  # one endless word, to a tokenizer of words
+                context, done, count = window, done + len(window), count + len(ids)
+                yield ids, done
+
+    def _following(self, context: str, text: str) -> Tokens:
+        """The tokens of `text` after `context`, with spans counted within `text`.
 
         They are those of the joined text, unless a token lies across the join. Then `text` is
         tokenised after a neutral context; alone, it might gain a leading space marker.
@@ -58,8 +125,8 @@ class Encoder:
             "the sun" + "flower"   ▁the ▁sun | flower     not ▁sunflower, and not ▁flower
         """
         for before in (context, *_NEUTRAL_CONTEXTS):
-            head = self.tokens(before).ids
-            ids, spans = self.tokens(before + text)
+            head = self._encode(before).ids
+            ids, spans = self._encode(before + text)
             cut, shift = len(head), len(before)
             # An unknown-word token can swallow the join without changing its id.
             if ids[:cut] == head and (cut == 0 or spans[cut - 1][1] <= shift):
@@ -67,12 +134,110 @@ class Encoder:
                     cut = self._leading_starts(ids)
                 moved = [(max(start - shift, 0), max(end - shift, 0)) for start, end in spans[cut:]]
                 return Tokens(ids[cut:], moved)
-        return self.tokens(text)
+        return self._encode(text)
 
-    def stock(self, text: str) -> list[int]:
-        """What calling the tokenizer gives, end token included, with at most one start token."""
-        ids = self._tokenizer(text, verbose=False)["input_ids"]
-        return ids[max(self._leading_starts(ids) - 1, 0) :]
+    def _encode(self, text: str) -> Tokens:
+        """Calls the backend, since the wrapper costs more than a short text does."""
+        plain = text.replace(ESCAPE, "")
+        encoded = self._backend.encode(plain, add_special_tokens=False)
+        if len(plain) == len(text):
+            return Tokens(encoded.ids, encoded.offsets)
+        escapes, size = _escapes(text), len(ESCAPE)
+        ids, spans = self._spelt_out(plain, Tokens(encoded.ids, encoded.offsets), escapes)
+        moved = [
+            (start + size * bisect_right(escapes, start), end + size * bisect_right(escapes, end))
+            for start, end in spans
+        ]
+        return Tokens(ids, moved)
+
+    def _spelt_out(self, text: str, tokens: Tokens, escapes: list[int]) -> Tokens:
+        """Between two true control tokens, text that has an escape is tokenised again as text."""
+        result = Tokens([], [])
+        first = done = 0
+        for place, (token, (start, end)) in enumerate(
+            [*zip(*tokens, strict=True), (None, (len(text), len(text)))]
+        ):
+            is_escaped = bisect_right(escapes, start) < bisect_right(escapes, end)
+            if token is not None and (token not in self._controls or is_escaped):
+                continue
+            if bisect_right(escapes, done) < bisect_right(escapes, start):
+                run = self._as_text(text, done, start)
+            else:
+                run = Tokens(tokens.ids[first:place], tokens.spans[first:place])
+            result.ids.extend([*run.ids, *tokens.ids[place : place + 1]])
+            result.spans.extend([*run.spans, *tokens.spans[place : place + 1]])
+            first, done = place + 1, end
+        return result
+
+    def _as_text(self, text: str, start: int, stop: int) -> Tokens:
+        # The mark stands in for the control token before: only a text's start gains a space.
+        before = ESCAPE if start else ""
+        encoded = self._textual.encode(before + text[start:stop])
+        shift, result = start - len(before), Tokens([], [])
+        for token, (a, b) in list(zip(encoded.ids, encoded.offsets, strict=True))[bool(start) :]:
+            parts = Tokens([token], [(a + shift, b + shift)])
+            if token in self._controls and token != self._unknown_id and b - a > 1:
+                # The vocabulary itself holds the token, as in Unigram models.
+                halves = (a + shift, a + shift + 1), (a + shift + 1, b + shift)
+                ids = [one for i, j in halves for one in self._textual.encode(text[i:j]).ids]
+                parts = Tokens(ids, parts.spans * len(ids))
+            result.ids.extend(parts.ids)
+            result.spans.extend(parts.spans)
+        return result
+
+    @cached_property
+    def _textual(self) -> Tokenizer:
+        """The same tokenizer without its added tokens."""
+        textual = Tokenizer(self._backend.model)
+        for step in ("normalizer", "pre_tokenizer"):
+            if (own := getattr(self._backend, step)) is not None:
+                setattr(textual, step, own)
+        textual.add_special_tokens([ESCAPE])
+        return textual
 
     def _leading_starts(self, ids: list[int]) -> int:
         return next((i for i, token in enumerate(ids) if token != self.start_id), len(ids))
+
+
+class GrowingText:
+    """A sequence's text whose end is rewritten again and again. Only that end is tokenised anew."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.text = ""
+        self._encoder = encoder
+        self._ids: list[int] = []
+        self._stops = [(0, 0)]  # characters and tokens, wherever tokenising may go on from
+
+    def copy(self) -> "GrowingText":
+        other = copy.copy(self)
+        other._ids, other._stops = self._ids[:], self._stops[:]
+        return other
+
+    def rewrite(self, kept: int, added: str) -> list[int]:
+        """Keeps the first `kept` characters, adds to them, and gives the ids of the whole."""
+        self.text = self.text[:kept] + added
+        del self._stops[max(1, bisect_left(self._stops, (kept - _REACH // 2, 0))) :]
+        done, count = self._stops[-1]
+        del self._ids[count:]
+        context = self.text[max(done - _REACH, 0) : done] or None
+        for ids, end in self._encoder.pieces(context, self.text[done:], resumable=True):
+            self._ids += ids
+            self._stops.append((done + end, len(self._ids)))
+        self._stops.pop()  # the text's end may lie within a token of a longer text
+        return self._encoder.started(self._ids[:])
+
+
+def _escapes(text: str) -> list[int]:
+    """Where the marks stood, counted in the text without them."""
+    return list(accumulate(map(len, text.split(ESCAPE)[:-1])))
+
+
+def _settled(text: str, spans: list[Span]) -> int:
+    """How many tokens lie well before the text's end, and stop at a known character."""
+    last = bisect_right(spans, len(text) - _REACH, key=lambda span: span[1])
+    for count in range(min(last, len(spans) - 1), 0, -1):
+        end, start = spans[count - 1][1], spans[count][0]
+        # Bytes of one character share its span, and some tokenizers trim spaces from spans.
+        if end and (end == start or (end < start and not text[end - 1].isspace())):
+            return count
+    return 0

@@ -1,20 +1,23 @@
 """From a row to what a method reads: finding its layout, and taking the parts that are needed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from snugfit.config import RowKind
-from snugfit.data import columns, messages
+from snugfit.data import columns, messages, row_keys
 from snugfit.data.chat import as_messages, is_blank
+from snugfit.data.examples import Text
 from snugfit.data.layouts import LAYOUTS, Layout
-from snugfit.data.names import Renames, column_keys, folded, named_values
+from snugfit.data.names import Renames, column_keys, folded, ignored_names, named_values
 from snugfit.data.records import Record, UnusableRowError
 from snugfit.data.rows import Row
+from snugfit.data.turn_keys import with_flags_read
 from snugfit.errors import InputError
 
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios", "rejected_images")
 _CONTEXT = ("system", "instruction", "input", "context")
+_LABELLED_BY_OTHERS = ("completion", "messages", "conversations")
 _USUAL_LAYOUTS = {
     "responses": "prompt + completion, messages, conversations, instruction + output, "
     "question + answer, or text",
@@ -32,11 +35,12 @@ class Reading:
     values: Row
     layout: Layout
     kind: RowKind
+    renames: Renames
 
     @classmethod
     def of(cls, row: Row, kind: RowKind, renames: Renames) -> "Reading":
         keys = tuple(row)
-        values = named_values(row, column_keys(keys, renames))
+        values = row_keys.with_request_opened(named_values(row, column_keys(keys, renames)))
         candidates, media = _candidates(keys, kind, renames)
         for column in media:
             if columns.is_given(row, column):
@@ -49,16 +53,51 @@ class Reading:
             )
         # In a table of mixed layouts, each row has the others' columns as nulls.
         filled = (one for one in fitting if all(values[c] is not None for c in one.columns))
-        return cls(row, values, next(filled, fitting[0]), kind)
+        return cls(row, values, next(filled, fitting[0]), kind, renames)
 
     def content(self, has_template: bool) -> Record:
-        record = self.layout.read(self.values, has_template)
-        if not any(record.messages()):
-            return record
-        prompt = record.prompt
-        if prompt is not None and columns.is_given(self.values, "system"):
-            prompt = messages.with_system(self.values, as_messages(prompt, "user"))
-        return replace(record, prompt=prompt, tools=messages.tools(self.values))
+        """What the layout's own columns hold."""
+        return self.layout.read(self.values, has_template)
+
+    def completed(self, record: Record, template_reads: Set[str]) -> Record:
+        """The content, with all that the row's other columns and its messages' keys ask for."""
+        values, prompt = self.values, record.prompt
+        if self.layout.columns[0] == "question":
+            prompt = self._with_context(prompt)
+        if any(record.messages()):
+            assert prompt is not None
+            if columns.is_given(values, "system"):
+                prompt = messages.with_system(values, as_messages(prompt, "user"))
+            variables = row_keys.template_variables(values)
+            record = replace(record, tools=messages.tools(values), variables=variables)
+        elif isinstance(prompt, str) and isinstance(system := values.get("system"), str):
+            prompt = prompt if system.strip() in prompt else f"{system}\n\n{prompt}"
+        record = replace(record, prompt=prompt)
+        if self.kind == "prompts":
+            return record  # Nothing of the row is trained, and its keys may be for the rewards.
+        keys = column_keys(tuple(self.row), self.renames)
+        others = _others(tuple(self.row), self.renames, (*self.layout.columns, *self.layout.extras))
+        record = with_flags_read(record, ignored_names(self.renames), template_reads)
+        if "chosen_wins" in self.layout.extras:
+            record = row_keys.with_winner_first(record, self.row, keys, others)
+        return row_keys.with_others_read(record, self.row, others)
+
+    def _with_context(self, question: Text | None) -> Text | None:
+        """A passage follows its question, as Alpaca's `input` does its instruction."""
+        asked = self.values["question"]
+        if question is None or not isinstance(asked, str):
+            return question
+        passages = {
+            column: words
+            for column in ("input", "context")
+            if isinstance(words := self.values.get(column), str) and words.strip() not in asked
+        }
+        request = messages.with_context(passages, asked)
+        if isinstance(question, str):
+            before, found, after = question.rpartition(asked or "\0")
+            return before + request + after if found else question
+        *earlier, last = question
+        return [*earlier, last | {"content": request}] if last["content"] == asked else question
 
     def request(self, record: Record, has_template: bool) -> str:
         """The same for any tokenizer, since each stage of RLHF may have another."""
@@ -82,27 +121,45 @@ class Reading:
         if self.kind == "prompts":
             given = {key.strip(): value for key, value in self.row.items()}
             passed_on = given | self.values | {"prompt": record.prompt}
-            return [Record(record.prompt, (), passed_on, record.tools)]
+            return [replace(record, completions=(), columns=passed_on)]
         if self.kind == "responses":
-            if _is_labelled_false(self.values.get("label")):
+            if not is_pair and self._is_unwanted():
                 raise UnusableRowError("its label is false")
             if is_blank(record.completions[0]):
                 raise UnusableRowError("no response text to train on")
-            return [Record(record.prompt, record.completions[:1], {}, record.tools)]
+            return [replace(record, completions=record.completions[:1], columns={})]
         if is_pair and record.completions[0] == record.completions[1]:
             raise UnusableRowError("chosen and rejected are the same")
         if self.kind == "pairs":
             return [record]
         labels = (True, False) if is_pair else (columns.boolean(self.values, "label"),)
         return [
-            Record(record.prompt, (completion,), {"label": label}, record.tools)
+            replace(record, completions=(completion,), columns={"label": label})
             for completion, label in zip(record.completions, labels, strict=True)
         ]
 
+    def _is_unwanted(self) -> bool:
+        """A 0 may be a class of another task, but only an unwanted response is labelled false."""
+        if columns.is_given(self.values, "kto_tag"):
+            return not columns.boolean(self.values, "kto_tag")
+        label = self.values.get("label")
+        if str(label).strip().lower() == "false":
+            return True
+        if columns.truth(label) is False and self.layout.columns[-1] in _LABELLED_BY_OTHERS:
+            key = column_keys(tuple(self.row), self.renames)["label"]
+            raise row_keys.refusal(
+                key,
+                f"is {label!r}, which may mark a response as unwanted. "
+                f"To leave such rows out, add --columns kto_tag={key}",
+            )
+        return False
 
-def _is_labelled_false(label: object) -> bool:
-    """A 0 may be a class of some other task, but only an unwanted response is labelled false."""
-    return str(label).strip().lower() == "false"
+
+@lru_cache(maxsize=256)
+def _others(keys: tuple[str, ...], renames: Renames, read: tuple[str, ...]) -> dict[str, str]:
+    """By its folded name, each key that is neither `read` by the layout nor mapped by the user."""
+    taken = {*read, *(folded(theirs) for _, theirs in renames)}
+    return {folded(key): key for key in keys if folded(key) not in taken}
 
 
 @lru_cache(maxsize=256)
@@ -116,4 +173,5 @@ def _candidates(
     # Naming a column says which layout is meant.
     if mapped:
         layouts.sort(key=lambda layout: -len(mapped & {*layout.columns, *layout.extras}))
-    return layouts, [key for key in keys if folded(key) in _MEDIA]
+    media = set(_MEDIA) - ignored_names(renames)
+    return layouts, [key for key in keys if folded(key) in media]

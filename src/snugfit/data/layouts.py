@@ -15,6 +15,7 @@ Read = Callable[[Row, bool], Record]
 """Takes a row, and whether the tokenizer has a chat template."""
 
 _ALPACA_EXTRAS = ("input", "context", "history", "system")
+_PAIR_EXTRAS = ("margin", "chosen_wins", "rejected_wins")
 _ASSISTANT = "\n\nAssistant:"
 
 
@@ -53,6 +54,18 @@ def _prompt(row: Row, chat: bool) -> Text:
 
 def _instruction(row: Row, chat: bool) -> Text:
     return messages.alpaca_prompt(row)
+
+
+def _query(row: Row, chat: bool) -> Text:
+    return messages.alpaca_prompt(row, "query")
+
+
+def _input(row: Row, chat: bool) -> Text:
+    return messages.text(row, "input")
+
+
+def _no_prompt(row: Row, chat: bool) -> None:
+    return None
 
 
 def _answered(ask: Callable[[Row, bool], Text], column: str) -> Read:
@@ -100,9 +113,11 @@ def _before_last_reply(column: str) -> Read:
     return read
 
 
-def _pair(ask: Callable[[Row, bool], Text | None]) -> Read:
+def _pair(
+    ask: Callable[[Row, bool], Text | None], chosen: str = "chosen", rejected: str = "rejected"
+) -> Read:
     def read(row: Row, chat: bool) -> Record:
-        sides = messages.text(row, "chosen"), messages.text(row, "rejected")
+        sides = messages.text(row, chosen), messages.text(row, rejected)
         return split_pair(row, ask(row, chat), *sides)
 
     return read
@@ -141,26 +156,43 @@ def _plain_prompt(row: Row, chat: bool) -> Text:
     return columns.string(row, "text")
 
 
-_PAIRS = tuple(
-    replace(layout, extras=(*layout.extras, "margin"))
-    for layout in (
-        Layout(("prompt", "chosen", "rejected"), _pair(_prompt)),
-        Layout(
-            ("conversations", "chosen", "rejected"),
-            _pair(_shared_turns("conversations")),
-            ("system",),
-            "ShareGPT",
-        ),
-        Layout(("messages", "chosen", "rejected"), _pair(_shared_turns("messages")), ("system",)),
-        Layout(
-            ("instruction", "chosen", "rejected"), _pair(_instruction), _ALPACA_EXTRAS, "Alpaca"
-        ),
-        Layout(("question", "chosen", "rejected"), _pair(_question), ("system",)),
-        Layout(("input", "chosen", "rejected"), _pair(lambda row, _: messages.text(row, "input"))),
-        Layout(("chosen", "rejected"), _hh, known_as="Anthropic HH", applies=_is_hh),
-        Layout(("chosen", "rejected"), _pair(lambda row, chat: None)),
-        Layout(("history", "human_ref_a", "human_ref_b", "labels"), _shp, known_as="SHP"),
+def _named_pair(
+    ask: Callable[[Row, bool], Text | None], *names: str, extras: tuple[str, ...] = (), by: str = ""
+) -> Layout:
+    """The last two names are those of the chosen and the rejected side."""
+    return Layout(names, _pair(ask, *names[-2:]), (*extras, *_PAIR_EXTRAS), by)
+
+
+_SIDES = ("chosen", "rejected")
+_PAIRS = (
+    _named_pair(_prompt, "prompt", *_SIDES),
+    _named_pair(
+        _shared_turns("conversations"), "conversations", *_SIDES, extras=("system",), by="ShareGPT"
+    ),
+    _named_pair(_shared_turns("messages"), "messages", *_SIDES, extras=("system",)),
+    _named_pair(_instruction, "instruction", *_SIDES, extras=_ALPACA_EXTRAS, by="Alpaca"),
+    _named_pair(_question, "question", *_SIDES, extras=("system",)),
+    _named_pair(_input, "input", *_SIDES),
+    _named_pair(_query, "query", *_SIDES, extras=_ALPACA_EXTRAS),
+    Layout(_SIDES, _hh, _PAIR_EXTRAS, "Anthropic HH", applies=_is_hh),
+    _named_pair(_no_prompt, *_SIDES),
+    Layout(("history", "human_ref_a", "human_ref_b", "labels"), _shp, ("margin",), "SHP"),
+    _named_pair(_input, "input", "preferred_output", "non_preferred_output", by="OpenAI"),
+)
+_RESPONSE_PAIRS = tuple(
+    _named_pair(ask, column, chosen, "rejected_response", extras=extras)
+    for ask, column, extras in (
+        (_prompt, "prompt", ()),
+        (_instruction, "instruction", _ALPACA_EXTRAS),
+        (_question, "question", ("system",)),
+        (_query, "query", _ALPACA_EXTRAS),
     )
+    for chosen in ("chosen_response", "response")
+)
+_SWIFT_PAIRS = tuple(
+    _named_pair(_no_prompt, chosen, rejected, extras=("system",), by="ms-swift")
+    for chosen in ("messages", "conversations")
+    for rejected in ("rejected_response", "rejected_messages")
 )
 
 
@@ -177,6 +209,7 @@ _OTHER_ANSWERS = (
     Layout(("instruction", "response"), _answered(_instruction, "response"), _ALPACA_EXTRAS),
     Layout(("question", "answer"), _answered(_question, "answer"), ("system",)),
     Layout(("prompt", "response"), _answered(_prompt, "response")),
+    Layout(("query", "response"), _answered(_query, "response"), _ALPACA_EXTRAS, "ms-swift"),
 )
 _LAST_REPLIES = _conversations(_before_last_reply, has_own_prompt=True)
 _LABELLED = tuple(
@@ -192,10 +225,11 @@ LAYOUTS: Mapping[RowKind, tuple[Layout, ...]] = {
         *_OTHER_ANSWERS,
         _PAIRS[0],
         *_PAIRS[3:],
+        *_RESPONSE_PAIRS,
         Layout(("text",), _document, has_own_prompt=False),
     ),
-    "pairs": _PAIRS,
-    "labelled": (*_LABELLED, *_PAIRS),
+    "pairs": (*_PAIRS, *_SWIFT_PAIRS, *_RESPONSE_PAIRS),
+    "labelled": (*_LABELLED, *_PAIRS, *_SWIFT_PAIRS, *_RESPONSE_PAIRS),
     "prompts": (
         *_PAIRS,
         Layout(("prompt",), _unanswered(_prompt)),
@@ -203,6 +237,7 @@ LAYOUTS: Mapping[RowKind, tuple[Layout, ...]] = {
         *_LAST_REPLIES,
         Layout(("instruction",), _unanswered(_instruction), _ALPACA_EXTRAS, "Alpaca"),
         Layout(("text",), _unanswered(_plain_prompt)),
+        Layout(("query",), _unanswered(_query), _ALPACA_EXTRAS, "ms-swift"),
     ),
 }
 """For each kind of method, in order of preference."""

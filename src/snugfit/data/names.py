@@ -11,9 +11,16 @@ KNOWN_COLUMNS = frozenset(
         *("prompt", "completion", "response", "text", "messages", "conversations"),
         *("question", "answer", "instruction", "input", "context", "output", "history"),
         *("chosen", "rejected", "margin", "label", "system", "tools"),
-        *("human_ref_a", "human_ref_b", "labels"),
+        *("human_ref_a", "human_ref_b", "labels", "query", "kto_tag"),
+        *("preferred_output", "non_preferred_output", "rejected_messages"),
+        *("chosen_response", "rejected_response", "functions", "available_tools"),
+        *("system_prompt", "chat_template_kwargs", "enable_thinking", "documents"),
     }
 )
+
+_OTHER_SPELLINGS = {"kto_tag": "label", "system_prompt": "system"}
+IGNORE = "ignore"
+"""The name for any column, or key of a message, that the user wants left unread."""
 
 Renames = tuple[tuple[str, str], ...]
 """Pairs of our name for a column and the data's."""
@@ -25,13 +32,20 @@ def folded(name: str) -> str:
 
 def parse_renames(entries: Sequence[str]) -> Renames:
     renames: dict[str, str] = {}
+    ignored = []
     for entry in entries:
         ours, _, theirs = (part.strip() for part in entry.partition("="))
         if not ours or not theirs:
             raise InputError(f"--columns takes NAME=COLUMN, such as prompt=query, not {entry!r}.")
-        if renames.setdefault(ours, theirs) != theirs:
+        if ours == IGNORE:
+            ignored.append((ours, theirs))
+        elif renames.setdefault(ours, theirs) != theirs:
             raise InputError(f"--columns gives two columns for {ours}.")
-    return tuple(renames.items())
+    return (*renames.items(), *ignored)
+
+
+def ignored_names(renames: Renames) -> set[str]:
+    return {folded(theirs) for ours, theirs in renames if ours == IGNORE}
 
 
 @lru_cache(maxsize=256)
@@ -51,7 +65,10 @@ def column_keys(keys: tuple[str, ...], renames: Renames) -> dict[str, str]:
             raise InputError(f"{matches[0]!r} and {matches[1]!r} could both be '{spelling}'.")
         elif matches:
             found[name] = matches[0]
-    return found
+    found.pop(IGNORE, None)
+    return {
+        ours: found[other] for other, ours in _OTHER_SPELLINGS.items() if other in found
+    } | found
 
 
 def named_values(row: Row, keys: dict[str, str]) -> Row:

@@ -46,12 +46,22 @@ def _split_conversations(
         if not (_repeats(given, chosen) or _repeats(given, rejected)):
             return given, (chosen, rejected)
         chosen, rejected = _whole(given, chosen), _whole(given, rejected)
+    elif is_assistant(chosen[0]) != is_assistant(rejected[0]):
+        # One side is the whole conversation, and the other another answer to its last question.
+        whole = rejected if is_assistant(chosen[0]) else chosen
+        cut = max((p + 1 for p, turn in enumerate(whole) if turn["role"] == "user"), default=1)
+        chosen, rejected = (s[cut:] if s is whole else s for s in (chosen, rejected))
+        if not (chosen and rejected):
+            raise InputError("one side of the pair is a conversation that lacks its last reply.")
+        return whole[:cut], (chosen, rejected)
     cut = shared_length(chosen[:-1], rejected[:-1])
     # A prompt that ends with the assistant would be continued instead of answered.
     while cut and is_assistant(chosen[cut - 1]):
         cut -= 1
+    if not cut and all(map(is_assistant, [*chosen, *rejected])):
+        raise InputError("the pair has no prompt. Name its column with --columns prompt=COLUMN.")
     if not cut:
-        raise InputError("'chosen' and 'rejected' must begin with the same prompt messages.")
+        raise InputError("the two sides of a pair must begin with the same prompt messages.")
     return chosen[:cut], (chosen[cut:], rejected[cut:])
 
 

@@ -19,6 +19,8 @@ class Record:
     completions: tuple[Text, ...] = ()
     columns: Mapping[str, Any] = field(default_factory=dict)
     tools: Tools = ()
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For the chat template."""
 
     def messages(self) -> Iterator[Message]:
         for part in (self.prompt, *self.completions):

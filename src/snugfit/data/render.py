@@ -2,19 +2,21 @@
 
 import copy
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from itertools import accumulate
+from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
-from snugfit.data.chat import ChatTemplate, Transcript, as_messages, joined
+from snugfit.data.chat import ChatTemplate, as_messages, is_assistant, joined
 from snugfit.data.decoding import Decoder
-from snugfit.data.encoding import Encoder, Span
+from snugfit.data.encoding import Encoder, GrowingText
 from snugfit.data.examples import Message, Response, Text, Tools
-from snugfit.data.prefix import shared_length
 from snugfit.data.templates import find_template
-from snugfit.data.variables import check_variable_names, dated, template_sources, unread_variables
+from snugfit.data.transcripts import Turn, transcript
+from snugfit.data.trees import TreeBuilder
+from snugfit.data.turns import TurnWriter, holds
+from snugfit.data.variables import check_variable_names, dated, names_read, template_sources
 from snugfit.errors import InputError
 
 if TYPE_CHECKING:
@@ -43,14 +45,17 @@ class Renderer:
             tokenizer.chat_template = find_template(chat_template, tokenizer)
         self._variables, self._now = dict(template_kwargs or {}), now or datetime.now()
         check_variable_names(self._variables, tokenizer, "--chat-template-kwargs")
-        for name in unread_variables(self._variables, tokenizer):
+        self.names_read = names_read(tokenizer)
+        for name in sorted(self._variables.keys() - self.names_read):
             raise InputError(f"--chat-template-kwargs: the chat template has no variable {name!r}.")
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.tokenizer = tokenizer
         self.has_template = bool(tokenizer.chat_template)
-        self._encoder = Encoder(tokenizer)
-        self.template = ChatTemplate(tokenizer, [*eos, *stop_ids], self._variables, self._now)
-        self.stop_ids: frozenset[int] = self.template.stop_ids
+        self.template = ChatTemplate(tokenizer, self._variables, self._now)
+        self._writer = TurnWriter(self.template, tokenizer, [*eos, *stop_ids])
+        self.controls = self._writer.controls
+        self._encoder = Encoder(tokenizer, self.controls.tokens)
+        self.stop_ids: frozenset[int] = self._writer.stop_ids
         self.start_id = self._encoder.start_id
         self._decoder = Decoder(tokenizer, self.stop_ids)
         self._plain_stop_id = next(iter([*eos, *stop_ids, *self.stop_ids]), None)
@@ -70,58 +75,83 @@ class Renderer:
     @cached_property
     def prompt_ending(self) -> list[int]:
         """The tokens after the user's last words that call on the assistant."""
-        return self._encoder.continuation("0", self.template.frame()[1]).ids
+        return self._encoder.continuation("0", self.template.prompt_ending())
 
-    def with_tools(self, tools: Tools) -> "Renderer":
-        """A renderer whose conversations offer these tools."""
-        if not tools:
+    def for_row(self, tools: Tools, variables: Mapping[str, Any]) -> "Renderer":
+        """A renderer whose conversations offer these tools, and set these template variables."""
+        if not tools and not variables:
             return self
+        check_variable_names(variables, self.tokenizer, "'chat_template_kwargs'")
         renderer = copy.copy(self)
-        renderer.template = self.template.with_tools(tools)
+        renderer.template = self.template.for_row(*self.controls.escaped((tools, dict(variables))))
+        renderer._writer = self._writer.using(renderer.template)
+        return renderer
+
+    def within(self, ceiling: int) -> "Renderer":
+        """A renderer that breaks off a sequence soon after it has passed `ceiling` tokens."""
+        renderer = copy.copy(self)
+        renderer._encoder = self._encoder.within(ceiling)
         return renderer
 
     def prompt(self, prompt: Text) -> list[int]:
         """The ids to sample from."""
-        return self._prompt_ids(self._prompt_text(prompt))
+        return self._or_stop(self._encoder.opening(self._prompt_text(prompt)))
 
     def training(
         self, prompt: Text, completions: Sequence[Text]
     ) -> tuple[list[int], tuple[Response, ...]]:
         """The ids of a prompt, and a response to it for each completion.
 
-        The prompt keeps the tokens that it has when sampled from, whatever follows it. A
-        conversation with no assistant turn gives a response with no ids.
+        Each trained turn follows the ids that sampling would be given for it. A conversation with
+        no such turn gives a response with no ids.
         """
         plain = [completion for completion in completions if isinstance(completion, str)]
         if isinstance(prompt, str) and len(plain) == len(completions):
             responses = (self._encoder.continuation(prompt, self._trimmed(text)) for text in plain)
-            return self.prompt(prompt), tuple(Response(self._stopped(ids)) for ids, _ in responses)
-        return self._conversations(
-            as_messages(prompt, "user"), [as_messages(text, "assistant") for text in completions]
-        )
+            return self.prompt(prompt), tuple(Response(self._stopped(ids)) for ids in responses)
+        asked = as_messages(prompt, "user")
+        context = GrowingText(self._encoder)
+        ids = self._or_stop(context.rewrite(0, self._prompt_text(asked)))
+        trees = [
+            self._tree(context, ids, asked, as_messages(text, "assistant")) for text in completions
+        ]
+        cut = min(tree.shared_with(ids) for tree in trees)
+        return self._or_stop(ids[:cut]), tuple(tree.response(cut) for tree in trees)
 
     def document(self, text: str) -> tuple[list[int], tuple[Response, ...]]:
         """As `training`, for a text with no prompt: its first token is the context of the rest."""
-        ids = self._stopped(self._encoder.opening(self._trimmed(text)).ids)
+        ids = self._stopped(self._encoder.opening(self._trimmed(text)))
         return ids[:1], (Response(ids[1:]),)
 
-    def scoring(self, prompt: Text, completion: Text) -> list[int]:
-        """The ids that a reward model sees when stock transformers scores the text."""
+    def scoring(self, prompt: Text, completion: Text, *, is_rendered: bool = False) -> list[int]:
+        """The ids that a reward model sees: stock transformers', unless those would lose text.
+
+        A plain completion that `is_rendered` may spell control tokens, as a plain prompt may.
+        """
         if isinstance(prompt, str) and isinstance(completion, str):
-            return self._encoder.stock(prompt + completion) or self.prompt("")
-        messages = joined(prompt, completion)
-        if self.has_template:
-            return self._encoder.tokens(self.template.render(messages)).ids
-        return self._encoder.stock(_without_template(messages))
+            text = completion if is_rendered else self.controls.escaped_reply(completion)
+            return self._encoder.stock(prompt + text) or self.prompt("")
+        messages = self._escaped(joined(prompt, completion))
+        if not self.has_template:
+            return self._encoder.stock(_without_template(messages))
+        text = self.template.render(messages)
+        *history, last = messages
+        if history and is_assistant(last):
+            reply = self._writer.reply(last)
+            systems = (message["content"] for message in history if message["role"] == "system")
+            if not holds(text, [*systems, reply.reasoning, reply.answer]):
+                text = self.template.render(history, add_generation_prompt=True)
+                text += self._writer.text(history, text, last) + self._writer.trailer
+        return self._encoder.tokens(text)
 
     def aligned(self, prompt: Text, completion: str) -> tuple[list[int], list[int], list[int]]:
         """For a critic: prompt ids, completion ids, and the offset at which each of those ends."""
         if isinstance(prompt, str) or self.has_template:
             context = self._prompt_text(prompt)
         else:
-            context = _without_template(joined(prompt, ""))
-        ids, spans = self._encoder.continuation(context, completion)
-        return self._prompt_ids(context), ids, list(accumulate((end for _, end in spans), max))
+            context = _without_template(self._escaped(joined(prompt, "")))
+        ids, ends = self._encoder.aligned(context, self.controls.escaped_reply(completion))
+        return self._or_stop(self._encoder.opening(context)), ids, ends
 
     def completion_text(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
         """What the completion adds to the prompt, less special tokens and a final stop token."""
@@ -133,47 +163,64 @@ class Renderer:
         """For each token, how many characters of `completion_text` are complete before it."""
         return self._decoder.offsets(prompt_ids, completion_ids)
 
+    def _escaped(self, messages: list[Message]) -> list[Message]:
+        return [self.controls.escaped_message(message) for message in messages]
+
     def _prompt_text(self, prompt: Text) -> str:
-        return prompt if isinstance(prompt, str) else self.template.prompt(prompt)
+        return prompt if isinstance(prompt, str) else self.template.prompt(self._escaped(prompt))
 
-    def _prompt_ids(self, text: str) -> list[int]:
+    def _or_stop(self, prompt_ids: list[int]) -> list[int]:
         # With no start token and no text, the end of an earlier document is the context.
-        return self._encoder.opening(text).ids or self._stopped([])
+        return prompt_ids or self._stopped([])
 
-    def _conversations(
-        self, prompt: list[Message], completions: list[list[Message]]
-    ) -> tuple[list[int], tuple[Response, ...]]:
-        context = self.template.prompt(prompt)
-        prompt_ids = self._prompt_ids(context)
-        transcripts = [self.template.transcript(prompt, messages) for messages in completions]
-        rows = [self._masked(context, prompt_ids, transcript) for transcript in transcripts]
-        # A template may show less of the generation prompt once the turn is there.
-        cut = shared_length(prompt_ids, *(ids for ids, _ in rows if ids))
-        cut = min([cut, *(trained.index(True) for ids, trained in rows if ids)])
-        responses = tuple(
-            Response(ids[cut:], None if all(trained[cut:]) else trained[cut:])
-            for ids, trained in rows
-        )
-        return prompt_ids[:cut] or self.prompt(""), responses
+    def _tree(
+        self, context: GrowingText, ids: list[int], prompt: list[Message], completion: list[Message]
+    ) -> TreeBuilder:
+        """`context` and `ids` are the prompt's."""
+        tree, context = TreeBuilder(), context.copy()
+        for turn, following in pairwise(
+            chain(self._turns(context.text, prompt, completion), [None])
+        ):
+            assert turn is not None
+            if turn.added or turn.kept < len(context.text):
+                ids = self._or_stop(context.rewrite(turn.kept, turn.added))
+            text = turn.text + self._stop_after(turn, following, len(context.text))
+            # A template may have no terminator, and a model that is taught none never stops.
+            tree.add(ids, self._stopped(self._encoder.continuation(context.text, text)))
+            if len(tree.sequence) > self._encoder.ceiling:
+                break
+        return tree
 
-    def _masked(
-        self, context: str, prompt_ids: list[int], transcript: Transcript
-    ) -> tuple[list[int], list[bool]]:
-        """The ids of a whole conversation, and which of them are trained."""
-        if not transcript.trained:
-            return [], []
-        if transcript.text.startswith(context):
-            shift = len(context)
-            ids, spans = self._encoder.continuation(context, transcript.text[shift:])
-            ids = prompt_ids + ids
-            spans = [(0, 0)] * len(prompt_ids) + [(a + shift, b + shift) for a, b in spans]
-        else:
-            ids, spans = self._encoder.opening(transcript.text)
-        trained = [_overlaps(span, transcript.trained) for span in spans]
-        if trained[-1] and ids[-1] in self.stop_ids:
-            return ids, trained
-        # The template has no terminator, and a model that is taught none never stops.
-        return ids + self._stopped([]), [*trained, True]
+    def _turns(
+        self, prompt_text: str, prompt: list[Message], completion: list[Message]
+    ) -> Iterator[Turn]:
+        messages = self._escaped(joined(prompt, completion))
+        self.template.render(messages)  # so that whatever the template refuses is refused
+        first = len(messages) - len(completion)
+        places = [
+            place
+            for place, message in enumerate(completion, first)
+            if is_assistant(message) and message.get("weight") != 0
+        ]
+        if places[:1] == [first]:
+            history, writer = messages[:first], self._writer
+            if first == len(prompt):
+                text = writer.text(history, prompt_text, messages[first])
+            else:
+                begun, turn = self._escaped([prompt[-1], completion[0]])
+                text = writer.rest(history, begun, prompt_text, turn)
+            yield Turn(len(prompt_text), "", text)
+            del places[0]
+        yield from transcript(self._writer, messages, places, prompt_text)
+
+    def _stop_after(self, turn: Turn, following: Turn | None, prompt_length: int) -> str:
+        """Under some templates, such as GLM's, a turn is ended by the token that opens the next."""
+        if following is None or following.kept < prompt_length:
+            return ""
+        if turn.text.endswith(self._stop_texts) or not following.added.startswith(turn.text):
+            return ""
+        stop = self._writer.stop.match(following.added, len(turn.text))
+        return stop[0] if stop else ""
 
     def _trimmed(self, text: str) -> str:
         """Already-rendered text often has a line break after its stop token."""
@@ -190,9 +237,3 @@ class Renderer:
 
 def _without_template(messages: list[Message]) -> str:
     return _BLANK_LINE.join(message["content"] for message in messages)
-
-
-def _overlaps(token: Span, turns: list[Span]) -> bool:
-    # Tokenizers that trim offsets give a space an empty span, placed at the space's end.
-    first_character = min(token[0], token[1] - 1)
-    return any(start < token[1] and first_character < end for start, end in turns)

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from snugfit.data.chat import in_parts
 from snugfit.errors import InputError, first_line
+from snugfit.text import read_text
 from snugfit.values import user_path
 
 NAMED_TEMPLATES = {
@@ -32,10 +34,12 @@ def find_template(given: str, tokenizer: Any) -> str:
         return NAMED_TEMPLATES[given]
     template = given if "{{" in given or "{%" in given else _read(given)
     words = "Does the template show this?"
+    question = {"role": "user", "content": words}
     try:
-        shown = tokenizer.apply_chat_template(
-            [{"role": "user", "content": words}], chat_template=template, tokenize=False
-        )
+        shown = tokenizer.apply_chat_template([question], chat_template=template, tokenize=False)
+        if words not in shown:
+            parts = [in_parts(question)]
+            shown = tokenizer.apply_chat_template(parts, chat_template=template, tokenize=False)
     except Exception as error:  # A template is a program, and may raise anything.
         raise InputError(f"--chat-template does not render. {first_line(error)}") from error
     if words not in shown:
@@ -45,7 +49,7 @@ def find_template(given: str, tokenizer: Any) -> str:
 
 def _read(name: str) -> str:
     try:
-        return user_path(name).read_text("utf-8-sig")
+        return read_text(user_path(name), name)
     except (OSError, ValueError) as error:
         raise InputError(
             f"--chat-template takes {', '.join(NAMED_TEMPLATES)}, Jinja text or a UTF-8 file "

@@ -1,6 +1,7 @@
 """From one file's rows to examples that fit the limits, with an account of every row."""
 
 import logging
+import sys
 import time
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
@@ -8,15 +9,17 @@ from itertools import islice
 
 from snugfit.config import RowKind
 from snugfit.data.cautions import Cautions
+from snugfit.data.columns import is_empty
 from snugfit.data.examples import Example, Response, Text
 from snugfit.data.interpreting import Reading
 from snugfit.data.layouts import Layout
-from snugfit.data.names import KNOWN_COLUMNS, Renames, folded
+from snugfit.data.names import IGNORE, KNOWN_COLUMNS, Renames, folded, ignored_names
 from snugfit.data.overlong import Fitted, Limits
 from snugfit.data.prefix import shared_length
 from snugfit.data.records import Record, UnusableRowError
 from snugfit.data.render import Renderer
 from snugfit.data.report import Report
+from snugfit.data.row_keys import refusal
 from snugfit.data.rows import Row, row_error
 from snugfit.data.sources import Part
 from snugfit.data.splits import prompt_hashes
@@ -26,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 SECONDS_BEFORE_PROGRESS = 2.0
 _SECONDS_BETWEEN_PROGRESS = 10.0
+_BESIDE_ANY = ("system", "tools", "kto_tag", "chat_template_kwargs", "enable_thinking", "documents")
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ class Tokenising:
 
     def __init__(self, recipe: Recipe, renderer: Renderer) -> None:
         self.report = Report()
-        self._recipe, self._renderer = recipe, renderer
+        self._recipe, self._renderer = recipe, renderer.within(_ceiling(recipe.limits))
+        self._ignored = ignored_names(recipe.renames)
         self._cautions = Cautions(renderer)
         self._seen: set[tuple[int, tuple[str, ...]]] = set()
 
@@ -79,6 +84,11 @@ class Tokenising:
         if not recipe.stage[0] <= place < recipe.stage[1]:
             report.other_stages += 1
             return []
+        if self._ignored:
+            keys = (key for message in content.messages() for key in message)
+            _extend(report.columns, [key for key in keys if folded(key) in self._ignored])
+        content = reading.completed(content, self._renderer.names_read)
+        self._check_variables(content)
         records = reading.for_method(content)
         fitted = [self._fit(record, reading.layout) for record in records]
         report.kept += 1
@@ -101,15 +111,21 @@ class Tokenising:
         if (seen := (id(layout), tuple(reading.row))) in self._seen:
             return
         self._seen.add(seen)
-        used = [
-            name for name in (*layout.columns, *layout.extras, "tools") if name in reading.values
-        ]
+        used = [n for n in (*layout.columns, *layout.extras, *_BESIDE_ANY) if n in reading.values]
         if reading.kind == "prompts":
             used = list(reading.values)
             _extend(report.passed_on, [*(key.strip() for key in reading.row), *used, "prompt"])
         _extend(report.layouts, [layout.name])
         _extend(report.columns, list(reading.row))
-        _extend(report.used, used)
+        _extend(report.used, [*used, IGNORE])
+
+    def _check_variables(self, record: Record) -> None:
+        """A switch that the template lacks loses nothing, but any other value would be lost."""
+        for name, value in record.variables.items():
+            is_idle = isinstance(value, bool) or is_empty(value) or name == "documents"
+            if not is_idle and name not in self._renderer.names_read:
+                cause = f"sets {name!r}, which the chat template does not read"
+                raise refusal("chat_template_kwargs", cause)
 
     def _fit(self, record: Record, layout: Layout) -> Fitted:
         limits, renderer = self._recipe.limits, self._renderer
@@ -127,7 +143,7 @@ class Tokenising:
         return limits.cut(row, renderer.start_id, ending, has_own_prompt=layout.has_own_prompt)
 
     def _tokenise(self, record: Record) -> Fitted:
-        renderer = self._renderer.with_tools(record.tools)
+        renderer = self._renderer.for_row(record.tools, record.variables)
         if record.prompt is None:
             return Fitted(*renderer.document(str(record.completions[0])))
         if not record.completions:
@@ -137,10 +153,17 @@ class Tokenising:
         return Fitted(*renderer.training(record.prompt, record.completions))
 
 
+def _ceiling(limits: Limits) -> int:
+    """Past this many tokens a row is of no use, however it goes on, unless it is to be cut."""
+    if limits.overlong != "drop":
+        return sys.maxsize
+    return limits.total if limits.prompt and limits.response else limits.positions or sys.maxsize
+
+
 def _as_scored(prompt: Text, completions: Sequence[Text], renderer: Renderer) -> Fitted:
     # Cutting no later than the prompt's end keeps each limit to the part that it is named for.
     prompt_tokens = len(renderer.prompt(prompt))
-    texts = [renderer.scoring(prompt, completion) for completion in completions]
+    texts = [renderer.scoring(prompt, completion, is_rendered=True) for completion in completions]
     eos = renderer.tokenizer.eos_token_id
     if isinstance(prompt, str) and eos is not None:
         texts = [ids if ids[-1] == eos else [*ids, eos] for ids in texts]

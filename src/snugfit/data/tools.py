@@ -12,7 +12,7 @@ _QUESTION = {"role": "user", "content": "Hello"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "Any"}}}
 _FUNCTION = {"name": "probed_schema", "description": "A probe", "parameters": _PARAMETERS}
 _CALL = {"name": "probed_call", "arguments": {"x": "probed_argument"}}
-_EXCHANGE: list[Message] = [
+EXCHANGE: list[Message] = [
     _QUESTION,
     {
         "role": "assistant",
@@ -34,6 +34,7 @@ class ToolSupport:
     schemas: bool
     calls: bool
     wants_text_arguments: bool
+    hides_later_calls: bool
 
     @classmethod
     def probe(cls, render: Callable[[list[Message], Tools], str]) -> "ToolSupport":
@@ -48,9 +49,22 @@ class ToolSupport:
             return all(word in text for word in words) and "{'x'" not in text
 
         wanted = "probed_call", "probed_argument", "probed_reply"
-        as_objects = shows(_EXCHANGE, *wanted)
-        as_text = not as_objects and shows([*map(_with_text_arguments, _EXCHANGE)], *wanted)
-        return cls(shows([_QUESTION], "probed_schema"), as_objects or as_text, as_text)
+        as_objects = shows(EXCHANGE, *wanted)
+        as_text = not as_objects and shows([*map(_with_text_arguments, EXCHANGE)], *wanted)
+        call = EXCHANGE[1]["tool_calls"][0]
+        calls = [call, call | {"id": "probe0001", "function": _CALL | {"name": "probed_next"}}]
+        both = EXCHANGE[1] | {"tool_calls": calls}
+        twice = [_QUESTION, _with_text_arguments(both) if as_text else both]
+        hides_later = shows(twice, "probed_call") and not shows(twice, "probed_next")
+        return cls(shows([_QUESTION], "probed_schema"), as_objects or as_text, as_text, hides_later)
+
+    def singly(self, turn: Message) -> list[Message]:
+        """The turn, or one for each of its calls if the template would show only the first."""
+        if not (self.calls and self.hides_later_calls and "tool_calls" in turn):
+            return [turn]
+        first, *rest = turn["tool_calls"]
+        later = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in rest]
+        return [turn | {"tool_calls": [first]}, *later]
 
     def adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         if not self.calls:
@@ -65,6 +79,10 @@ class ToolSupport:
         return [first | {"content": f"{listing}\n\n{first['content']}"}, *rest], ()
 
 
+def tagged_calls(turn: Message) -> list[str]:
+    return [_tagged("tool_call", _json(call["function"])) for call in turn.get("tool_calls", ())]
+
+
 def _as_plain_turns(messages: list[Message]) -> list[Message]:
     turns: list[Message] = []
     follows_reply = False
@@ -75,9 +93,9 @@ def _as_plain_turns(messages: list[Message]) -> list[Message]:
             replies = [*earlier, _tagged("tool_response", message["content"])]
             turns.append({"role": "user", "content": "\n".join(replies)})
         else:
-            turn = dict(message)
-            calls = [_tagged("tool_call", _json(c["function"])) for c in turn.pop("tool_calls", ())]
-            turns.append(turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))})
+            turn = {key: value for key, value in message.items() if key != "tool_calls"}
+            parts = filter(None, [turn["content"], *tagged_calls(message)])
+            turns.append(turn | {"content": "\n".join(parts)})
         follows_reply = is_reply
     return turns
 

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _DATE_FIELD = re.compile(r"(?<!\{)%[-_0^]?[A-Za-z]")
+_COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
+_STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.DOTALL)
+_CODE = re.compile(rf"\{{[{{%](?:{_STRING.pattern}|[^'\"])*?[%}}]\}}", re.DOTALL)
 
 
 def template_sources(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
@@ -21,9 +24,15 @@ def template_sources(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
     return [given] if isinstance(given, str) else list(given.values())
 
 
-def unread_variables(names: Iterable[str], tokenizer: "PreTrainedTokenizerBase") -> list[str]:
-    source = "\n".join(template_sources(tokenizer))
-    return [name for name in names if not re.search(rf"\b{re.escape(name)}\b", source)]
+def names_read(tokenizer: "PreTrainedTokenizerBase") -> frozenset[str]:
+    """The names in the template's code: its variables, and the keys that it looks up."""
+    source = _COMMENT.sub("", "\n".join(template_sources(tokenizer)))
+    code = _STRING.sub(_if_name, " ".join(_CODE.findall(source)))
+    return frozenset(re.findall(r"\w+", code))
+
+
+def _if_name(string: re.Match[str]) -> str:
+    return string[0] if string[0][1:-1].isidentifier() else " "
 
 
 def check_variable_names(

@@ -3,10 +3,11 @@
 from snugfit.data.examples import Example
 from snugfit.data.messages import tools
 from snugfit.data.render import Renderer
+from snugfit.data.row_keys import template_variables
 
 
 def renderer_for(example: Example, renderer: Renderer) -> Renderer:
-    """With the row's tools. Beside a plain prompt, a column of that name is only data."""
+    """With the row's tools and template variables. Beside a plain prompt, those are only data."""
     if isinstance(example.columns["prompt"], str):
         return renderer
-    return renderer.with_tools(tools(dict(example.columns)))
+    return renderer.for_row(tools(dict(example.columns)), template_variables(example.columns))
