@@ -156,7 +156,7 @@ def stock_template(make_tokenizer):
 
 @pytest.fixture(scope="session")
 def turns_of():
-    """For each stretch of trained tokens: all the ids that the model reads before it, and its own."""
+    """For each stretch of trained tokens: all the ids that are read before it, and its own."""
 
     def turns(prompt, response):
         flags, found = response.trained or [True] * len(response.ids), []

@@ -71,12 +71,6 @@ def test_r22_nothing_left_exits_with_status_2(run):
     assert (status, out) == (2, "") and "No rows are left" in err
 
 
-@pytest.mark.parametrize("rank", ["0", "4"])
-def test_only_lora_is_warned_of_untrained_tokens(run, caplog, rank):
-    run("sft", [{"messages": turns("Q", "A")}], "--lora-rank", rank)
-    assert ("LoRA leaves their embeddings" in caplog.text) == (rank == "4")
-
-
 def test_a_template_that_cannot_do_its_job_is_warned_of(run, tiny, caplog):
     run("sft", [{"text": "a b"}], "--chat-template", "tulu")
     assert "plain strings, which --chat-template is not applied to" in caplog.text

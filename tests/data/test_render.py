@@ -50,7 +50,7 @@ def test_r19_a_template_without_a_terminator_still_trains_a_stop(make_tokenizer)
     tokenizer = make_tokenizer("bytes", template)
     turns = [assistant("A"), user("B"), assistant("C")]
     _, (response,) = Renderer(tokenizer).training([user("Q")], [turns])
-    assert trained_text(tokenizer, response) == " A C</s>"
+    assert trained_text(tokenizer, response) == " A</s> C</s>"
 
 
 @pytest.mark.parametrize(
@@ -142,23 +142,29 @@ def test_r24_a_published_template_is_masked(smollm2):
     assert trained_text(smollm2, response) == "\nOne.<|im_end|>Two.<|im_end|>"
 
 
-def test_r24_reasoning_that_the_template_removes_is_not_trained(make_tokenizer):
+def test_reasoning_that_leaves_the_history_is_trained_in_a_branch(make_tokenizer, turns_of):
     tokenizer = make_tokenizer("bytes", "reasoning")
     turns = [assistant("<think>a</think>One"), user("More"), assistant("<think>b</think>Two")]
     context, (response,) = Renderer(tokenizer).training([user("Count")], [turns])
-    assert context + response.ids == stock_chat(tokenizer, [user("Count"), *turns])[:-1]
-    assert trained_text(tokenizer, response) == "One<|im_end|><think>b</think>Two<|im_end|>"
+    prompts = [user("Count")], [user("Count"), *turns[:2]]
+    assert [(ids, tokenizer.decode(own)) for ids, own in turns_of(context, response)] == [
+        (stock_chat(tokenizer, asked, add_generation_prompt=True), turn["content"] + "<|im_end|>")
+        for asked, turn in zip(prompts, turns[::2], strict=True)
+    ]
 
 
-def test_r24_a_generation_prompt_that_the_turn_lacks_is_left_out(make_tokenizer):
+def test_reasoning_that_the_prompt_opens_is_closed_before_the_answer(make_tokenizer):
     template = (
         "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
         "{% if add_generation_prompt %}assistant:<think>{% endif %}"
     )
     tokenizer = make_tokenizer("bytes", template)
-    context, responses = Renderer(tokenizer).training([user("Q")], ["<b>", "<i>"])
-    assert tokenizer.decode(context) == "user:Q</s>assistant:"
-    assert [trained_text(tokenizer, response) for response in responses] == ["<b></s>", "<i></s>"]
+    context, responses = Renderer(tokenizer).training([user("Q")], ["A", "<think>so</think>B"])
+    assert tokenizer.decode(context) == "user:Q</s>assistant:<think>"
+    assert [trained_text(tokenizer, response) for response in responses] == [
+        "\n</think>\n\nA</s>",
+        "so</think>B</s>",
+    ]
 
 
 def test_a_final_assistant_message_is_continued(smollm2):

@@ -44,7 +44,7 @@ def config_of(method="rloo", **options):
 
 @pytest.fixture
 def load(chat):
-    return lambda *method, **options: load_data(config_of(*method, **options), Renderer(chat), [])
+    return lambda *method, **options: load_data(config_of(*method, **options), Renderer(chat))
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Published, named and given templates; tool calls; and the warnings about control tokens."""
+"""Published, named and given templates; tool calls; and the rows that are warned of."""
 
 import json
 import re
@@ -7,7 +7,6 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from snugfit.data.cautions import warn_of_untrained_tokens
 from snugfit.data.render import Renderer
 from snugfit.errors import InputError
 
@@ -43,13 +42,15 @@ def trained_text(example, tokenizer):
 
 
 def all_ids(example):
-    return [*example.prompt, *example.responses[0].ids]
+    """Those of the last sequence, which holds the whole conversation."""
+    *_, last = example.responses[0].sequences()
+    return [*example.prompt, *last]
 
 
 @pytest.mark.parametrize(
     ("name", "trained"),
     [
-        ("qwen3", f"alpha<|im_end|>{REASONING}beta<|im_end|>"),
+        ("qwen3", f"{REASONING}alpha<|im_end|>{REASONING}beta<|im_end|>"),
         ("llama3", f"{REASONING}alpha<|eot_id|>{REASONING}beta<|eot_id|>"),
         ("llama3_1", f"{REASONING}alpha<|eot_id|>{REASONING}beta<|eot_id|>"),
         ("gemma3", f"{REASONING}alpha<end_of_turn>{REASONING}beta<end_of_turn>"),
@@ -123,7 +124,7 @@ def test_r54_a_template_without_tools_gets_them_as_text(examples_of, shown, capl
     ("name", "expected"),
     [
         ("tulu", ["<|user|>\nQ\n<|assistant|>\n", "[A</s>]\n<|user|>\nQ\n<|assistant|>\n[A</s>]"]),
-        ("hh", ["\n\nHuman: Q\n\nAssistant:", "[ A]\n\nHuman: Q\n\nAssistant:[ A</s>]"]),
+        ("hh", ["\n\nHuman: Q\n\nAssistant:", "[ A</s>]\n\nHuman: Q\n\nAssistant:[ A</s>]"]),
         (
             "chatml",
             [
@@ -169,20 +170,7 @@ def test_doubtful_rows_are_kept_and_named(examples_of, make_tokenizer, caplog):
     assert [
         message.partition("of 5 rows ")[2] for message in caplog.messages if "check" in message
     ] == [
-        "(row 2): a message holds the text <|im_end|>, which becomes that control token.",
+        "(row 2): a message spells the control token <|im_end|>, which is read as plain text.",
         "(row 4): the prompt is empty.",
-        "(row 5): the chat template leaves the system message out.",
+        "(row 5): the chat template has no place for system text, so it opens the user's message.",
     ]
-
-
-@pytest.mark.parametrize(
-    ("template", "stop_token", "warns"),
-    [("chatml", "</s>", True), ("chatml", "<|im_end|>", False), ("tulu", "</s>", False)],
-    ids=["base model", "chat model", "no control tokens"],
-)
-def test_lora_is_warned_of_control_tokens(make_tokenizer, caplog, template, stop_token, warns):
-    tokenizer = make_tokenizer("bytes")
-    declared = [tokenizer.convert_tokens_to_ids(stop_token)]
-    renderer = Renderer(tokenizer, declared, template)
-    warn_of_untrained_tokens(renderer, declared, template_is_foreign=True)
-    assert ("needs <|im_start|>, <|im_end|>" in caplog.text) == bool(caplog.text) == warns

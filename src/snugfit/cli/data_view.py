@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
@@ -32,10 +31,13 @@ def show_data(config: Config, *, as_json: bool, rows_shown: int) -> None:
     if rows_shown < 0:
         raise InputError(f"--show must be at least 0, not {rows_shown}.")
     model = ModelSource.find(config.model.model, config.model.revision)
-    config = replace(config, data=config.data.with_limits(model.positions))
-    tokenizer = model.load_tokenizer(config.model.tokenizer)
-    renderer = Renderer(tokenizer, model.stop_ids(), config.data.chat_template)
-    training, held_out = load_data(config, renderer, model.stop_ids())
+    renderer = Renderer(
+        model.load_tokenizer(config.model.tokenizer),
+        model.stop_ids(),
+        config.data.chat_template,
+        template_kwargs=config.data.template_variables,
+    )
+    training, held_out = load_data(config, renderer, positions=model.positions)
     if as_json:
         try:
             _print_json(training, renderer, {})
@@ -63,15 +65,14 @@ def show_data(config: Config, *, as_json: bool, rows_shown: int) -> None:
 
 def _print_json(examples: Examples, renderer: Renderer, marks: dict[str, bool]) -> None:
     for index, example in enumerate(examples):
-        trained = [
-            "".join(text for text, is_trained in _runs(example, response, renderer) if is_trained)
-            for response in example.responses
+        shown: dict[str, object] = {"row": example.row, "prompt": _text(example.prompt, renderer)}
+        shown["responses"] = [
+            "".join(text for text, is_trained in _runs(example, one, renderer) if is_trained)
+            for one in example.responses
         ]
-        shown = {
-            "row": example.row,
-            "prompt": _text(example.prompt, renderer),
-            "responses": trained,
-        }
+        if any(response.forks for response in example.responses):
+            turns = [list(_turns(example, response, renderer)) for response in example.responses]
+            shown |= {"prompt": turns[0][0]["prompt"], "turns": turns}
         source = {"source": examples.source(index)} if len(examples.reports) > 1 else {}
         print(json.dumps(shown | source | marks))
 
@@ -83,24 +84,33 @@ def _parts(example: Example, renderer: Renderer, *, scored: bool) -> Iterator[Te
     names = ("chosen", "rejected") if len(example.responses) == 2 else ("response",)
     if example.responses and "label" in example.columns:
         names = (f"response labelled {str(example.columns['label']).lower()}",)
+    use = "scored" if scored else "trained"
     for name, response in zip(names, example.responses, strict=False):
-        use = "scored" if scored else "trained"
-        text = Text.assemble((f"{name}, {len(response.ids)} tokens, ⟦{use}⟧:\n", "cyan"))
-        for words, is_trained in _runs(example, response, renderer):
-            shown = printable(words)
-            text.append(*((f"⟦{shown}⟧", _TRAINED) if is_trained else (shown, _CONTEXT)))
-        yield text
+        for number, sequence in enumerate(response.unforked(), start=1):
+            which = f", sequence {number} of {len(response.branches)}" if response.forks else ""
+            text = Text.assemble((f"{name}{which}, {len(sequence.ids)} tokens, ⟦{use}⟧:\n", "cyan"))
+            for words, is_trained in _runs(example, sequence, renderer):
+                shown = printable(words)
+                text.append(*((f"⟦{shown}⟧", _TRAINED) if is_trained else (shown, _CONTEXT)))
+            yield text
+
+
+def _turns(example: Example, response: Response, renderer: Renderer) -> Iterator[dict[str, str]]:
+    for sequence in response.unforked():
+        before = _text(example.prompt, renderer)
+        for words, is_trained in _runs(example, sequence, renderer):
+            if is_trained:
+                yield {"prompt": before, "trained": words}
+            before += words
 
 
 def _runs(example: Example, response: Response, renderer: Renderer) -> Iterator[tuple[str, bool]]:
-    """Each stretch is decoded with all before it, since alone it could lose a leading space."""
-    ids, end = [*example.prompt, *response.ids], len(example.prompt)
-    shown = len(_text(example.prompt, renderer))
+    """Each stretch is decoded after the one before, since alone it could lose a leading space."""
+    before, start = example.prompt, 0
     for is_trained, flags in groupby(response.trained or [True] * len(response.ids)):
-        end += len(list(flags))
-        text = _text(ids[:end], renderer)
-        yield text[shown:], is_trained
-        shown = len(text)
+        ids = response.ids[start : start + len(list(flags))]
+        yield _text([*before, *ids], renderer)[len(_text(before, renderer)) :], is_trained
+        before, start = ids, start + len(ids)
 
 
 def _text(ids: Sequence[int], renderer: Renderer) -> str:

@@ -111,7 +111,7 @@ def _answers(options: Keywords) -> list[_Answer]:
     """One sample for each question, drawn as in training and with the same numbers each time."""
     casting = cast_models(build_config("grpo", GrpoOptions, options))
     renderer = policy_renderer(casting)
-    prompts, _ = load_data(casting.config, renderer, casting.sources["policy"].model.stop_ids())
+    prompts, _ = load_data(casting.config, renderer)
     choices = plan_ahead(casting, None, None).choices
     sampler = Assembly(casting, choices, Ranks(local_device()), {}).sampler
     assert sampler is not None

@@ -1,15 +1,12 @@
 """What is trained as given, but may not be what the user meant."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from snugfit.data.chat import ANSWER, QUESTION, is_blank
+from snugfit.data.chat import is_blank
 from snugfit.data.records import Record
 from snugfit.data.render import Renderer
 from snugfit.data.rows import looks_like_messages
 from snugfit.data.tools import uses_tools
-
-logger = logging.getLogger(__name__)
 
 
 class Cautions:
@@ -37,31 +34,3 @@ class Cautions:
             uses_tools(turns, ()) and not self._support.calls
         ):
             yield "the chat template has no place for tools, so they are written into the messages"
-
-
-def warn_of_untrained_tokens(
-    renderer: Renderer, declared_stop_ids: Sequence[int], *, template_is_foreign: bool
-) -> None:
-    """For LoRA, which trains neither embeddings nor head.
-
-    Base models often ship a chat template whose tokens they never saw. Their config gives them
-    away: it does not stop at the token that ends a turn.
-    """
-    tokenizer = renderer.tokenizer
-    added = tokenizer.added_tokens_decoder
-    written = tokenizer.encode(
-        renderer.template.attempt([QUESTION, ANSWER]), add_special_tokens=False
-    )
-    familiar = {renderer.start_id, tokenizer.unk_token_id, *declared_stop_ids}
-    controls = [token for token in written if token in added and added[token].content.strip()]
-    new = [token for token in dict.fromkeys(controls) if token not in familiar]
-    ends_turns = renderer.stop_ids.intersection(controls)
-    is_chat_model = ends_turns and ends_turns <= set(declared_stop_ids)
-    if new and not is_chat_model and (template_is_foreign or ends_turns):
-        logger.warning(
-            "The chat template needs %s, which this model may never have been trained on. LoRA "
-            "leaves their embeddings as they are, so it may not learn to end its turn. Train all "
-            "weights, start from a chat model, or use --chat-template tulu, which needs no "
-            "such token.",
-            ", ".join(added[token].content for token in new),
-        )

@@ -55,6 +55,12 @@ class Response:
             ids = [*ids[:kept], *self.ids[start:stop]]
             yield ids
 
+    def unforked(self) -> Iterator["Response"]:
+        """Each sequence as a response of its own, in which only its branch's tokens are trained."""
+        flags = self.trained or [True] * len(self.ids)
+        for (start, stop, kept), ids in zip(self.branches, self.sequences(), strict=True):
+            yield Response(ids, [*[False] * kept, *flags[start:stop]])
+
     def cut(self, room: int) -> "Response":
         """The first `room` tokens of each sequence, up to the last that is trained, if any is."""
         flags = self.trained or [True] * len(self.ids)

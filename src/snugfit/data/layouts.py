@@ -127,9 +127,20 @@ def _shared_turns(column: str) -> Callable[[Row, bool], Text | None]:
     def ask(row: Row, chat: bool) -> Text | None:
         chosen = as_messages(messages.text(row, "chosen"), "assistant")
         # Beside two whole conversations, this column is only a copy of one of them.
-        return _turns(row, column) if is_assistant(chosen[0]) else None
+        if not is_assistant(chosen[0]):
+            return None
+        turns = _turns(row, column)
+        for side in (chosen, as_messages(messages.text(row, "rejected"), "assistant")):
+            if len(turns) > len(side) and turns[-len(side) :] == side:
+                return turns[: -len(side)]
+        return turns
 
     return ask
+
+
+def _is_unanswered(row: Row) -> bool:
+    column = "conversations" if row.get("conversations") is not None else "messages"
+    return row.get(column) is not None and not is_assistant(messages.conversation(row, column)[-1])
 
 
 def _is_hh(row: Row) -> bool:
@@ -220,7 +231,7 @@ _LABELLED = tuple(
 LAYOUTS: Mapping[RowKind, tuple[Layout, ...]] = {
     "responses": (
         _COMPLETION,
-        *_PAIRS[1:3],  # whose conversations lack their last reply
+        *(replace(layout, applies=_is_unanswered) for layout in _PAIRS[1:3]),
         *_conversations(_from_first_reply, has_own_prompt=False),
         *_OTHER_ANSWERS,
         _PAIRS[0],

@@ -7,7 +7,6 @@ from functools import partial
 
 from snugfit.config import DEFAULT_TOKEN_LIMIT, Config, Overlong, RowKind
 from snugfit.data.caching import tokenised
-from snugfit.data.cautions import warn_of_untrained_tokens
 from snugfit.data.collection import Examples
 from snugfit.data.names import Renames, folded, parse_renames
 from snugfit.data.overlong import Limits
@@ -23,11 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_data(
-    config: Config,
-    renderer: Renderer,
-    declared_stop_ids: Sequence[int],
-    *,
-    positions: int | None = None,
+    config: Config, renderer: Renderer, *, positions: int | None = None
 ) -> tuple[Examples, Examples]:
     """A job's training and held-out examples. `positions` is the most that its models can take."""
     options, algorithm = config.data, config.algorithm
@@ -54,9 +49,6 @@ def load_data(
         logger.info("Held out %d rows; %d are left to train on.", len(held_out), len(training))
 
     has_conversations = any(report.conversations for _, report in training.reports)
-    if config.model.lora_rank and algorithm.head == "tokens" and has_conversations:
-        is_foreign = bool(options.chat_template or config.model.tokenizer)
-        warn_of_untrained_tokens(renderer, declared_stop_ids, template_is_foreign=is_foreign)
     if options.chat_template and not has_conversations:
         logger.warning("The rows are plain strings, which --chat-template is not applied to.")
     elif options.chat_template == "chatml" and "<|im_end|>" not in renderer.tokenizer.get_vocab():

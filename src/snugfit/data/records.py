@@ -5,10 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from snugfit.data.examples import Message, Text, Tools
+from snugfit.errors import InputError
 
 
 class UnusableRowError(Exception):
     """A well-formed row that cannot be trained on. Rows are counted by this message."""
+
+
+class RefusedKeyError(InputError):
+    """A column, or a key of a message, that may bear on learning and cannot be honoured."""
+
+    def __init__(self, cause: str, key: str) -> None:
+        super().__init__(f"{cause}. If it should change nothing, add --columns ignore={key}.")
+        self.key = key
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,10 @@ class Renderer:
         template_kwargs: Mapping[str, Any] | None = None,
         now: datetime | None = None,
     ) -> None:
-        if chat_template is not None:
-            tokenizer.chat_template = find_template(chat_template, tokenizer)
         self._variables, self._now = dict(template_kwargs or {}), now or datetime.now()
         check_variable_names(self._variables, tokenizer, "--chat-template-kwargs")
+        if chat_template is not None:
+            tokenizer.chat_template = find_template(chat_template, tokenizer, self._variables)
         self.names_read = names_read(tokenizer)
         for name in sorted(self._variables.keys() - self.names_read):
             raise InputError(f"--chat-template-kwargs: the chat template has no variable {name!r}.")

@@ -8,7 +8,7 @@ from typing import Any
 from snugfit.data import columns
 from snugfit.data.chat import is_assistant
 from snugfit.data.names import folded
-from snugfit.data.records import Record, UnusableRowError
+from snugfit.data.records import Record, RefusedKeyError, UnusableRowError
 from snugfit.data.rows import Row
 from snugfit.errors import InputError
 
@@ -30,9 +30,7 @@ _REQUEST_KEYS = {"messages", "tools", "parallel_tool_calls", "tool_choice"}
 
 
 def refusal(key: str, cause: str) -> InputError:
-    return InputError(
-        f"the column {key!r} {cause}. If it should change nothing, add --columns ignore={key}."
-    )
+    return RefusedKeyError(f"the column {key!r} {cause}", key)
 
 
 def with_request_opened(values: Row) -> Row:
@@ -51,7 +49,8 @@ def with_request_opened(values: Row) -> Row:
 
 def template_variables(values: Mapping[str, Any]) -> dict[str, Any]:
     """TRL's `chat_template_kwargs`, verl's `enable_thinking`, and transformers' `documents`."""
-    row, variables = dict(values), {}
+    row = dict(values)
+    variables: dict[str, Any] = {}
     documents = row.get("documents")
     if documents and isinstance(documents, list) and all(isinstance(d, dict) for d in documents):
         variables["documents"] = documents

@@ -8,7 +8,7 @@ import json
 import pickle
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import accumulate
 from pathlib import Path
@@ -76,6 +76,14 @@ class Store:
         return Example(
             ids[:prompt_tokens], responses, row, pickle.loads(columns) if columns else {}
         )
+
+    def holds(self, tokens: Sequence[int]) -> set[int]:
+        """Those of `tokens` that some row has."""
+        found: set[int] = set()
+        for batch in self._batches:
+            ids = np.frombuffer(_integers(batch["ids"].values), np.int32)
+            found.update(np.unique(ids[np.isin(ids, tokens)]).tolist())
+        return found
 
     def numbers(self, name: str) -> Iterator[NDArray[np.int64]]:
         """A numeric column, batch by batch and without a copy."""

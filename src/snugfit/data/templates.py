@@ -1,5 +1,7 @@
 """The chat templates that have a name, and finding the one that a user asks for."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from snugfit.data.chat import in_parts
@@ -28,18 +30,20 @@ NAMED_TEMPLATES = {
 }
 
 
-def find_template(given: str, tokenizer: Any) -> str:
+def find_template(given: str, tokenizer: Any, variables: Mapping[str, Any]) -> str:
     """From a name, a file or the Jinja text itself."""
     if given in NAMED_TEMPLATES:
         return NAMED_TEMPLATES[given]
     template = given if "{{" in given or "{%" in given else _read(given)
     words = "Does the template show this?"
     question = {"role": "user", "content": words}
+    render = partial(
+        tokenizer.apply_chat_template, chat_template=template, tokenize=False, **variables
+    )
     try:
-        shown = tokenizer.apply_chat_template([question], chat_template=template, tokenize=False)
+        shown = render([question])
         if words not in shown:
-            parts = [in_parts(question)]
-            shown = tokenizer.apply_chat_template(parts, chat_template=template, tokenize=False)
+            shown = render([in_parts(question)])
     except Exception as error:  # A template is a program, and may raise anything.
         raise InputError(f"--chat-template does not render. {first_line(error)}") from error
     if words not in shown:

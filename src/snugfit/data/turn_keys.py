@@ -10,7 +10,7 @@ from snugfit.data.columns import is_empty, truth
 from snugfit.data.examples import Message, Text
 from snugfit.data.names import folded
 from snugfit.data.reasoning import REASONING_KEYS
-from snugfit.data.records import Record
+from snugfit.data.records import Record, RefusedKeyError
 from snugfit.errors import InputError
 
 FLAGS = {
@@ -79,7 +79,6 @@ def _is_trained(message: Message, flags: dict[str, Any]) -> bool:
 def _refusal(message: Message, key: str, cause: str) -> InputError:
     value = json.dumps(message[key], default=repr)
     shown = value if len(value) <= 40 else value[:40] + "…"
-    return InputError(
-        f"a message from the {message['role']} has {key!r}: {shown}, {cause}. "
-        f"If that key should change nothing, add --columns ignore={key}."
+    return RefusedKeyError(
+        f"a message from the {message['role']} has {key!r}: {shown}, {cause}", key
     )

@@ -142,11 +142,8 @@ def _read_rows(
 ) -> tuple[Casting, Examples, Examples, Examples]:
     """The job with its limits settled, and its training, held-out and pretraining rows."""
     given, positions = casting.given, casting.positions
-    config, stop_ids = (
-        replace(casting.config, data=given),
-        casting.sources["policy"].model.stop_ids(),
-    )
-    training, held_out = load_data(config, renderer, stop_ids, positions=positions)
+    config = replace(casting.config, data=given)
+    training, held_out = load_data(config, renderer, positions=positions)
     texts = Examples([])
     if text_files := getattr(config.algorithm, "pretrain_data", ()):
         texts = load_examples(
