@@ -1,8 +1,11 @@
 """Every named family against the stock transformers forward, tiny and in fp32."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
@@ -123,7 +126,8 @@ def test_another_family_runs_if_it_passes_the_comparison(family, tiny, tmp_path)
     ("family", "reason"),
     [
         ("bloom", "does not pass extra arguments"),
-        ("gpt_oss", "differ from the stock ones"),
+        ("gpt_oss", "its attention takes s_aux"),
+        ("doge", "its attention takes attention_mask"),
         ("mamba", "not a causal language model with attention"),
     ],
 )
@@ -137,3 +141,13 @@ def test_families_that_overflow_in_fp16_are_marked():
     families = ("gemma", "gemma2", "gemma3_text", "glm4", "llama", "qwen3")
     marked = [name for name in families if measure_shape(tiny_config(name)).overflows_fp16]
     assert marked == ["gemma2", "gemma3_text", "glm4"]
+
+
+@pytest.mark.parametrize("argument", [{"position_bias": 0.0}, {"novel": 1}, {"is_causal": False}])
+def test_an_unknown_argument_to_attention_is_refused_even_if_it_changes_nothing_yet(
+    argument, monkeypatch
+):
+    forward = functools.partialmethod(LlamaAttention.forward, **argument)
+    monkeypatch.setattr(LlamaAttention, "forward", forward)
+    with pytest.raises(InputError, match=next(iter(argument))):
+        compare_with_stock(tiny_config(), "some/model")

@@ -14,7 +14,7 @@ from torch.nn.functional import linear
 from snugfit.engine.batch import Batch
 from snugfit.engine.meter import Meter
 from snugfit.engine.optimizer import Optimizer
-from snugfit.engine.packs import Pack, pack_batch, splits_a_group, splits_a_response
+from snugfit.engine.packs import Pack, forked_after, pack_batch, splits_a_group, splits_a_response
 from snugfit.engine.tally import Tally
 from snugfit.engine.trunk import Trunk
 from snugfit.errors import InputError
@@ -63,7 +63,8 @@ class Model(ABC):
             if isinstance(value, Tensor) and value.ndim and len(value) != len(batch):
                 raise InputError(f"{name} has {len(value)} rows for {len(batch)} responses.")
         splits = splits_a_group if self._whole_groups else splits_a_response
-        if splits(batch, self.trunk.choices.pack_tokens):
+        as_run, short = self._as_run(batch)
+        if splits(as_run, self.trunk.choices.pack_tokens, short):
             loss, arguments = _along_slopes, {"slopes": self._slopes(batch, loss, arguments)}
             if not self._learning:
                 return
@@ -143,10 +144,16 @@ class Model(ABC):
 
     def _own_packs(self, batch: Batch) -> list[Pack]:
         ranks = self.trunk.ranks
-        packs = pack_batch(batch, self.trunk.choices.pack_tokens, ranks.size)
+        as_run, short = self._as_run(batch)
+        packs = pack_batch(as_run, self.trunk.choices.pack_tokens, ranks.size, short)
         return [pack for pack in ranks.share(packs) if pack.rows or ranks.shards > 1]
 
+    def _as_run(self, batch: Batch) -> tuple[Batch, int | None]:
+        """What is packed, and the longest sequence that takes LongRoPE's short frequencies."""
+        return batch, self.trunk.backbone.short_positions
+
     def _forward(self, batch: Batch, pack: Pack) -> Tensor:
+        self.trunk.backbone.switch.long_rope = pack.is_long
         return self.trunk.run(
             pack.trees, self.adapter, lambda row, hidden: self._read(batch, pack, row, hidden)
         )
@@ -195,6 +202,13 @@ class LanguageModel(Model):
         """[responses]: the sums of `logprobs`."""
         return self.logprobs(batch).sum(1)
 
+    def _as_run(self, batch: Batch) -> tuple[Batch, int | None]:
+        """A token is drawn with the frequencies for the length before it, and so scored."""
+        short = self.trunk.backbone.short_positions
+        if short is None or batch.sampled is None:
+            return batch, short
+        return forked_after(batch, short + 1), short + 1
+
     def _read(self, batch: Batch, pack: Pack, row: Row, hidden: Tensor) -> Tensor:
         trunk = self.trunk
         states = pack.states(row.branch_starts, batch.width)
@@ -212,8 +226,11 @@ class LanguageModel(Model):
         sampled = batch.sampled
         if self.role != "policy" or sampled is None or sampled.policy_updates != self.updates:
             return
-        gaps = ((out.cpu() - sampled.logprobs[list(pack.rows)]).abs() for pack, out in outputs)
-        gap = sum(self.trunk.ranks.gather(sum(float(gap.sum()) for gap in gaps)))
+        own = 0.0
+        for pack, output in outputs:
+            present = pack.states(np.zeros(len(pack.origins), np.int64), batch.width) >= 0
+            own += float((output.cpu() - sampled.logprobs[pack.rows])[present].abs().sum())
+        gap = sum(self.trunk.ranks.gather(own))
         if tokens := int(batch.lengths.sum()):
             self._tally.mean("logprob_gap", gap / tokens, tokens)
 

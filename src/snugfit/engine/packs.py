@@ -2,18 +2,25 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.data.examples import Branch
+from snugfit.data.examples import Branch, Response
 from snugfit.engine.batch import Batch
 from snugfit.models.rows import Tree
 
 _Origin = tuple[int, Branch]
 """A response's row in the batch, and one of its branches."""
+
+
+class _Group(NamedTuple):
+    tree: Tree
+    origins: list[_Origin]
+    is_long: bool
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,8 @@ class Pack:
 
     trees: Sequence[Tree]
     origins: Sequence[_Origin]
+    is_long: bool = False
+    """Whether its sequences take LongRoPE's long frequencies."""
 
     @cached_property
     def rows(self) -> list[int]:
@@ -41,28 +50,45 @@ class Pack:
         return states
 
 
-def pack_batch(batch: Batch, budget: int, ranks: int) -> list[Pack]:
-    """Packs of about equal size, as many as a multiple of `ranks`; some may be empty."""
+def pack_batch(batch: Batch, budget: int, ranks: int, short: int | None = None) -> list[Pack]:
+    """Packs of about equal size, as many as a multiple of `ranks`; some may be empty.
+
+    Sequences of more than `short` tokens share no pack with the others.
+    """
     budget = _bounded(batch, budget)
-    groups = list(_groups(batch, budget))
-    bins = balance([tree.size for tree, _ in groups], budget, ranks)
-    return [
-        Pack([groups[i][0] for i in members], [one for i in members for one in groups[i][1]])
-        for members in bins
+    all_groups, packs = list(_groups(batch, budget, short)), []
+    for is_long in (False, True):
+        groups = [group for group in all_groups if group.is_long == is_long]
+        for members in balance([group.tree.size for group in groups], budget, ranks):
+            origins = [origin for i in members for origin in groups[i].origins]
+            packs.append(Pack([groups[i].tree for i in members], origins, is_long))
+    return packs
+
+
+def forked_after(batch: Batch, tokens: int) -> Batch:
+    """A sampled batch in which a sequence's first `tokens` are read apart from those after them."""
+
+    def forked(response: Response, room: int) -> Response:
+        return replace(response, forks=((room, room),)) if 0 < room < response.length else response
+
+    examples = [
+        replace(one, responses=tuple(forked(r, tokens - len(one.prompt)) for r in one.responses))
+        for one in batch.examples
     ]
+    return replace(batch, examples=examples)
 
 
-def splits_a_group(batch: Batch, budget: int) -> bool:
+def splits_a_group(batch: Batch, budget: int, short: int | None = None) -> bool:
     """Whether some prompt's responses are too long to share a pack."""
-    return sum(1 for _ in _groups(batch, _bounded(batch, budget))) > len(batch.examples)
+    return sum(1 for _ in _groups(batch, _bounded(batch, budget), short)) > len(batch.examples)
 
 
-def splits_a_response(batch: Batch, budget: int) -> bool:
+def splits_a_response(batch: Batch, budget: int, short: int | None = None) -> bool:
     """Whether the sequences of some response that forks do not share a pack."""
     if not any(response.forks for response in batch.responses):
         return False
-    groups = _groups(batch, _bounded(batch, budget))
-    return sum(len({row for row, _ in origins}) for _, origins in groups) > len(batch)
+    groups = _groups(batch, _bounded(batch, budget), short)
+    return sum(len({row for row, _ in group.origins}) for group in groups) > len(batch)
 
 
 def balance(sizes: Sequence[int], budget: int, multiple: int = 1) -> list[list[int]]:
@@ -89,7 +115,7 @@ def _bounded(batch: Batch, budget: int) -> int:
     return min(budget, stems + sum(response.length + 1 for response in batch.responses))
 
 
-def _groups(batch: Batch, budget: int) -> Iterator[tuple[Tree, list[_Origin]]]:
+def _groups(batch: Batch, budget: int, short: int | None) -> Iterator[_Group]:
     """Each example as a tree, or as several with the same stem if it is over the budget."""
     first_row = 0
     for example in batch.examples:
@@ -97,6 +123,10 @@ def _groups(batch: Batch, budget: int) -> Iterator[tuple[Tree, list[_Origin]]]:
         rows = list(enumerate(example.responses, first_row))
         origins = [(row, branch) for row, response in rows for branch in response.branches]
         branches = [[last, *ids] for _, response in rows for ids in response.sequences()]
-        for part in balance([len(branch) for branch in branches], max(1, budget - len(stem))):
-            yield Tree(stem, [branches[i] for i in part]), [origins[i] for i in part]
+        kinds = [short is not None and len(stem) + len(branch) > short for branch in branches]
+        for is_long in sorted(set(kinds)):
+            alike = [index for index, kind in enumerate(kinds) if kind == is_long]
+            for part in balance([len(branches[i]) for i in alike], max(1, budget - len(stem))):
+                tree = Tree(stem, [branches[alike[i]] for i in part])
+                yield _Group(tree, [origins[alike[i]] for i in part], is_long)
         first_row += len(rows)

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from snugfit.models.attention import IMPLEMENTATION, Layout
 from snugfit.models.projection import Projection, Switch
+from snugfit.models.rope import short_positions, switch_frequencies
 
 
 class Backbone(nn.Module):
@@ -41,7 +42,10 @@ class Backbone(nn.Module):
         self.blocks: tuple[Any, ...] = tuple(_find_blocks(self.stock))
         self.stored_transposed: set[str] = set()
         """Weights that checkpoints hold as [in, out], as GPT-2's do."""
+        self.short_positions = short_positions(config)
 
+        if self.short_positions is not None:
+            switch_frequencies(self.stock, self.short_positions, self.switch)
         self._replace_linear_layers()
         for index, block in enumerate(self.blocks):
             block.register_forward_pre_hook(partial(_enter_block, index), with_kwargs=True)

@@ -15,11 +15,13 @@ from snugfit.planner.storage import CODES_PER_BYTE, group_size
 
 @dataclass
 class Switch:
-    """How all of a backbone's projections are to run."""
+    """How all of a backbone's layers are to run."""
 
     adapter: str | None = None
     decoding: bool = False
     """Rows are few, and need no gradients."""
+    long_rope: bool = False
+    """With LongRoPE, whether the pass takes the frequencies for long sequences."""
 
 
 class Projection(nn.Module):

@@ -8,6 +8,7 @@ from torch import nn
 from snugfit.models.backbone import Backbone, block_matrices
 from snugfit.models.gated_mlp import gate_activation
 from snugfit.models.projection import Projection
+from snugfit.models.rope import most_positions
 from snugfit.planner.job import ModelShape
 
 # Tensors that an activation keeps besides its input. Some are written out as a formula, and
@@ -49,7 +50,7 @@ def measure_shape(config: Any) -> ModelShape:
         head_dim=head_dim,
         vocabulary=backbone.language_head.weight.shape[0],
         head_width=backbone.head_width,
-        positions=getattr(config, "max_position_embeddings", None),
+        positions=most_positions(config),
         tied=backbone.language_head.weight is backbone.stock.get_input_embeddings().weight,
         linears=tuple(linears),
         block_weights=sum(map(torch.numel, block_matrices(block))),

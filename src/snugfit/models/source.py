@@ -1,14 +1,19 @@
 """Finding a model by name or folder: its config, its adapter and its tokenizer, but no weights."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import cached_file
 
 from snugfit.errors import InputError, first_line
+from snugfit.models.rope import most_positions
 from snugfit.values import user_path
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -43,6 +48,9 @@ class Location:
                 self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
             )
         except (OSError, ValueError) as error:
+            # Without a token the hub will not say which files it lacks, so the cache has to do.
+            if isinstance(error.__cause__, GatedRepoError) and self._is_cached():
+                return None
             raise InputError(
                 f"{self.name} is not a folder, and the hub did not give it. {first_line(error)}"
             ) from error
@@ -54,6 +62,12 @@ class Location:
             return None if path is None else json.loads(path.read_bytes())
         except ValueError as error:
             raise InputError(f"{path} is not valid JSON: {error}") from error
+
+    def _is_cached(self) -> bool:
+        return any(
+            isinstance(try_to_load_from_cache(self.name, name, revision=self.revision), str)
+            for name in ("config.json", ADAPTER_CONFIG, "tokenizer_config.json")
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +90,10 @@ class ModelSource:
             base = Location.of(adapter["base_model_name_or_path"], adapter.get("revision"))
             return cls(base, _read_config(base), location)
         except InputError as error:
-            raise InputError(f"The base model of the adapter {name} is missing: {error}") from error
+            raise InputError(
+                f"The base model of the adapter {name} is missing: {error} If it has moved, "
+                f"set base_model_name_or_path in the adapter's {ADAPTER_CONFIG}."
+            ) from error
 
     @property
     def location(self) -> Location:
@@ -89,8 +106,7 @@ class ModelSource:
 
     @property
     def positions(self) -> int | None:
-        """The longest sequence that the model was made for."""
-        return getattr(self.config, "max_position_embeddings", None)
+        return most_positions(self.config)
 
     def stop_ids(self) -> list[int]:
         generation = self.base.read_json("generation_config.json") or {}
@@ -114,10 +130,16 @@ class ModelSource:
         # AutoTokenizer goes by the model's family, which breaks a tokenizer saved as a generic one.
         saved_as = (location.read_json("tokenizer_config.json") or {}).get("tokenizer_class")
         loader = PreTrainedTokenizerFast if saved_as in _GENERIC_TOKENIZERS else AutoTokenizer
+        load = partial(
+            loader.from_pretrained,
+            location.name,
+            revision=location.revision,
+            trust_remote_code=False,
+        )
         try:
-            return loader.from_pretrained(
-                location.name, revision=location.revision, trust_remote_code=False
-            )
+            with suppress(GatedRepoError):
+                return load()
+            return load(local_files_only=True)
         except Exception as error:
             raise InputError(
                 f"The tokenizer of {location.name} does not load. {first_line(error)}"

@@ -80,8 +80,9 @@ def weight_paths(location: Location) -> list[Path]:
             if missing := sorted(part for part, path in parts.items() if path is None):
                 raise InputError(f"{location.name} lacks the weight file {missing[0]}.")
             return sorted(path for path in parts.values() if path)
+    access = "" if Path(location.name).is_dir() else "Check your access to it. "
     raise InputError(
-        f"{location.name} has no weights: neither {' nor '.join(_WEIGHT_FILES)}. "
+        f"{location.name} has no weights: neither {' nor '.join(_WEIGHT_FILES)}. {access}"
         "To run from its config alone, pass --random-weights."
     )
 

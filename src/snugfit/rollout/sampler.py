@@ -1,6 +1,6 @@
 """From prompts to a batch of sampled completions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -63,15 +63,35 @@ class Sampler:
         """Run these completions to their ends, on this rank or with its team."""
         decoder, choices = self.decoder, self._policy.trunk.choices
         steps = _STEPS_BETWEEN_READS if choices.graphs else 1
-        scheduler = Scheduler(completions, decoder.pages, choices.decode_rows, steps)
-        total = sum(completion.remaining for completion in completions)
+        total = left = sum(completion.remaining for completion in completions)
         with decoder.opened():
-            while work := scheduler.next_round():
-                decoder.prefill(work.new_stems, work.resumed)
-                scheduler.record(
-                    *decoder.decode(work.running, work.steps, drawing), drawing.stop_ids
-                )
-                self.on_progress(1 - sum(c.remaining for c in completions) / total)
+            for waiting in self._stages(completions):
+                scheduler = Scheduler(waiting, decoder.pages, choices.decode_rows, steps)
+                later = left - sum(completion.remaining for completion in waiting)
+                while work := scheduler.next_round():
+                    decoder.prefill(work.new_stems, work.resumed)
+                    scheduler.record(
+                        *decoder.decode(work.running, work.steps, drawing), drawing.stop_ids
+                    )
+                    left = later + sum(completion.remaining for completion in waiting)
+                    self.on_progress(1 - left / total)
+
+    def _stages(self, completions: Sequence[Completion]) -> Iterator[Sequence[Completion]]:
+        """With LongRoPE, those that outgrow the short frequencies fill their cache anew."""
+        backbone = self.view.backbone
+        if backbone.short_positions is None:
+            yield completions
+            return
+        whole = [completion.uniforms for completion in completions]
+        for completion in completions:
+            room = max(0, backbone.short_positions - len(completion.stem.tokens))
+            completion.uniforms = completion.uniforms[:room]
+        backbone.switch.long_rope = False
+        yield [completion for completion in completions if completion.remaining > 0]
+        for completion, uniforms in zip(completions, whole, strict=True):
+            completion.uniforms = uniforms
+        backbone.switch.long_rope = True
+        yield [completion for completion in completions if completion.remaining]
 
     def _as_batch(
         self, prompts: Sequence[Example], completions: Sequence[Completion], drawing: Drawing

@@ -1,0 +1,61 @@
+"""Rotary embeddings that stretch a model past the length that it was first trained at.
+
+LongRoPE has two sets of frequencies, and transformers picks one by the longest sequence of a
+forward pass. Here each pass says which it wants, so that a sequence's neighbours have no say.
+Dynamic RoPE changes only past the config's positions, which no row may exceed.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from snugfit.models.projection import Switch
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def most_positions(config: Any) -> int | None:
+    """The longest sequence that the model was made for."""
+    positions = getattr(config, "max_position_embeddings", None)
+    # Model cards have people turn YaRN on, and leave the config's own length as it was.
+    for rope in _ropes(config, "yarn") if positions else ():
+        positions = max(positions, int((rope.get("factor") or 1) * rope.get(_ORIGINAL, positions)))
+    return positions
+
+
+def short_positions(config: Any) -> int | None:
+    """With LongRoPE, the longest sequence that takes the short frequencies."""
+    return next((rope[_ORIGINAL] for rope in _ropes(config, "longrope")), None)
+
+
+def switch_frequencies(stock: nn.Module, short: int, switch: Switch) -> None:
+    for module in stock.modules():
+        if type(module).__name__.endswith("RotaryEmbedding"):
+            module.forward = partial(_rotations, module.forward, short, switch)
+
+
+def _ropes(config: Any, kind: str) -> list[dict[str, Any]]:
+    """A config has one set of parameters, or one for each kind of layer."""
+    given = getattr(config, "rope_parameters", None) or {}
+    ropes = [given, *(value for value in given.values() if isinstance(value, dict))]
+    return [rope for rope in ropes if rope.get("rope_type") == kind]
+
+
+def _rotations(
+    forward: Callable[..., tuple[Tensor, ...]],
+    short: int,
+    switch: Switch,
+    hidden: Tensor,
+    position_ids: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, ...]:
+    if not switch.long_rope:
+        # Only a last token, whose output no one reads, can lie past the short positions.
+        return forward(hidden, torch.clamp(position_ids, max=short - 1), *args, **kwargs)
+    with_a_far_one = pad(position_ids, (0, 1), value=short)
+    return tuple(part[:, :-1] for part in forward(hidden, with_a_far_one, *args, **kwargs))
