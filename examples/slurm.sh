@@ -25,13 +25,15 @@ fi
 leader=$2
 shift 2
 
+# Some clusters signal every process of a job. torchrun would die of that, unless it inherits this.
+trap '' USR1
 torchrun --nnodes "$SLURM_NNODES" --node-rank "$SLURM_NODEID" \
     --nproc-per-node "$SLURM_GPUS_ON_NODE" --master-addr "$leader" --master-port 29500 \
     -m snugfit train "$@" &
 launcher=$!
 
 # Straight to the ranks: after a signal of its own, torchrun gives them only 30 s to save.
-trap 'pkill -USR1 -P "$launcher"' USR1
+trap 'pkill -USR1 -P "$launcher" || true' USR1
 until wait "$launcher"; do
     status=$?
     kill -0 "$launcher" 2>/dev/null || exit "$status" # else the trap only cut the wait short

@@ -13,7 +13,7 @@ from torch.nn.functional import logsigmoid
 
 from snugfit.engine.model import Model
 
-from support.jobs import PLAIN_STEP, build_trainer, masters, relative_error
+from support.jobs import PLAIN_STEP, build_trainer, masters, relative_error, step_gradients
 from support.stock import gradients_of, of_role, sample_logprobs, stock_classifier, stock_values
 from support.tiny import random_rows, stock_logprobs, stock_model, write_rows
 

@@ -132,13 +132,14 @@ def test_a_signal_while_the_children_start_stops_them(options):
     assert "Traceback" not in command.output
 
 
+@pytest.mark.parametrize("fault", ["memory", "nccl"])
 def test_out_of_memory_on_one_rank_restarts_all_from_the_last_checkpoint(
-    options, tmp_path, monkeypatch, caplog
+    options, tmp_path, monkeypatch, caplog, fault
 ):
     """Every lever that could change a bit is pinned, so the two plans compute alike."""
     options["pin"] += ["pack_tokens=64", "head_tokens=16", "mlp_chunks=1"]
     undisturbed = run_on(2, FAULTY, options | {"output": str(tmp_path / "undisturbed")})
-    monkeypatch.setenv("FAULT", "memory")
+    monkeypatch.setenv("FAULT", fault)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     result = snugfit.train(FAULTY, **options)
     assert "retry 1 of 4). The run starts again from step 3" in caplog.text

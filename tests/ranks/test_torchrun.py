@@ -90,11 +90,12 @@ def test_the_death_of_a_rank_ends_one_that_is_busy_on_the_other_machine(options)
     assert command.output.count("Rank 0 has gone") == 1
 
 
-def test_slurms_warning_saves_and_stops_both_machines(options):
+@pytest.mark.parametrize("whom", ["the tasks", "their children too"])
+def test_slurms_warning_saves_and_stops_both_machines(options, whom):
     run = Path(options["output"])
     with two_machines(FAULTY, options | {"steps": 100_000, "save_every": 0}) as command:
         command.wait_for((run / "metrics.jsonl").exists)
-        for task in processes_of(command, lambda p: p.ppid() == command.process.pid):
+        for task in command.process.children(recursive=whom != "the tasks"):
             task.send_signal(signal.SIGUSR1)
         assert command.finish(60) != 0
     last = metrics(run)[-1]["step"]

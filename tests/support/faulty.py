@@ -42,6 +42,8 @@ def _strike(fault, mark):
     mark.touch()
     if fault == "memory":
         raise torch.OutOfMemoryError("CUDA out of memory.")
+    if fault == "nccl":
+        raise dist.DistBackendError("NCCL error\nLast error:\nFailed to CUDA calloc 10485760 bytes")
     if fault == "raise":
         raise ZeroDivisionError("the first cause")
     if fault == "sleep":

@@ -13,6 +13,7 @@ from snugfit.api import train
 from snugfit.data.load import load_data
 from snugfit.engine.ranks import Ranks
 from snugfit.keywords import Keywords
+from snugfit.launch.threads import sharing_the_cores
 from snugfit.method_options import GrpoOptions
 from snugfit.models.source import ModelSource
 from snugfit.options import build_config
@@ -80,7 +81,8 @@ def run_demo(output: str, seed: int) -> None:
     options = task_options() | {"output": output, "seed": seed}
     result = train("grpo", **options)
     questions = options | {"data": _sums()[:_HELD_OUT]}
-    before, after = _answers(questions), _answers(questions | {"model": result.model})
+    with sharing_the_cores():
+        before, after = _answers(questions), _answers(questions | {"model": result.model})
 
     _show(before, after)
     first, last = (

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from snugfit.config import Config
 from snugfit.engine.ranks import Ranks
+from snugfit.launch.threads import sharing_the_cores
 from snugfit.run.loop import Run
 from snugfit.run.observer import Observer
 from snugfit.run.planning import bound_cpu_kernel_caches, local_device, use_expandable_segments
@@ -29,8 +30,9 @@ def join_ranks(rank: int, size: int, index: int, per_machine: int, store: dist.S
     if device.type == "cuda" and per_machine > torch.cuda.device_count():
         # NCCL refuses two ranks on one card unless it takes them for two machines.
         os.environ.setdefault("NCCL_HOSTID", f"snugfit-rank-{rank}")
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, rank=rank, world_size=size, store=store, timeout=PATIENCE)
+    # Those long waits are on the host. On a device, one means a hang, so torch's own limit stays.
+    backend, patience = ("nccl", None) if device.type == "cuda" else ("gloo", PATIENCE)
+    dist.init_process_group(backend, rank=rank, world_size=size, store=store, timeout=patience)
     control = dist.new_group(backend="gloo", timeout=PATIENCE)
     return Ranks(device, rank, size, per_machine, control)
 
@@ -42,7 +44,7 @@ def run_rank(config: Config, ranks: Ranks, make_observer: MakeObserver) -> None:
     if not ranks.leads:
         logging.getLogger("snugfit").setLevel(logging.ERROR)
     try:
-        with stop_requests() as stop:
+        with sharing_the_cores(), stop_requests() as stop:
             Run(config, ranks, observer, stop).execute()
     finally:
         observer.close()

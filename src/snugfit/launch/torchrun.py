@@ -24,7 +24,20 @@ _SECONDS_TO_SPEAK = 5
 
 def launched_ranks() -> int | None:
     """How many ranks a launcher has started, if one has."""
-    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+    if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+        return None
+    size = int(os.environ["WORLD_SIZE"])
+    # Kubeflow sets those two in every pod. A pod that is alone may start its own ranks.
+    return size if size > 1 or "LOCAL_RANK" in os.environ else None
+
+
+def check_ranks_option(ranks: int | None, launched: int) -> None:
+    """Several pods without torchrun have one rank each, which would leave their other GPUs idle."""
+    if "LOCAL_RANK" not in os.environ and ranks not in (None, 1, launched):
+        raise InputError(
+            f"RANK and WORLD_SIZE make this process one of {launched} ranks, so it cannot start "
+            f"--ranks {ranks}. Start it with torchrun --nproc-per-node {ranks} on each machine."
+        )
 
 
 def run_launched(config: Config, make_observer: MakeObserver) -> None:

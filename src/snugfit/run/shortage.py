@@ -1,23 +1,32 @@
 """Running out of memory in spite of the plan. The count is on disk, so it outlasts the ranks."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
 
 from snugfit.errors import DoesNotFitError, OutOfMemoryError
-from snugfit.run.files import write_whole
+from snugfit.run.files import read_record, write_whole
 
 MOST_SHORTAGES = 4
 
 # CUDA, cuBLAS, NCCL and Triton allocate for themselves, and fail with errors of their own.
-_SIGNS = ("out of memory", "_ALLOC_FAILED", "can't allocate memory")
+_SIGNS = re.compile(
+    r"out[ _]?of[ _]?memory|_ALLOC(ATION)?_FAILED|cudaErrorMemoryAllocation|can't allocate memory"
+    r"|Failed to (CUDA (host )?)?[cm]?alloc|std::bad_alloc",
+    re.IGNORECASE,
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Also if a library has wrapped that in an error of its own, as torch's compiler does."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+    if not isinstance(error, RuntimeError):
+        return False
+    cause = error.__cause__
+    return bool(_SIGNS.search(str(error))) or (cause is not None and is_out_of_memory(cause))
 
 
 class Shortages:
@@ -28,10 +37,8 @@ class Shortages:
 
     def read(self) -> tuple[int, int | None]:
         """How many there were, and the peak of the plan that failed last."""
-        if not self._path.exists():
-            return 0, None
-        noted = json.loads(self._path.read_text())
-        return noted["times"], noted["planned_bytes"]
+        noted = read_record(self._path, "times", "planned_bytes")
+        return (noted["times"], noted["planned_bytes"]) if noted else (0, None)
 
     def note(self, times: int, planned_bytes: int, saved_step: int) -> DoesNotFitError:
         """Returns the error to raise: an OutOfMemoryError while another try is allowed."""
