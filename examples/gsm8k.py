@@ -5,6 +5,8 @@
 
 Add `--reward examples/gsm8k.py:concludes --reward-weights 1 0.1` for a model that is seldom right
 at first. A function takes the data's columns by name, each with one entry per completion.
+
+These are a pattern for your own. The built-in `--reward answer` also reads fractions and LaTeX.
 """
 
 import re
@@ -37,4 +39,6 @@ def last_number(text: str) -> Decimal | None:
 
 
 def text_of(completion: Completion) -> str:
-    return completion if isinstance(completion, str) else completion[-1]["content"]
+    """Without any reasoning, so that a number in an unfinished thought earns nothing."""
+    text = completion if isinstance(completion, str) else completion[-1]["content"]
+    return text.rpartition("</think>")[2].partition("<think>")[0]

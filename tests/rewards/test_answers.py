@@ -61,7 +61,10 @@ def test_math_reads_floats_and_prices_and_ignores_unfinished_reasoning():
 @pytest.mark.parametrize("held_out", [False, True])
 @pytest.mark.parametrize(
     ("solution", "message"),
-    [(r"\sqrt{2}", r"row 3 as one number: .*sqrt.*--reward math"), (" ", "Row 3 has no answer")],
+    [
+        (r"\sqrt{2}", r"row 3 as one number: .*sqrt.*--reward math"),
+        (" ", "bad.jsonl, row 3 has no answer"),
+    ],
 )
 def test_an_answer_that_cannot_be_read_stops_the_run_before_weights_load(
     tiny, tmp_path, monkeypatch, held_out, solution, message
@@ -121,6 +124,7 @@ def test_the_gsm8k_example_scores_strings_and_messages():
     ]
     assert correct(completions, ["2 * 600\n#### 1200"] * 3) == [1, 1, 0]
     assert concludes(completions) == [1, 0, 0]
+    assert correct(["<think>7", "<think>7</think>No.", "<think>6</think>7"], ["7"] * 3) == [0, 0, 1]
 
 
 @pytest.mark.parametrize("reward", ["answer", f"{GSM8K}:correct"], ids=["built in", "example"])

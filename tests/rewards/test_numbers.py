@@ -106,7 +106,7 @@ def test_answers_as_data_sets_store_them(solution, right):
     [
         *(r"\sqrt{2}", r"2\sqrt{2}", "√2", "sqrt(2)", r"2\pi", "2π", "2 pi", r"\frac{\pi}{2}"),
         *("2x", "x^2", "x²", "x + 2", "2i", "2/x", r"\frac{2}{x}", r"\log_2", r"\pm 2", "2/0"),
-        *("2:2", "2^x", "not 2", "more than 2", "9^{9^{2}}", "2e999", "Paris", "1/1/2"),
+        *("2:2", "2^x", "not 2", "more than 2", "9^{9^{2}}", "2e999", "Paris", "1/1/2", "2a"),
     ],
 )
 def test_what_is_not_one_number_is_neither_an_answer_nor_a_match(text):

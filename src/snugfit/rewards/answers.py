@@ -30,7 +30,7 @@ _JOINED_BEFORE = re.compile(
 _JOINED_AFTER = re.compile(
     r" ?(?:[\^π√∛±×÷+]|\\(?:pi|sqrt|[dt]?frac)|[-*/:] ?\d|/ ?(?:\\|[a-z]\b)"
     rf"|(?:{_FUNCTIONS}|pi|squared|cubed|halves|thirds?)\b|{_VARIABLE}\b(?![./' ]\w))"
-    rf"|{_VARIABLE} "
+    rf"|{_VARIABLE} |a\b(?!\.m)"
 )
 _CONTEXT = 20
 _FLOAT_DIGITS = 12
