@@ -41,7 +41,11 @@ def undecoded(text: str) -> int | None:
 
 def read_text(path: Path, name: str) -> str:
     """A small file, such as a config or a template. `name` is what an error calls it."""
-    text = decoded(io.BytesIO(path.read_bytes())).read()
+    return as_text(path.read_bytes(), name)
+
+
+def as_text(content: bytes, name: str) -> str:
+    text = decoded(io.BytesIO(content)).read()
     if (place := undecoded(text)) is not None:
         line = text.count("\n", 0, place) + 1
         raise InputError(f"{name}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")

@@ -77,7 +77,7 @@ def _convert(value: Any, declared: Any) -> Any:
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]
         return tuple(_convert(item, members[0]) for item in items)
     if origin is Literal:
-        return members[members.index(value)]
+        return value if value in members else {m.lower(): m for m in members}[str(value).lower()]
     if declared is bool:
         return _TRUTH[str(value).lower()]
     if isinstance(value, bool):

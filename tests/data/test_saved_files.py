@@ -388,6 +388,13 @@ def test_a_config_keeps_its_text_however_it_is_saved(saved, encoding):
         assert (config.run.output, config.run.batch_size, config.optimizer.lr) == ("1.10", 10, 1e-4)
 
 
+def test_a_choice_is_read_in_any_letter_case(saved):
+    text = "model: a\nlr_schedule: COSINE\noptimizer: AdamW8bit\nquantize: NF4\nlora_rank: 4"
+    config = build_config("sft", SftOptions, {"config": saved("a.yaml", text)})
+    chosen = config.optimizer.lr_schedule, config.optimizer.optimizer, config.model.quantize
+    assert chosen == ("cosine", "adamw8bit", "nf4")
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

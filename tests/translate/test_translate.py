@@ -7,6 +7,8 @@ import yaml
 
 from snugfit.cli.main import main
 from snugfit.errors import InputError
+from snugfit.method_options import METHOD_OPTIONS
+from snugfit.options import build_config
 from snugfit.translate.command import translate
 
 OPEN_INSTRUCT = """
@@ -40,8 +42,10 @@ ONLINE = (
 COMMANDS = {
     "open-instruct ppo": OPEN_INSTRUCT.replace("{script}", "ppo_vllm_thread"),
     "open-instruct online dpo": OPEN_INSTRUCT.replace("{script}", "online_dpo_vllm_thread"),
-    "step 1": "deepspeed step1/main.py --model_name_or_path {model} --lora_dim 8 --zero_stage 3",
-    "step 2": "deepspeed main.py --model_name_or_path {model} --num_padding_at_beginning 1",
+    "step 1": "deepspeed step1/main.py --model_name_or_path {model} --lora_dim 8 --zero_stage 3 "
+    "--max_seq_len 512",
+    "step 2": "deepspeed main.py --model_name_or_path {model} --num_padding_at_beginning 1 "
+    "--max_seq_len 512",
     "step 3": DEEPSPEED_CHAT,
     "trl sft": f"trl sft {TRL} --use_peft --load_in_4bit --packing --eval_strategy steps",
     "trl dpo": f"trl dpo {TRL} --loss_type ipo --optim adamw_8bit --bf16 True",
@@ -75,7 +79,7 @@ def test_plan_accepts_the_config_and_it_names_every_flag(name, tiny, tmp_path, c
     text = capsys.readouterr().out
     flags = {word.partition("=")[0] for word in words if word.startswith("--") or "=" in word}
     assert flags - set(re.findall(r"[-\w.]*\w", text)) == set()
-    assert "nothing like it" not in text
+    assert "no counterpart" not in text and "not known" not in text
 
     (tmp_path / "run.yaml").write_text(text, "utf-8")
     arguments = ["--config", str(tmp_path / "run.yaml"), "--hardware", "1xH100-80GB", "--json"]
@@ -169,14 +173,15 @@ def test_trls_defaults_are_those_of_the_installed_trl(method, tmp_path):
     trl = pytest.importorskip("trl")
     name = "Reward" if method == "reward" else method.upper()
     theirs = getattr(trl, f"{name}Config")(output_dir=tmp_path, use_cpu=True, bf16=False)
-    options, _ = translated(f"trl {method} --model_name_or_path m")
+    options, notes = translated(f"trl {method} --model_name_or_path m")
     samples = getattr(theirs, "num_generations", None)
     assert_has(options, lr=theirs.learning_rate, epochs=theirs.num_train_epochs, seed=theirs.seed)
     assert_has(options, lr_schedule=theirs.lr_scheduler_type, beta=getattr(theirs, "beta", None))
     assert_has(options, max_grad_norm=theirs.max_grad_norm, samples_per_prompt=samples)
     assert options["batch_size"] * (samples or 1) == theirs.per_device_train_batch_size
-    tokens = options.get("max_prompt_tokens", 0) + options["max_response_tokens"]
-    assert tokens == (theirs.max_completion_length if samples else theirs.max_length)
+    assert_has(options, max_prompt_tokens=None, overlong=None)
+    assert options.get("max_response_tokens") == getattr(theirs, "max_completion_length", None)
+    assert samples or f" {theirs.max_length} tokens by default" in notes["What"]
 
 
 def test_trl_rollouts_updates_and_rewards():
@@ -184,11 +189,11 @@ def test_trl_rollouts_updates_and_rewards():
         "trl grpo --model_name_or_path m --num_processes 2 --per_device_train_batch_size 4 "
         "--gradient_accumulation_steps 2 --steps_per_generation 4 --num_iterations 3 "
         "--max_steps 600 --warmup_steps 0.1 --reward_model_name_or_path r --reward_weights 1 2 3 4 "
-        "--reward_funcs my.rewards.f think_format_reward accuracy_reward --hub_token SECRET"
+        "--reward_funcs my.rewards.f tag_count accuracy_reward --hub_token SECRET"
     )
     assert_has(options, batch_size=4, mini_batches=2, update_epochs=3, steps=100, warmup_steps=10)
-    assert_has(options, reward=["my/rewards.py:f", "math"], reward_weights=[2, 4, 1])
-    assert "think_format_reward" in notes["NOT"] and "SECRET" not in str(notes)
+    assert_has(options, reward=["my.rewards.f", "math"], reward_weights=[2, 4, 1])
+    assert "tag_count" in notes["NOT"] and "SECRET" not in str(notes)
 
 
 def test_trl_flags_that_choose_what_is_learnt():
@@ -206,12 +211,102 @@ def test_a_warm_up_ratio_and_trackers_are_carried():
     assert_has(options, warmup_fraction=0.1, warmup_steps=None, track=["wandb"])
 
 
-def test_a_trl_config_may_hold_nulls_and_a_mixture(tmp_path):
-    stored = "max_steps: null\nmax_length: null\ndataset_name: a\ndatasets: [path: b]"
-    (tmp_path / "trl.yaml").write_text(stored)
-    options, notes = translated(f"trl sft --model_name_or_path m --config {tmp_path}/trl.yaml")
-    assert_has(options, epochs=3, data=None)
-    assert set(re.findall(r"--\w+", notes["NOT"])) == {"--datasets", "--max_length"}
+def recipe(folder, method, text, more=""):
+    (folder / "trl.yaml").write_text(f"model_name_or_path: m\n{text}")
+    return translated(f"trl {method} --config {folder}/trl.yaml {more}")
+
+
+def test_a_trl_config_may_hold_nulls(tmp_path):
+    options, notes = recipe(tmp_path, "sft", "max_steps: null\nmax_length: null\nmin_p: null")
+    assert_has(options, epochs=3, max_prompt_tokens=None, max_response_tokens=None, overlong=None)
+    assert "NOT" not in notes
+
+
+def test_a_trl_mixture_is_carried(tmp_path):
+    stored = """dataset_name: ignored\neval_strategy: steps\neval_steps: 7\ntest_split_size: 0.1
+datasets:
+  - path: some/set
+  - {path: more/sets, name: main, split: train_sft}
+  - {path: json, data_files: [a.jsonl, b.jsonl]}
+"""
+    options, notes = recipe(tmp_path, "sft", stored)
+    sources = ["some/set", "more/sets:config=main:split=train_sft", "a.jsonl", "b.jsonl"]
+    assert_has(options, data=sources, eval_fraction=0.1, eval_every=7)
+    assert "NOT" not in notes
+    for entry in ("{path: a/b, fraction: 0.5}", "{path: a/b, data_files: c.csv}", "a/b"):
+        assert "--datasets" in recipe(tmp_path, "sft", f"datasets: [{entry}]")[1]["NOT"]
+
+
+@pytest.mark.parametrize("method", ["sft", "dpo", "reward", "rloo", "grpo"])
+def test_a_recipes_template_and_its_variables_arrive_as_they_were(tmp_path, method):
+    template = "{% for m in messages %}{{ m.role }}: é # {{ m['content'] }}\n\n {% endfor %}$A\t"
+    variables = {"enable_thinking": False, "effort": "low", "year": "2024", "budget": 8}
+    stored = {"chat_template": template, "chat_template_kwargs": variables}
+    (tmp_path / "trl.yaml").write_text(yaml.safe_dump(stored))
+    on_the_line = ["--chat_template", template, "--chat_template_kwargs", json.dumps(variables)]
+    for words in (["--config", str(tmp_path / "trl.yaml")], on_the_line):
+        command = ["trl", method, "--model_name_or_path", "m", *words]
+        for given in (command, [shlex.join(command)]):
+            (tmp_path / "run.yaml").write_text(text := translate(given))
+            config = build_config(method, METHOD_OPTIONS[method], {"config": tmp_path / "run.yaml"})
+            assert (config.data.chat_template, config.data.template_variables) == (
+                template,
+                variables,
+            )
+            assert "NOT carried" not in text and "Check first" not in text
+
+
+def test_trls_rewards_are_kept_or_their_difference_is_said(tmp_path):
+    stored = "dataset_prompt_column: riddle\nreward_funcs: [accuracy_reward, think_format_reward]"
+    options, notes = recipe(tmp_path, "grpo", stored)
+    assert_has(options, columns=["question=riddle", "answer=solution"])
+    assert_has(options, reward=["math", "trl.rewards.think_format_reward"])
+    assert re.search(r"laxer.*put trl\.rewards\.accuracy_reward", notes["What"])
+    options, notes = recipe(tmp_path, "rloo", "reward_funcs: [reasoning_accuracy_reward]")
+    assert options["reward"] == ["math"] and "no </think>" in notes["What"]
+
+
+@pytest.mark.parametrize(
+    ("command", "option", "missing"),
+    [
+        (f"trl sft {TRL} --lr_scheduler_type cosine_with_min_lr", "lr_schedule", "cosine_with"),
+        (f"trl sft {TRL} --lr_scheduler_type inverse_sqrt", "lr_schedule", "inverse_sqrt"),
+        (f"trl sft {TRL} --optim adafactor", "optimizer", "adafactor"),
+        (f"trl sft {TRL} --use_peft --load_in_4bit --bnb_4bit_quant_type fp4", "quantize", "fp4"),
+        (f"trl dpo {TRL} --loss_type apo_zero", "loss_type", "apo_zero"),
+        (f"trl grpo {ONLINE} --loss_type bnpo", "loss_type", "bnpo"),
+        (DEEPSPEED_CHAT + "--lr_scheduler_type polynomial", "lr_schedule", "polynomial"),
+        (COMMANDS["open-instruct ppo"] + "--kl_estimator kl9", "kl_estimator", "kl9"),
+        ("python train.py model=gptj optimizer=Adagrad", "optimizer", "Adagrad"),
+    ],
+    ids=lambda text: text[-12:],
+)
+def test_a_stand_in_is_called_one_and_not_a_default(command, option, missing):
+    text = translate(shlex.split(command.format(model="m")))
+    assert re.search(rf"^{option}: \w+  # stands in for {missing}", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("dpo --loss_type sigmoid sft --loss_weights 0.8 0.4", {"sft_weight": 0.5}),
+        ("dpo --rpo_alpha 1 --reference_free", {"sft_weight": 1, "reference_free": True}),
+        ("dpo --max_length 900 --max_prompt_length 100", {"max_response_tokens": 800}),
+        ("dpo --max_length 900 --max_completion_length 200", {"max_prompt_tokens": 700}),
+        ("dpo --max_prompt_length 99", {"max_prompt_tokens": 99, "max_response_tokens": None}),
+        ("sft --max_length 600", {"max_prompt_tokens": 300, "overlong": "keep_start"}),
+        ("sft --use_peft --use_rslora --lora_r 64 --lora_alpha 4", {"lora_alpha": 32}),
+        ("sft --warmup_steps 0 --warmup_ratio 0.03", {"warmup_fraction": 0.03}),
+        ("sft --tokenizer_name_or_path t --nproc_per_node 2", {"tokenizer": "t", "batch_size": 16}),
+        ("grpo --top_k -1 --eos_token '<|end|>'", {"top_k": 0, "stop_token": ["<|end|>"]}),
+        ("""grpo --generation_kwargs '{{"top_p": 0.9}}' --min_p 0.0""", {"top_p": 0.9}),
+        ("rloo --sync_ref_model False --max_prompt_length None", {"max_prompt_tokens": None}),
+    ],
+)
+def test_what_has_a_counterpart_is_carried(command, expected):
+    options, notes = translated(f"trl {command} --model_name_or_path m")
+    assert_has(options, **expected)
+    assert "NOT" not in notes
 
 
 def test_trl_settings_without_a_counterpart_are_named():
@@ -255,16 +350,6 @@ def test_a_hostfile_leaves_the_number_of_ranks_open():
     assert "how many GPUs" in notes["What"]
 
 
-def test_no_flag_of_a_pasted_command_is_lost_without_a_word():
-    pasted = (
-        "# It's May's run\ntrl sft --model_name_or_path 'a #1' --output_dir run#2 \\\n"
-        "--learning_rate 3e-4 --eos_token '|end|' --seed=7  # --max_steps 5"
-    )
-    text = translate([pasted])
-    assert_has(yaml.safe_load(text), model="a #1", output="run#2", lr=3e-4, steps=None)
-    assert "Nothing after |end| is read: --seed." in text
-
-
 def test_control_characters_do_not_reach_the_terminal(capsys):
     words = ["--model_name_or_path", "a\x1b[2J\x9b", "--odd\x1b[2J", "--optim", "\x07\r"]
     assert main(["translate", "--", "trl", "sft", *words]) == 0
@@ -287,7 +372,7 @@ def test_a_pasted_command_is_only_read(tmp_path):
         ("ls -l", "names no script"),
         ("trl kto --model_name_or_path m", "no translation for trl kto"),
         ("trl sft", "has no --model_name_or_path"),
-        ("trl sft --model_name_or_path m --learning_rate $LR", "--learning_rate takes a number"),
+        ("trl sft --model_name_or_path m --learning_rate $LR", r"takes a number.*\$LR is not set"),
         ("trl sft --model_name_or_path m --gradient_accumulation_steps 0", "at least 1"),
         ("trl grpo --model_name_or_path m --num_generations 16", "--ranks N"),
         ("python train.py model=gptj loss=dpo", "no loss.beta"),

@@ -1,5 +1,6 @@
 """Telling whose command it is, and handing it to that tool's translator."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
 
@@ -9,7 +10,7 @@ from snugfit.options import build_config
 from snugfit.translate import deepspeed_chat, dpo_reference, open_instruct, trl
 from snugfit.translate.draft import Draft
 from snugfit.translate.flags import Flags
-from snugfit.translate.launchers import Command, count_ranks, split_command
+from snugfit.translate.launchers import Command, count_ranks, find_commands
 
 _Translator = Callable[[str, Flags, int], Draft]
 
@@ -17,6 +18,7 @@ _KNOWN = (
     "trl sft, dpo, reward, rloo and grpo; open-instruct's PPO and online DPO; "
     "DeepSpeed-Chat's main.py; and the DPO reference code's train.py"
 )
+_NAMES_MODEL = re.compile(r"--(\w+_)?model[_-]name|--config|model[.=]|.*\.ya?ml$")
 _LAUNCHER_PRECISIONS = {"bf16": "bf16", "fp16": "fp16"}
 
 
@@ -24,8 +26,18 @@ def translate(words: Sequence[str], ranks: int | None = None) -> str:
     """The config as YAML, with notes as comments. `ranks` is how many processes the run had."""
     if ranks is not None and ranks < 1:
         raise InputError(f"--ranks must be at least 1, not {ranks}.")
-    command = split_command(words)
-    translator, flags = _recognise(command)
+    commands = find_commands(words)
+    # A script also prepares data and starts servers, and a report's prose mentions scripts.
+    training = [each for each in commands if _translator(each) and _names_model(each)]
+    command = (training or sorted(commands, key=lambda each: _translator(each) is None))[0]
+    if (translator := _translator(command)) is None:
+        raise InputError(
+            f"There is no translation for {command.program}. There is one for {_KNOWN}. For a "
+            "script of your own around a TRL trainer, put `trl sft` or the like in its place."
+        )
+    if command.invocation.has_unclosed_quote:
+        raise InputError("The old command cannot be split into words: a quote is never closed.")
+    flags = _flags(command, translator)
     counted, source = (ranks, "--ranks") if ranks else count_ranks(command, flags)
     draft = translator(command.program, flags, counted or 1)
     if translator is not dpo_reference.translate:  # whose batch size is the global one
@@ -37,8 +49,9 @@ def translate(words: Sequence[str], ranks: int | None = None) -> str:
         elif counted > 1:
             draft.explain("batch_size", f"{counted} ranks from {source}")
     _account_for_launcher(command, draft)
-    if unread := [word.partition("=")[0] for word in command.unread if word.startswith("--")]:
-        draft.differs(f"Nothing after {command.unread[0]} is read: {', '.join(unread)}.")
+    _account_for_shell(command, draft)
+    if others := [each.program for each in training if each.arguments != command.arguments]:
+        draft.differs(f"Only the first training command is translated, not {', '.join(others)}.")
     try:
         build_config(draft.method, METHOD_OPTIONS[draft.method], draft.options)
     except InputError as error:
@@ -46,21 +59,52 @@ def translate(words: Sequence[str], ranks: int | None = None) -> str:
     return draft.as_yaml()
 
 
-def _recognise(command: Command) -> tuple[_Translator, Flags]:
-    program, arguments = command.program, command.arguments
-    script = PurePath(program).stem
-    if script == "train" and arguments and not arguments[0].startswith("-"):
-        return dpo_reference.translate, Flags.parse_assignments(arguments)
-    flags = Flags.parse(arguments)
-    if script.removeprefix("trl ") in trl.METHODS:
-        return trl.translate, trl.with_config_file(flags)
+def _names_model(command: Command) -> bool:
+    return any(map(_NAMES_MODEL.match, command.arguments))
+
+
+def _translator(command: Command) -> _Translator | None:
+    script, arguments = PurePath(command.program).stem, command.arguments
+    names = {word.lstrip("-").partition("=")[0] for word in arguments}
+    if script == "train" and arguments and re.match(r"[+\w.]+=", arguments[0]):
+        return dpo_reference.translate
     if script.startswith(("ppo_vllm", "online_dpo_vllm")) or (
-        script.startswith(("ppo", "online_dpo")) and "dataset_mixer" in flags
+        script.startswith(("ppo", "online_dpo")) and "dataset_mixer" in names
     ):
-        return open_instruct.translate, flags
-    if script == "main" or "actor_model_name_or_path" in flags:
-        return deepspeed_chat.translate, flags
-    raise InputError(f"There is no translation for {program}. There is one for {_KNOWN}.")
+        return open_instruct.translate
+    if trl.method_of(command.program):
+        return trl.translate
+    if script == "main" or "actor_model_name_or_path" in names:
+        return deepspeed_chat.translate
+    return None
+
+
+def _flags(command: Command, translator: _Translator) -> Flags:
+    arguments = command.arguments
+    if translator is dpo_reference.translate:
+        return Flags.parse_assignments(arguments)
+    if translator is not trl.translate:
+        return Flags.parse(arguments)
+    # The alignment handbook's scripts take their recipe with no flag.
+    has_bare_recipe = any(re.fullmatch(r"[^-].*\.ya?ml", word) for word in arguments[:1])
+    flags = Flags.parse(["--config"] * has_bare_recipe + arguments)
+    if "config" not in flags:
+        return flags
+    return trl.with_config_file(flags, command.path(flags.get("config", "")))
+
+
+def _account_for_shell(command: Command, draft: Draft) -> None:
+    for option, value in draft.options.items():
+        if unset := sorted(name for name in command.unset if name in str(value)):
+            draft.to_check(f"Fill in {option}: the value of {', '.join(unset)} is not known.")
+    for name in command.unread:
+        draft.to_check(f"The value of {name} is not known, so any flags in it are missing.")
+    if command.stranded:
+        draft.to_check(
+            f"These follow the command's end, and are not read: {', '.join(command.stranded)}."
+        )
+    for assumption in sorted(command.invocation.assumptions):
+        draft.to_check(assumption)
 
 
 def _account_for_launcher(command: Command, draft: Draft) -> None:

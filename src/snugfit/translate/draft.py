@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from snugfit.errors import InputError
+from snugfit.options import built_in_options
 from snugfit.translate.flags import Flags
 
 _WIDTH = 100
@@ -26,6 +27,7 @@ class Draft:
         self.tool, self.method, self.flags, self.ranks = tool, method, flags, ranks
         self.options: dict[str, Any] = {}
         self._origins: dict[str, str] = {}
+        self._doubts: list[str] = []
         self._differences: list[str] = []
         self._lost: list[str] = []
         self._unneeded: list[str] = []
@@ -48,6 +50,14 @@ class Draft:
     def carry(self, option: str, flag: str, default: Any = None, kind: type | None = None) -> None:
         self.put(option, self.flags.get(flag, default, kind), flag)
 
+    def rename(self, ours: str, theirs: str, *origins: str, working: str = "") -> None:
+        """Adds to `columns`."""
+        columns, origin = self.options.get("columns", []), self._origins.get("columns")
+        if f"{ours}={theirs}" not in columns:
+            self.put("columns", [*columns, f"{ours}={theirs}"], *origins, working=working)
+            if origin:
+                self.explain("columns", origin)
+
     def require(self, option: str, flag: str) -> None:
         if self.flags.get(flag) is None:
             raise InputError(f"The old command has no {self.flags.spelt(flag)}.")
@@ -64,8 +74,15 @@ class Draft:
         if value in ours:
             self.put(option, ours[value], flag)
         else:
-            self.put(option, ours[default])
-            self.lose(flag, f"there is no {value}; {ours[default]} stands in")
+            self.stand_in(option, ours[default], flag, value)
+
+    def stand_in(self, option: str, value: Any, flag: str, missing: str) -> None:
+        self.put(option, value, working=f"stands in for {missing}")
+        self.lose(flag, f"there is no {missing}; {value} stands in")
+
+    def to_check(self, doubt: str) -> None:
+        """Something that the command's text leaves open."""
+        self._doubts.append(doubt)
 
     def differs(self, difference: str, *flags: str) -> None:
         """Something that the old run did and this one does not."""
@@ -77,10 +94,10 @@ class Draft:
 
     def unneeded(self, *patterns: str) -> None:
         """Flags for memory, speed and placement, which the planner decides, or with no effect."""
-        self._unneeded += self._account(self._left(patterns))
+        self._unneeded += self._account(self.left(*patterns))
 
     def bookkeeping(self, *patterns: str) -> None:
-        self._bookkeeping += self._account(self._left(patterns))
+        self._bookkeeping += self._account(self.left(*patterns))
 
     def launched_with(self, names: Iterable[str]) -> None:
         self._unneeded += names
@@ -105,13 +122,23 @@ class Draft:
         self.put("warmup_steps", math.ceil(warmup / updates), warmup_flag, working=working)
 
     def split_length(self, flag: str, total: int, overlong: str) -> None:
-        """For a tool that has one limit on prompt and response together."""
-        self.put("max_prompt_tokens", total // 2, flag)
-        self.put("max_response_tokens", total - total // 2, flag)
+        """For a tool that has one limit on prompt and response together.
+
+        Dividing it cuts rows that were whole, so a default that nobody chose is left out.
+        """
+        if flag not in self.flags:
+            fate = "dropped rows over" if overlong == "drop" else "cut rows to"
+            self.differs(
+                f"Limits come from the data. {self.tool} {fate} {total} tokens by default."
+            )
+            return
+        self.put("max_prompt_tokens", total // 2, flag, working=f"half of {total}")
+        self.put("max_response_tokens", total - total // 2, flag, working=f"half of {total}")
         self.put("overlong", overlong)
         self.differs(
-            f"The limit of {total} tokens is divided evenly between prompt and response. "
-            "`snugfit data` shows the lengths; move the division if either side needs more."
+            f"The limit of {total} tokens is divided evenly between prompt and response; a whole "
+            "text or conversation has all of it. `snugfit data` shows the lengths. Move the "
+            "division if either side needs more, or remove both limits to keep every row whole."
         )
 
     def as_yaml(self) -> str:
@@ -123,10 +150,9 @@ class Draft:
                 lines += [*_comment(self._origins[option]), first, *rest]
             else:
                 lines += [f"{first}  # {_one_line(self._origins[option])}", *rest]
-        unknown = [
-            f"{self.flags.spelt(name)}: snugfit has nothing like it." for name in self._left("*")
-        ]
+        unknown = [f"{self.flags.spelt(name)}: {_no_counterpart(name)}" for name in self.left("*")]
         sections = {
+            "Check first:": self._doubts,
             "NOT carried over:": self._lost + unknown,
             "What differs:": self._differences,
             "No longer needed (memory, speed, launching, or no effect):": _listed(self._unneeded),
@@ -137,7 +163,8 @@ class Draft:
                 lines += ["", f"# {title}", *(line for e in entries for line in _comment(e, "- "))]
         return "\n".join(lines) + "\n"
 
-    def _left(self, patterns: Iterable[str]) -> list[str]:
+    def left(self, *patterns: str) -> list[str]:
+        """The flags that nothing has accounted for yet."""
         names = (name for name in self.flags.values if name not in self._accounted)
         return [name for name in names if any(fnmatchcase(name, one) for one in patterns)]
 
@@ -145,6 +172,12 @@ class Draft:
         given = [name for name in names if name in self.flags]
         self._accounted.update(given)
         return [self.flags.spelt(name) for name in given]
+
+
+def _no_counterpart(name: str) -> str:
+    if name in built_in_options():
+        return f"it is not known here. If it means what snugfit's {name} does, add that."
+    return "no counterpart is known."
 
 
 def _listed(names: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """The flags of an old command, as text, with typed ways to read them."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -66,7 +67,23 @@ class Flags:
             raise InputError(f"{self.spelt(name)} takes one value, but has {len(words)}.")
         if default is None and words[0] in ("None", "null"):
             return None
-        return convert(words[0], kind, self.spelt(name))
+        try:
+            return convert(words[0], kind, self.spelt(name))
+        except InputError as error:
+            if variable := re.search(r"\$\{?([A-Za-z_]\w*)", words[0]):
+                advice = f"${variable[1]} is not set. Put {variable[1]}=... before the command."
+                raise InputError(f"{error} {advice}") from None
+            raise
+
+    def structure(self, name: str) -> dict[str, Any]:
+        """A mapping, which a command line holds as JSON."""
+        try:
+            value = json.loads(self.get(name) or "{}")
+        except (ValueError, RecursionError):
+            value = None
+        if not isinstance(value, dict):
+            raise InputError(f"""{self.spelt(name)} must be JSON such as '{{"name": 1.0}}'.""")
+        return value
 
     def count(self, name: str, default: int) -> int:
         """A size that others are divided or multiplied by."""

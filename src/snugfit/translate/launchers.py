@@ -1,23 +1,27 @@
 """Taking a command apart: what launches it, on how many processes, and what is launched."""
 
+import os
 import re
-import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
-from itertools import takewhile
-from pathlib import Path, PurePath
+from itertools import chain, islice, takewhile
+from pathlib import Path, PurePath, PureWindowsPath
 
 from snugfit.errors import InputError
 from snugfit.options import read_config_file
 from snugfit.translate.flags import Flags
+from snugfit.translate.pasted import joined
+from snugfit.translate.shell import SCRIPT_SUFFIXES, Invocation, Shell
 from snugfit.values import user_path
 
 _ASSIGNMENT = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
-_SHELL_OPERATOR = re.compile(r"\|.*|&.*|;|\d?>.*")
-# shlex would start a comment inside a word too, as in `run#2`.
-_QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\.)|(?<!\S)#.*""")
+_MODULE = re.compile(r"[A-Za-z_]\w*(\.\w+)*")
 _NOT_PROGRAMS = ("mason.py",)  # a cluster's launcher, which is a script itself
-_SPREADING = ("accelerate", "deepspeed", "torchrun", "torch.distributed.run", "trl")
+_SPREADING = (
+    *("accelerate", "deepspeed", "torchrun", "trl", "srun", "mpirun", "mpiexec"),
+    *("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch"),
+    *("deepspeed.launcher.launch", "deepspeed.launcher.runner"),
+)
 _TRL_PRESETS = dict.fromkeys(("fsdp1", "fsdp2", "multi_gpu", "zero1", "zero2", "zero3"), 8)
 
 
@@ -30,42 +34,104 @@ class Command:
     environment: dict[str, str]
     spreads: bool
     """Whether it starts a process for each GPU unless it is told a number."""
+    invocation: Invocation
+    unset: Set[str]
+    """The variables that have no value, as they are written."""
     unread: list[str]
-    """The words from a shell operator on."""
+    """Those of them that stand where flags could."""
+    stranded: list[str]
+    """Flags that follow it but are no part of it, as after a stray `|` or `...`."""
+
+    def path(self, name: str) -> Path:
+        """A file that the command names, from where it ran if it is there."""
+        moved = user_path(self.invocation.folder) / user_path(name)
+        return moved if moved.is_file() else user_path(name)
 
 
-def split_command(words: Sequence[str]) -> Command:
-    if len(words) == 1:
-        try:
-            words = shlex.split(_QUOTED_OR_COMMENT.sub(r"\1", words[0]).replace("\\\n", " "))
-        except ValueError as error:
-            raise InputError(f"The old command cannot be split into words: {error}.") from error
-    words = [word for word in words if word.strip() != "\\" and (word.strip() or not word)]
-    for place, word in enumerate(words):
-        name, rest = PurePath(word).name, words[place + 1 :]
-        if name == "trl" and rest and rest[0].isalpha():
-            program, rest = f"trl {rest[0]}", rest[1:]
-        elif name.endswith(".py") and name not in _NOT_PROGRAMS and not word.startswith("-"):
-            program = word
-        elif word.startswith(("trl.scripts.", "open_instruct.")):
-            program = word.replace(".", "/") + ".py"
-        else:
-            continue
-        before = words[:place]
-        assigned = filter(None, map(_ASSIGNMENT.fullmatch, before))
-        spreads = any(PurePath(word).name in _SPREADING for word in (*before, word))
-        own = list(takewhile(lambda word: not _SHELL_OPERATOR.fullmatch(word), rest))
-        environment = {match[1]: match[2] for match in assigned}
-        return Command(program, own, _launcher(before), environment, spreads, rest[len(own) :])
+def find_commands(words: Sequence[str]) -> list[Command]:
+    """Those that run a Python script or `trl`. One word is the text of a command or a script."""
+    # A shell that split the words has also put in the variables that it knew.
+    shell = Shell(os.environ if len(words) == 1 else {})
+    try:
+        invocations = list(shell.read(words[0] if len(words) == 1 else joined(words)))
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    if commands := list(_commands(invocations, shell.unset)):
+        return commands
+    for word in (word for each in invocations for word in each.words):
+        if word.endswith(SCRIPT_SUFFIXES):
+            raise InputError(f"There is no file {word}. Give the command that it holds.")
     raise InputError("The old command names no script and no trl command.")
+
+
+def _commands(invocations: Sequence[Invocation], unset: Set[str]) -> Iterator[Command]:
+    previous: list[str] = []
+    for index, invocation in enumerate(invocations):
+        words = invocation.words
+        if words and words[0].endswith(".py") and _spreads(previous):
+            words = previous + words  # the launcher's line has lost its backslash
+        if (found := _program(words)) is None:
+            previous = words
+            continue
+        previous, (program, start, end) = [], found
+        before, after = words[:start], words[end:]
+        if program.endswith(".py"):
+            program = str(invocation.folder / program)
+        assigned = {found[1]: found[2] for found in map(_ASSIGNMENT.fullmatch, before) if found}
+        unread = _where_flags_could_stand(after, unset)
+        later = (each.words for each in islice(invocations, index + 1, None))
+        others = chain.from_iterable(takewhile(lambda each: not _program(each), later))
+        yield Command(
+            program,
+            [word for place, word in enumerate(after) if place not in unread],
+            _launcher(before),
+            invocation.environment | assigned,
+            _spreads(words[: start + 1]) or bool(_where_flags_could_stand(before, unset)),
+            invocation,
+            unset,
+            list(unread.values()),
+            [flag[0] for word in others if (flag := re.match(r"--[A-Za-z][\w-]*", word))],
+        )
+
+
+def _program(words: Sequence[str]) -> tuple[str, int, int] | None:
+    """Its name, and where its words start and end."""
+    for place, word in enumerate(words):
+        name, following = PureWindowsPath(word).name, "".join(words[place + 1 : place + 2])
+        if name == "trl" and following.isalpha():
+            return f"trl {following}", place, place + 2
+        if name.endswith(".py") and name not in _NOT_PROGRAMS and not word.startswith("-"):
+            return word.replace("\\", "/"), place, place + 1
+        is_module = place and words[place - 1] in ("-m", "--module") and _MODULE.fullmatch(word)
+        if (is_module and word not in _SPREADING) or word.startswith("trl.scripts."):
+            return word.replace(".", "/") + ".py", place, place + 1
+    return None
+
+
+def _spreads(words: Sequence[str]) -> bool:
+    return any(PurePath(word).name in _SPREADING for word in words)
+
+
+def _where_flags_could_stand(words: Sequence[str], unset: Set[str]) -> dict[int, str]:
+    """Variables such as `$EXTRA_ARGS`, which are no flag's first value, by their places."""
+    return {
+        place: word
+        for place, word in enumerate(words)
+        if word in unset and not (place and re.fullmatch(r"-[\w-]+", words[place - 1]))
+    }
 
 
 def count_ranks(command: Command, flags: Flags) -> tuple[int | None, str]:
     """How many processes trained, and how that is known. `trl` takes launcher flags as its own."""
     given = Flags(command.launcher.values | flags.values)
+    machines = given.first_given("nnodes", "num_nodes")
+    counts = ["num_processes"] if "num_processes" in given else [machines, "num_gpus", "include"]
+    deciding = [word for name in (*counts, "nproc_per_node") for word in given.words(name)]
+    visible = command.environment.get("CUDA_VISIBLE_DEVICES", "")
+    if any(name in word for word in deciding for name in command.unset):
+        return None, ""
     if "num_processes" in given:
         return given.count("num_processes", 1), "--num_processes"
-    machines = given.first_given("nnodes", "num_nodes")
     if "hostfile" in given and machines not in given and "include" not in given:
         return None, ""
     for name in ("nproc_per_node", "num_gpus"):
@@ -76,11 +142,11 @@ def count_ranks(command: Command, flags: Flags) -> tuple[int | None, str]:
     if all(":" in host for host in hosts):
         return sum(host.count(",") + 1 for host in hosts), "--include"
     for name in ("config_file", "accelerate_config"):
-        if (file := given.get(name)) and (count := _processes_in(file)):
+        if (file := given.get(name)) and (count := _processes_in(file, command.path(file))):
             return count, f"--{name}"
-    if not command.spreads:
+    if not command.spreads and "local_rank" not in given:  # which a launcher would have added
         return 1, "a command with no launcher"
-    if visible := command.environment.get("CUDA_VISIBLE_DEVICES"):
+    if command.spreads and re.fullmatch(r"[\w, -]+", visible):
         return (visible.count(",") + 1) * given.count(machines, 1), "CUDA_VISIBLE_DEVICES"
     return None, ""
 
@@ -96,8 +162,8 @@ def _launcher(words: Sequence[str]) -> Flags:
     return Flags(values)
 
 
-def _processes_in(name: str) -> int | None:
-    if not user_path(name).is_file():
+def _processes_in(name: str, path: Path) -> int | None:
+    if not path.is_file():
         return 1 if name == "single_gpu" else _TRL_PRESETS.get(name)
-    count = read_config_file(Path(name)).get("num_processes")
+    count = read_config_file(path).get("num_processes")
     return count if isinstance(count, int) else None

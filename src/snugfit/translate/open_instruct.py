@@ -1,9 +1,7 @@
 """open-instruct's PPO and online DPO, with the defaults of October 2024."""
 
-import json
 from pathlib import PurePath
 
-from snugfit.config import DEFAULT_TOKEN_LIMIT
 from snugfit.data.reading import SUFFIXES, format_suffix
 from snugfit.errors import InputError
 from snugfit.translate.draft import Draft
@@ -80,8 +78,6 @@ def _data(draft: Draft) -> None:
     limit = flags.first_given("max_prompt_token_lenth", "max_prompt_token_length")
     draft.carry("max_prompt_tokens", limit, kind=int)
     draft.put("overlong", "drop")
-    if limit not in flags:
-        draft.differs(f"Prompts over {DEFAULT_TOKEN_LIMIT} tokens are dropped by default.")
     draft.lose("max_token_length", "rows are dropped for their prompt, not for the unused answer")
 
 
@@ -89,8 +85,8 @@ def _mixer(draft: Draft, option: str, flag: str, splits_flag: str) -> None:
     if flag not in draft.flags:
         return
     try:
-        amounts = {name: float(n) for name, n in json.loads(draft.flags.get(flag, "")).items()}
-    except (ValueError, AttributeError, TypeError) as error:
+        amounts = {name: float(n) for name, n in draft.flags.structure(flag).items()}
+    except (ValueError, TypeError) as error:
         raise InputError(f"""--{flag} must be JSON such as '{{"name": 1.0}}'.""") from error
     splits = draft.flags.words(splits_flag) or [""] * len(amounts)
     sources = []

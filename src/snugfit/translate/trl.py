@@ -2,25 +2,46 @@
 
 import json
 import math
+import re
 from pathlib import Path, PurePath
 
+from snugfit.errors import InputError
 from snugfit.options import read_config_file
-from snugfit.translate import trl_online
+from snugfit.translate import trl_data, trl_online
 from snugfit.translate.draft import Draft
 from snugfit.translate.flags import Flags
+from snugfit.values import convert
 
 METHODS = {"sft": 2e-5, "dpo": 1e-6, "reward": 1e-4, "rloo": 1e-6, "grpo": 1e-6}
 """With their learning rates."""
 
 _OPTIMIZERS = {
     **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "paged_adamw_32bit"), "adamw"),
+    **dict.fromkeys(("adamw_hf", "adamw_apex_fused"), "adamw"),
     **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit"), "adamw8bit"),
     "paged_adamw_8bit": "adamw8bit",
     "rmsprop": "rmsprop",
     "sgd": "sgd",
 }
 _PAIR_LOSSES = ("sigmoid", "sigmoid_norm", "ipo", "hinge")
-_EVAL_STRATEGY = ("eval_strategy", "evaluation_strategy")
+_OFF = {
+    **dict.fromkeys(("sync_ref_model", "mask_truncated_completions", "use_weighting"), "false"),
+    **dict.fromkeys(("normalize_advantages", "use_dora", "load_best_model_at_end"), "false"),
+    **dict.fromkeys(("load_in_4bit", "load_in_8bit", "use_rslora", "trust_remote_code"), "false"),
+    **dict.fromkeys(("repetition_penalty", "top_entropy_quantile"), "1"),
+    **dict.fromkeys(("min_p", "entropy_coef", "label_smoothing_factor"), "0"),
+    "importance_sampling_level": "token",
+    "f_divergence_type": "reverse_kl",
+    "shuffle_dataset": "true",
+}
+"""Flags with the value at which they ask for what snugfit does anyway."""
+_LOST = {
+    "resume_from_checkpoint": "start from that folder as model; a run of snugfit resumes by itself",
+    "eos_token": "the chat template or the tokenizer says which token ends a response",
+    "lr_scheduler_kwargs": "schedules have no settings, and those that decay end at 0",
+    "trust_remote_code": "only the model families of transformers are loaded",
+    "data_seed": "seed also orders the data",
+}
 _UNNEEDED = (
     *("gradient_checkpointing*", "no_gradient_checkpointing", "activation_*", "deepspeed*"),
     *("fsdp*", "ddp_*", "ds3_*", "use_liger*", "liger_*", "torch_*", "tf32", "attn_implementation"),
@@ -30,31 +51,57 @@ _UNNEEDED = (
     *("dtype", "use_bnb_nested_quant", "bnb_4bit_quant_storage", "*remove_unused_columns"),
     *("num_processes", "num_machines", "machine_rank", "main_process_*", "config_file"),
     *("accelerate_config", "local_rank", "pad_token", "dataset_streaming", "lora_task_type"),
+    *("nproc_per_node", "nnodes", "node_rank", "master_*", "rdzv_*", "standalone", "env"),
+    *("use_flash_attention_2", "*_full_eval", "preprocessing_num_workers", "streaming"),
 )
 _BOOKKEEPING = (
     *("report_to", "run_name", "project", "logging_*", "log_*", "*push_to_hub", "hub_*"),
     *("save_total_limit", "save_only_model", "disable_tqdm", "do_train", "do_eval", "config"),
     *("num_completions_to_print", "eval_on_start", "overwrite_output_dir"),
+    *("wandb_*", "trackio_*", "save_safetensors", "save_on_each_node"),
 )
 
 
-def with_config_file(flags: Flags) -> Flags:
+def method_of(program: str) -> str | None:
+    """`trl sft` is one, and so are `sft.py`, `run_sft.py` and other scripts around its trainer."""
+    words = set(re.split(r"[^a-z]", PurePath(program).stem.lower()))
+    methods = words & METHODS.keys()
+    is_other = "open_instruct" in program or words & {"online", "async", "tune", "fast"}
+    return methods.pop() if len(methods) == 1 and not is_other else None
+
+
+def with_config_file(flags: Flags, path: Path) -> Flags:
     """TRL's `--config` names a YAML file of flags, which those on the line override."""
-    if "config" not in flags:
-        return flags
-    stored = {}
-    for name, value in read_config_file(Path(flags.get("config", "")), as_text=True).items():
+    stored, typed = {}, read_config_file(path)
+    for name, value in read_config_file(path, as_text=True).items():
         if value is None and name not in ("max_length", "max_seq_length"):
             continue  # which leaves the default; for a length, it means no limit
+        # Within a mapping, there is no declared type to tell false from "false".
+        value = typed[name] if isinstance(value, dict) else value
         items = value if isinstance(value, list) else [value]
-        stored[name] = [item if isinstance(item, str) else json.dumps(item) for item in items]
+        stored[name] = [one if isinstance(one, str) else _as_json(one, name) for one in items]
     return Flags(stored | flags.values)
 
 
+def _as_json(value: object, name: str) -> str:
+    try:
+        return json.dumps(value, default=str)
+    except TypeError as error:
+        raise InputError(f"In the config's {name}, a key is neither text nor a number.") from error
+
+
 def translate(program: str, flags: Flags, ranks: int) -> Draft:
-    draft = Draft("TRL", PurePath(program).stem.removeprefix("trl "), flags, ranks)
+    method = method_of(program)
+    assert method is not None
+    draft = Draft("TRL", method, flags, ranks)
+    if PurePath(program).stem.removeprefix("trl ") != method:
+        draft.to_check(
+            f"{PurePath(program).name} was taken for TRL's {method} script. What its own code "
+            "sets, or does to the data, is missing."
+        )
     _model(draft)
-    _data(draft)
+    draft.carry("output", "output_dir")
+    trl_data.translate(draft)
     updates = 1
     if draft.method in ("rloo", "grpo"):
         updates = trl_online.translate(draft)
@@ -65,15 +112,24 @@ def translate(program: str, flags: Flags, ranks: int) -> Draft:
     _optimizer(draft)
     if trackers := [name for name in flags.words("report_to") if name in ("tensorboard", "wandb")]:
         draft.put("track", trackers, "report_to")
+    draft.unneeded(*(name for name in flags.values if _is_off(flags, name)))
+    for name in draft.left(*_LOST):
+        draft.lose(name, _LOST[name])
     draft.unneeded(*_UNNEEDED)
     draft.bookkeeping(*_BOOKKEEPING)
     return draft
+
+
+def _is_off(flags: Flags, name: str) -> bool:
+    value = " ".join(flags.words(name) or ["true"]).lower().removesuffix(".0")
+    return value == _OFF.get(name) or (name in _OFF | _LOST and value in ("none", "null"))
 
 
 def _model(draft: Draft) -> None:
     flags = draft.flags
     draft.require("model", "model_name_or_path")
     draft.revision("revision", "model_revision", "model")
+    draft.carry("tokenizer", flags.first_given("tokenizer_name_or_path", "tokenizer_name"))
     if flags.get("fp16", False):
         draft.put("precision", "fp16", "fp16", "bf16")
     elif "bf16" in flags:
@@ -88,6 +144,12 @@ def _model(draft: Draft) -> None:
         return
     draft.put("lora_rank", flags.get("lora_r", 16), "use_peft", "lora_r")
     draft.carry("lora_alpha", "lora_alpha", 32.0)
+    if flags.get("use_rslora", False):  # it divides alpha by the rank's root, and not by the rank
+        alpha, rank = draft.options["lora_alpha"], flags.count("lora_r", 16)
+        working = f"{alpha:g} x the root of {rank}"
+        draft.put(
+            "lora_alpha", alpha * math.sqrt(rank), "lora_alpha", "use_rslora", working=working
+        )
     if dropout := flags.get("lora_dropout", 0.05):
         draft.differs(f"LoRA has no dropout; TRL's had {dropout}.", "lora_dropout")
     if flags.words("lora_target_modules") != ["all-linear"]:
@@ -99,67 +161,19 @@ def _model(draft: Draft) -> None:
     draft.unneeded("lora_dropout", "lora_target_modules")
     if flags.get("load_in_4bit", False):
         draft.put("quantize", "nf4", "load_in_4bit", "bnb_4bit_quant_type")
-        if flags.get("bnb_4bit_quant_type", "nf4") != "nf4":
-            draft.lose("bnb_4bit_quant_type", "the only 4-bit type is nf4")
+        if (kind := flags.get("bnb_4bit_quant_type", "nf4")) != "nf4":
+            draft.stand_in("quantize", "nf4", "bnb_4bit_quant_type", kind)
+            draft.explain("quantize", flags.spelt("load_in_4bit"))
     elif flags.get("load_in_8bit", False):
         draft.put("quantize", "int8", "load_in_8bit")
 
 
-def _data(draft: Draft) -> None:
-    flags = draft.flags
-    draft.carry("output", "output_dir")
-    if (template := flags.get("chat_template_path", "")).endswith((".jinja", ".j2")):
-        draft.put("chat_template", template, "chat_template_path")
-    else:
-        draft.lose("chat_template_path", "give that tokenizer's template as a chat_template file")
-    if "datasets" in flags:
-        draft.lose("datasets", "list the sets under data, each with :fraction= or :rows=")
-        draft.unneeded("dataset_name", "dataset_config")  # TRL ignores them beside a mixture
-        return
-    if (name := flags.get("dataset_name")) is None:
-        return
-    if config := flags.get("dataset_config"):
-        name += f":config={config}"
-
-    def source(flag: str, usual: str) -> list[str]:
-        split = flags.get(flag, usual)
-        return [name if split == usual else f"{name}:split={split}"]
-
-    origins = "dataset_name", "dataset_config", "dataset_train_split"
-    draft.put("data", source("dataset_train_split", "train"), *origins)
-    evaluation = (*_EVAL_STRATEGY, "dataset_test_split")
-    if _eval_strategy(flags) == "no":
-        draft.bookkeeping(*evaluation, "eval_steps")
-    else:
-        draft.put("eval_data", source("dataset_test_split", "test"), *evaluation)
-        if _eval_strategy(flags) == "epoch":
-            draft.differs("Evaluation is at the end. Give eval_every in steps to have more.")
-
-
-def _eval_strategy(flags: Flags) -> str:
-    return flags.get(flags.first_given(*_EVAL_STRATEGY), "no")
-
-
-def _length(draft: Draft, overlong: str) -> None:
-    flags = draft.flags
-    name = flags.first_given("max_length", "max_seq_length")
-    total = flags.get(name, kind=int) if name in flags else 1024
-    if total is None:
-        draft.lose(name, "there are always limits; set max_prompt_tokens and max_response_tokens")
-    elif (prompt := flags.get("max_prompt_length", kind=int)) is not None:
-        draft.put("max_prompt_tokens", prompt, "max_prompt_length")
-        draft.put("max_response_tokens", total - prompt, name)
-    else:
-        draft.split_length(name, total, overlong)
-    draft.carry("overlong", "truncation_mode", overlong)
-
-
 def _sft(draft: Draft) -> None:
     flags = draft.flags
-    _length(draft, "keep_start")
+    trl_data.length(draft, "keep_start")
     if column := flags.get("dataset_text_field"):
         # Even as text=text, since rows that are also in Alpaca's layout would be read as that.
-        draft.put("columns", [f"text={column}"], "dataset_text_field")
+        draft.rename("text", column, "dataset_text_field")
     if not flags.get("assistant_only_loss", False):
         draft.differs(
             "In a conversation, only the assistant's turns are trained. TRL trained all of it.",
@@ -180,21 +194,36 @@ def _sft(draft: Draft) -> None:
 
 def _dpo(draft: Draft) -> None:
     flags = draft.flags
-    _length(draft, "keep_start")
+    trl_data.length(draft, "keep_start")
     draft.carry("beta", "beta", 0.1)
+    draft.carry("reference_free", "reference_free", kind=bool)
     names = flags.words("loss_type") or ["sigmoid"]
-    kept = next((name for name in names if name in _PAIR_LOSSES), "sigmoid")
-    draft.put("loss_type", kept, "loss_type")
-    if others := [name for name in names if name != kept]:
-        draft.lose("loss_type", f"{', '.join(others)} is left out, and the loss is {kept} alone")
+    given = flags.words("loss_weights") or ["1"] * len(names)
+    if len(given) != len(names):
+        raise InputError("--loss_weights does not have one weight for each --loss_type.")
+    weights = {n: convert(w, float, "--loss_weights") for n, w in zip(names, given, strict=True)}
+    kept = next((name for name in names if name in _PAIR_LOSSES and weights[name] > 0), None)
+    others = [name for name in names if name not in (kept, "sft")]
+    if kept is None:
+        draft.stand_in("loss_type", "sigmoid", "loss_type", " + ".join(others or names))
+    else:
+        draft.put("loss_type", kept, "loss_type")
+        if others:
+            draft.lose("loss_type", f"{', '.join(others)} is left out of the sum")
+    scale = weights[kept] if kept else 1.0
+    if weight := weights.get("sft", 0.0) + (flags.get("rpo_alpha", kind=float) or 0.0):
+        draft.put("sft_weight", weight / scale, "loss_type", "loss_weights", "rpo_alpha")
+    if scale != 1:
+        draft.differs(f"The loss is divided by {scale:g}, so that {kept} weighs 1.", "loss_weights")
+    if others:
         draft.lose("label_smoothing", "it belongs to a loss that is left out")
     elif flags.get("label_smoothing", 0.0):
         draft.lose("label_smoothing", f"TRL's {kept} loss ignored it; ours would not")
-    draft.unneeded("label_smoothing")
+    draft.unneeded("label_smoothing", "loss_weights", "rpo_alpha")
 
 
 def _reward(draft: Draft) -> None:
-    _length(draft, "drop")
+    trl_data.length(draft, "drop")
     draft.carry("center_rewards", "center_rewards_coefficient", kind=float)
 
 
@@ -216,10 +245,14 @@ def _duration(draft: Draft, updates: int) -> None:
             draft.lose(flag, "a share of the run needs its length; give the number of steps")
         return math.ceil(value * max(total, 0)) if value < 1 else value
 
-    warmup_flag = flags.first_given("warmup_steps", "warmup_ratio")
+    has_steps = flags.get("warmup_steps", 0.0) or "warmup_ratio" not in flags
+    warmup_flag = "warmup_steps" if has_steps else "warmup_ratio"
     warmup = in_updates(warmup_flag, 0.0) if total > 0 else flags.get(warmup_flag, 0.0)
     draft.schedule("linear", warmup_flag, warmup, updates)
-    if "eval_data" in draft.options and _eval_strategy(flags) != "epoch":
+    draft.unneeded("warmup_steps", "warmup_ratio")
+    if trl_data.eval_strategy(flags) == "steps" and {"eval_data", "eval_fraction"} & {
+        *draft.options
+    }:
         flag = flags.first_given("eval_steps", "logging_steps")
         draft.put("eval_every", math.ceil(in_updates(flag, 10.0) / updates) or None, flag)
     strategy = flags.get("save_strategy", "steps")

@@ -1,6 +1,5 @@
 """What TRL's `rloo` and `grpo` have beyond its other commands."""
 
-from snugfit.config import DEFAULT_TOKEN_LIMIT
 from snugfit.errors import InputError
 from snugfit.translate.draft import Draft
 from snugfit.values import convert
@@ -8,25 +7,24 @@ from snugfit.values import convert
 _NORMALISATIONS = {"dapo": "dapo", "grpo": "grpo", "dr_grpo": "dr_grpo"}
 _SCALINGS = {"group": "group", "batch": "batch", "none": "none"}
 _SCALINGS |= {"true": "group", "True": "group", "false": "none", "False": "none"}
+_ACCURACY = ("accuracy_reward", "reasoning_accuracy_reward", "accuracy")  # the last is Open R1's
+_GENERATION = {
+    "max_new_tokens": "max_response_tokens",
+    "max_tokens": "max_response_tokens",
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+}
 
 
 def translate(draft: Draft) -> int:
     """Returns the number of updates for each rollout."""
     flags, is_grpo = draft.flags, draft.method == "grpo"
     updates = _batch(draft, flags.count("num_generations", 8 if is_grpo else 2))
-    draft.carry("max_response_tokens", "max_completion_length", 512)
-    if flags.get("max_prompt_length", kind=int) is None:
-        draft.differs(
-            f"Prompts over {DEFAULT_TOKEN_LIMIT} tokens are dropped unless max_prompt_tokens is "
-            "raised. TRL had no limit.",
-            "max_prompt_length",
-        )
-    else:
-        draft.carry("max_prompt_tokens", "max_prompt_length", kind=int)
+    draft.carry("max_prompt_tokens", "max_prompt_length", kind=int)
+    if "max_prompt_tokens" in draft.options:
         draft.put("overlong", "keep_end", "max_prompt_length")
-    draft.carry("temperature", "temperature", 1.0)
-    draft.carry("top_p", "top_p", kind=float)
-    draft.carry("top_k", "top_k", kind=int)
+    _sampling(draft)
     draft.carry("beta", "beta", 0.0 if is_grpo else 0.05)
     draft.carry("clip_low", "epsilon", 0.2)
     draft.carry("clip_high", "epsilon_high", kind=float)
@@ -40,6 +38,24 @@ def translate(draft: Draft) -> int:
         draft.lose(flag, "completions cannot be held to a pattern")
     _rewards(draft)
     return updates
+
+
+def _sampling(draft: Draft) -> None:
+    flags = draft.flags
+    draft.carry("max_response_tokens", "max_completion_length", 512)
+    draft.carry("temperature", "temperature", 1.0)
+    draft.carry("top_p", "top_p", kind=float)
+    draft.carry("top_k", "top_k", kind=int)
+    for name, value in flags.structure("generation_kwargs").items():
+        if name in _GENERATION:
+            draft.put(_GENERATION[name], value, "generation_kwargs")
+        else:
+            draft.lose("generation_kwargs", f"no counterpart of its {name} is known")
+    if draft.options.get("top_k") == -1:  # vLLM's word for off
+        draft.options["top_k"] = 0
+    if token := flags.get("eos_token"):
+        draft.put("stop_token", [token], "eos_token")
+    draft.unneeded("generation_kwargs", "eos_token")
 
 
 def _batch(draft: Draft, samples: int) -> int:
@@ -80,18 +96,31 @@ def _rewards(draft: Draft) -> None:
         raise InputError("--reward_weights does not have one weight for each reward.")
     functions, kept_weights = [], []
     for name, weight in zip(names, weights[len(models) :], strict=True):
-        module, _, function = name.rpartition(".")
-        if module:
-            functions.append(f"{module.replace('.', '/')}.py:{function}")
-        elif name == "accuracy_reward":
-            functions.append("math")
-            draft.put("columns", ["answer=solution"], working="where accuracy_reward looks")
-        else:
-            draft.lose("reward_funcs", f"{name} is not built in; give it as FILE.py:FUNCTION")
-            continue
-        kept_weights.append(weight)
+        if function := _function(draft, name):
+            functions.append(function)
+            kept_weights.append(weight)
     if functions:
         draft.put("reward", functions, "reward_funcs")
     draft.put("reward_model", models or None, "reward_model_name_or_path")
     if "reward_weights" in flags:
         draft.put("reward_weights", kept_weights + weights[: len(models)], "reward_weights")
+
+
+def _function(draft: Draft, name: str) -> str | None:
+    if "." in name:
+        return name
+    if name in _ACCURACY:
+        draft.rename("answer", "solution", working=f"where {name} looks")
+        exact = name if name.endswith("_reward") else "accuracy_reward"
+        reasoning = " It also gives 1 with no </think>." * name.startswith("reasoning")
+        draft.differs(
+            f"{name} becomes math, which is laxer: it also takes an answer in plain text, where "
+            f"TRL wanted \\boxed or other LaTeX. It ignores answers inside reasoning.{reasoning} "
+            f"For the same scores, install TRL and put trl.rewards.{exact} in its place."
+        )
+        return "math"
+    if name == "think_format_reward":
+        draft.differs(f"{name} is TRL's own function, so TRL must be installed.")
+        return f"trl.rewards.{name}"
+    draft.lose("reward_funcs", f"{name} is not built in; give it as FILE.py:FUNCTION")
+    return None
