@@ -36,7 +36,7 @@ class _BoundedLoader(yaml.SafeLoader):
         # A node that has no size yet holds this alias of itself, and so has no end.
         self._aliased += self._sizes.get(id(node), MAX_ALIASED + 1)
         if self._aliased > MAX_ALIASED:
-            raise _AliasLimitError(problem_mark=event.start_mark)
+            raise _AliasLimitError(problem_mark=event.start_mark)  # type: ignore[arg-type]
         return node
 
 

@@ -10,7 +10,7 @@ from snugfit.errors import InputError
 
 UNDECODED = "\udcff"
 """Stands for bytes that do not decode, so that a reader can name their line. No text holds it."""
-codecs.register_error("snugfit.mark", lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error("snugfit.mark", lambda error: (UNDECODED, error.end))
 
 _BYTE_ORDER_MARKS = {
     "utf-8-sig": (codecs.BOM_UTF8,),

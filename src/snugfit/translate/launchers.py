@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
-from itertools import chain, islice, takewhile
+from itertools import takewhile
 from pathlib import Path, PurePath, PureWindowsPath
 
 from snugfit.errors import InputError
@@ -79,8 +79,8 @@ def _commands(invocations: Sequence[Invocation], unset: Set[str]) -> Iterator[Co
             program = str(invocation.folder / program)
         assigned = {found[1]: found[2] for found in map(_ASSIGNMENT.fullmatch, before) if found}
         unread = _where_flags_could_stand(after, unset)
-        later = (each.words for each in islice(invocations, index + 1, None))
-        others = chain.from_iterable(takewhile(lambda each: not _program(each), later))
+        later = takewhile(lambda each: not _program(each.words), invocations[index + 1 :])
+        others = (word for each in later for word in each.words)
         yield Command(
             program,
             [word for place, word in enumerate(after) if place not in unread],

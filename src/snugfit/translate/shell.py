@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile, takewhile
-from pathlib import PurePosixPath
+from pathlib import Path
 
 from snugfit.errors import InputError
 from snugfit.text import read_text
@@ -36,7 +36,7 @@ _ARITHMETIC: dict[type, Callable[[int, int], int]] = {
 class Invocation:
     words: list[str] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
-    folder: PurePosixPath = field(default_factory=PurePosixPath)
+    folder: Path = field(default_factory=Path)
     """Where `cd` has led."""
     assumptions: set[str] = field(default_factory=set)
     """About the variables in the words, as sentences."""

@@ -67,7 +67,7 @@ def read_delimited(
     file: TextFile, dialect: Dialect, known: Set[str], quoting: bool | None
 ) -> NumberedRows:
     """`quoting` says whether double quotes enclose cells or are text, if the user has told."""
-    lines = _split_lines(file, dialect, quoting is not False)
+    lines: Lines = _split_lines(file, dialect, quoting is not False)
     if quoting is None:
         lines = _checked_for_stray_quotes(lines, file, dialect)
     return read_table(file.name, lines, known, file.warn)
