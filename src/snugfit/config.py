@@ -18,6 +18,7 @@ Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
 DEFAULT_TOKEN_LIMIT = 512
 """For sampled responses, and for a plan without data."""
+TOKEN_LIMITS = ("max_prompt_tokens", "max_response_tokens")
 LORA_RATE_FACTOR = 10
 
 
@@ -57,7 +58,8 @@ class DataOptions:
     data: tuple[str | RowsInMemory, ...] = option(
         (),
         "Files, folders, globs or hub data sets to train on. "
-        "Each may end in :config=X, :split=X, :sheet=X, :rows=N or :fraction=F.",
+        "Each may end in :config=X, :split=X, :sheet=X, :encoding=X, :quoting=false, "
+        ":rows=N or :fraction=F.",
     )
     eval_data: tuple[str | RowsInMemory, ...] = option((), "The same, to evaluate on.")
     eval_fraction: float | None = option(

@@ -5,6 +5,7 @@ import logging
 import shutil
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -90,9 +91,22 @@ class Checkpoints:
 
         return self._ranks.on_leader(set_aside)
 
+    def amend(self, facts: Mapping[str, Any]) -> None:
+        """Put these into the state of every checkpoint."""
+
+        def amend() -> None:
+            for folder in self._folders():
+                if manifest := _manifest(folder):
+                    manifest["state"] |= facts
+                    write_whole(folder / _MANIFEST, json.dumps(manifest, indent=1))
+
+        try:
+            self._ranks.on_leader(amend)
+        except OSError as error:
+            raise SnugfitError(f"{self._folder} could not be written: {error.strerror}.") from error
+
     def _folders(self) -> list[Path]:
-        numbered = (f for f in self._folder.glob("step-*") if f.name[len("step-") :].isdigit())
-        return sorted(numbered, key=_step_of)
+        return _numbered(self._folder)
 
     def _verified(self, folder: Path) -> SavedStep:
         manifest = json.loads(self._ranks.on_leader((folder / _MANIFEST).read_bytes))
@@ -126,7 +140,33 @@ class Checkpoints:
         """Out of sight first, so that an interruption leaves no half of a checkpoint."""
         doomed = self._folder / ".removed"
         shutil.rmtree(doomed, ignore_errors=True)
+        if manifest := _manifest(folder):
+            own = {*manifest["files"], _MANIFEST}
+            for entry in [entry for entry in folder.iterdir() if entry.name not in own]:
+                kept = self._folder / f"kept-from-{folder.name}"
+                kept.mkdir(exist_ok=True)
+                shutil.move(entry, kept / entry.name)
+                log.info("snugfit did not write %s, so it has moved to %s.", entry, kept)
         shutil.rmtree(folder.rename(doomed))
+
+
+def newest_state(checkpoints: Path) -> dict[str, Any]:
+    """Of the newest checkpoint whose manifest can be read. Its tensors are not verified."""
+    manifests = filter(None, map(_manifest, reversed(_numbered(checkpoints))))
+    return next((manifest["state"] for manifest in manifests), {})
+
+
+def _numbered(checkpoints: Path) -> list[Path]:
+    numbered = (f for f in checkpoints.glob("step-*") if f.name[len("step-") :].isdigit())
+    return sorted(numbered, key=_step_of)
+
+
+def _manifest(folder: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if manifest["format_version"] == FORMAT_VERSION and {"files", "state"} <= manifest.keys():
+            return manifest
+    return None
 
 
 def _make_empty(folder: Path) -> None:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,13 @@ def read_record(path: Path, *keys: str) -> dict[str, Any] | None:
         record = None
     if isinstance(record, dict) and all(key in record for key in keys):
         return record
-    log.warning("%s is empty or damaged, so it is not used.", path)
+    _warn_once(path, path.stat().st_mtime_ns)
     return None
+
+
+@cache
+def _warn_once(path: Path, version: int) -> None:
+    log.warning("%s is empty or damaged, so it is not used.", path)
 
 
 def flush(path: Path) -> None:

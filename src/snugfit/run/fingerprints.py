@@ -1,48 +1,50 @@
-"""Telling whether the weights that a run builds on, and does not store, are still the same."""
+"""Telling whether the models that a run builds on are still the same, wherever they now lie."""
 
-import hashlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from snugfit.errors import InputError
-from snugfit.models.weights import weight_paths
+from snugfit.models.identity import Identity, identify
 from snugfit.run.casting import Casting
-
-# Reading a large model whole would take minutes, and training changes nearly all of its bytes.
-_SAMPLES = 256
-_SAMPLE_BYTES = 4096
+from snugfit.run.migration import check_sampled_weights
 
 
-def frozen_fingerprints(casting: Casting) -> dict[str, str]:
-    """By role. A role that trains all its weights has none, since a checkpoint holds them."""
-    fingerprints = {}
-    for role in casting.job.roles:
-        source = casting.sources[role.name]
-        if source.random_seed is None and not casting.job.trains_base(role):
-            files = weight_paths(source.model.base)
-            if not role.trained and role.name in casting.adapters:
-                files += casting.adapters[role.name].files()[:1]
-            fingerprints[role.name] = _sampled_digest(files)
-    return fingerprints
+def model_records(casting: Casting) -> dict[str, dict[str, Any]]:
+    """By role, to be stored with a checkpoint."""
+    return {
+        role: identify(source.model, weights=source.random_seed is None).record()
+        for role, source in casting.sources.items()
+    }
+
+
+def check_models(casting: Casting, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Both are `model_records`."""
+    if then.keys() != now.keys():
+        raise InputError(
+            f"This run's models were {', '.join(then)}, and are now {', '.join(now)}. "
+            "Give the same ones, or start another run."
+        )
+    for role, record in now.items():
+        _check(casting, role, Identity(**record), then[role])
 
 
 def check_frozen_weights(casting: Casting, state: Mapping[str, Any]) -> None:
-    """`state` is a checkpoint's."""
-    for role, now in frozen_fingerprints(casting).items():
-        if state.get("frozen", {}).get(role, now) != now:
-            raise InputError(
-                f"The weights of {casting.sources[role].model.name}, the {role} of this run, have "
-                "changed since its checkpoint was saved. Restore them, or start another run."
-            )
+    """For an export from the checkpoint with this `state`. Weights that it holds may be gone."""
+    if "models" not in state:
+        check_sampled_weights(casting, state)
+        return
+    for role in casting.job.roles:
+        source, then = casting.sources[role.name], state["models"][role.name]
+        if casting.job.trains_base(role):
+            now = Identity(then["weights"], identify(source.model, weights=False).settings)
+        else:
+            now = identify(source.model, weights=source.random_seed is None)
+        _check(casting, role.name, now, then)
 
 
-def _sampled_digest(files: list[Path]) -> str:
-    digest = hashlib.blake2b(digest_size=16)
-    for path in files:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+def _check(casting: Casting, role: str, now: Identity, then: Mapping[str, Any]) -> None:
+    if change := now.change_since(then):
+        raise InputError(
+            f"{casting.sources[role].model.name} is not the {role} that this run had: {change} "
+            "since the run began. Restore it, or start another run."
+        )

@@ -3,10 +3,11 @@
 import errno
 import fcntl
 import json
+import logging
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,14 @@ from snugfit.errors import InputError, SnugfitError
 from snugfit.options import read_config_file
 from snugfit.planner.plan import Plan
 from snugfit.planner.units import format_size
+from snugfit.run.checkpoints import newest_state
 from snugfit.run.files import flush, read_record, write_whole
+from snugfit.run.ownership import retire
 from snugfit.run.recorded import differences, recorded_options
 from snugfit.run.shortage import Shortages
 from snugfit.values import user_path
+
+logger = logging.getLogger(__name__)
 
 _SECONDS_TO_APPEAR = 90  # NFS can remember for a minute that a name was not there
 
@@ -89,10 +94,12 @@ class RunFolder:
                 f"{self.path}. --output must be on a file system that all machines share."
             )
 
-    def check_same_run(self, config: Config) -> None:
-        """Refuse to mix this run with other work in the folder."""
+    def check_same_run(self, config: Config, excused: Collection[str]) -> None:
+        """Refuse to mix this run with other work in the folder. `excused` options may differ."""
         has_results = self.model.exists() or any(self.checkpoints.glob("step-*"))
         stored = self.stored_options()
+        if stored is None and self._has_lost_config() and not has_results:
+            return
         if stored is None:
             results = (self.model, self.averaged_model)
             own = [self.config, self.plan, self.metrics, self.samples, self.checkpoints]
@@ -100,7 +107,7 @@ class RunFolder:
             if taken := [p.name for p in (*own, *results, *map(_previous, results)) if p.exists()]:
                 raise InputError(f"{self.path} holds a {taken[0]} that no snugfit run wrote there.")
             return
-        changed = "; ".join(differences(stored, self.started_in(), config))
+        changed = "; ".join(differences(stored, self.started_in(), config, excused))
         if changed and has_results:
             raise InputError(
                 f"{self.path} holds a run with other options ({changed}). "
@@ -158,18 +165,28 @@ class RunFolder:
         return read_record(self._peaks) or {}
 
     def exported(self) -> dict[str, Any] | None:
-        """The step that `model/` was written after, and the facts of its data."""
+        """The step that `model/` was written after, and the facts of its run."""
         if not (self._exported.exists() and self.model.exists()):
             return None
-        return json.loads(self._exported.read_text())
+        if facts := read_record(self._exported, "step"):
+            return facts
+        return {"step": max((line["step"] for line in self.read_metrics()), default=0)}
+
+    def earlier_facts(self) -> dict[str, Any]:
+        """What earlier starts stored about the data and the models. Empty if there were none."""
+        facts = newest_state(self.checkpoints) or self.exported() or {}
+        return facts if "data" in facts else {}
 
     def set_results_aside(self) -> None:
         """Before more steps: `model/` is only ever the result of the run's last step."""
+        self.drop_previous_results()
         with self._writing():
             for result in (self.model, self.averaged_model):
+                previous = _previous(result)
+                if result.exists() and previous.exists():
+                    previous.rename(previous.with_name(f"{previous.name}-{uuid.uuid4().hex[:6]}"))
                 if result.exists():
-                    shutil.rmtree(_previous(result), ignore_errors=True)
-                    result.rename(_previous(result))
+                    result.rename(previous)
             self._exported.unlink(missing_ok=True)
 
     def announce_export(self, facts: Mapping[str, Any]) -> None:
@@ -180,12 +197,22 @@ class RunFolder:
             write_whole(self._exported, json.dumps(facts))
 
     def drop_previous_results(self) -> None:
-        for result in (self.model, self.averaged_model):
-            shutil.rmtree(_previous(result), ignore_errors=True)
+        """What the user kept with a result goes to the one that has taken its place."""
+        for result in filter(Path.exists, (self.model, self.averaged_model)):
+            with self._writing():
+                retire(self.path, _previous(result), result)
+            if _previous(result).exists():
+                logger.info("Files that you changed in the model are in %s.", _previous(result))
 
     def stored_options(self) -> dict[str, Any] | None:
+        if self._has_lost_config():
+            options = self.earlier_facts().get("options")
+            return options and {k: v for k, v in options.items() if k != "format_version"}
         is_ours = self.config.is_file() and b"format_version:" in self.config.read_bytes()
         return read_config_file(self.config) if is_ours else None
+
+    def _has_lost_config(self) -> bool:
+        return self._origin.exists() and self.config.is_file() and not self.config.stat().st_size
 
     def require_options(self) -> dict[str, Any]:
         if (options := self.stored_options()) is None:

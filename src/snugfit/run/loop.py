@@ -9,12 +9,9 @@ from snugfit.engine.loss_scale import MOST_SKIPS
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import DoesNotFitError, InputError, RewardError, SnugfitError, StoppedError
 from snugfit.planner.plan import Plan
-from snugfit.run.casting import cast_models
 from snugfit.run.checkpoints import Checkpoints, SavedStep
 from snugfit.run.export import check_target
-from snugfit.run.fingerprints import check_frozen_weights, frozen_fingerprints
 from snugfit.run.folder import RunFolder
-from snugfit.run.inputs import read_inputs
 from snugfit.run.limits import explained
 from snugfit.run.observer import Observer
 from snugfit.run.planning import hold_allocator_to, plan_run, timed_for
@@ -22,7 +19,7 @@ from snugfit.run.published import published_options
 from snugfit.run.recorded import recorded_options
 from snugfit.run.report.page import write_report
 from snugfit.run.results import write_results
-from snugfit.run.resuming import check_resumable, data_facts, finished_steps
+from snugfit.run.resuming import Start, check_resumable, finished_steps
 from snugfit.run.shortage import is_out_of_memory
 from snugfit.run.signals import StopRequest
 from snugfit.run.tensor_store import load_tensors
@@ -46,30 +43,27 @@ class Run:
         self._folder = RunFolder(config.run.output)
         self._checkpoints = Checkpoints(self._folder.checkpoints, ranks)
         observer.doing("Reading the models and the data")
-        casting = cast_models(config)
-        self._inputs = read_inputs(casting, ranks)
-        self._casting = self._inputs.casting
-        self._data = data_facts(self._inputs)
-        self._frozen = frozen_fingerprints(self._casting)
+        self._start = Start(config, self._folder, ranks)
+        self._inputs, self._casting = self._start.inputs, self._start.inputs.casting
         self._done = self._saved = 0
         self._unlogged: tuple[Figures, list[Figures]] | None = None
         """The figures and samples of the last step, while its evaluation is still to come."""
-        check_target(self._folder.model, casting)
+        check_target(self._folder.model, self._casting)
 
     def execute(self) -> None:
         folder, ranks, steps = self._folder, self._ranks, self._inputs.steps
         with ExitStack() as stack:
             ranks.on_leader(lambda: stack.enter_context(folder.locked()))
-            ranks.on_leader(lambda: folder.check_same_run(self._casting.config))
+            ranks.on_leader(self._start.check_same_run)
             folder.check_shared(ranks)
-            if finished := ranks.on_leader(lambda: finished_steps(folder, self._data, steps)):
+            if finished := ranks.on_leader(lambda: finished_steps(folder, steps)):
                 log.info("%s has finished its %d steps already.", folder.path, finished)
+                ranks.on_leader(folder.drop_previous_results)
                 ranks.on_leader(lambda: None if folder.report.exists() else self._write_report())
                 return
             saved = self._checkpoints.newest()
-            ranks.on_leader(lambda: check_resumable(folder, saved, self._data, steps))
+            ranks.on_leader(lambda: check_resumable(folder, saved, steps))
             if saved is not None:
-                check_frozen_weights(self._casting, saved.state)
                 self._done = self._saved = saved.step
                 self._unlogged = saved.state["unlogged"]
             stack.callback(self._trackers.close)
@@ -102,6 +96,8 @@ class Run:
             raise DoesNotFitError(plan.refusal)
         config, logged = self._casting.config, self._done - (self._unlogged is not None)
         self._ranks.on_leader(lambda: self._folder.check_disk(plan))
+        if self._start.migration is not None:
+            self._checkpoints.amend(self._start.facts)
         account = self._inputs.account()
         self._ranks.on_leader(lambda: self._folder.begin(config, plan, account, logged))
         options = published_options(recorded_options(config))
@@ -123,6 +119,8 @@ class Run:
         self._ranks.on_leader(self._folder.set_results_aside)
         self._observer.started(self._done, steps)
         last_save = time.monotonic()
+        if self._done == steps:
+            self._check_finite(trainer)
         while self._done < steps or self._unlogged:
             step_seconds = self._step(trainer)["step_seconds"]
             self._check_finite(trainer)
@@ -167,9 +165,10 @@ class Run:
 
     def _check_finite(self, trainer: Trainer) -> None:
         for role, optimizer in trainer.assembly.optimizers.items():
-            if optimizer.skipped_last_step and trainer.has_diverged(role):
-                # The update that did it was finite, and may have been saved after the step before.
-                sound = self._checkpoints.set_aside_from(self._done - 1)
+            # The step after the one that did it would show it, and the last has none after it.
+            skipped, last = optimizer.skipped_last_step, self._done == self._inputs.steps
+            if (skipped or last) and trainer.has_diverged(role):
+                sound = self._checkpoints.set_aside_from(self._done - skipped)
                 start = f"`snugfit export` the checkpoint of step {sound}" if sound else "Go back"
                 raise SnugfitError(
                     f"The {role} has diverged: by step {self._done} its outputs are not finite, so "
@@ -191,7 +190,7 @@ class Run:
         self._observer.doing("Saving")
         self._ranks.on_leader(self._folder.flush_logs)
         facts = {"precision": trainer.plan.choices.precision, "unlogged": self._unlogged}
-        state = trainer.numbers() | self._data | facts | {"frozen": self._frozen}
+        state = trainer.numbers() | self._start.facts | facts
         with trainer.assembly.meter.stretch("save"):
             self._checkpoints.save(self._done, trainer.tensors(), state)
         self._saved = self._done
@@ -200,7 +199,7 @@ class Run:
     def _finish(self, trainer: Trainer) -> None:
         folder, ranks = self._folder, self._ranks
         self._observer.doing("Writing the model")
-        ranks.on_leader(lambda: folder.announce_export({"step": self._done} | self._data))
+        ranks.on_leader(lambda: folder.announce_export({"step": self._done} | self._start.facts))
         with trainer.assembly.meter.stretch("save"):
             write_results(trainer, folder)
         ranks.on_leader(folder.drop_previous_results)

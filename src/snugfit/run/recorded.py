@@ -17,6 +17,7 @@ _FREE_TO_CHANGE = {
     *("output", "steps", "epochs", "save_every", "eval_every", "log_samples", "reward_timeout"),
     *("data", "eval_data", "pretrain_data", "track", "format_version"),
 }
+MODEL_NAMES = ("model", "revision", "tokenizer", "reward_model", "reward_model_revision", "critic")
 _SECRET = re.compile(r"(.*_)?(api_?key|secret|password|(hf|hub|api|auth|access)_token)|token")
 
 

@@ -17,6 +17,7 @@ from snugfit.engine.loss_scale import LossScale
 from snugfit.engine.meter import STEP
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.schedule import scheduled_rate
+from snugfit.engine.sharding import local
 from snugfit.engine.tally import Tally
 from snugfit.errors import InputError
 from snugfit.methods.base import Tools
@@ -143,9 +144,13 @@ class Trainer:
         return {phase: peak for phase, peak in peaks.items() if peak}
 
     def has_diverged(self, role: str) -> bool:
-        """Whether a model's weights give outputs that are not finite even on a harmless row."""
+        """Whether a model's weights are not finite, or its outputs even on a harmless row."""
+        weights = self.assembly.optimizers[role].parameters.values()
+        ends = (end for part in map(local, weights) if part.numel() for end in part.aminmax())
+        is_finite = all(end.isfinite() for end in ends)
         row = Example([0, 1], (Response([1, 0]),))
-        return not self.assembly.models[role].outputs(Batch([row])).isfinite().all()
+        outputs = self.assembly.models[role].outputs(Batch([row]))
+        return not all(self.ranks.gather(is_finite and bool(outputs.isfinite().all())))
 
     def settle(self) -> None:
         """Mark the point that `abandon_step` goes back to."""
