@@ -1,6 +1,9 @@
 """What a run stands on may change or give way: frozen weights, its own weights, a reward."""
 
+import json
+import shutil
 import time
+from pathlib import Path
 
 import pytest
 
@@ -22,6 +25,51 @@ def test_other_weights_under_the_same_name_are_refused(tmp_path):
         export_run(run, tmp_path / "merged", merge=True)
     write_model(tmp_path / "base")
     assert len(train("dpo", base, tmp_path, lora_rank=2, steps=3).metrics) == 3
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+@pytest.mark.parametrize("setting", [{"rms_norm_eps": 0.1}, {"hidden_act": "gelu"}])
+def test_a_base_whose_config_has_changed_is_refused(setting, lora_rank, tmp_path):
+    base = write_model(tmp_path / "base")
+    train("sft", base, tmp_path, lora_rank=lora_rank, steps=1)
+    config = Path(base, "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | setting))
+    with pytest.raises(InputError, match=f"its {next(iter(setting))} has changed"):
+        train("sft", base, tmp_path, lora_rank=lora_rank)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_models_are_known_by_their_content_and_not_their_place(lora_rank, tiny, tmp_path):
+    base, judge = write_model(tmp_path / "base"), write_model(tmp_path / "judge", scalar=True)
+    options = {"lora_rank": lora_rank, "max_response_tokens": 2}
+    train("rloo", base, tmp_path, reward_model=judge, steps=1, **options)
+    base, judge = (shutil.move(folder, f"{folder}-moved") for folder in (base, judge))
+    for model, scorers, cause in (
+        (tiny(seed=1), [judge], "is not the policy"),
+        (base, [tiny(seed=1, scalar=True)], "is not the reward"),
+        (base, [judge, judge], "models were policy, reference, reward, and"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            train("rloo", model, tmp_path, reward_model=scorers, **options)
+    assert len(train("rloo", base, tmp_path, reward_model=judge, **options).metrics) == 2
+
+
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [
+        ("sft", {"lr": 1e30}),
+        ("sft", {"lr": 1e30, "lora_rank": 2, "optimizer": "sgd"}),
+        ("sft", {"lr": 1e6, "precision": "fp16"}),
+        ("reward", {"lr": 1e30, "precision": "bf16"}),
+        ("ppo", {"critic_lr": 1e30}),
+    ],
+    ids=str,
+)
+def test_weights_that_diverge_on_the_last_step_fail_the_run(method, changes, tiny, tmp_path):
+    with pytest.raises(SnugfitError, match="has diverged: by step 1"):
+        train(method, tiny(), tmp_path, steps=1, **changes)
+    assert not (tmp_path / "run/model").exists()
+    assert not list(tmp_path.glob("run/checkpoints/step-*"))
 
 
 def test_diverged_weights_are_neither_exported_nor_the_newest_checkpoint(

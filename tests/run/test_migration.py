@@ -1,0 +1,147 @@
+"""Runs from before checkpoints held a date and identities go on with the same command."""
+
+import json
+import os
+import runpy
+import shutil
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+import yaml
+
+from snugfit import InputError
+from snugfit.run.stored import export_run
+
+from support.runs import contents, failing_at, metrics, run_on, saved_steps
+
+STORED = Path(__file__).parent / "before_identities"
+COMMANDS = runpy.run_path(str(STORED / "make.py"))["COMMANDS"]
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "project"))
+    made = datetime(2026, 12, 29, 12).timestamp()  # git keeps no times
+    os.utime("dated/config.yaml", (made, made))
+
+
+def resume(name, size=1, **changes):
+    method, options = COMMANDS[name]
+    return run_on(size, method, options | {"output": name} | changes, failing_at(2))
+
+
+def edit(name, old, new):
+    Path(name).write_bytes(Path(name).read_bytes().replace(old, new))
+
+
+def stored(name, key):
+    return yaml.safe_load(Path(name, "config.yaml").read_text())[key]
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("long", "keeps --max-prompt-tokens 80 and --max-response-tokens 80"),
+        ("sampled", "keeps --max-prompt-tokens 80 and --max-response-tokens 80"),
+        ("western", "goes on reading western.csv:encoding=cp1252"),
+        ("dated", "keeps"),
+        ("chats", "keeps"),
+    ],
+)
+def test_it_goes_on_with_the_very_same_rows_and_says_what_it_keeps(name, said, caplog):
+    def data():
+        manifest = max(Path(name).glob("checkpoints/step-*/manifest.json"))
+        return json.loads(manifest.read_text())["state"]["data"]
+
+    lines, before = metrics(name), data()
+    assert metrics(resume(name))[:2] == lines
+    assert said in caplog.text
+    assert "render differently" not in caplog.text
+    assert saved_steps(resume(name, steps=4)) == [3, 4]
+    assert data() == before
+
+
+def test_rows_that_now_render_longer_are_all_kept(caplog):
+    run = resume("reasoning")
+    assert "now render differently" in caplog.text
+    assert "dropped" not in caplog.text
+    assert stored(run, "max_response_tokens") > 80
+    assert "kept 6 of 6 rows" in (run / "model/README.md").read_text()
+    edit("reasoning.jsonl", b"Add it", b"Sum it")
+    with pytest.raises(InputError, match="The data is not what"):
+        resume("reasoning", steps=4)
+
+
+def test_a_kill_before_its_next_checkpoint_does_not_strand_it():
+    method, options = COMMANDS["reasoning"]
+    with pytest.raises(Exception, match="interrupted"):
+        run_on(1, method, options | {"output": "reasoning"}, failing_at(3))
+    assert len(metrics(resume("reasoning"))) == 3
+
+
+def test_two_ranks_migrate_it_alike(tmp_path):
+    method, options = COMMANDS["long"]
+    places = {name: str(Path(options[name]).resolve()) for name in ("model", "data")}
+    places["output"] = str(Path("long").resolve())
+    assert len(metrics(run_on(2, method, options | places, failing_at(2)))) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("long", b"Row 1", b"Row 8"),
+        ("finished", b"Done", b"Gone"),
+        ("western", b"Caf\xe9 1", b"Caf\xe8 1"),
+        ("chats", b"It is 4", b"It is 5"),
+        ("reasoning", b"Double 2", b"Triple 2"),
+        ("reasoning", b"Surely 4", b"Maybe 4"),
+    ],
+)
+def test_edited_rows_are_refused_and_nothing_is_touched(name, old, new, monkeypatch):
+    monkeypatch.setenv("SNUGFIT_CACHE", "cache")
+    edit(COMMANDS[name][1]["data"], old, new)
+    Path(name, ".lock").touch()
+    before = contents(name)
+    with pytest.raises(InputError, match="The data is not what"):
+        resume(name)
+    assert contents(name) == before
+
+
+def test_its_cached_tokens_do_not_make_unchanged_rows_look_edited(monkeypatch):
+    monkeypatch.setenv("SNUGFIT_CACHE", "cache")
+    assert len(metrics(resume("reasoning"))) == 3
+
+
+@pytest.mark.parametrize("kept", [[0, 1, 2, 3, 4], [0, 0, 0, 0, 0, 1, 2, 3]])
+def test_without_its_cached_tokens_another_number_of_rows_is_refused(kept):
+    lines = Path("reasoning.jsonl").read_text().splitlines(keepends=True)
+    Path("reasoning.jsonl").write_text("".join(lines[index] for index in kept))
+    with pytest.raises(InputError, match="The data is not what"):
+        resume("reasoning")
+
+
+def test_other_options_and_other_weights_are_refused():
+    with pytest.raises(InputError, match="max_prompt_tokens: 80 then, 70 now"):
+        resume("long", max_prompt_tokens=70)
+    weights = Path("base/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(InputError, match="have changed since"):
+        resume("long")
+    with pytest.raises(InputError, match="have changed since"):
+        export_run("long", "merged", merge=True)
+
+
+def test_its_base_may_have_moved():
+    Path("base").rename("elsewhere")
+    assert len(metrics(resume("long", model="elsewhere"))) == 3
+
+
+def test_a_finished_one_is_left_alone_or_extended_with_the_users_files():
+    Path("finished/.lock").touch()
+    Path("finished/model/notes.txt").write_text("mine")
+    before = contents("finished")
+    assert contents(resume("finished")) == before
+    run = resume("finished", steps=3)
+    assert (run / "model/notes.txt").read_text() == "mine"
+    assert not (run / "model-previous").exists()
