@@ -31,6 +31,7 @@ def test_a_run_with_damaged_records_is_extended_as_if_they_were_whole(
 
 @pytest.mark.parametrize("save_every", [0, 1])
 def test_a_finished_run_with_an_empty_record_keeps_its_model(save_every, options, caplog):
+    caplog.set_level("INFO", "snugfit")
     options |= {"save_every": save_every}
     run = run_on(1, "sft", options)
     model = contents(run / "model")
@@ -39,8 +40,9 @@ def test_a_finished_run_with_an_empty_record_keeps_its_model(save_every, options
     assert "has finished its 2 steps" in caplog.text
 
 
-def test_an_empty_config_is_made_up_for_by_the_checkpoint(options):
-    (interrupted(1, "sft", options, 2) / "config.yaml").write_bytes(b"")
+@pytest.mark.parametrize("left", [b"", bytes(900)], ids=["empty", "zeros"])
+def test_an_empty_config_is_made_up_for_by_the_checkpoint(left, options):
+    (interrupted(1, "sft", options, 2) / "config.yaml").write_bytes(left)
     with pytest.raises(InputError, match=r"lr: 0.001 then"):
         run_on(1, "sft", options | {"lr": 0.5})
     assert "lr: 0.001" in (run_on(1, "sft", options, failing_at(1)) / "config.yaml").read_text()

@@ -139,6 +139,7 @@ def test_its_base_may_have_moved():
 
 def test_a_finished_one_is_left_alone_or_extended_with_the_users_files():
     Path("finished/.lock").touch()
+    Path("finished/report.html").touch()
     Path("finished/model/notes.txt").write_text("mine")
     before = contents("finished")
     assert contents(resume("finished")) == before

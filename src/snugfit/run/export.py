@@ -76,7 +76,7 @@ class Export:
                 write_safetensors(folder / ADAPTER_WEIGHTS, templates, read_prefixed, split=False)
                 (folder / ADAPTER_CONFIG).write_text(json.dumps(self._adapter_config(), indent=2))
             _save_tokenizer(self._tokenizer(renderer), folder)
-            card = model_card(self._source.model.base.name, run.require_options(), self._whole)
+            card = model_card(self._source.model.base.name, run.described(), self._whole)
             (folder / CARD).write_text(card, "utf-8")
 
     def _whole_reader(self, read: Read) -> Read:

@@ -30,6 +30,7 @@ from snugfit.values import user_path
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_APPEAR = 90  # NFS can remember for a minute that a name was not there
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class RunFolder:
@@ -212,7 +213,9 @@ class RunFolder:
         return read_config_file(self.config) if is_ours else None
 
     def _has_lost_config(self) -> bool:
-        return self._origin.exists() and self.config.is_file() and not self.config.stat().st_size
+        """A crash leaves a file empty or, on some file systems, full of zeros."""
+        is_there = self._origin.exists() and self.config.is_file()
+        return is_there and not self.config.read_bytes().strip(b"\0")
 
     def require_options(self) -> dict[str, Any]:
         if (options := self.stored_options()) is None:
@@ -235,14 +238,28 @@ class RunFolder:
         return self.path / origin["directory"] if origin else Path()
 
     @contextmanager
+    def minding_space(self) -> Iterator[None]:
+        """Whichever write meets a full disk, the run ends with a message."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in _NO_SPACE:
+                raise
+            raise _not_written(error.filename or "A file", error) from error
+
+    @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise SnugfitError(
-                f"{self.path} could not be written: {error.strerror or error}. "
-                "Its checkpoints are untouched, and the same command carries on."
-            ) from error
+            raise _not_written(self.path, error) from error
+
+
+def _not_written(place: object, error: OSError) -> SnugfitError:
+    return SnugfitError(
+        f"{place} could not be written: {error.strerror or error}. "
+        "The run's checkpoints are untouched, and the same command carries on."
+    )
 
 
 def _previous(result: Path) -> Path:

@@ -52,7 +52,7 @@ class Run:
 
     def execute(self) -> None:
         folder, ranks, steps = self._folder, self._ranks, self._inputs.steps
-        with ExitStack() as stack:
+        with folder.minding_space(), ExitStack() as stack:
             ranks.on_leader(lambda: stack.enter_context(folder.locked()))
             ranks.on_leader(self._start.check_same_run)
             folder.check_shared(ranks)
@@ -120,16 +120,16 @@ class Run:
         self._observer.started(self._done, steps)
         last_save = time.monotonic()
         if self._done == steps:
-            self._check_finite(trainer)
+            self._check_finite(trainer, keeping=True)
         while self._done < steps or self._unlogged:
             step_seconds = self._step(trainer)["step_seconds"]
-            self._check_finite(trainer)
             late = time.monotonic() + step_seconds - last_save > SECONDS_BETWEEN_SAVES
             votes = self._ranks.gather((self._stop.made, late))
             stopping, late = map(any, zip(*votes, strict=True))
             last = self._done == steps
             stopping &= not last
             due = every != 0 and (last or late or (every and self._done % every == 0))
+            self._check_finite(trainer, keeping=bool(last or stopping or due))
             # Even unasked: an older checkpoint would pass for the result in an export.
             if stopping or due or (last and self._saved):
                 self._save(trainer)
@@ -163,11 +163,11 @@ class Run:
         self._observer.stepped(figures)
         return figures
 
-    def _check_finite(self, trainer: Trainer) -> None:
+    def _check_finite(self, trainer: Trainer, *, keeping: bool) -> None:
+        """The next step would show divergence, but too late if we are `keeping` these weights."""
         for role, optimizer in trainer.assembly.optimizers.items():
-            # The step after the one that did it would show it, and the last has none after it.
-            skipped, last = optimizer.skipped_last_step, self._done == self._inputs.steps
-            if (skipped or last) and trainer.has_diverged(role):
+            skipped = optimizer.skipped_last_step
+            if (skipped or keeping) and trainer.has_diverged(role):
                 sound = self._checkpoints.set_aside_from(self._done - skipped)
                 start = f"`snugfit export` the checkpoint of step {sound}" if sound else "Go back"
                 raise SnugfitError(

@@ -17,7 +17,7 @@ from snugfit.run.casting import Casting
 def check_ids(casting: Casting, renderer: Renderer, rows: Sequence[Examples], ranks: Ranks) -> None:
     """For the models that read the policy's ids. None of them knows fewer than it does."""
     policy = casting.sources["policy"].model
-    if max(renderer.tokenizer.get_vocab().values()) < policy.config.vocab_size:
+    if max(*renderer.tokenizer.get_vocab().values(), *renderer.stop_ids) < policy.config.vocab_size:
         return
 
     def check(example: Example) -> None:

@@ -144,13 +144,13 @@ class Trainer:
         return {phase: peak for phase, peak in peaks.items() if peak}
 
     def has_diverged(self, role: str) -> bool:
-        """Whether a model's weights are not finite, or its outputs even on a harmless row."""
+        """Whether a model's weights are not finite, or overflow a loss even on a harmless row."""
         weights = self.assembly.optimizers[role].parameters.values()
         ends = (end for part in map(local, weights) if part.numel() for end in part.aminmax())
         is_finite = all(end.isfinite() for end in ends)
         row = Example([0, 1], (Response([1, 0]),))
         outputs = self.assembly.models[role].outputs(Batch([row]))
-        return not all(self.ranks.gather(is_finite and bool(outputs.isfinite().all())))
+        return not all(self.ranks.gather(is_finite and bool(outputs.square().isfinite().all())))
 
     def settle(self) -> None:
         """Mark the point that `abandon_step` goes back to."""
