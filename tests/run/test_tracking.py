@@ -22,7 +22,7 @@ def test_tensorboard_has_each_step_once_after_a_resume_on_other_ranks(tiny, tmp_
     assert [event.value for event in losses] == pytest.approx([m["loss"] for m in metrics(run)])
 
 
-def test_wandb_carries_on_one_run_and_leaves_its_key_out_of_the_folder(tiny, tmp_path, monkeypatch):
+def test_wandb_carries_on_one_run_and_is_sent_no_key_or_local_path(tiny, tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
     key = "5" * 40
     settings = {"MODE": "offline", "ERROR_REPORTING": "false", "API_KEY": key}
@@ -30,6 +30,7 @@ def test_wandb_carries_on_one_run_and_leaves_its_key_out_of_the_folder(tiny, tmp
         settings[name] = str(tmp_path)
     for name, value in settings.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
+    monkeypatch.setattr(sys, "argv", ["snugfit", "train", "--openai-key", "hush"])
     started, stock = [], wandb.init
 
     def init(**arguments):
@@ -49,7 +50,10 @@ def test_wandb_carries_on_one_run_and_leaves_its_key_out_of_the_folder(tiny, tmp
     assert [each[:2] for each in started] == [((run / "wandb-id").read_text(), 4)] * 2
     sent = [(line["step"], line["loss"]) for *_, logged in started for line in logged]
     assert sent == [(line["step"], line["loss"]) for line in metrics(run)]
-    assert all(b"grad_norm" in file.read_bytes() for file in tmp_path.glob("wandb/off*/*.wandb"))
+    queued = [file.read_bytes() for file in tmp_path.glob("wandb/off*/*.wandb")]
+    assert queued and all(b"grad_norm" in content for content in queued)
+    for private in ("hush", str(tmp_path), sys.executable):
+        assert not any(private.encode() in content for content in queued)
     assert not any(key.encode() in content for content in contents(run).values())
 
 

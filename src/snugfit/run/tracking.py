@@ -51,7 +51,10 @@ class _WeightsAndBiases:
             config=dict(options),
             resume="allow",
             reinit="create_new",
-            settings=wandb.Settings(console="off"),
+            # Left alone, it sends the command line with any key in it, paths and the host's name.
+            settings=wandb.Settings(
+                console="off", x_disable_meta=True, disable_git=True, save_code=False, host=""
+            ),
         )
         # Its own step counter cannot go back, and a resumed run's may.
         self._run.define_metric("*", step_metric="step")
