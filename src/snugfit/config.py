@@ -188,12 +188,16 @@ class RewardOptions:
     """Rewards"""
 
     reward: tuple[str | Callable[..., Any], ...] = option(
-        (), "Reward functions, as FILE.py:FUNCTION, or the built-in answer or math."
+        (),
+        "Reward functions, as FILE.py:FUNCTION or package.module.function, "
+        "or the built-in answer or math.",
     )
     reward_model: tuple[str, ...] = option((), "Reward models, by hub name or folder.")
     reward_model_revision: tuple[str, ...] = option((), "A hub revision for each reward model.")
     reward_weights: tuple[float, ...] = option((), "One per function, then one per reward model.")
-    reward_timeout: float = option(120.0, "Seconds that one call of a function may take.", above=0)
+    reward_timeout: float = option(
+        120.0, "Seconds that a reward function may take for each completion.", above=0
+    )
     score_clip: float | None = option(None, "Clip the summed reward to ± this.", above=0)
     missing_stop_penalty: float | None = option(
         None, "Penalty for a completion that is cut off at the limit.", at_least=0

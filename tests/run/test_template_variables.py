@@ -23,7 +23,8 @@ VALUES = {"think": False, "budget": 3, "effort": "low", "code": "7", "tags": ["a
 def test_flags_a_config_and_python_give_the_same_variables(tmp_path):
     file = tmp_path / "job.yaml"
     file.write_text(
-        "chat_template_kwargs: {think: no, budget: 3, effort: low, code: '7', tags: [a], note: a=b c}"
+        "chat_template_kwargs:\n"
+        "  {think: no, budget: 3, effort: low, code: '7', tags: [a], note: a=b c}"
     )
 
     def from_flags(*words):

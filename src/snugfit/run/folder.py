@@ -22,6 +22,7 @@ from snugfit.planner.plan import Plan
 from snugfit.planner.units import format_size
 from snugfit.run.checkpoints import newest_state
 from snugfit.run.files import flush, read_record, write_whole
+from snugfit.run.forks import kept_from_forks
 from snugfit.run.ownership import retire
 from snugfit.run.recorded import differences, recorded_options
 from snugfit.run.shortage import Shortages
@@ -66,7 +67,7 @@ class RunFolder:
             raise InputError(
                 f"--output {self.path} cannot be written: {error.strerror}."
             ) from error
-        with lock:
+        with lock, kept_from_forks(lock):
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -19,6 +19,7 @@ from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.models.source import ModelSource
 from snugfit.models.weights import stored_score_head, weight_paths
+from snugfit.rewards.checks import check_rows
 from snugfit.rewards.functions import RewardFunction
 from snugfit.run.casting import Casting, cast_models
 from snugfit.run.limits import with_data_limits
@@ -106,9 +107,9 @@ def read_inputs(casting: Casting, ranks: Ranks, day: date | None = None) -> Inpu
     casting, kept, held_out, text_rows = _read_rows(casting, renderers["policy"], ranks)
     check_scorers(casting, renderers, [kept, held_out], ranks)
     training, texts = ordered(kept), ordered(text_rows) if text_rows else None
-    for examples in filter(None, (kept, held_out)):
-        for function in functions:
-            function.check_columns(examples[0].columns)
+    if config.rewards is not None:
+        for examples in filter(None, (kept, held_out)):
+            check_rows(examples, functions, config.rewards)
 
     steps = run.steps or math.ceil((run.epochs or 1) * training.order.steps_per_epoch)
     if getattr(algorithm, "critic_warmup_steps", 0) >= steps:

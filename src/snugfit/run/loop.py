@@ -111,6 +111,7 @@ class Run:
             log.info("Resuming from the checkpoint of step %d.", saved.step)
             load_tensors(trainer.tensors(), saved.folder, self._ranks)
             trainer.restore(saved.state)
+            trainer.advance(saved.step, self._ranks.on_leader(self._folder.read_metrics))
         return trainer
 
     def _train(self, trainer: Trainer) -> None:
@@ -146,6 +147,7 @@ class Run:
             if self._unlogged is None:
                 self._unlogged = trainer.step(self._done + 1)
                 self._done += 1
+                trainer.advance(self._done)
                 trainer.settle()
             figures, samples = self._unlogged
             due = self._done == self._inputs.steps or (every and self._done % every == 0)
@@ -158,6 +160,7 @@ class Run:
             raise RewardError(f"{error} Mend it, and the same command carries on.") from None
         self._ranks.on_leader(lambda: self._folder.append(figures, samples))
         self._unlogged = None
+        trainer.advance(self._done, [figures])
         self._record_peaks(trainer)
         self._trackers.record(figures)
         self._observer.stepped(figures)

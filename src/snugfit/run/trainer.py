@@ -29,7 +29,7 @@ from snugfit.run.casting import Casting
 from snugfit.run.inputs import Inputs
 from snugfit.run.observer import Observer
 from snugfit.run.proof import WorstCase
-from snugfit.run.tools import make_critic, make_judge, make_reference
+from snugfit.run.tools import make_critic, make_judge, make_neighbours, make_reference
 
 Figures = dict[str, Any]
 
@@ -56,6 +56,8 @@ class Trainer:
             score=self.score,
             texts=(lambda step: Batch(texts.of_step(step))) if texts else None,
             response_limit=casting.job.response_tokens,
+            row_limit=casting.job.longest(casting.job.policy),
+            neighbours=make_neighbours(inputs),
             tally=assembly.tally,
         )
         self.method = casting.method(casting.config.algorithm, tools)
@@ -82,9 +84,7 @@ class Trainer:
             examples = self.inputs.training.of_step(number)
             self._seed(_TRAINING, number)
             self.method.step_number = number
-            progress = {"global_step": number - 1, "max_steps": self.inputs.steps}
-            for function in self.inputs.functions:
-                vars(function.trainer_state).update(progress)
+            self.advance(number - 1)
             if self.judge is None:
                 self._count_tokens(examples)
             self.method.step(examples)
@@ -103,6 +103,11 @@ class Trainer:
         other = meter.seconds.pop(STEP)
         figures |= {f"seconds/{k}": v for k, v in (meter.seconds | {"other": other}).items()}
         return figures, [{"step": number} | sample for sample in samples]
+
+    def advance(self, done: int, logged: Sequence[Figures] = ()) -> None:
+        """Tell the reward functions how far the run has come, and its new lines of metrics."""
+        if self.judge is not None:
+            self.judge.progress.advance(done, logged)
 
     def evaluate(self) -> Figures:
         """A batch at a time, so memory does not grow with the rows. Each time draws alike."""
