@@ -17,8 +17,6 @@ class Report:
     other_stages: int = 0
     """Rows that `--stage-shares` gives to another stage."""
     conversations: int = 0
-    rendered_anew: int = 0
-    """Rows that had other tokens in the runs that `run/migration.py` carries on, or may have."""
     layouts: list[str] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)
     """As the file spells them."""

@@ -161,10 +161,9 @@ def _sampled_digest(files: list[Path]) -> str:
 
 def _may_differ(inputs: Inputs) -> bool:
     """Whether unchanged files can give other tokens than they did."""
-    is_dated = "strftime_now" in str(inputs.renderers["policy"].tokenizer.chat_template)
     trained = filter(None, (inputs.training, inputs.texts))
     return any(
-        report.rendered_anew or report.remarks or (is_dated and report.conversations)
+        report.conversations or report.remarks
         for rows in trained
         for _, report in rows.examples.reports
     )
