@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -46,6 +47,8 @@ def describe(declared: Any) -> str:
 
 def user_path(name: str | Path) -> Path:
     """With `~` expanded. `Path.expanduser` would raise on a name such as `~draft.csv`."""
+    if sys.getfilesystemencoding() == "ascii":  # the locale says nothing, and such names are UTF-8
+        name = os.fsdecode(str(name).encode(errors="surrogateescape"))
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 

@@ -4,7 +4,10 @@ import csv
 import gzip
 import io
 import json
+import os
 import random
+import subprocess
+import sys
 import time
 from datetime import datetime
 
@@ -209,6 +212,8 @@ def test_cells_that_were_quoted_on_purpose_keep_their_lines(saved):
     [
         ('prompt,text\n"a, b",c\nd,"e\nf,g"\n', 2, "double quotes join lines 3 to 4"),
         ('text\n"a\nb\nc"\nd\n', 2, "double quotes join lines 2 to 4"),
+        ('prompt\ttext\tnote\na\t"b\nc\td\ne\tf"\tg\n', 1, "double quotes join lines 2 to 4"),
+        ('prompt,text\n"a, b",c\nd,"e\nf, g\nh,i"\n', 2, "double quotes join lines 3 to 5"),
         ("prompt,text\na,b\nprompt,text\nc,d\n", 2, "line 3 repeats the header"),
         ("text\na\ntext\nText\n", 2, "line 3 repeats the header"),
         (
@@ -386,6 +391,16 @@ def test_a_config_keeps_its_text_however_it_is_saved(saved, encoding):
         model = config.model
         assert (model.model, model.revision, model.tokenizer) == ("café", "042", "no")
         assert (config.run.output, config.run.batch_size, config.optimizer.lr) == ("1.10", 10, 1e-4)
+
+
+def test_a_file_is_found_and_read_under_an_ascii_locale(saved):
+    program = (
+        "from snugfit.data.reading import read_rows\n"
+        f"print(ascii([row for _, row in read_rows({saved('café.csv', CSV)!a})]))"
+    )
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    shown = subprocess.check_output([sys.executable, "-c", program], env=os.environ | locale)
+    assert shown.decode().strip() == ascii(ROWS)
 
 
 def test_a_choice_is_read_in_any_letter_case(saved):

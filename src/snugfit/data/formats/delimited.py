@@ -135,13 +135,16 @@ def _holds_rows(cells: Cells, place: int, dialect: Dialect) -> bool:
     """Whether each line that this cell spans would be a whole row, but for the quotes around it."""
     if '"' in cells[place]:  # it was written twice, by something that knows the rules
         return False
-    first, *middle, last = (text.split(dialect.delimiter) for text in cells[place].split("\n"))
-    is_prose = f"{dialect.delimiter} " in cells[place] and dialect.delimiter != "\t"
-    if is_prose and not dialect.is_padded:
-        return False
+    cell, delimiter = cells[place], dialect.delimiter
+    first, *middle, last = (text.split(delimiter) for text in cell.split("\n"))
     rows = [[*cells[:place], *first], *filter(count_filled, middle), [*last, *cells[place + 1 :]]]
-    is_indented = dialect.delimiter == "\t" and not any(row[0] for row in rows[1:]) and cells[0]
-    return not is_indented and all(len(row) == len(cells) for row in rows)
+    if (
+        delimiter == "\t"
+    ):  # text has no tabs but its indents, so rows may even lack their last cells
+        is_indented = cells[0] and not any(row[0] for row in rows[1:])
+        return not is_indented and "\t" in cell and all(1 < len(row) <= len(cells) for row in rows)
+    is_prose = cell.count(delimiter) == cell.count(f"{delimiter} ") > 0 and not dialect.is_padded
+    return not is_prose and all(len(row) == len(cells) for row in rows)
 
 
 def _is_a_table_unquoted(file: TextFile, dialect: Dialect, width: int) -> bool:
