@@ -1,6 +1,7 @@
 """From text to token ids, with control over what happens at the start and at a join."""
 
 import copy
+import re
 import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Set
@@ -25,6 +26,7 @@ _NEUTRAL_CONTEXTS = ("0", "|", "\n")
 _WINDOW = 1 << 16
 _REACH = 256
 """No token depends on text that is further away than this many characters."""
+_WORD_END = re.compile(r"(?<=\S)\s")
 
 
 class Tokens(NamedTuple):
@@ -103,7 +105,10 @@ class Encoder:
             else:
                 ids, spans = self._following(context[-_REACH:], window)
             is_last = done + _WINDOW >= len(text)
-            kept = _settled(window, spans) if resumable or not is_last else 0
+            # Within a word, such as a long number, a token may depend on where the word began.
+            kept = _settled(window, spans, between_words=True) if resumable or not is_last else 0
+            if not (kept or is_last):
+                kept = _settled(window, spans, between_words=False)
             if kept:
                 context = window[: spans[kept - 1][1]]
                 done, count = done + len(context), count + kept
@@ -232,12 +237,13 @@ def _escapes(text: str) -> list[int]:
     return list(accumulate(map(len, text.split(ESCAPE)[:-1])))
 
 
-def _settled(text: str, spans: list[Span]) -> int:
+def _settled(text: str, spans: list[Span], *, between_words: bool) -> int:
     """How many tokens lie well before the text's end, and stop at a known character."""
     last = bisect_right(spans, len(text) - _REACH, key=lambda span: span[1])
     for count in range(min(last, len(spans) - 1), 0, -1):
         end, start = spans[count - 1][1], spans[count][0]
         # Bytes of one character share its span, and some tokenizers trim spaces from spans.
-        if end and (end == start or (end < start and not text[end - 1].isspace())):
+        is_known = end and (end == start or (end < start and not text[end - 1].isspace()))
+        if is_known and (not between_words or _WORD_END.match(text, end)):
             return count
     return 0

@@ -152,6 +152,8 @@ class TurnWriter:
         """What closes the reasoning, if the prompt has opened it."""
         end = prompt[-200:].rstrip()
         opening, closing = self._delimiters
+        if end.endswith(CLOSE):
+            return None
         if end.endswith(OPEN):
             return closing if CLOSE in closing else _TAGS[1]
         return closing if opening.strip() and end.endswith(opening.strip()) else None
