@@ -159,13 +159,13 @@ def turns_of():
     """For each stretch of trained tokens: all the ids that are read before it, and its own."""
 
     def turns(prompt, response):
-        flags, found = response.trained or [True] * len(response.ids), []
-        for (start, stop, kept), ids in zip(response.branches, response.sequences(), strict=True):
-            for is_trained, run in groupby(flags[start:stop]):
-                end = kept + len(list(run))
-                if is_trained:
-                    found.append(([*prompt, *ids[:kept]], ids[kept:end]))
-                kept = end
+        found = []
+        for context, sequence in response.unforked(prompt):
+            pairs = zip(sequence.ids, sequence.trained, strict=True)
+            for is_trained, run in groupby(pairs, key=lambda pair: pair[1]):
+                ids = [token for token, _ in run]
+                found += [(context, ids)] * is_trained
+                context = context + ids
         return found
 
     return turns

@@ -87,3 +87,32 @@ def test_a_run_takes_rows_from_python_holds_some_out_and_keeps_its_template(tiny
     assert stored["data"] == ["<10 rows in memory>"]
     exported = AutoTokenizer.from_pretrained(result.model)
     assert exported.apply_chat_template(turns("Q"), tokenize=False) == "<|user|>\nQ\n"
+
+
+def test_each_sequence_of_a_forked_row_is_shown(run):
+    messages = turns(*"QARB")
+    messages[1]["reasoning_content"] = "So"
+    first = "<s><|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+    second = first + "A<|im_end|>\n<|im_start|>user\nR<|im_end|>\n<|im_start|>assistant\n"
+    texts = ["<think>\nSo\n</think>\n\nA<|im_end|>", "B<|im_end|>"]
+    assert json.loads(run("sft", [{"messages": messages}], "--json")[1]) == {
+        "row": 1,
+        "prompt": first,
+        "responses": ["".join(texts)],
+        "turns": [
+            [{"prompt": first, "trained": texts[0]}, {"prompt": second, "trained": texts[1]}]
+        ],
+    }
+    out = run("sft", [{"messages": messages}])[1]
+    assert "sequence 2 of 2" in out and all(f"⟦{text}⟧" in out for text in texts)
+
+
+def test_the_templates_variables_are_given(run):
+    template = "{{ mood * 2 }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    flags = "--chat-template", template, "--chat-template-kwargs", "mood=ha", "--json"
+    assert json.loads(run("grpo", [{"prompt": turns("Q")}], *flags)[1])["prompt"].endswith("hahaQ")
+
+
+def test_a_row_past_the_models_positions_is_named_as_in_a_run(run):
+    status, out, err = run("sft", [{"text": "a b"}, {"text": "a" * 100_000}], "--json")
+    assert (status, out) == (2, "") and "row 2 is longer than the" in err

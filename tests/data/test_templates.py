@@ -43,8 +43,8 @@ def trained_text(example, tokenizer):
 
 def all_ids(example):
     """Those of the last sequence, which holds the whole conversation."""
-    *_, last = example.responses[0].sequences()
-    return [*example.prompt, *last]
+    *_, last = example.responses[0].sequences(example.prompt)
+    return last
 
 
 @pytest.mark.parametrize(

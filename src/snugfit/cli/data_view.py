@@ -38,6 +38,8 @@ def show_data(config: Config, *, as_json: bool, rows_shown: int) -> None:
         template_kwargs=config.data.template_variables,
     )
     training, held_out = load_data(config, renderer, positions=model.positions)
+    for examples in (training, held_out):
+        _check_positions(examples, model)
     if as_json:
         try:
             _print_json(training, renderer, {})
@@ -63,11 +65,22 @@ def show_data(config: Config, *, as_json: bool, rows_shown: int) -> None:
     results.print(f"{len(training)} examples to train on, {len(held_out)} held out.")
 
 
+def _check_positions(examples: Examples, model: ModelSource) -> None:
+    """Tokenising breaks off in such a row, and a run would stop at it."""
+    if model.positions and len(over := np.flatnonzero(examples.lengths() > model.positions)):
+        more = f", and so are {len(over) - 1} more" if len(over) > 1 else ""
+        raise InputError(
+            f"{examples.place(int(over[0]))} is longer than the {model.positions} positions of "
+            f"{model.name}{more}. Give --max-prompt-tokens and --max-response-tokens, which drops "
+            "longer rows, or --overlong keep_start or keep_end, which cuts them."
+        )
+
+
 def _print_json(examples: Examples, renderer: Renderer, marks: dict[str, bool]) -> None:
     for index, example in enumerate(examples):
         shown: dict[str, object] = {"row": example.row, "prompt": _text(example.prompt, renderer)}
         shown["responses"] = [
-            "".join(text for text, is_trained in _runs(example, one, renderer) if is_trained)
+            "".join(text for text, is_trained in _runs(example.prompt, one, renderer) if is_trained)
             for one in example.responses
         ]
         if any(response.forks for response in example.responses):
@@ -86,27 +99,32 @@ def _parts(example: Example, renderer: Renderer, *, scored: bool) -> Iterator[Te
         names = (f"response labelled {str(example.columns['label']).lower()}",)
     use = "scored" if scored else "trained"
     for name, response in zip(names, example.responses, strict=False):
-        for number, sequence in enumerate(response.unforked(), start=1):
+        for number, (ids, sequence) in enumerate(response.unforked(example.prompt), start=1):
             which = f", sequence {number} of {len(response.branches)}" if response.forks else ""
             text = Text.assemble((f"{name}{which}, {len(sequence.ids)} tokens, ⟦{use}⟧:\n", "cyan"))
-            for words, is_trained in _runs(example, sequence, renderer):
+            if ids != list(example.prompt):
+                text.append("in the prompt's place: ", "cyan")
+                text.append(printable(_text(ids, renderer)), _CONTEXT)
+            for words, is_trained in _runs(ids, sequence, renderer):
                 shown = printable(words)
                 text.append(*((f"⟦{shown}⟧", _TRAINED) if is_trained else (shown, _CONTEXT)))
             yield text
 
 
 def _turns(example: Example, response: Response, renderer: Renderer) -> Iterator[dict[str, str]]:
-    for sequence in response.unforked():
-        before = _text(example.prompt, renderer)
-        for words, is_trained in _runs(example, sequence, renderer):
+    for prompt, sequence in response.unforked(example.prompt):
+        before = _text(prompt, renderer)
+        for words, is_trained in _runs(prompt, sequence, renderer):
             if is_trained:
                 yield {"prompt": before, "trained": words}
             before += words
 
 
-def _runs(example: Example, response: Response, renderer: Renderer) -> Iterator[tuple[str, bool]]:
+def _runs(
+    prompt: Sequence[int], response: Response, renderer: Renderer
+) -> Iterator[tuple[str, bool]]:
     """Each stretch is decoded after the one before, since alone it could lose a leading space."""
-    before, start = example.prompt, 0
+    before, start = prompt, 0
     for is_trained, flags in groupby(response.trained or [True] * len(response.ids)):
         ids = response.ids[start : start + len(list(flags))]
         yield _text([*before, *ids], renderer)[len(_text(before, renderer)) :], is_trained

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from snugfit.data.controls import ESCAPE, new_mark
 from snugfit.data.examples import Message, Text, Tools
-from snugfit.data.reasoning import given_reasoning
+from snugfit.data.reasoning import REASONING_KEYS, given_reasoning
 from snugfit.data.tools import ToolSupport, uses_tools
 from snugfit.data.variables import dated
 from snugfit.errors import InputError, first_line
@@ -31,9 +31,8 @@ def is_assistant(message: Message) -> bool:
 
 def is_blank(response: Text) -> bool:
     turns = filter(is_assistant, as_messages(response, "assistant"))
-    return not any(
-        turn["content"].strip() or "tool_calls" in turn or given_reasoning(turn) for turn in turns
-    )
+    said = ("content", "tool_calls", "function_calls", *REASONING_KEYS)
+    return not any(str(turn.get(key) or "").strip() for turn in turns for key in said)
 
 
 def joined(prompt: Text, completion: Text) -> list[Message]:
@@ -57,9 +56,9 @@ class ChatTemplate:
     ) -> None:
         self._tokenizer, self._variables, self._now = tokenizer, variables, now
         self._tools: Tools = ()
-        self._wants_parts = False
-        if self._hides([{"role": "user", "content": MARK}]):
-            self._wants_parts = True  # as those of some models that also read images do
+        # The templates of some models that also read images show only a list of parts.
+        question, self._wants_parts = {"role": "user", "content": MARK}, False
+        self._wants_parts = not self._shows([question]) and self._shows([in_parts(question)])
         system = {"role": "system", "content": MARK}
         self._hides_first_system = self._hides([system, QUESTION])
         self._hides_later_system = self._hides([QUESTION, ANSWER, system, QUESTION])
@@ -120,6 +119,12 @@ class ChatTemplate:
                 moved.append(message)
             waiting = []
         return moved + ([{"role": "user", "content": "\n\n".join(waiting)}] if waiting else [])
+
+    def _shows(self, messages: list[Message]) -> bool:
+        try:
+            return MARK in self._apply(messages, ())
+        except InputError:
+            return False
 
     def _hides(self, messages: list[Message]) -> bool:
         try:

@@ -38,7 +38,8 @@ class Controls:
         self, added: Mapping[str, bool], stops: Set[str], frame: str, inside: str, source: str
     ) -> None:
         def is_control(token: str) -> bool:
-            is_known = token in source + frame or _REASONING.search(token) or _ACTION.search(token)
+            is_known = token in source + frame or "tool" in token.lower()
+            is_known = is_known or bool(_REASONING.search(token) or _ACTION.search(token))
             return bool(_MARKUP.fullmatch(token) and is_known)
 
         def is_marker(token: str) -> bool:

@@ -48,18 +48,19 @@ class Response:
             return len(self.ids)
         return max(kept + stop - start for start, stop, kept in self.branches)
 
-    def sequences(self) -> Iterator[list[int]]:
-        """For each branch, all the ids that the model reads after the prompt."""
-        ids: list[int] = []
+    def sequences(self, prompt: Sequence[int] = ()) -> Iterator[list[int]]:
+        """For each branch, all the ids that the model reads, from the start of `prompt`."""
+        ids = list(prompt)
         for start, stop, kept in self.branches:
-            ids = [*ids[:kept], *self.ids[start:stop]]
+            ids = [*ids[: len(prompt) + kept], *self.ids[start:stop]]
             yield ids
 
-    def unforked(self) -> Iterator["Response"]:
-        """Each sequence as a response of its own, in which only its branch's tokens are trained."""
-        flags = self.trained or [True] * len(self.ids)
-        for (start, stop, kept), ids in zip(self.branches, self.sequences(), strict=True):
-            yield Response(ids, [*[False] * kept, *flags[start:stop]])
+    def unforked(self, prompt: Sequence[int]) -> Iterator[tuple[list[int], "Response"]]:
+        """Each sequence as a prompt and a response that trains only its own branch's tokens."""
+        flags, size = self.trained or [True] * len(self.ids), len(prompt)
+        for (start, stop, kept), ids in zip(self.branches, self.sequences(prompt), strict=True):
+            trained = [*[False] * (size + kept), *flags[start:stop]]
+            yield ids[:size], Response(ids[size:], trained[size:])
 
     def cut(self, room: int) -> "Response":
         """The first `room` tokens of each sequence, up to the last that is trained, if any is."""

@@ -12,7 +12,7 @@ from snugfit.data.layouts import LAYOUTS, Layout
 from snugfit.data.names import Renames, column_keys, folded, ignored_names, named_values
 from snugfit.data.records import Record, UnusableRowError
 from snugfit.data.rows import Row
-from snugfit.data.turn_keys import with_flags_read
+from snugfit.data.turn_keys import with_flags_read, without_keys
 from snugfit.errors import InputError
 
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios", "rejected_images")
@@ -72,12 +72,12 @@ class Reading:
             record = replace(record, tools=messages.tools(values), variables=variables)
         elif isinstance(prompt, str) and isinstance(system := values.get("system"), str):
             prompt = prompt if system.strip() in prompt else f"{system}\n\n{prompt}"
-        record = replace(record, prompt=prompt)
+        record = without_keys(replace(record, prompt=prompt), ignored_names(self.renames))
         if self.kind == "prompts":
             return record  # Nothing of the row is trained, and its keys may be for the rewards.
         keys = column_keys(tuple(self.row), self.renames)
         others = _others(tuple(self.row), self.renames, (*self.layout.columns, *self.layout.extras))
-        record = with_flags_read(record, ignored_names(self.renames), template_reads)
+        record = with_flags_read(record, template_reads)
         if "chosen_wins" in self.layout.extras:
             record = row_keys.with_winner_first(record, self.row, keys, others)
         return row_keys.with_others_read(record, self.row, others)

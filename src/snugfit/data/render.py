@@ -111,10 +111,13 @@ class Renderer:
             return self.prompt(prompt), tuple(Response(self._stopped(ids)) for ids in responses)
         asked = as_messages(prompt, "user")
         context = GrowingText(self._encoder)
-        ids = self._or_stop(context.rewrite(0, self._prompt_text(asked)))
-        trees = [
-            self._tree(context, ids, asked, as_messages(text, "assistant")) for text in completions
-        ]
+        replies = [as_messages(text, "assistant") for text in completions]
+        if any(is_assistant(reply[0]) for reply in replies if reply) or not is_assistant(asked[-1]):
+            text = self._prompt_text(asked)
+        else:  # The prompt's last turn is over, as a tool call is when its result follows.
+            text = self.template.render(self._escaped(asked))
+        ids = self._or_stop(context.rewrite(0, text))
+        trees = [self._tree(context, ids, asked, reply) for reply in replies]
         cut = min(tree.shared_with(ids) for tree in trees)
         return self._or_stop(ids[:cut]), tuple(tree.response(cut) for tree in trees)
 
@@ -195,7 +198,6 @@ class Renderer:
         self, prompt_text: str, prompt: list[Message], completion: list[Message]
     ) -> Iterator[Turn]:
         messages = self._escaped(joined(prompt, completion))
-        self.template.render(messages)  # so that whatever the template refuses is refused
         first = len(messages) - len(completion)
         places = [
             place
@@ -212,6 +214,7 @@ class Renderer:
             yield Turn(len(prompt_text), "", text)
             del places[0]
         yield from transcript(self._writer, messages, places, prompt_text)
+        self.template.render(messages)  # so that whatever the template refuses is refused
 
     def _stop_after(self, turn: Turn, following: Turn | None, prompt_length: int) -> str:
         """Under some templates, such as GLM's, a turn is ended by the token that opens the next."""

@@ -1,7 +1,7 @@
 """A message's keys besides its role and words. Each is honoured, known to be idle, or refused."""
 
 import json
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import replace
 from typing import Any
 
@@ -35,16 +35,21 @@ _IDLE = {
 _USUAL_VALUES = {"prefix": False, "eot": True, "ipython": False}
 
 
-def with_flags_read(record: Record, ignored: Set[str], template_reads: Set[str]) -> Record:
-    """The record, in which each of the assistant's turns that is not to be trained has weight 0."""
+def without_keys(record: Record, ignored: Set[str]) -> Record:
+    def one(message: Message) -> Message:
+        return {key: value for key, value in message.items() if folded(str(key)) not in unread}
 
-    def read(part: Text) -> Text:
-        return part if isinstance(part, str) else [one(message) for message in part]
+    unread = ignored - {"role", "content"}
+    return _changed(record, one) if unread else record
+
+
+def with_flags_read(record: Record, template_reads: Set[str]) -> Record:
+    """The record, in which each of the assistant's turns that is not to be trained has weight 0."""
 
     def one(message: Message) -> Message:
         if len(message) == 2:
             return message
-        kept = {key: value for key, value in message.items() if folded(str(key)) not in ignored}
+        kept = dict(message)
         flags = {key: kept.pop(key) for key in [*kept] if folded(str(key)) in FLAGS}
         for key, value in kept.items():
             is_usual = key in _USUAL_VALUES and truth(value) == _USUAL_VALUES[key]
@@ -56,9 +61,15 @@ def with_flags_read(record: Record, ignored: Set[str], template_reads: Set[str])
     prompt = record.prompt
     if isinstance(prompt, list) and is_assistant(prompt[-1]):  # which is continued in any case
         prompt = [*prompt[:-1], {k: v for k, v in prompt[-1].items() if k != "prefix"}]
-    return replace(
-        record, prompt=prompt and read(prompt), completions=tuple(map(read, record.completions))
-    )
+    return _changed(replace(record, prompt=prompt), one)
+
+
+def _changed(record: Record, change: Callable[[Message], Message]) -> Record:
+    def changed(part: Text) -> Text:
+        return part if isinstance(part, str) else [change(message) for message in part]
+
+    prompt = record.prompt and changed(record.prompt)
+    return replace(record, prompt=prompt, completions=tuple(map(changed, record.completions)))
 
 
 def _is_trained(message: Message, flags: dict[str, Any]) -> bool:

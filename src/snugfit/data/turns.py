@@ -134,7 +134,9 @@ class TurnWriter:
         is_within = is_begun or closing is not None
         opening = "" if is_within else header[shared_length(header, short) :]
         if "tool_calls" not in turn:
-            return opening + thought + reply.answer + self._ending
+            # The template may write more after the words, from the turn's other keys.
+            ending = template.attempt([QUESTION, with_reply(turn, "", MARK)]).partition(MARK)[2]
+            return opening + thought + reply.answer + (ending or self._ending)
 
         for content in (MARK, "") if reply.answer.strip() else ("",):
             calls = template.tool_support.singly(with_reply(turn, "", content))
