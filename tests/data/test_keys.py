@@ -86,6 +86,7 @@ def test_an_ignored_key_reaches_no_template(examples_of, make_tokenizer, shown):
         {"history": [["Q", "A"]]},
         {"roles_to_train": ["user"]},
         {"label": 0},
+        {"Context": "A passage"},
     ],
     ids=lambda column: next(iter(column)),
 )

@@ -126,7 +126,7 @@ def test_the_system_message_and_the_prompt_are_each_there_once(examples_of, show
 def test_what_may_be_misread_is_kept_and_named(examples_of, caplog):
     pair = {"prompt": "Why?", "chosen": "A", "rejected": "B"}
     rows = [
-        pair | {"instruction": "Be brief."},
+        pair | {"system": "Be brief."},
         pair | {"context": "Why", "input": ""},
         pair | {"chosen": json.dumps([GOOD])},
         pair | {"rejected": ""},
@@ -134,7 +134,6 @@ def test_what_may_be_misread_is_kept_and_named(examples_of, caplog):
     ]
     assert len(examples_of(rows, "pairs")) == 5
     assert [m.partition("of 5 rows ")[2] for m in caplog.messages if "check" in m] == [
-        "(row 1): the column 'instruction' is not part of the prompt.",
         "(row 3): a string spells out messages, and is used as the plain text that it is.",
         "(row 4): a response is empty.",
         "(row 5): chosen and rejected have the same tokens.",

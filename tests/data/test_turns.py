@@ -112,7 +112,7 @@ def test_a_tool_conversation_is_read_if_the_stock_template_renders_it(
     turns[1] = CALLING | {"thinking": "Look it up."}
     call, *answers = trained(stock_template("gptoss"), turns, tools=TOOLS)
     assert call.startswith("<|channel|>analysis<|message|>Look it up.<|end|>")
-    assert call.endswith('{"item": "pen"}<|call|>')
+    assert call.endswith('{"item": "pen"}<|call|></s>')  # no config here names <|call|> a stop
     assert answers == [f"<|channel|>final<|message|>{said}<|return|>" for said in ("Four.", "Bye.")]
 
 

@@ -77,6 +77,9 @@ class Reading:
             return record  # Nothing of the row is trained, and its keys may be for the rewards.
         keys = column_keys(tuple(self.row), self.renames)
         others = _others(tuple(self.row), self.renames, (*self.layout.columns, *self.layout.extras))
+        if prompt is not None and (key := next(self.unread(record), None)):
+            cause = f"seems to be part of the prompt, but {self.layout.name} has no place for it"
+            raise row_keys.refusal(key, cause)
         record = with_flags_read(record, template_reads)
         if "chosen_wins" in self.layout.extras:
             record = row_keys.with_winner_first(record, self.row, keys, others)
@@ -113,7 +116,7 @@ class Reading:
                 continue
             words = value.strip()
             if words and not any(words in text for text in record.texts()):
-                yield column
+                yield column_keys(tuple(self.row), self.renames)[column]
 
     def for_method(self, record: Record) -> list[Record]:
         """One record, except that a pair makes two labelled responses."""
