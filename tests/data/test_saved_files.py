@@ -231,6 +231,15 @@ def test_a_line_that_is_no_row_of_its_own_is_named(saved, content, rows, remark)
     assert [said[: len(remark)] for said in remarks] == [remark]
 
 
+@pytest.mark.parametrize(
+    ("name", "frame"), [("a.csv", "text\n%s\n%s\n%s"), ("a.jsonl", '{"text": "%s"}\n' * 3)]
+)
+def test_no_break_spaces_are_kept_and_named_once_if_they_stand_between_words(saved, name, frame):
+    texts, remarks = ("Quoi\xa0? 10\xa0km", "café\xa0noir", "a\xa0b"), []
+    assert rows_of(saved(name, frame % texts), remarks.append) == [{"text": t} for t in texts]
+    assert [said.partition(" is ")[0] for said in remarks] == ["row 2"]
+
+
 def test_prose_is_not_taken_for_a_table(saved):
     lines = ["Well, it rains today", "Yes, it does", "[1] A question; an answer", " 042"]
     assert rows_of(saved("prose.txt", "\r\n\r\n".join(lines))) == [{"text": t} for t in lines]

@@ -24,6 +24,7 @@ SUFFIXES = (*_JSON_LINES, ".json", *_DELIMITERS, ".txt", *_COLUMNAR, ".xlsx")
 
 _COLUMNAR_MAGIC = (b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")
 _LIKE_JSON = re.compile(r'\s*(\[\s*)*\{\s*"')
+_NO_BREAK_BETWEEN_WORDS = re.compile(r"\\xa0(?<=[^\W\d]\\xa0)\w")  # as repr spells it
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,12 @@ def read_rows(
         with open_bytes(path) as file:
             magic = file.read(8)
         if suffix == ".xlsx":
-            yield from read_workbook(path, name, known, settings.sheet, warn)
+            yield from _noting_spaces(read_workbook(path, name, known, settings.sheet, warn), warn)
         elif suffix in _COLUMNAR or magic.startswith(_COLUMNAR_MAGIC):
             yield from read_arrow(path, name)
         else:
             text = TextFile(path, name, warn, settings.encoding)
-            yield from _read_text(text, suffix, known, settings.quoting)
+            yield from _noting_spaces(_read_text(text, suffix, known, settings.quoting), warn)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {name}: {cause}.") from error
@@ -75,6 +76,20 @@ def read_rows(
             f"Cannot read {name} as {settings.encoding}: {error}. Name another encoding, "
             "with its byte order if it has one, as in :encoding=utf-16-le."
         ) from error
+
+
+def _noting_spaces(rows: NumberedRows, warn: Callable[[str], None]) -> NumberedRows:
+    """Text from a web page may hold spaces that look plain, but give other tokens."""
+    for number, row in rows:
+        if _NO_BREAK_BETWEEN_WORDS.search(repr(list(row.values()))):
+            warn(
+                f"row {number} is the first with a no-break space between words. Such spaces are "
+                "kept, and give other tokens than plain ones"
+            )
+            yield number, row
+            yield from rows
+        else:
+            yield number, row
 
 
 def _read_text(file: TextFile, suffix: str, known: Set[str], quoting: bool | None) -> NumberedRows:
