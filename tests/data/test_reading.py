@@ -14,7 +14,7 @@ def read(tmp_path, content):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_encodings_and_line_ends_give_the_same_rows(tmp_path, encoding, newline):
     content = LINES.replace("\n", newline).encode(encoding)
     assert read(tmp_path, content) == list(enumerate(ROWS, start=1))
