@@ -1,10 +1,27 @@
 """Reference scores that are computed ahead, and kept between runs."""
 
+import os
+import shutil
+
 import pytest
+import torch
 from pytest import approx
 
+from snugfit.data.examples import Example, Response
+from snugfit.engine.batch import Batch
+from snugfit.engine.reference_cache import CachedReference
+from snugfit.errors import InputError
+
 from support.jobs import build_trainer
-from support.tiny import random_rows, word_tokenizer, write_model, write_rows
+from support.tiny import (
+    random_rows,
+    stock_logprobs,
+    stock_model,
+    word_tokenizer,
+    words,
+    write_model,
+    write_rows,
+)
 
 
 def losses(trainer):
@@ -58,6 +75,71 @@ def test_r35_a_change_of_model_template_or_limit_finds_no_stale_score(tmp_path):
     assert scores_computed() == 3
     assert scores_computed(limit=12) == 1  # rows are never cut, so only the long one is new
     assert scores_computed(precision="bf16") == 3
+
+
+@pytest.mark.parametrize("method", ["dpo", "kto"])
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_row_is_scored_once_however_many_steps_follow(tiny, tmp_path, method, rank):
+    options = {"steps": 10**9, "batch_size": 5, "lora_rank": rank, "pin": "reference=cached"}
+    trainer = build_trainer(method, tiny(), tmp_path, **options)
+    assert trainer.step(10**9)[0]["loss"] == approx({"dpo": 0.693147, "kto": 0.5}[method], abs=1e-5)
+    assert trainer.method.reference.computed == 2 * 12
+
+
+def test_scores_follow_a_models_content_and_not_its_place_size_or_time(tmp_path):
+    def scores_computed(model):
+        trainer = build_trainer("dpo", model, tmp_path, steps=3, pin="reference=cached")
+        assert trainer.step(1)[0]["margin"] == approx(0, abs=1e-5)
+        return trainer.method.reference.computed
+
+    model, other = (write_model(tmp_path / f"model-{seed}", seed=seed) for seed in (0, 1))
+    assert scores_computed(model) == 24
+    moved = shutil.copytree(model, tmp_path / "moved", copy_function=shutil.copy)
+    assert scores_computed(moved) == 0
+
+    weights = model / "model.safetensors"
+    before = weights.stat()
+    shutil.copyfile(other / weights.name, weights)
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert weights.stat().st_size == before.st_size
+    assert scores_computed(model) == 24
+
+
+def test_responses_that_differ_only_in_their_forks_have_their_own_scores(tiny, tmp_path):
+    ids, stock = [5, 6, 7, 8, 9], stock_model(tiny())
+    batch = Batch([Example([3], tuple(Response(ids, None, ((3, kept),)) for kept in (0, 1, 2)))])
+    expected = [
+        stock_logprobs(stock, [3], ids[:3]).sum()
+        + stock_logprobs(stock, [3, *ids[:k]], ids[3:]).sum()
+        for k in (0, 1, 2)
+    ]
+    policy, reference = build_trainer("sft", tiny(), tmp_path).method.policy, CachedReference("it")
+    for row in range(3):
+        reference.fill(batch.select(torch.tensor([row])), policy)
+    torch.testing.assert_close(reference.sequence_logprobs(batch), torch.stack(expected).detach())
+    with pytest.raises(InputError, match="--pin reference=live"):
+        reference.sequence_logprobs(Batch([Example([3], (Response(ids),))]))
+
+
+@pytest.mark.parametrize("kind", ["cached", "live"])
+def test_kto_cuts_a_borrowed_response_at_the_models_last_position(tiny, tmp_path, kind):
+    long, short = list(range(10, 22)), [4, 5]
+    rows = [
+        {"prompt": words(prompt), "completion": " " + words(response), "label": label}
+        for prompt, response, label in ((long, short, True), (short, long, True))
+    ]
+    model = tiny("opt", max_position_embeddings=16)
+    options = {"data": write_rows(tmp_path / "rows.jsonl", rows), "pin": f"reference={kind}"}
+    options |= {"max_prompt_tokens": None, "max_response_tokens": None}
+    trainer = build_trainer("kto", model, tmp_path, **options)
+    trainer.step(1)
+    pairs = [(long, long[:4]), (short, [*short, 1])]
+    now = trainer.method.policy.sequence_logprobs(
+        Batch([Example(p, (Response(r),)) for p, r in pairs])
+    )
+    then = torch.stack([stock_logprobs(stock_model(model), *pair).sum() for pair in pairs]).detach()
+    kl = float((now - then).mean())
+    assert kl > 0 and trainer.step(2)[0]["kl"] == approx(kl, abs=1e-5)
 
 
 def test_a_damaged_cache_costs_only_time(tiny, tmp_path, caplog):

@@ -91,6 +91,16 @@ class Batch:
         )
         return Batch(examples, sampled)
 
+    def within(self, limit: int) -> "Batch":
+        """With each response cut to end within `limit` tokens, and without any left untrained."""
+        examples = []
+        for example in self.examples:
+            room = limit - len(example.prompt)
+            responses = (r if r.length <= room else r.cut(room) for r in example.responses)
+            if kept := tuple(response for response in responses if response.ids):
+                examples.append(replace(example, responses=kept))
+        return Batch(examples)
+
     def mini_batches(
         self, count: int, epochs: int, rng: np.random.Generator
     ) -> Iterator[tuple["Batch", Tensor]]:

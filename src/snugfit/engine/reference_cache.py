@@ -15,6 +15,7 @@ from torch import Tensor
 from snugfit.cache import cache_folder
 from snugfit.engine.batch import Batch
 from snugfit.engine.model import LanguageModel
+from snugfit.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,13 @@ class CachedReference:
                 self._query("REPLACE INTO scores VALUES (?, ?)", fresh.items())
 
     def sequence_logprobs(self, batch: Batch) -> Tensor:
-        return torch.tensor([self._scores[key] for key in _keys(batch)])
+        try:
+            return torch.tensor([self._scores[key] for key in _keys(batch)])
+        except KeyError:
+            raise InputError(
+                "The method asks the reference about a response that is not among the first "
+                "epoch's reference_batches. Add --pin reference=live."
+            ) from None
 
     def _read(self, keys: list[bytes]) -> dict[bytes, float]:
         lookup = "SELECT key, score FROM scores WHERE key = ? AND score IS NOT NULL"

@@ -1,6 +1,5 @@
 """What a method is given, and what it must do."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -34,9 +33,9 @@ class Tools:
     """The pretraining text of a step."""
     response_limit: int
     tally: Tally
-    row_limit: int = sys.maxsize
+    row_limit: int
     """The most tokens that a prompt and its response may have together."""
-    neighbours: Callable[[int], list[Example | None]] | None = None
+    neighbours: Callable[[int], list[Example | None]]
     """For each row of a step, the one before it in its batch of the first epoch, if any."""
 
 
@@ -70,7 +69,8 @@ class Method(ABC, Generic[OptionsT]):
     Options: ClassVar[type[MethodOptions]] = MethodOptions
     reference_batches: ClassVar[Any] = None
     """If they are known before training, a static method from a step's examples to the batches
-    that it gives to `reference.sequence_logprobs`. Those scores can then be computed ahead."""
+    that it gives to `reference.sequence_logprobs`. Those scores can then be computed ahead, within
+    `Tools.row_limit`. Later epochs must ask for no response that the first did not."""
 
     def __init__(self, options: OptionsT, tools: Tools) -> None:
         self.options, self.tools = options, tools

@@ -17,11 +17,20 @@ class Kto(Method[KtoOptions]):
 
     @staticmethod
     def reference_batches(examples: Sequence[Example]) -> list[Batch]:
-        return [Batch(examples), mismatched(examples)]
+        return [Batch(examples), mismatched(examples, rotated(examples))]
 
     def step(self, examples: Sequence[Example]) -> None:
-        options = self.options
-        batch, unrelated = self.reference_batches(examples)
+        # A row keeps its neighbour of the first epoch, so the reference scores that pair once.
+        self._learn(examples, self.tools.neighbours(self.step_number))
+
+    def evaluate(self, examples: Sequence[Example]) -> float:
+        with self.policy.measuring():
+            self._learn(examples, rotated(examples))
+        return len(examples)
+
+    def _learn(self, examples: Sequence[Example], neighbours: Sequence[Example | None]) -> None:
+        options, batch = self.options, Batch(examples)
+        unrelated = mismatched(examples, neighbours).within(self.tools.row_limit)
         reference_point = self._estimate_kl(unrelated)
         self.log(kl=reference_point)
 
@@ -39,20 +48,21 @@ class Kto(Method[KtoOptions]):
         self.policy.step()
 
     def _estimate_kl(self, unrelated: Batch) -> Tensor:
-        if len(unrelated) == 1:  # its own response would cancel the very gain that is trained
+        if not len(unrelated):
             return torch.zeros(())
         logprobs = self.policy.sequence_logprobs(unrelated)
         return (logprobs - self.reference.sequence_logprobs(unrelated)).mean().clamp(min=0)
 
 
-def mismatched(examples: Sequence[Example]) -> Batch:
-    """Each prompt with the response of the row before it, to estimate the policy's KL."""
-    return Batch(
-        [
-            replace(example, responses=examples[index - 1].responses)
-            for index, example in enumerate(examples)
-        ]
-    )
+def rotated(examples: Sequence[Example]) -> list[Example | None]:
+    """The row before each. A lone one has none: its own response would cancel what is trained."""
+    return [examples[-1], *examples[:-1]] if len(examples) > 1 else [None]
+
+
+def mismatched(examples: Sequence[Example], neighbours: Sequence[Example | None]) -> Batch:
+    """Each prompt with its neighbour's response, to estimate the policy's KL."""
+    pairs = zip(examples, neighbours, strict=True)
+    return Batch([replace(own, responses=other.responses) for own, other in pairs if other])
 
 
 def kto_loss(

@@ -1,7 +1,9 @@
 """Making the judge, the critic and the reference that a method is given, from the loaded models."""
 
+import math
 from collections.abc import Callable
 from functools import cache
+from itertools import chain
 
 import numpy as np
 
@@ -76,14 +78,15 @@ def make_reference(
     policy, batches_of = assembly.models["policy"], assembly.casting.method.reference_batches
     assert isinstance(policy, LanguageModel) and batches_of is not None
     reference = CachedReference(_reference_identity(assembly))
+    job, training = assembly.casting.job, inputs.training
+    steps = range(1, min(inputs.steps, training.order.steps_per_epoch) + 1)
+    total = len(steps) + math.ceil(len(inputs.held_out) / inputs.batch_size)
+    every_row = chain(map(training.of_step, steps), inputs.held_out_batches())
     with assembly.meter.stretch("reference"):
-        for step in range(1, inputs.steps + 1):
-            observer.doing("Scoring the reference", (step - 1) / inputs.steps)
-            for batch in batches_of(inputs.training.of_step(step)):
-                reference.fill(batch, policy)
-        for examples in inputs.held_out_batches():
+        for done, examples in enumerate(every_row):
+            observer.doing("Scoring the reference", done / total)
             for batch in batches_of(examples):
-                reference.fill(batch, policy)
+                reference.fill(batch.within(job.longest(job.policy)), policy)
     return reference
 
 
