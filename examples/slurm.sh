@@ -34,7 +34,7 @@ launcher=$!
 
 # Straight to the ranks: after a signal of its own, torchrun gives them only 30 s to save.
 trap 'pkill -USR1 -P "$launcher" || true' USR1
-until wait "$launcher"; do
-    status=$?
-    kill -0 "$launcher" 2>/dev/null || exit "$status" # else the trap only cut the wait short
+while kill -0 "$launcher" 2>/dev/null; do
+    wait "$launcher" || true # the trap cuts a wait short
 done
+wait "$launcher"

@@ -98,7 +98,7 @@ signal.signal(signal.SIGUSR1, lambda *_: pathlib.Path("asked").touch())
 pathlib.Path("started").touch()
 while not pathlib.Path("saved").exists():
     time.sleep(0.01)
-sys.exit(7)
+os._exit(7)
 """
 
 
