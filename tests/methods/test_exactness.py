@@ -57,8 +57,8 @@ def test_r18_splitting_a_batch_changes_no_gradient(tiny, tmp_path, method, monke
         trainer = build_trainer(method, tiny(num_hidden_layers=1), tmp_path, **options)
         pack_counts.append([])
 
-        def split(batch, _budget, _ranks, packs=packs):
-            made = pack_batch(batch, 10_000, packs)
+        def split(batch, _budget, _ranks, *more, packs=packs):
+            made = pack_batch(batch, 10_000, packs, *more)
             pack_counts[-1].append(sum(bool(pack.rows) for pack in made))
             return made
 

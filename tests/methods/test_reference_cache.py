@@ -1,7 +1,9 @@
 """Reference scores that are computed ahead, and kept between runs."""
 
+import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from snugfit.engine.batch import Batch
 from snugfit.engine.reference_cache import CachedReference
 from snugfit.errors import InputError
 
-from support.jobs import build_trainer
+from support.jobs import build_trainer, train
 from support.tiny import (
     random_rows,
     stock_logprobs,
@@ -80,10 +82,19 @@ def test_r35_a_change_of_model_template_or_limit_finds_no_stale_score(tmp_path):
 @pytest.mark.parametrize("method", ["dpo", "kto"])
 @pytest.mark.parametrize("rank", [0, 4])
 def test_a_row_is_scored_once_however_many_steps_follow(tiny, tmp_path, method, rank):
-    options = {"steps": 10**9, "batch_size": 5, "lora_rank": rank, "pin": "reference=cached"}
+    options = {"steps": None, "epochs": 10**9, "batch_size": 5, "lora_rank": rank}
     trainer = build_trainer(method, tiny(), tmp_path, **options)
     assert trainer.step(10**9)[0]["loss"] == approx({"dpo": 0.693147, "kto": 0.5}[method], abs=1e-5)
     assert trainer.method.reference.computed == 2 * 12
+
+
+@pytest.mark.parametrize(
+    ("length", "kind"),
+    [({"steps": 3}, "live"), ({"steps": 4}, "cached"), ({"steps": None, "epochs": 1.5}, "cached")],
+)
+def test_an_adapters_reference_is_cached_only_if_rows_come_again(tiny, tmp_path, length, kind):
+    train("dpo", tiny(), tmp_path, batch_size=5, lora_rank=4, **length)
+    assert json.loads((tmp_path / "run/plan.json").read_text())["choices"]["reference"] == kind
 
 
 def test_scores_follow_a_models_content_and_not_its_place_size_or_time(tmp_path):
@@ -92,7 +103,7 @@ def test_scores_follow_a_models_content_and_not_its_place_size_or_time(tmp_path)
         assert trainer.step(1)[0]["margin"] == approx(0, abs=1e-5)
         return trainer.method.reference.computed
 
-    model, other = (write_model(tmp_path / f"model-{seed}", seed=seed) for seed in (0, 1))
+    model, other = (Path(write_model(tmp_path / f"model-{seed}", seed=seed)) for seed in (0, 1))
     assert scores_computed(model) == 24
     moved = shutil.copytree(model, tmp_path / "moved", copy_function=shutil.copy)
     assert scores_computed(moved) == 0

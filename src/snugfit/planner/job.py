@@ -127,6 +127,8 @@ class Job:
     scores_policy: bool = False
     """Whether a step takes the policy's log-probabilities in a pass before the update."""
     reference_is_cacheable: bool = False
+    repeats_rows: bool = False
+    """Whether the run is known to go on past its first epoch."""
     truncates_sampling: bool = False
     averages_weights: bool = False
     evaluates: bool = False

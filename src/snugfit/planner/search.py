@@ -115,7 +115,7 @@ class _Search:
         attention = self.pins.get("attention", "tuned" if can_tune(job, hardware) else "portable")
         tuned = attention == "tuned"
         # Scoring ahead delays the first step, so it is chosen only where it saves a model.
-        caches = job.reference_is_cacheable and job.trains_base(job.policy)
+        caches = job.reference_is_cacheable and (job.trains_base(job.policy) or job.repeats_rows)
         return Choices(
             precision=precision,
             attention=attention,

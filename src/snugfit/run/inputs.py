@@ -158,6 +158,8 @@ def _read_rows(
             overlong=given.overlong,
         )
     casting = with_data_limits(casting, [training, held_out], texts)
+    if (config.run.steps or 1) > math.ceil(len(training) / config.run.batch_size):
+        casting = replace(casting, job=replace(casting.job, repeats_rows=True))
     check_ids(casting, renderer, [training, held_out, texts], ranks)
     return casting, training, held_out, texts
 
