@@ -60,6 +60,10 @@ class Examples(Sequence[Example]):
         whole = np.concatenate(pieces) if pieces else np.zeros(0, np.int64)
         return whole if self._chosen is None else whole[self._chosen]
 
+    def holds(self, tokens: Sequence[int]) -> set[int]:
+        """Those of `tokens` that some row of the files has."""
+        return {token for _, store in self._stores for token in store.holds(tokens)}
+
     def fingerprint(self) -> str:
         """Changes with the tokens, masks, columns and order, and not with the files' names."""
         return hashlib.blake2b(self.numbers("digest").data, digest_size=16).hexdigest()

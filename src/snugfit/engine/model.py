@@ -218,7 +218,7 @@ class LanguageModel(Model):
         logprobs = ChunkedHead(transform, trunk.choices.head_tokens, trunk.kernels).logprobs(
             hidden.index_select(0, trunk.upload(states)),
             trunk.upload(row.tokens[states + 1]),
-            trunk.backbone.language_head,
+            trunk.backbone.active_head(),
         )
         return self._spread(logprobs, trained)
 

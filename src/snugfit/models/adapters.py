@@ -2,34 +2,27 @@
 
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snugfit.errors import InputError
+from snugfit.models.adapter_parts import Part, read_parts, rows_part
+from snugfit.models.adapter_settings import check_settings
 from snugfit.models.backbone import Backbone
 from snugfit.models.projection import Projection
+from snugfit.models.replacements import Replacement, Rows, stored_name
 from snugfit.models.source import ADAPTER_CONFIG, Location, ModelSource
-from snugfit.models.weights import SCORE_HEAD, TensorFiles, adapter_path, named_generator
+from snugfit.models.weights import SCORE_HEAD, TensorFiles, Weights, adapter_path, named_generator
 
 PEFT_PREFIX = "base_model.model."
 
 _Layer = tuple[str, Projection, Tensor, Tensor]
 """A layer with its two matrices. They come one layer at a time, so the host never holds all."""
-
-# Settings under which an adapter computes something other than plain LoRA.
-_VARIANTS = (
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "alora_invocation_tokens",
-    "arrow_config",
-    "layer_replication",
-)
 
 
 @dataclass(frozen=True)
@@ -38,6 +31,12 @@ class Adapter:
 
     settings: dict[str, Any]
     location: Location | None = None
+    parts: tuple[Part, ...] = ()
+    """What it has besides LoRA's matrices."""
+    unused: tuple[str, ...] = ()
+    """Modules whose stored weights its role has no use for."""
+    base: dict[str, Any] | None = None
+    """The record of its base's identity, for an export."""
 
     @classmethod
     def new(cls, source: ModelSource, rank: int, alpha: float) -> "Adapter":
@@ -53,14 +52,44 @@ class Adapter:
         )
 
     @classmethod
-    def stored(cls, location: Location) -> "Adapter":
+    def stored(cls, source: ModelSource, *, language_head: bool = True) -> "Adapter":
+        location = source.location
         settings = location.read_json(ADAPTER_CONFIG) or {}
-        if settings.get("peft_type") != "LORA":
-            raise InputError(f"{location.name} is a {settings.get('peft_type')} adapter, not LoRA.")
-        for variant in _VARIANTS:
-            if settings.get(variant):
-                raise InputError(f"{location.name} sets {variant}; only plain LoRA is supported.")
-        return cls(settings, location)
+        check_settings(settings, location.name)
+        if not (settings.get("modules_to_save") or settings.get("trainable_token_indices")):
+            return cls(settings, location)
+        skeleton = Backbone(source.config, torch.float32)
+        parts, head = read_parts(settings, skeleton, location.name), skeleton.end_names[1]
+        # A tied head's weights are stored twice.
+        is_twice = any(len(part.modules) > 1 for part in parts)
+        if not language_head:
+            parts = [replace(p, modules=p.modules[:1]) for p in parts if p.modules != (head,)]
+        return cls(settings, location, tuple(parts), (head,) * (is_twice or not language_head))
+
+    def with_tokens(
+        self, ids: Sequence[int], skeleton: Backbone, base: Weights | None
+    ) -> "Adapter":
+        """Trains these tokens' rows too. Without `base`, a checkpoint has to give their values."""
+        parts, ends = list(self.parts), skeleton.end_names
+        for modules in [ends] if skeleton.is_tied else [ends[:1], ends[1:]]:
+            old = next((part for part in parts if set(part.modules) & set(modules)), None)
+            if old is not None and (old.ids is None or old.modules != modules):
+                continue
+            had = old.ids if old and old.ids else ()
+            if not (new := [token for token in ids if token not in had]):
+                continue
+            name = f"{modules[0]}.weight"
+            shape = skeleton.stock.get_parameter(name).shape
+            rows = torch.zeros(len(new), shape[1])
+            if base is not None:
+                rows = torch.cat([base.read(name, shape, (slice(t, t + 1),)) for t in new]).float()
+            parts = [part for part in parts if part is not old]
+            parts.append(rows_part(skeleton, modules, [*had, *new], rows))
+        return replace(self, parts=tuple(parts))
+
+    @property
+    def replaced_weights(self) -> int:
+        return sum(math.prod(shape) for part in self.parts for shape in part.shapes.values())
 
     @property
     def rank(self) -> int:
@@ -78,6 +107,18 @@ class Adapter:
         for layer, projection, *matrices in layers:
             down, up = (m.to(device, backbone.dtype, copy=True) for m in matrices)
             projection.add_adapter(name, down, up, self.scale(layer, len(down)))
+        for part in self.parts:
+            weights = {
+                key: nn.Parameter(value.to(device, backbone.dtype, copy=True), requires_grad=False)
+                for key, value in self._values(part)
+            }
+            rows = None
+            if part.ids is not None:
+                gains = part.gains.to(device, backbone.dtype)
+                rows = Rows(torch.tensor(part.ids, device=device), gains)
+            for module in part.modules:
+                stock = backbone.stock.get_submodule(module)
+                backbone.replace(module, name, Replacement(stock, part.modules[0], weights, rows))
 
     def scale(self, layer: str, rank: int) -> float:
         alpha = self.settings.get("lora_alpha", 8)
@@ -100,10 +141,35 @@ class Adapter:
             down.uniform_(-bound, bound, generator=named_generator(seed, layer))
             yield layer, projection, down, torch.zeros(projection.out_features, self.rank)
 
+    def _values(self, part: Part) -> Iterator[tuple[str, Tensor]]:
+        new = [] if part.new_rows is None else [part.new_rows]
+        for key, (rows, *rest) in part.shapes.items():
+            shape = (rows - sum(map(len, new)), *rest)
+            stored = [self._tensor(part.stored_name(key), shape)] if shape[0] else []
+            values = torch.cat([*stored, *new])
+            yield key, values if part.ids is None else values / part.gains
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        assert self.location is not None
+        files = TensorFiles(self.files()[:1])
+        if (found := files.shapes.get(PEFT_PREFIX + name)) != shape:
+            has = "lacks it" if found is None else f"has {list(found)}"
+            raise InputError(
+                f"Its settings and its base call for {name} of the shape {list(shape)}, but the "
+                f"adapter {self.location.name} {has}."
+            )
+        return files.read(PEFT_PREFIX + name)
+
     def _read(self, backbone: Backbone) -> Iterator[_Layer]:
         assert self.location is not None
         files = TensorFiles(self.files()[:1])
-        unused = set(files.shapes) - {PEFT_PREFIX + SCORE_HEAD}
+        known = [SCORE_HEAD, *(part.stored_name(k) for part in self.parts for k in part.shapes)]
+        known += [
+            stored_name(module, key, is_rows)
+            for module in self.unused
+            for key, is_rows in (("weight", True), ("weight", False), ("bias", False))
+        ]
+        unused = set(files.shapes) - {PEFT_PREFIX + name for name in known}
         for layer, projection in backbone.projections():
             names = [f"{PEFT_PREFIX}{layer}.lora_{side}.weight" for side in "AB"]
             if unused.issuperset(names):
@@ -114,6 +180,7 @@ class Adapter:
                 yield layer, projection, down, up
         if unused:
             raise InputError(
-                f"The adapter {self.location.name} holds {min(unused)}, but only LoRA on the "
-                "blocks' linear layers is supported. Merge it into its base model first."
+                f"The adapter {self.location.name} holds {min(unused)}, which is neither LoRA on "
+                "a linear layer of the blocks, nor among its modules_to_save or trainable tokens. "
+                "Merge it into its base with PEFT's merge_and_unload() first."
             )

@@ -12,7 +12,9 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.models.attention import IMPLEMENTATION, Layout
+from snugfit.models.heads import Head
 from snugfit.models.projection import Projection, Switch
+from snugfit.models.replacements import Replacement, amplified, replace_output
 from snugfit.models.rope import short_positions, switch_frequencies
 
 
@@ -33,7 +35,12 @@ class Backbone(nn.Module):
             )
         self.dtype = dtype
         self.attention_sizes = attention_sizes(config)
-        self.head_width: int = self.stock.get_output_embeddings().weight.shape[1]
+        embedding, head = self.stock.get_input_embeddings(), self.stock.get_output_embeddings()
+        names = {module: name for name, module in self.stock.named_modules()}
+        self.end_names: tuple[str, str] = (names[embedding], names[head])
+        """Of the token embedding and the head."""
+        self.is_tied: bool = head.weight is embedding.weight
+        self.head_width: int = head.weight.shape[1]
         if not language_head:
             self.stock.set_output_embeddings(None)
         self.switch = Switch()
@@ -43,6 +50,8 @@ class Backbone(nn.Module):
         self.stored_transposed: set[str] = set()
         """Weights that checkpoints hold as [in, out], as GPT-2's do."""
         self.short_positions = short_positions(config)
+        self.replacements: dict[str, dict[str | None, Replacement]] = {}
+        """By the module's name, and then by adapter."""
 
         if self.short_positions is not None:
             switch_frequencies(self.stock, self.short_positions, self.switch)
@@ -67,6 +76,30 @@ class Backbone(nn.Module):
     def language_head(self) -> Any:
         return self.stock.get_output_embeddings()
 
+    def active_head(self) -> Head:
+        """The language head as the adapter in use has it."""
+        base = self.language_head
+        own = self.replacements.get(self.end_names[1], {}).get(self.switch.adapter)
+        if own is None:
+            return Head(base.weight, base.bias)
+        if own.rows is None:
+            return Head(own.twin.weight, own.twin.bias)
+        return Head(
+            base.weight, base.bias, own.rows.ids, amplified(own.twin.weight, own.rows.gains)
+        )
+
+    def replace(self, name: str, adapter: str | None, replacement: Replacement) -> None:
+        if name not in self.replacements:
+            self.replacements[name] = {}
+            hook = partial(replace_output, self.switch, self.replacements[name])
+            self.stock.get_submodule(name).register_forward_hook(hook, with_kwargs=True)
+        self.replacements[name][adapter] = replacement
+
+    def share_replacements(self, source: "Backbone") -> None:
+        for name, by_adapter in source.replacements.items():
+            for adapter, replacement in by_adapter.items():
+                self.replace(name, adapter, replacement)
+
     def projections(self) -> Iterator[tuple[str, Projection]]:
         for name, module in self.stock.named_modules():
             if isinstance(module, Projection):
@@ -88,8 +121,14 @@ class Backbone(nn.Module):
         return {name: tensor for tensor, name in first_names.items()}
 
     def adapter_parameters(self, adapter: str) -> dict[str, nn.Parameter]:
-        """An adapter's matrices, by their names in a PEFT checkpoint less its prefix."""
-        return {
+        """An adapter's weights, by their names in a PEFT checkpoint less its prefix."""
+        replaced = {
+            name: weight
+            for by_adapter in self.replacements.values()
+            if adapter in by_adapter
+            for name, weight in by_adapter[adapter].stored.items()
+        }
+        return replaced | {
             f"{name}.{side}.weight": getattr(projection, side)[adapter]
             for name, projection in self.projections()
             if adapter in projection.lora_scales

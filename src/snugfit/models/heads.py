@@ -1,7 +1,7 @@
 """The output head, applied in chunks so that logits never exist whole."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,34 +13,60 @@ from snugfit.kernels.select import Kernels
 _SPAN_MULTIPLE = 128  # keeps products over a span of the vocabulary on the fast, aligned kernels
 
 
+class Head(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    ids: Tensor | None = None
+    """Tokens for which an adapter has `rows` [ids, width] in place of the weight's."""
+    rows: Tensor | None = None
+
+    def row_logits(self, hidden: Tensor) -> Tensor | None:
+        """[tokens, ids]"""
+        if self.rows is None:
+            return None
+        return linear(hidden, self.rows, None if self.bias is None else self.bias[self.ids])
+
+    def with_rows(self, raw: Tensor, row_logits: Tensor | None) -> Tensor:
+        """Changes `raw` [tokens, vocabulary] in place."""
+        if self.ids is None or row_logits is None:
+            return raw
+        return raw.index_copy_(1, self.ids, row_logits)
+
+
 @dataclass(frozen=True)
 class ChunkedHead:
     transform: LogitTransform
     chunk_tokens: int
     kernels: Kernels
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, projection: Any) -> Tensor:
+    def logprobs(self, hidden: Tensor, targets: Tensor, head: Head) -> Tensor:
         """The fp32 log-probability of each of `targets` [tokens], from `hidden` [tokens, width]."""
-        weight, bias = projection.weight, projection.bias
+        row_logits = head.row_logits(hidden)
         if not torch.is_grad_enabled():
-            return self._forward(hidden, targets, weight, bias)[0]
-        function = _TrainedHead if weight.requires_grad else _FrozenHead
-        return function.apply(hidden, targets, weight, bias, self)
+            return self._forward(hidden, targets, head, row_logits)[0]
+        if head.weight.requires_grad:
+            return _TrainedHead.apply(hidden, targets, head.weight, head.bias, self)
+        return _FrozenHead.apply(hidden, row_logits, targets, head, self)
 
     def _forward(
         self,
         hidden: Tensor,
         targets: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
+        head: Head,
+        row_logits: Tensor | None = None,
         jacobian: Tensor | None = None,
+        row_slopes: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Log-probabilities and log-sum-exps. Fills `jacobian` with d logprob / d hidden."""
+        """Log-probabilities and log-sum-exps.
+
+        Fills `jacobian` with d logprob / d hidden, and `row_slopes` with d logprob / d row_logits.
+        """
         logprobs = torch.empty_like(targets, dtype=torch.float32)
         log_totals = torch.empty_like(logprobs)
         for start in range(0, len(hidden), self.chunk_tokens):
             chunk = slice(start, start + self.chunk_tokens)
-            raw = linear(hidden[chunk], weight, bias)
+            raw = linear(hidden[chunk], head.weight, head.bias)
+            head.with_rows(raw, None if row_logits is None else row_logits[chunk])
             logprobs[chunk], log_totals[chunk] = self.kernels.target_logprobs(
                 raw, targets[chunk], self.transform
             )
@@ -49,7 +75,10 @@ class ChunkedHead:
                 self.kernels.write_slopes(
                     raw, targets[chunk], log_totals[chunk], ones, self.transform
                 )
-                torch.mm(raw, weight, out=jacobian[chunk])
+                if row_slopes is not None and head.ids is not None:
+                    row_slopes[chunk] = raw[:, head.ids]
+                    raw.index_fill_(1, head.ids, 0)
+                torch.mm(raw, head.weight, out=jacobian[chunk])
             del raw
         return logprobs, log_totals
 
@@ -61,21 +90,23 @@ class _FrozenHead(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
+        row_logits: Tensor | None,
         targets: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        head: ChunkedHead,
+        head: Head,
+        chunked: ChunkedHead,
     ) -> Tensor:
         jacobian = torch.empty_like(hidden)
-        logprobs, _ = head._forward(hidden, targets, weight, bias, jacobian)
-        ctx.save_for_backward(jacobian)
+        row_slopes = None if row_logits is None else torch.empty_like(row_logits)
+        logprobs, _ = chunked._forward(hidden, targets, head, row_logits, jacobian, row_slopes)
+        ctx.save_for_backward(jacobian, row_slopes)
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (jacobian,) = ctx.saved_tensors
+        jacobian, row_slopes = ctx.saved_tensors
         hidden_grad = torch.mul(jacobian, grad[:, None], out=torch.empty_like(jacobian))
-        return hidden_grad, None, None, None, None
+        row_grad = None if row_slopes is None else (row_slopes * grad[:, None]).to(row_slopes)
+        return hidden_grad, row_grad, None, None, None
 
 
 class _TrainedHead(torch.autograd.Function):
@@ -90,7 +121,7 @@ class _TrainedHead(torch.autograd.Function):
         bias: Tensor | None,
         head: ChunkedHead,
     ) -> Tensor:
-        logprobs, log_totals = head._forward(hidden, targets, weight, bias)
+        logprobs, log_totals = head._forward(hidden, targets, Head(weight, bias))
         ctx.save_for_backward(hidden, targets, weight, bias, log_totals)
         ctx.head = head
         return logprobs

@@ -11,9 +11,15 @@ from typing import Any
 
 import torch
 
+from snugfit.errors import InputError
 from snugfit.models.source import ADAPTER_CONFIG, ModelSource
 from snugfit.models.weights import TensorFiles, adapter_path, weight_paths
 
+BASE_RECORD = "base_identity.json"
+"""Beside an adapter: what its base was, and how that was quantised. PEFT does not read it."""
+
+_DIGITS = 32
+_OF_ADAPTER = "adapter's "
 # A model of up to this many weights is read whole. Of a larger one about this many are read, in
 # pieces from every tensor, since training that changes a matrix changes all of it.
 _MOST_READ = 2**29
@@ -45,6 +51,11 @@ class Identity:
         """Plain JSON with no path in it, for `change_since`."""
         return asdict(self)
 
+    def of_base(self) -> "Identity":
+        """Without any adapter."""
+        settings = {k: v for k, v in self.settings.items() if not k.startswith(_OF_ADAPTER)}
+        return Identity(self.weights[:_DIGITS], settings)
+
     def change_since(self, record: Mapping[str, Any]) -> str | None:
         """What differs from an earlier `record`, as a clause for a message."""
         if record["weights"] != self.weights:
@@ -64,8 +75,38 @@ def identify(model: ModelSource, *, weights: bool = True, adapter: bool = True) 
     if adapter and model.adapter is not None:
         digest += _digest([adapter_path(model.adapter)], model.config.vocab_size)
         stored = _bearing(model.adapter.read_json(ADAPTER_CONFIG) or {})
-        settings |= {f"adapter's {name}": value for name, value in stored.items()}
+        stored["quantize"] = recorded_quantisation(model)
+        settings |= {_OF_ADAPTER + name: value for name, value in stored.items()}
     return Identity(digest, settings)
+
+
+def recorded_quantisation(model: ModelSource) -> str | None:
+    """How an adapter's base was quantised when it was trained."""
+    return _base_record(model).get("quantize")
+
+
+def check_base(model: ModelSource) -> None:
+    """Refuse an adapter whose base is no longer the model that it was trained on."""
+    then = _base_record(model).get("identity")
+    if then and (change := identify(model, adapter=False).change_since(then)):
+        raise InputError(
+            f"{model.base.name} is not the base that the adapter {model.name} was trained on: "
+            f"{change}. Point base_model_name_or_path and revision in its {ADAPTER_CONFIG} at "
+            f"that one. To use it on this one all the same, delete its {BASE_RECORD}."
+        )
+
+
+def _base_record(model: ModelSource) -> dict[str, Any]:
+    record = model.adapter.read_json(BASE_RECORD) if model.adapter else None
+    match record:
+        case None:
+            return {}
+        case {
+            "identity": None | {"weights": str(), "settings": dict()},
+            "quantize": None | "int8" | "nf4",
+        }:
+            return record
+    raise InputError(f"The {BASE_RECORD} of {model.name} is damaged. Restore or delete it.")
 
 
 def _bearing(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,4 +133,4 @@ def _read_digest(paths: tuple[Path, ...], vocabulary: int, stamps: object) -> st
         # An embedding is read whole: people change single tokens' rows.
         for start in range(0, len(values), _PIECE if vocabulary in shape else stride):
             digest.update(values[start : start + _PIECE].detach().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]
+    return digest.hexdigest()[:_DIGITS]

@@ -51,7 +51,7 @@ def measure_shape(config: Any) -> ModelShape:
         vocabulary=backbone.language_head.weight.shape[0],
         head_width=backbone.head_width,
         positions=most_positions(config),
-        tied=backbone.language_head.weight is backbone.stock.get_input_embeddings().weight,
+        tied=backbone.is_tied,
         linears=tuple(linears),
         block_weights=sum(map(torch.numel, block_matrices(block))),
         small_weights=sum(p.numel() for p in backbone.parameters() if p not in large),

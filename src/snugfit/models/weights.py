@@ -1,7 +1,7 @@
 """Reading weights one tensor, or one slice of a tensor, at a time."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -102,8 +102,9 @@ def stored_score_head(location: Location) -> Tensor | None:
 class Checkpoint:
     """A model's stored weights, whichever head it was saved with."""
 
-    def __init__(self, source: ModelSource, backbone: Backbone) -> None:
-        self._name = source.base.name
+    def __init__(self, source: ModelSource, backbone: Backbone, only: Collection[str] = ()) -> None:
+        """`only` names the tensors that will be read, if not all will."""
+        self._name, self._only = source.base.name, only
         self._prefixes = (*_OTHER_PREFIXES, f"{backbone.stock.base_model_prefix}.")
         self._files = TensorFiles(weight_paths(source.base))
         self._index(backbone)
@@ -140,7 +141,8 @@ class Checkpoint:
         return name
 
     def _missing(self, backbone: Backbone) -> list[str]:
-        wanted = (name for name in backbone.base_tensors() if not name.endswith(".scales"))
+        wanted = [name for name in backbone.base_tensors() if not name.endswith(".scales")]
+        wanted = [name for name in wanted if name in self._only] or wanted
         return [name for name in wanted if self._bare(name) not in self._stored]
 
     def _convert(self, source: ModelSource, dtype: torch.dtype) -> None:

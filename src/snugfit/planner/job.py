@@ -76,6 +76,10 @@ class Role:
     stored_rank: int = 0
     """The rank of the adapter that it is loaded with, if any."""
     retokenises: bool = False
+    replaced_weights: int = 0
+    """Those that its adapter has in place of the base's: tokens' rows, and whole modules."""
+    stored_quantize: str | None = None
+    """How the base was quantised when the adapter that it is loaded with was trained."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +146,13 @@ class Job:
     def adapter_rank(self, role: Role) -> int:
         return role.stored_rank or (self.lora_rank if role.trained else 0)
 
+    def adapter_weights(self, role: Role) -> int:
+        return role.shape.adapter_weights(self.adapter_rank(role)) + role.replaced_weights
+
+    def quantisation(self, role: Role) -> str | None:
+        """Of its base, if that is frozen. An adapter also makes up for quantisation's error."""
+        return self.quantize or role.stored_quantize
+
     def trains_base(self, role: Role) -> bool:
         return role.trained and not self.adapter_rank(role)
 
@@ -163,14 +174,15 @@ class Job:
         return {"live": self._share(self.roles), "cached": self._share(without_reference)}
 
     def _share(self, roles: tuple[Role, ...]) -> tuple[TrunkSpec, ...]:
-        groups: dict[tuple[bool, str], list[Role]] = {}
+        groups: dict[tuple[bool, str, str | None], list[Role]] = {}
         for role in roles:
             # The reference must start equal to the policy, so it is quantised only along with it.
             exact = self.trains_base(self.policy if role.name == "reference" else role)
-            groups.setdefault((exact, role.name if exact else role.base), []).append(role)
+            key = (True, role.name, None) if exact else (False, role.base, self.quantisation(role))
+            groups.setdefault(key, []).append(role)
         trunks = []
-        for (exact, _), group in groups.items():
-            trained, quantize = self.trains_base(group[0]), None if exact else self.quantize
+        for (_, _, quantize), group in groups.items():
+            trained = self.trains_base(group[0])
             grouped = self.optimizer == "adamw8bit" if trained else quantize is not None
             trunks.append(TrunkSpec(tuple(group), trained, quantize, grouped))
         return tuple(trunks)

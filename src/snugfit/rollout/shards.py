@@ -72,10 +72,12 @@ class ShardView(View):
         return super().hidden(tokens, positions, layout)
 
     def raw_logits(self, hidden: Tensor) -> Tensor:
-        head = self.backbone.language_head
-        vocabulary = self.trunk.spec.shape.vocabulary
-        raw = self._team.join(linear(hidden, head.weight), vocabulary)
-        return raw if head.bias is None else raw + head.bias
+        head = self.backbone.active_head()
+        if head.weight is not self.backbone.language_head.weight:  # an adapter's is whole
+            return super().raw_logits(hidden)
+        raw = self._team.join(linear(hidden, head.weight), self.trunk.spec.shape.vocabulary)
+        raw = raw if head.bias is None else raw + head.bias
+        return head.with_rows(raw, head.row_logits(hidden))
 
     def _narrow_embedding(self) -> None:
         """Each rank looks up the tokens of its own rows, and gives zeros for the rest."""

@@ -32,8 +32,8 @@ class View:
         return self.backbone(tokens, positions, layout, lambda hidden: hidden)
 
     def raw_logits(self, hidden: Tensor) -> Tensor:
-        head = self.backbone.language_head
-        return linear(hidden, head.weight, head.bias)
+        head = self.backbone.active_head()
+        return head.with_rows(linear(hidden, head.weight, head.bias), head.row_logits(hidden))
 
 
 class ReplicaView(View):
@@ -67,6 +67,7 @@ def second_skeleton(trunk: Trunk) -> Backbone:
     sources = trunk.backbone.base_tensors()
     for name, tensor in backbone.base_tensors().items():
         fill(tensor, torch.empty(0, dtype=sources[name].dtype, device=trunk.device))
+    backbone.share_replacements(trunk.backbone)
     if trunk.choices.compile:
         levers.compile_blocks(backbone)
     return backbone.to(trunk.device)

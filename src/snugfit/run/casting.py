@@ -12,6 +12,7 @@ from snugfit.methods.base import Method
 from snugfit.methods.registry import find_method
 from snugfit.models.adapters import Adapter
 from snugfit.models.comparison import compare_with_stock
+from snugfit.models.identity import recorded_quantisation
 from snugfit.models.shape import measure_shape
 from snugfit.models.source import Location, ModelSource
 from snugfit.planner.job import Job, ModelShape, Role
@@ -29,6 +30,8 @@ class Casting:
     adapters: dict[str, Adapter]
     given: DataOptions
     """The data options with only the limits that the user gave."""
+    trained_tokens: tuple[int, ...] = ()
+    """Control tokens for which this run gave the policy's adapter rows."""
 
     @property
     def shortest_model(self) -> ModelSource:
@@ -52,6 +55,12 @@ class Casting:
         )
         _check_positions(job, self.sources)
         return replace(self, config=replace(self.config, data=data), job=job)
+
+    def with_adapter(self, adapter: Adapter) -> "Casting":
+        """Another for the policy."""
+        policy = replace(self.job.policy, replaced_weights=adapter.replaced_weights)
+        job = replace(self.job, roles=(policy, *self.job.roles[1:]))
+        return replace(self, job=job, adapters=self.adapters | {"policy": adapter})
 
     def role(self, name: str) -> Role:
         return next(role for role in self.job.roles if role.name == name)
@@ -91,15 +100,20 @@ def cast_models(config: Config, *, only_policy: bool = False) -> Casting:
             )
         transform, shape = measured[model.base]
         trained = name in ("policy", "critic")
-        if adapter := _adapter_of(model, config, trained=trained, is_policy=name == "policy"):
-            adapters[name] = adapter
         head: Literal["tokens", "scalar"] = "scalar"
         if name in ("policy", "reference"):
             head = config.algorithm.head
+        if adapter := _adapter_of(model, config, head, trained=trained, is_policy=name == "policy"):
+            adapters[name] = adapter
         foreign = model.config.vocab_size != models["policy"].config.vocab_size
         stored_rank = adapter.rank if adapter and adapter.location else 0
         retokenises = foreign or name.startswith("reward")
-        roles.append(Role(name, str(model.base), shape, head, trained, stored_rank, retokenises))
+        role = Role(name, str(model.base), shape, head, trained, stored_rank, retokenises)
+        replaced, quantize = (
+            adapter.replaced_weights if adapter else 0,
+            recorded_quantisation(model),
+        )
+        roles.append(replace(role, replaced_weights=replaced, stored_quantize=quantize))
         sources[name] = TrunkSource(model, transform, random_seed)
 
     job = _describe_job(config, method, tuple(roles))
@@ -124,14 +138,14 @@ def _find_models(config: Config, policy: ModelSource) -> dict[str, ModelSource]:
 
 
 def _adapter_of(
-    model: ModelSource, config: Config, *, trained: bool, is_policy: bool
+    model: ModelSource, config: Config, head: str, *, trained: bool, is_policy: bool
 ) -> Adapter | None:
     rank, alpha = config.model.lora_rank, config.model.lora_alpha
     if model.adapter is None:
         if is_policy and alpha is not None and not rank:
             raise InputError("--lora-alpha needs a --lora-rank.")
         return Adapter.new(model, rank, alpha or 2 * rank) if trained and rank else None
-    adapter = Adapter.stored(model.adapter)
+    adapter = Adapter.stored(model, language_head=head == "tokens")
     stored_alpha = adapter.settings.get("lora_alpha")
     if is_policy and (rank not in (0, adapter.rank) or alpha not in (None, stored_alpha)):
         raise InputError(

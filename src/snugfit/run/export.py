@@ -19,8 +19,10 @@ from snugfit.data.render import Renderer
 from snugfit.engine.trunk import DTYPES
 from snugfit.errors import InputError
 from snugfit.kernels.quantised import dequantise, quantise
+from snugfit.models.adapter_parts import part_settings
 from snugfit.models.adapters import PEFT_PREFIX
 from snugfit.models.backbone import Backbone
+from snugfit.models.identity import BASE_RECORD
 from snugfit.models.projection import Projection
 from snugfit.models.source import ADAPTER_CONFIG
 from snugfit.models.weights import ADAPTER_WEIGHTS, SCORE_HEAD
@@ -40,7 +42,7 @@ class Export:
     """One tensor is in memory at a time. `merge` folds an adapter into its base."""
 
     def __init__(self, casting: Casting, precision: str, *, merge: bool = False) -> None:
-        self._casting, self._source = casting, casting.sources["policy"]
+        self._source = casting.sources["policy"]
         self._dtype = DTYPES[precision]
         self._scalar = casting.job.policy.head == "scalar"
         self._adapter = casting.adapters.get("policy")
@@ -49,17 +51,33 @@ class Export:
         self._skeleton = Backbone(config, self._dtype, language_head=not self._scalar)
         if self._adapter is not None:
             self._adapter.attach(self._skeleton, "policy", 0, torch.device("meta"))
+        job = casting.job
+        self._quantize = job.quantisation(job.policy)
+        self._parts = self._adapter.parts if self._adapter else ()
+        self._repeated = self._repeated_names()
+
+    def _repeated_names(self) -> dict[str, str]:
+        """A tied head that has to be written too, with the name that it is read by."""
+        ends = embedding, head = self._skeleton.end_names
+        if self._whole:
+            is_needed = any(part.modules in (ends[:1], ends[1:]) for part in self._parts)
+        else:
+            is_needed = any(part.modules == ends and part.ids is None for part in self._parts)
+        is_tied = self._skeleton.is_tied and not self._scalar
+        return {f"{head}.weight": f"{embedding}.weight"} if is_tied and is_needed else {}
 
     def templates(self) -> dict[str, Tensor]:
         """What is written, in order. With an adapter and no merge, these are what is read too."""
         skeleton = self._skeleton
         tensors = skeleton.base_tensors() if self._whole else skeleton.adapter_parameters("policy")
         tensors = {k: v.T if k in skeleton.stored_transposed else v for k, v in tensors.items()}
+        tensors |= {name: tensors[first] for name, first in self._repeated.items()}
         if self._scalar:
             tensors[SCORE_HEAD] = torch.empty(1, skeleton.head_width, dtype=self._dtype)
         return tensors
 
     def write(self, run: RunFolder, target: Path, read: Read, renderer: Renderer) -> None:
+        read = self._with_gains(read)
         with replacing(target, Ledger(run.path)) as folder:
             if self._whole:
                 reader = self._whole_reader(read)
@@ -71,13 +89,19 @@ class Export:
                 templates = {PEFT_PREFIX + name: t for name, t in self.templates().items()}
 
                 def read_prefixed(name: str) -> Tensor:
-                    return read(name.removeprefix(PEFT_PREFIX))
+                    name = name.removeprefix(PEFT_PREFIX)
+                    return read(self._repeated.get(name, name))
 
                 write_safetensors(folder / ADAPTER_WEIGHTS, templates, read_prefixed, split=False)
                 (folder / ADAPTER_CONFIG).write_text(json.dumps(self._adapter_config(), indent=2))
+                (folder / BASE_RECORD).write_text(json.dumps(self._base_record(), indent=2))
             _save_tokenizer(self._tokenizer(renderer), folder)
             card = model_card(self._source.model.base.name, run.described(), self._whole)
             (folder / CARD).write_text(card, "utf-8")
+
+    def _with_gains(self, read: Read) -> Read:
+        gains = {part.stored_name("weight"): part.gains for part in self._parts if part.ids}
+        return lambda name: read(name).cpu() * gains[name] if name in gains else read(name)
 
     def _whole_reader(self, read: Read) -> Read:
         skeleton, tensors = self._skeleton, self._skeleton.base_tensors()
@@ -91,17 +115,27 @@ class Export:
             transposed = name in skeleton.stored_transposed
             if base is None or name == SCORE_HEAD or (self._adapter is None and name in trained):
                 return read(name).T if transposed else read(name)
-            weight = base.read(name, shapes[name])
+            weight = base.read(self._repeated.get(name, name), shapes[name])
             if name not in layers:
-                return weight
+                return self._replaced(weight, name, read)
             merged = self._merged(weight.T if transposed else weight, *layers[name], read)
             return merged.T if transposed else merged
 
         return read_whole
 
+    def _replaced(self, weight: Tensor, name: str, read: Read) -> Tensor:
+        module, _, key = name.rpartition(".")
+        for part in self._parts:
+            if module in part.modules and key in part.shapes:
+                own = read(part.stored_name(key))
+                if part.ids is None:
+                    return own
+                return weight.to(own).index_copy(0, torch.tensor(part.ids), own)
+        return weight
+
     def _merged(self, weight: Tensor, name: str, layer: Projection, read: Read) -> Tensor:
         """Onto the base as training saw it: an adapter also makes up for quantisation's error."""
-        weight, kind = weight.to(self._dtype).contiguous(), self._casting.job.quantize
+        weight, kind = weight.to(self._dtype).contiguous(), self._quantize
         if kind is not None and layer.can_quantise(kind):
             weight = dequantise(*quantise(weight, kind, group_size(layer.in_features)), kind)
         if "policy" not in layer.lora_scales:
@@ -113,6 +147,8 @@ class Export:
         model = self._source.model
         config = copy.deepcopy(model.config)
         config.dtype = self._dtype
+        if self._repeated:
+            config.tie_word_embeddings = False
         config.architectures = [type(self._skeleton.stock).__name__]
         if self._scalar:
             config.num_labels = 1
@@ -138,11 +174,16 @@ class Export:
             "target_modules": sorted(layers),
             "fan_in_fan_out": bool(self._skeleton.stored_transposed),
         }
+        parts = part_settings(self._parts, self._skeleton.end_names[0])
         task = {
             "task_type": "SEQ_CLS" if self._scalar else "CAUSAL_LM",
-            "modules_to_save": ["score"] if self._scalar else None,
+            "modules_to_save": parts["modules_to_save"] + ["score"] * self._scalar or None,
         }
-        return new | self._adapter.settings | task
+        return new | self._adapter.settings | parts | task
+
+    def _base_record(self) -> dict[str, Any]:
+        assert self._adapter is not None
+        return {"quantize": self._quantize, "identity": self._adapter.base}
 
     def _tokenizer(self, renderer: Renderer) -> Any:
         """A reward model learnt on text that ends in the stop token, so its tokenizer adds that."""

@@ -21,6 +21,7 @@ from snugfit.models.source import ModelSource
 from snugfit.models.weights import stored_score_head, weight_paths
 from snugfit.rewards.checks import check_rows
 from snugfit.rewards.functions import RewardFunction
+from snugfit.run.adapting import check_adapters, settle_adapter, unlearnt_tokens, with_tokens
 from snugfit.run.casting import Casting, cast_models
 from snugfit.run.limits import with_data_limits
 from snugfit.run.published import short_name
@@ -89,14 +90,20 @@ class Inputs:
         return "".join(rows.examples.fingerprint() for rows in both)
 
 
-def read_inputs(casting: Casting, ranks: Ranks, day: date | None = None) -> Inputs:
-    """`day` is the date that templates write. Default: today."""
+def read_inputs(
+    casting: Casting,
+    ranks: Ranks,
+    day: date | None = None,
+    trained_tokens: Sequence[int] | None = None,
+) -> Inputs:
+    """A run that goes on gives the `day` that its templates write, and its `trained_tokens`."""
     config = casting.config
     algorithm, run = config.algorithm, config.run
     if not config.data.data:
         raise InputError("--data is required.")
     if run.eval_every and not config.data.holds_out:
         raise InputError("--eval-every needs --eval-data or --eval-fraction.")
+    check_adapters(casting, ranks)
     functions = _reward_functions(casting, ranks)
     renderers = _renderers(casting, day)
     casting = casting.with_retokenising_critic(_critic_retokenises(renderers))
@@ -117,6 +124,7 @@ def read_inputs(casting: Casting, ranks: Ranks, day: date | None = None) -> Inpu
             "--critic-warmup-steps covers all %d steps, so the policy learns nothing.", steps
         )
     heads = {} if config.model.random_weights else _stored_heads(casting)
+    casting = settle_adapter(casting, renderers["policy"], kept, ranks, trained_tokens)
     return Inputs(
         casting, renderers, heads, training, held_out, texts, functions, steps, run.batch_size
     )
@@ -134,7 +142,9 @@ def cast_for_plan(config: Config) -> tuple[Casting, list[Examples]]:
             "Give a --tokenizer, or --max-prompt-tokens and --max-response-tokens."
         )
     alone = Ranks(torch.device("cpu"))
-    casting, *rows = _read_rows(casting, policy_renderer(casting), alone)
+    renderer = policy_renderer(casting)
+    casting, *rows = _read_rows(casting, renderer, alone)
+    casting = with_tokens(casting, unlearnt_tokens(casting, renderer, rows[0]))
     return casting, [examples for examples in rows if examples]
 
 

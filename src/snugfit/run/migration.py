@@ -114,7 +114,7 @@ class Migration:
     def _trial(self, limits: Mapping[str, Any]) -> Inputs | None:
         config = with_legacy(self._config, {"limits": limits})
         with _silence(), suppress(InputError):
-            return read_inputs(cast_models(config), self._ranks, self.day)
+            return read_inputs(cast_models(config), self._ranks, self.day, trained_tokens=())
         return None
 
     def _could_be_the_same(self, inputs: Inputs) -> bool:

@@ -30,7 +30,8 @@ class Start:
             today = ranks.from_leader(date.today())
             day = date.fromisoformat(earlier["date"]) if earlier else today
             legacy = earlier.get("legacy")
-        self.inputs = read_inputs(cast_models(with_legacy(config, legacy)), ranks, day)
+        tokens = earlier.get("trained_tokens", ()) if earlier else None
+        self.inputs = read_inputs(cast_models(with_legacy(config, legacy)), ranks, day, tokens)
         self.facts: dict[str, Any] = {
             "data": self.inputs.fingerprint(),
             "rows": len(self.inputs.training.examples),
@@ -38,6 +39,7 @@ class Start:
             "models": ranks.on_leader(lambda: model_records(self.inputs.casting)),
             "options": recorded_options(self.inputs.casting.config),
             "legacy": legacy,
+            "trained_tokens": list(self.inputs.casting.trained_tokens),
         }
         """Stored with each checkpoint and export, for later starts."""
 

@@ -1,7 +1,7 @@
 """Exporting from a run folder's newest checkpoint, without the run."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ from snugfit.config import Config, ModelOptions
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.method_options import METHOD_OPTIONS
+from snugfit.models.identity import Identity
 from snugfit.models.weights import SCORE_HEAD
 from snugfit.options import build_config
-from snugfit.run.casting import cast_models
+from snugfit.run.adapting import with_tokens
+from snugfit.run.casting import Casting, cast_models
 from snugfit.run.checkpoints import Checkpoints
 from snugfit.run.export import Export, check_target
 from snugfit.run.fingerprints import check_frozen_weights
@@ -25,7 +27,7 @@ from snugfit.run.replacing import check_replaceable
 from snugfit.run.tensor_store import StoredTensors
 from snugfit.values import user_path
 
-_OTHER_OPTIONS = ("seed", "chat_template", "stop_token")
+_OTHER_OPTIONS = ("seed", "chat_template", "chat_template_kwargs", "stop_token")
 
 
 def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
@@ -46,6 +48,7 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
         raise InputError(f"{folder.path} trained all weights, so there is no adapter to --merge.")
     if merge:
         check_frozen_weights(casting, saved.state)
+    casting = _as_trained(casting, saved.state)
     check_target(target, casting)
     _check_holds_nothing_else(target, folder)
 
@@ -55,6 +58,15 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
     export = Export(casting, saved.state["precision"], merge=merge)
     export.write(folder, target, read, policy_renderer(casting))
     return saved.step
+
+
+def _as_trained(casting: Casting, state: Mapping[str, Any]) -> Casting:
+    """An adapter's base is recorded as the run had it, whatever has become of it since."""
+    adapter = casting.adapters.get("policy")
+    if adapter and "models" in state and casting.sources["policy"].random_seed is None:
+        base = Identity(**state["models"]["policy"]).of_base()
+        casting = casting.with_adapter(replace(adapter, base=base.record()))
+    return with_tokens(casting, state.get("trained_tokens", ()))
 
 
 def _check_holds_nothing_else(target: Path, folder: RunFolder) -> None:

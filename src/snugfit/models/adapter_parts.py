@@ -1,0 +1,103 @@
+"""Which modules an adapter replaces, from PEFT's settings and back to them."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.errors import InputError
+from snugfit.models.backbone import Backbone
+from snugfit.models.projection import Projection
+from snugfit.models.replacements import stored_name
+
+# A new row has a long way to go, and Adam moves its logit in proportion to its width. So that a few
+# dozen steps do at any width, its learning rate is multiplied by about this over the width.
+_GAIN_TIMES_WIDTH = 8192
+_MOST_GAIN = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    modules: tuple[str, ...]
+    """One, or the embedding and a head that stays tied to it."""
+    shapes: Mapping[str, tuple[int, ...]]
+    """By the names of the first module's parameters."""
+    ids: tuple[int, ...] | None = None
+    """The tokens whose rows are replaced; None for the whole module."""
+    new_rows: Tensor | None = None
+    """Where the last of those start, if the adapter's file does not have them."""
+
+    @property
+    def gains(self) -> Tensor:
+        """[ids, 1], by which rows are divided while they train. Powers of two lose no digit."""
+        count, width = self.shapes["weight"]
+        gains = torch.ones(count, 1)
+        if self.new_rows is not None:
+            gain = 2 ** round(math.log2(_GAIN_TIMES_WIDTH / width))
+            gains[-len(self.new_rows) :] = min(max(gain, 1), _MOST_GAIN)
+        return gains
+
+    def stored_name(self, parameter: str) -> str:
+        return stored_name(self.modules[0], parameter, self.ids is not None)
+
+
+def rows_part(
+    skeleton: Backbone, modules: tuple[str, ...], ids: Sequence[int], new_rows: Tensor | None = None
+) -> Part:
+    width = skeleton.stock.get_submodule(modules[0]).weight.shape[1]
+    return Part(modules, {"weight": (len(ids), width)}, tuple(ids), new_rows)
+
+
+def read_parts(settings: Mapping[str, Any], skeleton: Backbone, adapter: str) -> list[Part]:
+    """As PEFT reads them."""
+    embedding, head = ends = skeleton.end_names
+    saved = settings.get("modules_to_save") or []
+    copied: list[tuple[str, ...]] = [(name,) for name in _named(skeleton, saved)]
+    names_an_end = any(name.rpartition(".")[2] in ("embed_tokens", "lm_head") for name in saved)
+    if skeleton.is_tied and settings.get("ensure_weight_tying") and names_an_end:
+        copied = [ends, *(modules for modules in copied if modules[0] not in ends)]
+    parts = [_copy(skeleton, modules, adapter) for modules in copied]
+
+    given = settings.get("trainable_token_indices") or {}
+    given = given if isinstance(given, dict) else {embedding: given}
+    rows = {name: ids for key, ids in given.items() for name in _named(skeleton, [key])}
+    whole = {name for modules in copied for name in modules}
+    for name, ids in rows.items():
+        known = set(range(skeleton.stock.config.vocab_size))
+        if name not in ends or name in whole or len(known.intersection(ids)) < len(ids):
+            raise InputError(
+                f"The adapter {adapter} has trainable_token_indices for {name} that are not "
+                f"distinct rows among the {len(known)} of its base's own embedding or head."
+            )
+    is_alike = embedding in rows and rows.get(head, rows[embedding]) == rows[embedding]
+    if skeleton.is_tied and is_alike and head not in whole:
+        return [*parts, rows_part(skeleton, ends, rows[embedding])]
+    return parts + [rows_part(skeleton, (name,), ids) for name, ids in rows.items()]
+
+
+def part_settings(parts: Sequence[Part], embedding: str) -> dict[str, Any]:
+    rows = {part.modules[0]: list(part.ids) for part in parts if part.ids is not None}
+    return {
+        "modules_to_save": [name for part in parts if part.ids is None for name in part.modules],
+        "trainable_token_indices": rows[embedding] if list(rows) == [embedding] else rows or None,
+    }
+
+
+def _named(skeleton: Backbone, endings: Sequence[str]) -> Iterator[str]:
+    for name, _ in skeleton.stock.named_modules():
+        if any(f".{name}".endswith(f".{ending}") for ending in endings):
+            yield name
+
+
+def _copy(skeleton: Backbone, modules: tuple[str, ...], adapter: str) -> Part:
+    module = skeleton.stock.get_submodule(modules[0])
+    if isinstance(module, Projection) or any(True for _ in module.children()):
+        raise InputError(
+            f"The adapter {adapter} has {modules[0]} among its modules_to_save, which is "
+            "implemented only for embeddings, heads and norms. Merge it into its base with "
+            "PEFT's merge_and_unload() first."
+        )
+    return Part(modules, {name: tuple(p.shape) for name, p in module.named_parameters()})
