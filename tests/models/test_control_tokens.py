@@ -59,7 +59,7 @@ def prompt(text):
     tokenizer = byte_tokenizer(template=NAMED_TEMPLATES["chatml"])
     tokenizer.add_tokens(ADDED, special_tokens=True)
     asked = tokenizer.apply_chat_template(turn("user", text), add_generation_prompt=True)
-    return asked["input_ids"]
+    return [tokenizer.bos_token_id, *asked["input_ids"]]
 
 
 def trained_ids(run):
@@ -128,7 +128,7 @@ def test_the_reference_stays_the_base_while_the_sampler_follows_the_rows(tmp_pat
         return [ids[0] % 2 for ids in completion_ids]
 
     options = CHATML | {"data": data, "reward": odd, "steps": 3, "lr": 1e-2}
-    first, *_, last = metrics(train("grpo", base, tmp_path, **options).output)
+    first, *_, last = metrics(train("rloo", base, tmp_path, **options).output)
     assert first["kl"] == pytest.approx(0, abs=1e-6)
     assert last["kl"] > 1e-3
     assert last["logprob_gap"] < 1e-5

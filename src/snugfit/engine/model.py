@@ -229,7 +229,9 @@ class LanguageModel(Model):
         own = 0.0
         for pack, output in outputs:
             present = pack.states(np.zeros(len(pack.origins), np.int64), batch.width) >= 0
-            own += float((output.cpu() - sampled.logprobs[pack.rows])[present].abs().sum())
+            own += float(
+                (output.cpu() - sampled.logprobs[pack.rows])[torch.from_numpy(present)].abs().sum()
+            )
         gap = sum(self.trunk.ranks.gather(own))
         if tokens := int(batch.lengths.sum()):
             self._tally.mean("logprob_gap", gap / tokens, tokens)

@@ -122,7 +122,7 @@ def _groups(batch: Batch, budget: int, short: int | None) -> Iterator[_Group]:
         *stem, last = example.prompt
         rows = list(enumerate(example.responses, first_row))
         origins = [(row, branch) for row, response in rows for branch in response.branches]
-        branches = [[last, *ids] for _, response in rows for ids in response.sequences()]
+        branches = [ids for _, response in rows for ids in response.sequences([last])]
         kinds = [short is not None and len(stem) + len(branch) > short for branch in branches]
         for is_long in sorted(set(kinds)):
             alike = [index for index, kind in enumerate(kinds) if kind == is_long]

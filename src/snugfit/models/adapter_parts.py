@@ -15,6 +15,7 @@ from snugfit.models.replacements import stored_name
 
 # A new row has a long way to go, and Adam moves its logit in proportion to its width. So that a few
 # dozen steps do at any width, its learning rate is multiplied by about this over the width.
+# Checkpoints hold rows divided by their gains, so these two numbers are part of the format.
 _GAIN_TIMES_WIDTH = 8192
 _MOST_GAIN = 16
 

@@ -36,10 +36,11 @@ class Replacement(nn.Module):
         self.rows = rows
         self.stored = {stored_name(owner, k, rows is not None): v for k, v in weights.items()}
         # The stock class does the arithmetic, since some embeddings scale what they look up.
-        self.twin: Any = copy.copy(module)
-        self.twin._parameters = module._parameters | dict(weights)
-        if rows is not None and isinstance(module, nn.Embedding):
-            self.twin.padding_idx = None
+        twin = copy.copy(module)
+        twin._parameters = module._parameters | dict(weights)
+        if rows is not None and isinstance(twin, nn.Embedding):
+            twin.padding_idx = None
+        self.twin: Any = twin
 
     def forward(self, base_output: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         stock_forward = type(self.twin).forward

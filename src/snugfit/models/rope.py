@@ -21,8 +21,10 @@ _ORIGINAL = "original_max_position_embeddings"
 def most_positions(config: Any) -> int | None:
     """The longest sequence that the model was made for."""
     positions = getattr(config, "max_position_embeddings", None)
+    if positions is None:
+        return None
     # Model cards have people turn YaRN on, and leave the config's own length as it was.
-    for rope in _ropes(config, "yarn") if positions else ():
+    for rope in _ropes(config, "yarn"):
         positions = max(positions, int((rope.get("factor") or 1) * rope.get(_ORIGINAL, positions)))
     return positions
 
