@@ -11,7 +11,7 @@ _WORDS = {"true": True, "false": False, "null": None}
 
 def read_assignments(entries: Iterable[str], flag: str) -> dict[str, Any]:
     """A value is JSON, or else text. An entry may also be a whole JSON object, as TRL takes it."""
-    variables = {}
+    variables: dict[str, Any] = {}
     for entry in entries:
         name, equals, text = entry.partition("=")
         if isinstance(whole := _value(entry), dict):

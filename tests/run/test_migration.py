@@ -113,8 +113,11 @@ def test_its_cached_tokens_do_not_make_unchanged_rows_look_edited(monkeypatch):
     assert len(metrics(resume("reasoning"))) == 3
 
 
-@pytest.mark.parametrize("kept", [[0, 1, 2, 3, 4], [0, 0, 0, 0, 0, 1, 2, 3]])
-def test_without_its_cached_tokens_another_number_of_rows_is_refused(kept):
+@pytest.mark.parametrize(
+    ("kept", "cache"), [([0, 1, 2, 3, 4], "empty"), ([0, 1, 2, 3, 4, 5, 5], "cache")], ids=str
+)
+def test_another_number_of_rows_is_refused_though_they_render_differently(kept, cache, monkeypatch):
+    monkeypatch.setenv("SNUGFIT_CACHE", cache)
     lines = Path("reasoning.jsonl").read_text().splitlines(keepends=True)
     Path("reasoning.jsonl").write_text("".join(lines[index] for index in kept))
     with pytest.raises(InputError, match="The data is not what"):

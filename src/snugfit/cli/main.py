@@ -1,5 +1,6 @@
 """The `snugfit` command. Slow imports wait until a command needs them, so `--help` is quick."""
 
+import io
 import json
 import os
 import sys
@@ -133,6 +134,8 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal may not show every character
     show_log()
     try:
         if name in ("-h", "--help"):

@@ -1,33 +1,29 @@
 """Carrying on a run whose checkpoints hold no date and no identities of its models.
 
 The snugfit that wrote those had limits of 512 by default, guessed a file's encoding, and
-rendered some conversations otherwise. Of the data it stored only a digest of the
-tokens and the number of rows. Such a run keeps a `legacy` among its facts from then on.
+read or rendered some rows otherwise. Such a run keeps a `legacy` among its facts from then on.
 """
 
 import hashlib
 import logging
-import re
-from collections import defaultdict
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
-from snugfit.cache import cache_folder
 from snugfit.config import TOKEN_LIMITS, Config
-from snugfit.data.collection import Examples
 from snugfit.data.guessed import as_first_read
-from snugfit.data.splits import held_out_mask
+from snugfit.data.names import IGNORE
+from snugfit.data.records import RefusedKeyError
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.models.weights import weight_paths
 from snugfit.options import flag
 from snugfit.run.casting import Casting, cast_models
+from snugfit.run.earlier_data import could_be_unchanged
 from snugfit.run.folder import RunFolder
 from snugfit.run.inputs import Inputs, read_inputs
 from snugfit.run.recorded import MODEL_NAMES
@@ -39,13 +35,15 @@ _SAMPLE_BYTES = 4096
 
 
 def with_legacy(config: Config, legacy: Mapping[str, Any] | None) -> Config:
-    """With the limits and the encodings that the run had without being given them."""
+    """With the limits, encodings and unread keys that the run had without being given them."""
     if legacy is None:
         return config
 
     limits = {name: getattr(config.data, name) or kept for name, kept in legacy["limits"].items()}
+    ignored = (f"{IGNORE}={key}" for key in legacy["ignored"])
     data = replace(
         config.data,
+        columns=tuple(dict.fromkeys((*config.data.columns, *ignored))),
         data=as_first_read(config.data.data),
         eval_data=as_first_read(config.data.eval_data, held_out=True),
         **limits,
@@ -54,6 +52,15 @@ def with_legacy(config: Config, legacy: Mapping[str, Any] | None) -> Config:
     if texts := getattr(algorithm, "pretrain_data", ()):
         algorithm = replace(algorithm, pretrain_data=as_first_read(texts))
     return replace(config, data=data, algorithm=algorithm)
+
+
+def with_legacy_steps(inputs: Inputs, legacy: Mapping[str, Any] | None) -> Inputs:
+    """An epoch keeps its length, so that the run ends, and its rate decays, as it would have."""
+    run = inputs.casting.config.run
+    if legacy is None or run.steps:
+        return inputs
+    steps_per_epoch = math.ceil(legacy["rows"] / run.batch_size)
+    return replace(inputs, steps=math.ceil((run.epochs or 1) * steps_per_epoch))
 
 
 class Migration:
@@ -68,13 +75,14 @@ class Migration:
         self.day = ranks.on_leader(lambda: date.fromtimestamp(folder.config.stat().st_mtime))
         unset = [name for name in TOKEN_LIMITS if getattr(config.data, name) is None]
         limits = {name: self._stored.get(name) for name in unset}
-        self._under_old_limits = old = self._trial(limits)
-        self.legacy = {"limits": limits}
-        if old is None or (_may_differ(old) and len(old.training.examples) < earlier["rows"]):
+        self.legacy: dict[str, Any] = {"limits": limits, "ignored": [], "rows": earlier["rows"]}
+        old = self._trial(limits)
+        self._rows_left = len(old.training.examples) if old else 0
+        if old is None or (self._rows_left < earlier["rows"] and _has_long_rows(old)):
             # Rows that now render longer would be lost to limits that nobody chose.
             sampled = {k: v for k, v in limits.items() if config.sampling and "response" in k}
-            if old is None or self._trial(sampled) is not None:
-                self.legacy = {"limits": sampled}
+            if self._trial(sampled) is not None or old is None:
+                self.legacy["limits"] = sampled
 
     def moved_models(self, casting: Casting) -> list[str]:
         """The options that may name another place: its weights can be compared, or it is gone."""
@@ -89,11 +97,11 @@ class Migration:
         check_sampled_weights(inputs.casting, self._earlier)
         changes = [*self._kept(inputs)]
         if inputs.fingerprint() != self._earlier["data"]:
-            if not (_may_differ(inputs) and self._could_be_the_same(inputs)):
+            if not could_be_unchanged(inputs, self._earlier, self._rows_left):
                 return False
             changes.append(
-                "Some of its rows now render differently, and are trained as they render now, "
-                f"{len(inputs.training.examples)} rows where it had {self._earlier['rows']}. "
+                "Some of its rows now render differently, and are trained as they render now: "
+                f"{len(inputs.training.examples)} rows, where it had {self._earlier['rows']}. "
                 "`snugfit data` shows them. An edit to those rows may go unnoticed this once."
             )
         if changes:
@@ -110,26 +118,22 @@ class Migration:
         named = given.data + given.eval_data
         if guessed := [str(entry) for entry in now.data + now.eval_data if entry not in named]:
             yield f"It goes on reading {', '.join(guessed)}, which a new run must be told."
+        if ignored := " ".join(f"{IGNORE}={key}" for key in self.legacy["ignored"]):
+            yield f"It goes on as with --columns {ignored}, without which a new run is refused."
 
     def _trial(self, limits: Mapping[str, Any]) -> Inputs | None:
-        config = with_legacy(self._config, {"limits": limits})
-        with _silence(), suppress(InputError):
-            return read_inputs(cast_models(config), self._ranks, self.day, trained_tokens=())
-        return None
-
-    def _could_be_the_same(self, inputs: Inputs) -> bool:
-        examples, fraction = inputs.training.examples, self._config.data.eval_fraction
-        cached = _cached_rows(self._earlier["data"], fraction)
-        if cached is not None and len(examples.reports) == 1 and _is_edited(cached, inputs):
-            return False
-        old = self._under_old_limits
-        if fraction and (old is None or _dropped(old.training.examples)):
-            return True  # with other rows dropped, other rows are held out
-        fewest = len(old.training.examples) if old else 0
-        # A pair gives KTO two examples, and a remark may be about rows that were not read before.
-        most = len(examples) + 2 * _dropped(examples)
-        has_remarks = any(report.remarks for _, report in examples.reports)
-        return has_remarks or fewest <= self._earlier["rows"] <= most
+        """Also notes the keys that the run did not read, and that are now refused."""
+        ignored = self.legacy["ignored"]
+        while True:
+            config = with_legacy(self._config, self.legacy | {"limits": limits})
+            try:
+                with _silence():
+                    return read_inputs(cast_models(config), self._ranks, self.day, ())
+            except InputError as error:
+                cause = error.__cause__
+                if not isinstance(cause, RefusedKeyError) or cause.key in ignored:
+                    return None
+                ignored.append(cause.key)
 
 
 def check_sampled_weights(casting: Casting, state: Mapping[str, Any]) -> None:
@@ -159,54 +163,9 @@ def _sampled_digest(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def _may_differ(inputs: Inputs) -> bool:
-    """Whether unchanged files can give other tokens than they did."""
-    trained = filter(None, (inputs.training, inputs.texts))
-    return any(
-        report.conversations or report.remarks
-        for rows in trained
-        for _, report in rows.examples.reports
-    )
-
-
-def _dropped(examples: Examples) -> int:
-    return sum(report.read - report.kept - report.other_stages for _, report in examples.reports)
-
-
-def _cached_rows(fingerprint: str, held_out: float | None) -> pa.Table | None:
-    """The tokens that the run was trained on, if they came from one file and are still cached."""
-    for path in (cache_folder() / "data").glob("*.arrow"):
-        with suppress(OSError, KeyError, pa.ArrowException, InputError):
-            table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-            digests = table["digest"].to_numpy()
-            if held_out:
-                digests = digests[~held_out_mask(table["rank"].to_numpy(), held_out)]
-            if fingerprint.startswith(hashlib.blake2b(digests.data, digest_size=16).hexdigest()):
-                return table
-    return None
-
-
-def _is_edited(cached: pa.Table, inputs: Inputs) -> bool:
-    """However a row renders, it keeps its prompt's hash, and what grows keeps its words."""
-    examples, decode = inputs.training.examples, inputs.renderers["policy"].tokenizer.decode
-    places, ranks = defaultdict(list), examples.numbers("rank")
-    for index, row in enumerate(examples.numbers("row").tolist()):
-        places[row].append(index)
-    columns = cached.select(["row", "rank", "prompt_tokens", "ids"])
-    for then in (row for batch in columns.to_batches() for row in batch.to_pylist()):
-        if then["row"] not in places:
-            continue
-        if ranks[places[then["row"]][0]] != then["rank"]:
-            return True
-        now = [examples[index] for index in places[then["row"]]]
-        ids = [[*one.prompt, *r.ids] for one in now for r in one.responses]
-        said = then["ids"][then["prompt_tokens"] :]
-        has_grown = sum(len(r.ids) for one in now for r in one.responses) >= len(said)
-        if has_grown and inputs.casting.given.overlong == "drop":
-            text = " ".join(map(decode, ids))
-            if not all(word in text for word in re.findall(r"[^\W_]+", decode(said))):
-                return True
-    return False
+def _has_long_rows(inputs: Inputs) -> bool:
+    reports = (report for _, report in inputs.training.examples.reports)
+    return any("--max-" in reason for one in reports for reason in one.rows.get("dropped", ()))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from snugfit.run.checkpoints import SavedStep
 from snugfit.run.fingerprints import check_models, model_records
 from snugfit.run.folder import RunFolder
 from snugfit.run.inputs import read_inputs
-from snugfit.run.migration import Migration, with_legacy
+from snugfit.run.migration import Migration, with_legacy, with_legacy_steps
 from snugfit.run.recorded import MODEL_NAMES, recorded_options
 
 
@@ -23,6 +23,7 @@ class Start:
         self._folder = folder
         self._earlier = earlier = ranks.on_leader(folder.earlier_facts)
         self.migration = None
+        legacy: dict[str, Any] | None
         if earlier and "date" not in earlier:
             self.migration = Migration(config, folder, earlier, ranks)
             day, legacy = self.migration.day, self.migration.legacy
@@ -31,7 +32,8 @@ class Start:
             day = date.fromisoformat(earlier["date"]) if earlier else today
             legacy = earlier.get("legacy")
         tokens = earlier.get("trained_tokens", ()) if earlier else None
-        self.inputs = read_inputs(cast_models(with_legacy(config, legacy)), ranks, day, tokens)
+        inputs = read_inputs(cast_models(with_legacy(config, legacy)), ranks, day, tokens)
+        self.inputs = with_legacy_steps(inputs, legacy)
         self.facts: dict[str, Any] = {
             "data": self.inputs.fingerprint(),
             "rows": len(self.inputs.training.examples),
@@ -49,6 +51,8 @@ class Start:
         # Models, and limits that follow from the rows, are compared by content.
         limits = TOKEN_LIMITS[:1] if casting.job.online else TOKEN_LIMITS
         excused = [name for name in limits if getattr(casting.given, name) is None]
+        if (legacy := self.facts["legacy"]) and legacy["ignored"]:
+            excused.append("columns")
         if self.migration is not None:
             excused += self.migration.moved_models(casting)
         elif earlier:
