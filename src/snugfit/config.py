@@ -68,7 +68,11 @@ class DataOptions:
     stage_shares: tuple[float, ...] = option(
         (), "Divide the data among SFT, preference and online methods, such as 2 4 4."
     )
-    columns: tuple[str, ...] = option((), "Read a column under another name, as NAME=COLUMN.")
+    columns: tuple[str, ...] = option(
+        (),
+        "Read a column under another name, as NAME=COLUMN. ignore=KEY leaves a column, or a key of "
+        "a message, unread. chosen_wins, rejected_wins and kto_tag name a column of verdicts.",
+    )
     chat_template: str | None = option(
         None, "tulu, chatml, hh, or Jinja as a file or as text. Default: the tokenizer's."
     )

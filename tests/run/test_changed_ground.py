@@ -72,6 +72,12 @@ def test_weights_that_diverge_on_the_last_step_fail_the_run(method, changes, tin
     assert not list(tmp_path.glob("run/checkpoints/step-*"))
 
 
+def test_weights_are_checked_before_each_checkpoint(tiny, tmp_path):
+    with pytest.raises(SnugfitError, match="has diverged: by step 1"):
+        train("sft", tiny(), tmp_path, lr=1e30, steps=3, save_every=1)
+    assert not list(tmp_path.glob("run/checkpoints/*"))
+
+
 def test_diverged_weights_are_neither_exported_nor_the_newest_checkpoint(
     tiny, tmp_path, monkeypatch
 ):

@@ -1,11 +1,27 @@
-"""A crash can leave a small file empty, and people keep files of their own in a run folder."""
+"""A crash can leave a small file empty, disks fill up, and people keep their own files in a run."""
+
+import errno
+import logging
+import resource
+from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 
-from snugfit import InputError
+from snugfit import InputError, SnugfitError
+from snugfit.run import shortage
+from snugfit.run.trainer import Trainer
 
 from support.jobs import job_options
-from support.runs import assert_same_run, checkpoints, contents, failing_at, interrupted, run_on
+from support.runs import (
+    assert_same_run,
+    checkpoints,
+    contents,
+    failing_at,
+    interrupted,
+    metrics,
+    run_on,
+)
 
 RECORDS = ("exported.json", "started-in.json", "peaks.json", "rows.json", "out-of-memory.json")
 
@@ -46,6 +62,33 @@ def test_an_empty_config_is_made_up_for_by_the_checkpoint(left, options):
     with pytest.raises(InputError, match=r"lr: 0.001 then"):
         run_on(1, "sft", options | {"lr": 0.5})
     assert "lr: 0.001" in (run_on(1, "sft", options, failing_at(1)) / "config.yaml").read_text()
+
+
+@pytest.mark.parametrize(("most_bytes", "place"), [(100, "run"), (5000, "checkpoints")])
+def test_a_file_system_that_takes_no_more_gives_a_message(most_bytes, place, options):
+    run, limits = interrupted(1, "sft", options, 2), resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    @contextmanager
+    def full(_):
+        logging.disable()  # captured output is a file too
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            logging.disable(logging.NOTSET)
+
+    with pytest.raises(SnugfitError, match=f"{place}.*File too large"):
+        run_on(1, "sft", options, full)
+    assert len(metrics(run_on(1, "sft", options, failing_at(1)))) == 2
+    assert (run / "model").exists()
+
+
+def test_a_full_disk_while_noting_a_shortage_gives_a_message(options, monkeypatch):
+    monkeypatch.setattr(Trainer, "step", Mock(side_effect=MemoryError))
+    monkeypatch.setattr(shortage, "write_whole", Mock(side_effect=OSError(errno.ENOSPC, "Full")))
+    with pytest.raises(SnugfitError, match="could not be written: Full"):
+        run_on(1, "sft", options)
 
 
 def test_extending_a_run_removes_none_of_the_users_files(options):

@@ -227,6 +227,13 @@ def test_the_report_and_the_card_count_what_a_given_limit_dropped(tiny, tmp_path
         assert "kept 1 of 2 rows. Dropped 1: response longer than 12 tokens." in page.read_text()
 
 
+def test_a_key_to_ignore_may_be_in_the_held_out_rows_alone(read):
+    held_out = [row(2, 2) | {"loss_weight": 0.5}]
+    assert read("sft", [row(2, 2)], eval_data=held_out, columns="ignore=loss_weight").held_out
+    with pytest.raises(InputError, match="no column 'loss_weight'"):
+        read("sft", [row(2, 2)], eval_data=[row(2, 2)], columns="ignore=loss_weight")
+
+
 def test_a_resumed_run_may_have_longer_held_out_rows(tiny, tmp_path):
     options = {"data": [row(2, 3)], "steps": 1} | UNLIMITED
     train("sft", tiny(), tmp_path, eval_data=[row(2, 3)], **options)

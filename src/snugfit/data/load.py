@@ -8,9 +8,10 @@ from functools import partial
 from snugfit.config import DEFAULT_TOKEN_LIMIT, Config, Overlong, RowKind
 from snugfit.data.caching import tokenised
 from snugfit.data.collection import Examples
-from snugfit.data.names import Renames, folded, parse_renames
+from snugfit.data.names import IGNORE, Renames, folded, parse_renames
 from snugfit.data.overlong import Limits
 from snugfit.data.render import Renderer
+from snugfit.data.report import Report
 from snugfit.data.sources import Source, find_source
 from snugfit.data.splits import stage_range
 from snugfit.data.store import Store
@@ -48,13 +49,16 @@ def load_data(
         training, held_out = training.split(options.eval_fraction)
         logger.info("Held out %d rows; %d are left to train on.", len(held_out), len(training))
 
+    ignored = tuple(pair for pair in parse_renames(options.columns) if pair[0] == IGNORE)
+    _check_renames(ignored, training.reports + held_out.reports)
     has_conversations = any(report.conversations for _, report in training.reports)
-    if options.chat_template and not has_conversations:
-        logger.warning("The rows are plain strings, which --chat-template is not applied to.")
+    if (options.chat_template or options.chat_template_kwargs) and not has_conversations:
+        flag = "--chat-template" if options.chat_template else "--chat-template-kwargs"
+        logger.warning("The rows are plain strings, which %s is not applied to.", flag)
     elif options.chat_template == "chatml" and "<|im_end|>" not in renderer.tokenizer.get_vocab():
         logger.warning(
-            "The tokenizer has no <|im_end|>, so ChatML's control tokens are spelt out as text and "
-            "only the last turn ends with a stop token. --chat-template tulu needs no such token."
+            "The tokenizer has no <|im_end|>, so ChatML's control tokens are spelt out as text, "
+            "before the model's own stop token. --chat-template tulu needs no such token."
         )
     return training, held_out
 
@@ -96,7 +100,7 @@ def load_examples(
         causes = warnings or [f"There are no rows in {names}."]
         raise InputError(" ".join(["No rows are left to use.", *causes]))
     if not held_out:
-        _check_renames(recipe.renames, examples)
+        _check_renames(tuple(pair for pair in recipe.renames if pair[0] != IGNORE), reports)
     for warning in warnings:
         logger.warning("%s", warning)
     return examples
@@ -138,9 +142,9 @@ def _stores(source: Source, recipe: Recipe, renderer: Renderer) -> Iterator[tupl
         raise InputError(f"{source.name} has {source.rows - left} rows, not rows={source.rows}.")
 
 
-def _check_renames(renames: Renames, examples: Examples) -> None:
+def _check_renames(renames: Renames, named: Sequence[tuple[str, Report]]) -> None:
     """A mapping that does nothing would leave some other column to be trained on."""
-    reports = [report for _, report in examples.reports]
+    reports = [report for _, report in named]
     present = {folded(column): column for report in reports for column in report.columns}
     for ours, theirs in renames:
         if folded(theirs) not in present:
