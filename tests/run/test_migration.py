@@ -17,6 +17,7 @@ from support.runs import contents, failing_at, metrics, run_on, saved_steps
 
 STORED = Path(__file__).parent / "before_identities"
 COMMANDS = runpy.run_path(str(STORED / "make.py"))["COMMANDS"]
+TOKEN_ROWS = "trainable_token_indices"
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +74,19 @@ def test_rows_that_now_render_longer_are_all_kept(caplog):
         resume("reasoning", steps=4)
 
 
+def test_a_key_that_is_now_refused_stays_unread_and_no_token_gains_trained_rows(caplog):
+    method, options = COMMANDS["weighted"]
+    with pytest.raises(InputError, match="ignore=loss_weight"):
+        run_on(1, method, options | {"output": "new"})
+    run = resume("weighted")
+    assert "as with --columns ignore=loss_weight" in caplog.text
+    assert len(metrics(run)) == 4
+    assert not json.loads((run / "model/adapter_config.json").read_text()).get(TOKEN_ROWS)
+    assert len(metrics(resume("weighted", epochs=1.5))) == 6
+    run_on(1, method, options | {"output": "new", "columns": "ignore=loss_weight", "steps": 1})
+    assert json.loads(Path("new/model/adapter_config.json").read_text())[TOKEN_ROWS]
+
+
 def test_a_kill_before_its_next_checkpoint_does_not_strand_it():
     method, options = COMMANDS["reasoning"]
     with pytest.raises(Exception, match="interrupted"):
@@ -90,7 +104,6 @@ def test_two_ranks_migrate_it_alike(tmp_path):
 @pytest.mark.parametrize(
     ("name", "old", "new"),
     [
-        ("long", b"Row 1", b"Row 8"),
         ("finished", b"Done", b"Gone"),
         ("western", b"Caf\xe9 1", b"Caf\xe8 1"),
         ("chats", b"It is 4", b"It is 5"),
@@ -106,6 +119,13 @@ def test_edited_rows_are_refused_and_nothing_is_touched(name, old, new, monkeypa
     with pytest.raises(InputError, match="The data is not what"):
         resume(name)
     assert contents(name) == before
+
+
+@pytest.mark.parametrize("name", ["long", "chats", "sampled"])
+def test_an_edit_to_rows_that_render_as_they_did_needs_no_cache_to_be_refused(name):
+    edit(COMMANDS[name][1]["data"], b" 1", b" 8")
+    with pytest.raises(InputError, match="The data is not what"):
+        resume(name)
 
 
 def test_its_cached_tokens_do_not_make_unchanged_rows_look_edited(monkeypatch):

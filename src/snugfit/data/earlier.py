@@ -28,12 +28,9 @@ _COLUMNS_THEN = {
 
 def rows_read_anew(config: Config, renderer: Renderer) -> Iterator[tuple[int, Row]]:
     """With its number, each row of the training files that is not known to be as it was."""
-    renames, texts = (
-        parse_renames(config.data.columns),
-        getattr(config.algorithm, "pretrain_data", ()),
-    )
+    renames = parse_renames(config.data.columns)
     yield from _read_anew(config.data.data, config.algorithm.rows, renames, renderer)
-    yield from _read_anew(texts, "responses", (), renderer)
+    yield from _read_anew(getattr(config.algorithm, "pretrain_data", ()), "responses", (), renderer)
 
 
 def _read_anew(

@@ -1,4 +1,4 @@
-"""Made the run folders here, with the source of d41229f on PYTHONPATH. Never run it again."""
+"""Makes the run folders that are missing here. Needs the source of d41229f on PYTHONPATH."""
 
 import json
 import os
@@ -35,6 +35,15 @@ COMMANDS = {
             "chat_template": HEAD + "{{ m.content.split('</think>')[-1] }}" + TAIL,
         },
     ),
+    "weighted": (
+        "sft",
+        SHARED
+        | {
+            "lora_rank": 1,
+            "data": "weighted.jsonl",
+            "chat_template": HEAD + "<pad>{{ m.content }}" + TAIL.replace("t]{", "t]<pad>{"),
+        },
+    ),
     "finished": ("sft", SHARED | {"data": "long.jsonl", "steps": 2}),
 }
 """All but the last were stopped after step 2."""
@@ -49,12 +58,15 @@ def write_inputs():
         return {"prompt": [question], "completion": [{"role": "assistant", "content": reply}]}
 
     sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "num_hidden_layers": 1}
-    write_with("base", byte_tokenizer(), max_position_embeddings=160, **sizes)
+    if not Path("base").exists():
+        write_with("base", byte_tokenizer(), max_position_embeddings=160, **sizes)
     rows = [{"prompt": f"Row {n}" + "." * 20 * n, "completion": " Done."} for n in range(7)]
     write_rows(Path("long.jsonl"), rows)
     write_rows(Path("chats.jsonl"), [chat(n, f"It is {2 * n}.") for n in range(6)])
     replies = (f"<think>{'Add it to itself. ' * n}</think>Surely {2 * n}." for n in range(6))
     write_rows(Path("reasoning.jsonl"), [chat(n, reply) for n, reply in enumerate(replies)])
+    weights = enumerate([1, 0.5, 0, 1, 1, 1, 1])
+    write_rows(Path("weighted.jsonl"), [chat(n, "No.") | {"loss_weight": w} for n, w in weights])
     table = "prompt,completion\n" + "".join(f"Café {n}, crème\n" for n in range(6))
     Path("western.csv").write_text(table, "cp1252")
     Path("reward.py").write_text(
@@ -73,6 +85,8 @@ def main():
 
     write_inputs()
     for name, (method, options) in COMMANDS.items():
+        if Path(name).exists():
+            continue
         os.environ["SNUGFIT_CACHE"] = "cache" if name == "reasoning" else "unwanted"
         with patch.object(Trainer, "step", step), suppress(snugfit.SnugfitError):
             snugfit.train(method, output=name, **options)
