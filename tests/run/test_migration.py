@@ -80,6 +80,7 @@ def test_a_key_that_is_now_refused_stays_unread_and_no_token_gains_trained_rows(
         run_on(1, method, options | {"output": "new"})
     run = resume("weighted")
     assert "as with --columns ignore=loss_weight" in caplog.text
+    assert "leaves the template's control tokens" in caplog.text
     assert len(metrics(run)) == 4
     assert not json.loads((run / "model/adapter_config.json").read_text()).get(TOKEN_ROWS)
     assert len(metrics(resume("weighted", epochs=1.5))) == 6

@@ -22,6 +22,7 @@ from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.models.weights import weight_paths
 from snugfit.options import flag
+from snugfit.run.adapting import unlearnt_tokens
 from snugfit.run.casting import Casting, cast_models
 from snugfit.run.earlier_data import could_be_unchanged
 from snugfit.run.folder import RunFolder
@@ -120,6 +121,8 @@ class Migration:
             yield f"It goes on reading {', '.join(guessed)}, which a new run must be told."
         if ignored := " ".join(f"{IGNORE}={key}" for key in self.legacy["ignored"]):
             yield f"It goes on as with --columns {ignored}, without which a new run is refused."
+        if unlearnt_tokens(inputs.casting, inputs.renderers["policy"], inputs.training.examples):
+            yield "Its adapter still leaves the template's control tokens as the base has them."
 
     def _trial(self, limits: Mapping[str, Any]) -> Inputs | None:
         """Also notes the keys that the run did not read, and that are now refused."""

@@ -41,7 +41,7 @@ COMMANDS = {
         | {
             "lora_rank": 1,
             "data": "weighted.jsonl",
-            "chat_template": HEAD + "<pad>{{ m.content }}" + TAIL.replace("t]{", "t]<pad>{"),
+            "chat_template": HEAD + "{{ m.content }}" + TAIL.replace("<eos>", "<pad>"),
         },
     ),
     "finished": ("sft", SHARED | {"data": "long.jsonl", "steps": 2}),

@@ -14,8 +14,8 @@ eval_data: []
 eval_fraction: null
 stage_shares: []
 columns: []
-chat_template: '{% for m in messages %}[{{ m.role }}]<pad>{{ m.content }}<eos>{% endfor
-  %}{% if add_generation_prompt %}[assistant]<pad>{% endif %}'
+chat_template: '{% for m in messages %}[{{ m.role }}]{{ m.content }}<pad>{% endfor
+  %}{% if add_generation_prompt %}[assistant]{% endif %}'
 overlong: drop
 max_prompt_tokens: 80
 max_response_tokens: 80
