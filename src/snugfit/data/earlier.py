@@ -89,4 +89,5 @@ def _stock(messages: list[Message], renderer: Renderer, **options: bool) -> list
         ids: Any = renderer.tokenizer.apply_chat_template(messages, return_dict=False, **options)
     except Exception:  # A template is a program, and may raise anything.
         return []
-    return ids if renderer.start_id in (None, *ids[:1]) else [renderer.start_id, *ids]
+    start = renderer.start_id
+    return ids if start is None or ids[:1] == [start] else [start, *ids]
