@@ -51,10 +51,17 @@ KINDS = {
 }
 
 
-def write_adapter(base, folder, **settings):
+def resized(base, vocabulary):
+    model = stock_model(base)
+    if vocabulary:
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    return model
+
+
+def write_adapter(base, folder, vocabulary=None, **settings):
     torch.manual_seed(0)
     config = LoraConfig(**{"r": 2, "target_modules": ["q_proj", "v_proj"]} | settings)
-    model = get_peft_model(stock_model(base), config)
+    model = get_peft_model(resized(base, vocabulary), config)
     with torch.no_grad():
         for weight in model.parameters():
             weight += weight.requires_grad * 0.1 * torch.randn_like(weight)
@@ -96,6 +103,27 @@ def test_it_scores_learns_exports_and_merges_as_in_peft(kind, tiny, tmp_path):
     assert_close(logprobs(in_peft(base, run / "model")), logprobs(theirs))
     export_run(run, tmp_path / "merged", merge=True)
     assert_close(logprobs(stock_model(tmp_path / "merged")), logprobs(theirs))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("phi", {"modules_to_save": ENDS}),
+        ("qwen2", {"trainable_token_indices": [51]}),
+        ("llama", {"trainable_token_indices": [50, 51], "modules_to_save": ["lm_head"]}),
+    ],
+)
+def test_tokens_that_were_added_to_its_base_come_with_it(family, settings, tiny, tmp_path):
+    base, ids = tiny(family), [*IDS, 50, 51, 7]
+    adapter = write_adapter(base, tmp_path / "adapter", 52, **settings)
+    trainer = build_trainer("rloo", adapter, tmp_path / "a", reward_model=tiny(scalar=True))
+    (ours,) = trainer.method.policy.logprobs(Batch([Example(ids[:1], (Response(ids[1:]),))]))
+    run = train("sft", adapter, tmp_path, steps=1, lr=0).output
+    export_run(run, tmp_path / "merged", merge=True)
+    models = [PeftModel.from_pretrained(resized(base, 52), f) for f in (adapter, run / "model")]
+    for model in (*models, stock_model(tmp_path / "merged")):
+        assert_close(ours, stock_logprobs(model, ids[:1], ids[1:]))
 
 
 def sampled(ranks, adapter, folder, pins):

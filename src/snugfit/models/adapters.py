@@ -16,10 +16,9 @@ from snugfit.models.adapter_settings import check_settings
 from snugfit.models.backbone import Backbone
 from snugfit.models.projection import Projection
 from snugfit.models.replacements import Replacement, Rows, stored_name
+from snugfit.models.saved_ends import PEFT_PREFIX, is_end
 from snugfit.models.source import ADAPTER_CONFIG, Location, ModelSource
 from snugfit.models.weights import SCORE_HEAD, TensorFiles, Weights, adapter_path, named_generator
-
-PEFT_PREFIX = "base_model.model."
 
 _Layer = tuple[str, Projection, Tensor, Tensor]
 """A layer with its two matrices. They come one layer at a time, so the host never holds all."""
@@ -35,6 +34,8 @@ class Adapter:
     """What it has besides LoRA's matrices."""
     unused: tuple[str, ...] = ()
     """Modules whose stored weights its role has no use for."""
+    saves_ends: bool = False
+    """Whether its file also has its base's embedding and head."""
     base: dict[str, Any] | None = None
     """The record of its base's identity, for an export."""
 
@@ -56,15 +57,17 @@ class Adapter:
         location = source.location
         settings = location.read_json(ADAPTER_CONFIG) or {}
         check_settings(settings, location.name)
+        adapter = cls(settings, location, saves_ends=bool(source.saved_ends))
         if not (settings.get("modules_to_save") or settings.get("trainable_token_indices")):
-            return cls(settings, location)
+            return adapter
         skeleton = Backbone(source.config, torch.float32)
         parts, head = read_parts(settings, skeleton, location.name), skeleton.end_names[1]
         # A tied head's weights are stored twice.
         is_twice = any(len(part.modules) > 1 for part in parts)
         if not language_head:
             parts = [replace(p, modules=p.modules[:1]) for p in parts if p.modules != (head,)]
-        return cls(settings, location, tuple(parts), (head,) * (is_twice or not language_head))
+        unused = (head,) if is_twice or not language_head else ()
+        return replace(adapter, parts=tuple(parts), unused=unused)
 
     def with_tokens(
         self, ids: Sequence[int], skeleton: Backbone, base: Weights | None
@@ -170,6 +173,8 @@ class Adapter:
             for key, is_rows in (("weight", True), ("weight", False), ("bias", False))
         ]
         unused = set(files.shapes) - {PEFT_PREFIX + name for name in known}
+        if self.saves_ends:
+            unused = {name for name in unused if not is_end(name)}
         for layer, projection in backbone.projections():
             names = [f"{PEFT_PREFIX}{layer}.lora_{side}.weight" for side in "AB"]
             if unused.issuperset(names):

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from transformers.utils import cached_file
 
 from snugfit.errors import InputError, first_line
 from snugfit.models.rope import most_positions
+from snugfit.models.saved_ends import find_saved_ends
 from snugfit.values import user_path
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _GENERIC_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
 
@@ -77,6 +79,8 @@ class ModelSource:
     base: Location
     config: Any
     adapter: Location | None = None
+    saved_ends: dict[str, str] = field(default_factory=dict)
+    """Tensors of the base that are read from the adapter's file, with their names there."""
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "ModelSource":
@@ -88,12 +92,21 @@ class ModelSource:
             raise InputError(f"The adapter {name} does not name its base model.")
         try:
             base = Location.of(adapter["base_model_name_or_path"], adapter.get("revision"))
-            return cls(base, _read_config(base), location)
+            config = _read_config(base)
         except InputError as error:
             raise InputError(
                 f"The base model of the adapter {name} is missing: {error} If it has moved, "
                 f"set base_model_name_or_path in the adapter's {ADAPTER_CONFIG}."
             ) from error
+        ends: dict[str, str] = {}
+        if hasattr(config, "vocab_size") and (weights := location.file(ADAPTER_WEIGHTS)):
+            ends, config.vocab_size = find_saved_ends(weights, adapter, config)
+        return cls(base, config, location, ends)
+
+    @property
+    def frozen(self) -> Location:
+        """Equal for models that can share their base's weights."""
+        return self.location if self.saved_ends else self.base
 
     @property
     def location(self) -> Location:

@@ -13,11 +13,10 @@ from transformers import AutoModelForCausalLM
 
 from snugfit.errors import InputError, first_line
 from snugfit.models.backbone import Backbone
-from snugfit.models.source import Location, ModelSource
+from snugfit.models.source import ADAPTER_WEIGHTS, Location, ModelSource
 
 Region = tuple[slice, ...]
 SCORE_HEAD = "score.weight"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 # DeepSpeed-Chat's reward models; its early releases misspelt the backbone's name.
@@ -107,6 +106,8 @@ class Checkpoint:
         self._name, self._only = source.base.name, only
         self._prefixes = (*_OTHER_PREFIXES, f"{backbone.stock.base_model_prefix}.")
         self._files = TensorFiles(weight_paths(source.base))
+        self._ends = source.saved_ends
+        self._adapter = TensorFiles([adapter_path(source.location)] if self._ends else [])
         self._index(backbone)
         scores = any(name in self._files.shapes for name in _SCORE_HEADS)
         # Converting loads the whole model, and would not give a reward model a language head.
@@ -118,13 +119,15 @@ class Checkpoint:
             raise InputError(f"{self._name} lacks the weight {missing[0]}.{hint}")
 
     def read(self, name: str, shape: torch.Size, region: Region = ()) -> Tensor:
-        stored = self._stored[self._bare(name)]
-        if self._files.shapes[stored] != shape:
+        files, stored = self._files, self._stored[self._bare(name)]
+        if name in self._ends:
+            files, stored = self._adapter, self._ends[name]
+        if files.shapes[stored] != shape:
             raise InputError(
-                f"{stored} of {self._name} has the shape {list(self._files.shapes[stored])}, "
+                f"{stored} of {self._name} has the shape {list(files.shapes[stored])}, "
                 f"but its config asks for {list(shape)}."
             )
-        return self._files.read(stored, region)
+        return files.read(stored, region)
 
     def _index(self, backbone: Backbone) -> None:
         self._stored = {self._bare(name): name for name in self._files.shapes}

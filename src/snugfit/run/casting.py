@@ -93,12 +93,12 @@ def cast_models(config: Config, *, only_policy: bool = False) -> Casting:
     measured: dict[Location, tuple[LogitTransform, ModelShape]] = {}
     roles, sources, adapters = [], {}, {}
     for name, model in models.items():
-        if model.base not in measured:
-            measured[model.base] = (
+        if model.frozen not in measured:
+            measured[model.frozen] = (
                 compare_with_stock(model.config, model.name),
                 measure_shape(model.config),
             )
-        transform, shape = measured[model.base]
+        transform, shape = measured[model.frozen]
         trained = name in ("policy", "critic")
         head: Literal["tokens", "scalar"] = "scalar"
         if name in ("policy", "reference"):
@@ -108,7 +108,7 @@ def cast_models(config: Config, *, only_policy: bool = False) -> Casting:
         foreign = model.config.vocab_size != models["policy"].config.vocab_size
         stored_rank = adapter.rank if adapter and adapter.location else 0
         retokenises = foreign or name.startswith("reward")
-        role = Role(name, str(model.base), shape, head, trained, stored_rank, retokenises)
+        role = Role(name, str(model.frozen), shape, head, trained, stored_rank, retokenises)
         replaced, quantize = (
             adapter.replaced_weights if adapter else 0,
             recorded_quantisation(model),

@@ -20,12 +20,12 @@ from snugfit.engine.trunk import DTYPES
 from snugfit.errors import InputError
 from snugfit.kernels.quantised import dequantise, quantise
 from snugfit.models.adapter_parts import part_settings
-from snugfit.models.adapters import PEFT_PREFIX
 from snugfit.models.backbone import Backbone
 from snugfit.models.identity import BASE_RECORD
 from snugfit.models.projection import Projection
-from snugfit.models.source import ADAPTER_CONFIG
-from snugfit.models.weights import ADAPTER_WEIGHTS, SCORE_HEAD
+from snugfit.models.saved_ends import PEFT_PREFIX, UNDER_COPY, UNDER_ROWS
+from snugfit.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from snugfit.models.weights import SCORE_HEAD, TensorFiles
 from snugfit.planner.storage import group_size
 from snugfit.run.casting import Casting
 from snugfit.run.folder import RunFolder
@@ -86,18 +86,33 @@ class Export:
                 )
                 self._write_configs(folder, renderer)
             else:
-                templates = {PEFT_PREFIX + name: t for name, t in self.templates().items()}
-
-                def read_prefixed(name: str) -> Tensor:
-                    name = name.removeprefix(PEFT_PREFIX)
-                    return read(self._repeated.get(name, name))
-
-                write_safetensors(folder / ADAPTER_WEIGHTS, templates, read_prefixed, split=False)
+                self._write_adapter(folder / ADAPTER_WEIGHTS, read)
                 (folder / ADAPTER_CONFIG).write_text(json.dumps(self._adapter_config(), indent=2))
                 (folder / BASE_RECORD).write_text(json.dumps(self._base_record(), indent=2))
             _save_tokenizer(self._tokenizer(renderer), folder)
             card = model_card(self._source.model.base.name, run.described(), self._whole)
             (folder / CARD).write_text(card, "utf-8")
+
+    def _write_adapter(self, path: Path, read: Read) -> None:
+        ends = self._saved_ends()
+        templates = {PEFT_PREFIX + name: t for name, t in (self.templates() | ends).items()}
+
+        def read_prefixed(name: str) -> Tensor:
+            name = name.removeprefix(PEFT_PREFIX)
+            return ends[name] if name in ends else read(self._repeated.get(name, name))
+
+        write_safetensors(path, templates, read_prefixed, split=False)
+
+    def _saved_ends(self) -> dict[str, Tensor]:
+        """Those that the adapter came with, by their names in PEFT's model as it is now."""
+        assert self._adapter is not None
+        files, ends = TensorFiles(self._adapter.files()[:1]), {}
+        wrappers = {m: UNDER_ROWS if p.ids else UNDER_COPY for p in self._parts for m in p.modules}
+        for name, stored in self._source.model.saved_ends.items():
+            if name in self._skeleton.base_tensors():
+                module, _, key = name.rpartition(".")
+                ends[f"{module}{wrappers.get(module, '')}.{key}"] = files.read(stored)
+        return ends
 
     def _with_gains(self, read: Read) -> Read:
         gains = {part.stored_name("weight"): part.gains for part in self._parts if part.ids}
