@@ -1,6 +1,7 @@
 """Under every chat template that TRL ships, a turn is trained whole, after its sampling prompt."""
 
 import importlib.util
+import json
 import random
 import re
 from datetime import datetime
@@ -80,6 +81,7 @@ def test_each_turn_is_trained_whole_after_its_sampling_prompt(stock_template, tu
     support = plain.template.tool_support
     shows_tools = support.schemas and support.calls and not support.wants_text_arguments
     reads_strings = "asked0q" in str(stock(tokenizer, [{"role": "user", "content": "asked0q"}], ()))
+    trained = 0
     for number in range(CONVERSATIONS):
         tools = TOOLS * (number % 2 == 0)
         messages, renderer = conversation(rng, bool(tools)), plain.for_row(tools, {})
@@ -93,17 +95,22 @@ def test_each_turn_is_trained_whole_after_its_sampling_prompt(stock_template, tu
             assert not is_as_stock or str(whole).strip()[:40] in str(error)
             continue
         assert not (is_as_stock and isinstance(whole, Exception))
+        trained += 1
 
         for place, (context, own) in zip(places, turns_of(prompt, response), strict=True):
             assert context == renderer.prompt(messages[:place])
             assert own_words(tokenizer.decode(own)) == own_words(messages[place])
             assert own[-1] in renderer.stop_ids
-            before = [turn for turn in messages[:place] if turn["role"] in ("system", "user")]
+            before = [turn for turn in messages[:place] if turn["role"] != "assistant"]
             assert set(own_words(before)) <= set(own_words(tokenizer.decode(context)))
             if is_as_stock and not renderer.template.moves_system(messages):
                 text = stock(tokenizer, messages[:place], list(tools), add_generation_prompt=True)
                 assert context == tokenizer.encode(text, add_special_tokens=False)
             written = tokenizer.decode(context[-3:] + own)
+            for call in messages[place].get("tool_calls", ()):
+                if "tool" not in tokenizer.chat_template:
+                    assert f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call>" in written
             for thought in re.findall(r"thought\d+q", written):
                 if not re.search("think|reasoning", tokenizer.chat_template):
                     assert re.search(rf"<think>\n{thought}[^<]*\n</think>", written)
+    assert trained

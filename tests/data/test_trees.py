@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from pytest import approx
+from tokenizers import processors
 from torch.nn.functional import logsigmoid
 
 from snugfit.data.examples import Example, Response
@@ -16,11 +17,11 @@ from support.stock import gradients_of
 from support.subwords import byte_tokenizer, write_with
 from support.tiny import stock_logprobs, stock_model, write_rows
 
-# Earlier turns lose their reasoning, and the system text moves to the last question.
+# Earlier turns lose their reasoning, and the system text moves to before the last question.
 REWRITING = (
-    "{{ bos_token }}{% set asks = messages | selectattr('role', 'eq', 'user') | list %}"
+    "{% set asks = messages | selectattr('role', 'eq', 'user') | list %}"
     "{% for m in messages[1:] %}{% if m.role == 'user' %}"
-    "[{{ messages[0].content if m == asks[-1] else '' }}{{ m.content }}]"
+    "{{ messages[0].content if m == asks[-1] else '' }}[{{ m.content }}]"
     "{% else %}{{ m.content if loop.last else m.content.split('</think>')[-1] }}{{ eos_token }}"
     "{% endif %}{% endfor %}"
 )
@@ -89,9 +90,15 @@ def turn_logprobs(model, tokenizer, messages):
     return torch.cat(logprobs)
 
 
-@pytest.mark.parametrize("method", ["sft", "dpo", "kto"])
-def test_a_step_on_trees_has_the_gradient_of_each_turn_after_its_own_prompt(tmp_path, method):
-    tokenizer = byte_tokenizer(template=REWRITING)
+@pytest.mark.parametrize(
+    ("method", "has_start"), [("sft", True), ("sft", False), ("dpo", False), ("kto", True)]
+)
+def test_a_step_on_trees_has_the_gradient_of_each_turn_after_its_own_prompt(
+    tmp_path, method, has_start
+):
+    tokenizer = byte_tokenizer(template="{{ bos_token }}" * has_start + REWRITING)
+    if not has_start:  # so the sequences share not even their first token
+        tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()
     folder = write_with(tmp_path / "model", tokenizer, num_hidden_layers=1)
     pairs = [(conversation("good", n), conversation("so bad", 4 - n)) for n in (1, 3)]
     rows = [{"prompt": a[:2], "chosen": a[2:], "rejected": b[2:]} for a, b in pairs]

@@ -23,7 +23,7 @@ MOVING = """\
 {%- for m in turns %}
 {%- if m.role == 'user' %}
 {%- if tools and not turns[loop.index:] | selectattr('role', 'eq', 'user') | list %}
-{{- '[' ~ tools | tojson ~ ']' }}{% endif %}
+{{- '(' ~ tools | tojson ~ ')' }}{% endif %}
 {{- '[' ~ (messages[0].content if loop.last and turns != messages else '') ~ m.content ~ ']' }}
 {%- elif m.role == 'tool' %}{{ '=' ~ m.content }}
 {%- elif m.tool_calls %}{{ m.tool_calls[0].function | tojson ~ eos_token }}
@@ -155,3 +155,14 @@ def test_a_rows_variables_override_the_runs(stock_template):
         for own in ({}, {"enable_thinking": True})
     ]
     assert [ending for _, ending in endings] == ["\n<think>\n\n</think>\n\n", "\n"]
+
+
+def test_a_turn_after_an_untrained_one_may_share_no_token_with_its_prompt(
+    make_tokenizer, examples_of, turns_of
+):
+    tokenizer = make_tokenizer("bytes", MOVING)
+    turns = [user("A"), assistant("B", weight=0), user("C"), assistant("D")]
+    (example,) = examples_of([{"messages": turns, "tools": TOOLS}], tokenizer=tokenizer)
+    ((context, own),) = turns_of(example.prompt, example.responses[0])
+    assert tokenizer.decode(context) == f"[A]B</s>({json.dumps(TOOLS)})[C]"
+    assert tokenizer.decode(own) == "D</s>"

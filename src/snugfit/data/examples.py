@@ -29,6 +29,8 @@ class Response:
         ids        h R A a u h R A        capitals are trained; the one fork is (3, 1)
         sequences  h R A
                    h     a u h R A
+
+    A `kept` of -1 drops the prompt's last token too, for sequences that share no first token.
     """
 
     ids: Sequence[int]

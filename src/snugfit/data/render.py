@@ -118,8 +118,8 @@ class Renderer:
             text = self.template.render(self._escaped(asked))
         ids = self._or_stop(context.rewrite(0, text))
         trees = [self._tree(context, ids, asked, reply) for reply in replies]
-        cut = min(tree.shared_with(ids) for tree in trees)
-        return self._or_stop(ids[:cut]), tuple(tree.response(cut) for tree in trees)
+        shared = ids[: max(1, min(tree.shared_with(ids) for tree in trees))]
+        return shared, tuple(tree.response(shared) for tree in trees)
 
     def document(self, text: str) -> tuple[list[int], tuple[Response, ...]]:
         """As `training`, for a text with no prompt: its first token is the context of the rest."""

@@ -40,8 +40,11 @@ class TreeBuilder:
         kept = (kept for _, kept in self._forks)
         return min(shared_length(prompt, self._ids), self._trained.index(True), *kept)
 
-    def response(self, cut: int) -> Response:
-        """All that follows the first `cut` tokens, which every sequence must share."""
+    def response(self, prompt: Sequence[int]) -> Response:
+        """All that follows `prompt`, which is one token or opens every sequence."""
+        cut = shared_length(prompt, self._ids)
+        forks = [(start - cut, kept - len(prompt)) for start, kept in self._forks]
+        if self._ids and not cut:
+            forks.insert(0, (0, -1))
         trained = self._trained[cut:]
-        forks = tuple((start - cut, kept - cut) for start, kept in self._forks)
-        return Response(self._ids[cut:], None if all(trained) else trained, forks)
+        return Response(self._ids[cut:], None if all(trained) else trained, tuple(forks))
