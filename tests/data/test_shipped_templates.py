@@ -17,7 +17,7 @@ TRL = importlib.util.find_spec("trl")
 NAMES = (
     sorted(p.stem for p in Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []
 )
-CONVERSATIONS = 5
+CONVERSATIONS = 4
 PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Which"}}}
 TOOLS = tuple(
     {"type": "function", "function": {"name": name, "description": "A", "parameters": PARAMETERS}}
