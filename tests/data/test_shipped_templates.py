@@ -25,7 +25,7 @@ TOOLS = tuple(
 )
 
 
-def conversation(rng, with_tools):
+def conversation(rng, with_tools, with_system):
     """Every text has a word of its own, such as said7q."""
     numbers = count()
 
@@ -48,7 +48,7 @@ def conversation(rng, with_tools):
         function = {"name": name, "arguments": {"key": f"argument{next(numbers)}q"}}
         return {"id": f"call{next(numbers):05}", "type": "function", "function": function}
 
-    messages = [{"role": "system", "content": words("rule")}] * (rng.random() < 0.6)
+    messages = [{"role": "system", "content": words("rule")}] * with_system
     for _ in range(rng.randint(1, 3)):
         messages.append({"role": "user", "content": words("asked")})
         for _ in range(rng.randint(0, 2) * with_tools):
@@ -84,7 +84,7 @@ def test_each_turn_is_trained_whole_after_its_sampling_prompt(stock_template, tu
     trained = 0
     for number in range(CONVERSATIONS):
         tools = TOOLS * (number % 2 == 0)
-        messages, renderer = conversation(rng, bool(tools)), plain.for_row(tools, {})
+        messages, renderer = conversation(rng, bool(tools), number < 2), plain.for_row(tools, {})
         places = [place for place, turn in enumerate(messages) if turn["role"] == "assistant"]
         is_as_stock = reads_strings and (shows_tools or not tools)
         whole = stock(tokenizer, messages, list(tools))
