@@ -140,6 +140,8 @@ def test_named_templates_have_one_start_token(make_tokenizer, examples_of, shown
     Renderer(tokenizer, chat_template=name)
     (example,) = examples_of([{"messages": EXCHANGE * 2}], tokenizer=tokenizer)
     assert shown(example, tokenizer) == ["<s>" + expected[0], expected[1]]
+    stock = tokenizer.apply_chat_template(EXCHANGE[:1], add_generation_prompt=True)
+    assert stock["input_ids"] == list(example.prompt)
 
 
 def test_a_template_is_given_as_text_or_as_a_file(tmp_path, make_tokenizer):

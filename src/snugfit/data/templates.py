@@ -33,7 +33,9 @@ NAMED_TEMPLATES = {
 def find_template(given: str, tokenizer: Any, variables: Mapping[str, Any]) -> str:
     """From a name, a file or the Jinja text itself."""
     if given in NAMED_TEMPLATES:
-        return NAMED_TEMPLATES[given]
+        # Stock apply_chat_template adds no start token, so the exported template must write it.
+        is_started = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+        return "{{ bos_token }}" * is_started + NAMED_TEMPLATES[given]
     template = given if "{{" in given or "{%" in given else _read(given)
     words = "Does the template show this?"
     question = {"role": "user", "content": words}
