@@ -117,7 +117,8 @@ class Migration:
         if any(getattr(now, name) is None for name in TOKEN_LIMITS):
             yield "Its limits now come from the data, since the old ones would lose rows."
         named = given.data + given.eval_data
-        if guessed := [str(entry) for entry in now.data + now.eval_data if entry not in named]:
+        entries = dict.fromkeys(now.data + now.eval_data)
+        if guessed := [str(entry) for entry in entries if entry not in named]:
             yield f"It goes on reading {', '.join(guessed)}, which a new run must be told."
         if ignored := " ".join(f"{IGNORE}={key}" for key in self.legacy["ignored"]):
             yield f"It goes on as with --columns {ignored}, without which a new run is refused."
