@@ -29,6 +29,7 @@ def _sized(
 
 def _workload(load: workloads.Workload) -> Job:
     options = load.options(f"benchmarks/models/{load.model}")
+    options |= {"host_memory": f"{load.memory_gib[1]}GiB"} if load.memory_gib else {}
     return Job(load.method, options | {"hardware": "1xH100-80GB"})
 
 
@@ -36,15 +37,20 @@ EXAMPLES = dict(
     [
         _example("rloo", "70b-rloo", "8xH100-80GB"),
         _example("rloo", "70b-rloo", "4xH100-80GB"),
+        _example("rloo", "70b-rloo", "2xH100-80GB"),
         _example("rloo", "70b-rloo", "1xH100-80GB", quantize="nf4"),
         _example("ppo", "7b-ppo", "4xH100-94GB"),
         _example("ppo", "7b-ppo", "1xH100-80GB", optimizer="adamw8bit"),
+        _example("ppo", "7b-ppo", "1x48GB", optimizer="adamw8bit"),
         _example("sft", "gemma-8k", "4xA100-40GB"),
         _example("sft", "gemma-8k", "1x8GB"),
+        _example("sft", "gemma-8k", "1x4GB"),
         _example("ppo", "7b-ppo-small-critic", "8xA100-40GB"),
         _example("ppo", "7b-ppo-small-critic", "2xA100-40GB"),
+        _example("ppo", "7b-ppo-small-critic", "1x24GB"),
         _example("dpo", "7b-dpo-no-bf16", "2xRTX8000-45GB"),
         _example("dpo", "7b-dpo-no-bf16", "1xRTX8000-45GB"),
+        _example("dpo", "7b-dpo-no-bf16", "1x16GB", precision="fp16"),
         _example("sft", "8b-long-context", "1xRTX4090-24GB"),
     ]
 )

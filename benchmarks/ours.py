@@ -40,7 +40,7 @@ def measure(
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         load = workloads.write(name, folder, tiny)
-        seen = _run([*_command(load, folder, steps), *flags], folder, timeout, warm)
+        seen = _run([*_command(load, folder, steps), *flags], folder, timeout, warm, load)
         lines = _read(folder / "run" / "metrics.jsonl")
         plan = json.loads((folder / "run" / "plan.json").read_text())
         shape = measure_shape(AutoConfig.from_pretrained(folder / "model"))
@@ -92,8 +92,12 @@ def _command(load: workloads.Workload, folder: Path, steps: int) -> list[str]:
     return [sys.executable, "-m", "snugfit", "train", load.method, "--random-weights", *flags]
 
 
-def _run(command: list[str], folder: Path, timeout: int, warm: bool) -> Observed:
+def _run(
+    command: list[str], folder: Path, timeout: int, warm: bool, load: workloads.Workload
+) -> Observed:
     environment = os.environ | {"TORCH_LOGS": "recompiles", "SNUGFIT_CACHE": f"{folder}/cache"}
+    if load.memory_gib:  # a job's limit on the host, as the planner finds it
+        environment["SLURM_MEM_PER_NODE"] = str(load.memory_gib[1] << 10)
     if not warm:
         environment["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/inductor"
         environment["TRITON_CACHE_DIR"] = f"{folder}/triton"

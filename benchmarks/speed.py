@@ -23,13 +23,15 @@ Line = dict[str, Any]
 _FAST = "--set gradient_checkpointing=false"
 _LIGER = f"{_FAST} --set use_liger_kernel=true"
 _UNPADDED = "--attention flex_attention --set padding_free=true"
+_GROUPED = "--set 'train_sampling_strategy=\"group_by_length\"'"
 _CONTINUOUS = "--set use_transformers_continuous_batching=true"
 # Flags of peer_trl.py: the best tried first, then others that may prove faster.
 TRL_SETTINGS = {
     "sft-8b": [
         f"--micro-batch 8 {_LIGER} {_UNPADDED}",
-        f"--micro-batch 4 {_LIGER} --set 'train_sampling_strategy=\"group_by_length\"'",
+        f"--micro-batch 4 {_LIGER} {_GROUPED}",
     ],
+    "sft-7b-full": [f"--micro-batch 8 --set use_liger_kernel=true {_GROUPED}"],
     "dpo-8b": [f"--micro-batch 2 {_LIGER}"],  # TRL 1.20 turns padding_free off for DPO
     "grpo-1.5b": [
         "--micro-batch 16",

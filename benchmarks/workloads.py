@@ -32,6 +32,8 @@ class Workload:
     """Makes one word in this many a stop token, so that lengths fall off exponentially."""
     only_phase: str | None = None
     """Time this phase of a step, and not all of it."""
+    memory_gib: tuple[int, int] | None = None
+    """All that it may use of the GPU, and of the host."""
 
     @property
     def online(self) -> bool:
@@ -47,7 +49,7 @@ class Workload:
         return if_online if self.online else 1 + STEPS
 
     def options(self, model: str) -> dict[str, Any]:
-        """What `snugfit plan` is told. Every exact lever is left to the planner."""
+        """What `snugfit plan` is told. Memory is left to the planner."""
         options = {
             "model": model,
             "batch_size": self.rows_per_step,
@@ -58,11 +60,19 @@ class Workload:
         }
         options |= {"samples_per_prompt": self.samples_per_prompt} if self.online else {}
         options |= {"beta": self.beta} if self.method != "sft" else {}
+        # Step 9 meets a row again, and scores computed ahead would leave the timed steps.
+        options |= {"pin": "reference=live"} if self.method == "dpo" else {}
+        options |= {"memory_limit": f"{self.memory_gib[0]}GiB"} if self.memory_gib else {}
         return options | ({"reward_model": model} if self.method == "ppo" else {})
 
 
+_NF4, _EIGHT_BIT = {"quantize": "nf4"}, {"optimizer": "adamw8bit"}
+_FULL = Workload("sft", "llama-2-7b", 0, 32, (64, 512), (64, 1024))
 WORKLOADS = {
     "sft-8b": Workload("sft", "llama-3.1-8b", 16, 32, (64, 512), (64, 1024)),
+    "sft-7b-full": _FULL,
+    "sft-7b-full-8bit": replace(_FULL, lossy=_EIGHT_BIT),
+    "sft-7b-full-24gib": replace(_FULL, lossy=_EIGHT_BIT, memory_gib=(24, 64)),
     "dpo-8b": Workload("dpo", "llama-3.1-8b", 16, 16, (256, 768), (64, 448), beta=0.1),
     "grpo-1.5b": Workload("grpo", "qwen2.5-1.5b", 0, 16, (128, 384), (512, 512), 8),
     "rloo-8b": Workload("rloo", "llama-3.1-8b", 16, 16, (256, 768), (256, 256), 4, beta=0.05),
@@ -81,7 +91,6 @@ WORKLOADS = {
     ),
 }
 # The example configs that fit one H100, at their longest lengths. A step takes minutes.
-_NF4, _EIGHT_BIT = {"quantize": "nf4"}, {"optimizer": "adamw8bit"}
 EXAMPLES = {
     "70b-rloo": Workload("rloo", "llama-3.1-70b", 16, 64, (512, 512), (512, 512), 4, 0.05, _NF4),
     "7b-ppo": Workload("ppo", "llama-2-7b", 0, 192, (512, 512), (1024, 1024), 1, 0.05, _EIGHT_BIT),

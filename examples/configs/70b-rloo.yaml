@@ -1,4 +1,4 @@
-# RLOO on Llama-3.1-70B with LoRA. Fits 8 or 4 H100-80GB, or one with --quantize nf4.
+# RLOO on Llama-3.1-70B with LoRA. Fits 8, 4 or 2 H100-80GB, or one with --quantize nf4.
 # The model folders hold only configs. To train, name real models and add data and output.
 method: rloo
 model: benchmarks/models/llama-3.1-70b

@@ -4,9 +4,6 @@ import pytest
 import torch
 from peft import PeftModel
 
-from snugfit.engine.adamw8bit import AdamW8bit
-from snugfit.engine.host import SpareZeros
-
 from support.jobs import build_trainer, relative_error, train
 from support.tiny import stock_logprobs, stock_model
 
@@ -74,32 +71,3 @@ def test_stock_peft_loads_an_adapter_and_gives_the_next_steps_loss(family, tiny,
 def test_with_lora_the_reference_needs_no_second_model(tiny, tmp_path):
     models = build_trainer("rloo", tiny(), tmp_path, lora_rank=2).assembly.models
     assert models["reference"].trunk is models["policy"].trunk
-
-
-def test_adamw8bit_follows_adamw():
-    generator = torch.Generator().manual_seed(0)
-    sizes = torch.logspace(-3, 0, 128)[torch.randperm(128, generator=generator)]
-    drift = torch.randn(8, 128, generator=generator) * 0.3
-    exact, rounded = torch.zeros(8, 128), torch.zeros(8, 128)
-    eight_bit = AdamW8bit(
-        [{"params": [rounded], "weight_decay": 0.1}], (0.9, 0.999), 1e-8, {rounded: 128}
-    )
-    eight_bit.param_groups[0]["lr"] = 1e-2
-    optimizers = [torch.optim.AdamW([exact], lr=1e-2, weight_decay=0.1), eight_bit]
-    for _ in range(300):
-        exact.grad = rounded.grad = (drift + torch.randn(8, 128, generator=generator)) * sizes
-        for optimizer in optimizers:
-            optimizer.step()
-    assert (rounded - exact).norm() < 0.1 * exact.norm()
-    assert sum(value.nbytes for value in eight_bit.state[rounded].values()) < 2.2 * rounded.numel()
-
-
-def test_host_gradients_reuse_memory_but_never_share_it():
-    host = SpareZeros()
-    first = host.take(8).add_(1)
-    host.give_back(first[:0])
-    second, third = host.take(6), host.take(6)
-    assert second.data_ptr() == first.data_ptr() != third.data_ptr()
-    assert second.tolist() == [0] * 6
-    host.give_back(second)
-    assert host.take(8).data_ptr() == first.data_ptr()

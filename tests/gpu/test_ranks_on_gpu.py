@@ -78,8 +78,8 @@ def test_rank_0_of_8_takes_a_70b_rloo_step_under_80_gb(tmp_path):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     print(figures)
-    masters = trainer.assembly.optimizers["policy"].masters
-    assert all(master.any() for name, master in masters.items() if "lora_B" in name)
+    adapter = trainer.assembly.optimizers["policy"].parameters
+    assert all(weight.any() for name, weight in adapter.items() if "lora_B" in name)
     assert 0 < figures["grad_norm"] < math.inf
     assert figures["response_tokens"] > 480
     assert figures["peak_bytes"] < 80e9

@@ -89,8 +89,7 @@ def test_r27_sampled_kl_matches_the_exact_value(tiny, tmp_path):
     trainer = build_trainer("rloo", first, tmp_path, data=data, batch_size=1, **options)
     optimizer = trainer.assembly.optimizers["policy"]
     for name, weight in stock_model(second).state_dict().items():
-        optimizer.masters[name].data.copy_(weight)
-    optimizer.write_weights()
+        optimizer.state.write("master", name, weight)
 
     with torch.no_grad():
         logits = [stock_model(f)(torch.tensor([[3, 4]])).logits[0, -1] for f in (first, second)]

@@ -72,8 +72,9 @@ def move_away_from_the_reference(trainer, folder, towards):
     """At the start every log-ratio is zero, which hides most mistakes. Returns a stock twin."""
     optimizer, model = trainer.assembly.optimizers["policy"], stock_model(folder)
     for name, weight in stock_model(towards).state_dict().items():
-        optimizer.masters[name].data.lerp_(weight, 0.3)
-    optimizer.write_weights()
+        optimizer.state.write(
+            "master", name, optimizer.state.read("master", name).lerp_(weight, 0.3)
+        )
     model.load_state_dict({k.removeprefix("policy/"): v for k, v in masters(trainer).items()})
     return model
 

@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 import snugfit
 from snugfit.errors import InputError
 from snugfit.planner import local
+from snugfit.planner.advice import make_plan
 from snugfit.planner.hardware import CARDS, named_hardware
 from snugfit.planner.memory import FRAGMENTATION
+from snugfit.planner.pins import read_pins
 from snugfit.planner.search import search
 from snugfit.planner.sizes import Sizes
 from snugfit.planner.units import GIB, MIB
@@ -23,7 +25,7 @@ def test_every_example_config_plans_to_fit(path):
     for hardware, changes in EXAMPLES[path.stem]:
         plan = search(replace(example_job(path.stem), **changes), named_hardware(hardware), {})
         assert plan.fits
-        assert plan.choices.precision == ("fp16" if "RTX8000" in hardware else "bf16")
+        assert plan.choices.precision == ("fp16" if "no-bf16" in path.stem else "bf16")
         assert plan.choices.tuned == ("RTX8000" not in hardware)
 
 
@@ -108,7 +110,7 @@ def test_less_memory_is_met_with_recomputation_and_a_smaller_cache():
         ("8xH100-80GB", 8, "H100", 79.1),
         ("h100-94gb", 1, "H100", 93.0),
         ("2x24GB", 2, "GPU", 23.7),
-        ("L40S", 1, "L40S", 47.5),
+        ("L40S", 1, "L40S", 44.3),
     ],
 )
 def test_hardware_names(name, ranks, card, gib):
@@ -149,3 +151,87 @@ def test_r4_a_job_limit_below_the_machines_memory_is_named(limit, tmp_path, monk
 def test_a_pin_of_more_blocks_than_there_are_recomputes_all():
     job, hardware = example_job("gemma-8k"), named_hardware("1xL4", 64 * GIB)
     assert search(job, hardware, {"recompute_blocks": 999}).choices.recompute_blocks == 26
+
+
+@pytest.mark.parametrize(
+    ("name", "hardware", "changes", "most"),
+    [
+        ("70b-rloo", "2xH100-80GB", {}, 400),
+        ("7b-ppo", "1xH100-80GB", {"optimizer": "adamw8bit"}, 228),
+        ("7b-ppo", "1x48GB", {"optimizer": "adamw8bit"}, 2000),
+        ("gemma-8k", "1x4GB", {}, 20),
+        ("7b-ppo-small-critic", "1x24GB", {}, 20),
+        ("7b-dpo-no-bf16", "1x16GB", {"precision": "fp16"}, 10),
+    ],
+)
+def test_the_smallest_machines_get_plans_of_a_useful_pace(name, hardware, changes, most):
+    plan = search(replace(example_job(name), **changes), named_hardware(hardware), {})
+    assert plan.fits and plan.step_seconds <= most
+
+
+def full_sft(**changes):
+    sizes = {"batch_size": 32, "prompt_tokens": 512, "response_tokens": 1024}
+    return replace(example_job("8b-long-context"), quantize=None, lora_rank=0, **sizes | changes)
+
+
+LLAMA_8B = 8_030_261_248
+
+
+def test_state_is_shared_out_so_that_the_card_is_full_and_no_byte_is_held_twice():
+    plan = search(full_sft(), named_hardware("1xH100"), {})
+    assert plan.peak_bytes > 0.98 * plan.capacity_bytes
+    step = plan.phases["optimizer"]
+    assert step["weights"] == 2 * LLAMA_8B and "weights" not in plan.host_parts
+    state = step.get("masters", 0) + step.get("optimizer", 0) + plan.host_parts["optimizer"]
+    assert state == pytest.approx((2 + 8) * LLAMA_8B, rel=0.003)
+    assert plan.host_parts["optimizer"] < 0.99 * state
+
+
+def test_a_small_host_keeps_on_the_card_what_would_be_faster_off_it():
+    roomy, small = (search(full_sft(), named_hardware("1xH100", n * GIB), {}) for n in (128, 52))
+    assert roomy.host_bytes > 52 * GIB and small.fits
+    assert small.step_seconds > roomy.step_seconds
+
+
+def test_a_slower_link_lengthens_the_step_by_the_bytes_that_cross_it():
+    hardware, pins = named_hardware("1xH100"), {"host_optimizer": ("policy",)}
+    slow = replace(hardware, card=replace(hardware.card, host_rate=10, duplex=0.5))
+    plan = search(full_sft(), slow, pins)
+    assert not {"masters", "optimizer", "gradients"} & plan.phases["optimizer"].keys()
+    # Ten bytes a weight go both ways, and four of gradient only up.
+    by_hand = LLAMA_8B * (10 / 5e9 + 4 / 10e9)
+    assert plan.phase_seconds["optimizer"] == pytest.approx(by_hand, rel=0.01)
+
+
+def test_with_several_updates_state_leaves_only_for_generation():
+    job = replace(example_job("7b-ppo"), optimizer="adamw8bit", updates=48, update_epochs=1)
+    plan = search(job, named_hardware("1xH200"), {})
+    assert plan.choices.park_optimizer
+    assert "masters" in plan.phases["update"] and "masters" not in plan.phases["generate"]
+
+
+def test_blocks_that_are_streamed_for_training_stay_for_generation():
+    choices = search(example_job("70b-rloo"), named_hardware("2xH100"), {}).choices
+    assert (choices.shards, choices.streamed) == (2, ("policy",))
+    assert choices.generate_streamed_blocks == 0 < choices.streamed_blocks < 80 and choices.graphs
+
+
+def test_a_pin_that_names_a_streamed_model_streams_all_of_it():
+    pins = read_pins(["streamed=policy"])
+    choices = search(example_job("70b-rloo"), named_hardware("1xH200", 256 * GIB), pins).choices
+    assert (choices.streamed_blocks, choices.generate_streamed_blocks) == (80, 80)
+
+
+def test_a_family_that_overflows_fp16_gets_fp32_on_a_card_without_bf16():
+    plan = search(example_job("gemma-8k"), named_hardware("1xV100"), {})
+    assert plan.fits and plan.choices.precision == "fp32"
+
+
+def test_without_a_compiler_the_portable_path_runs_and_the_plan_says_why():
+    job = example_job("gemma-8k")
+    hardware = replace(named_hardware("1xL4"), untunable="there is no gcc")
+    plan = make_plan(job, hardware, {})
+    assert (plan.choices.attention, plan.choices.compile) == ("portable", False)
+    assert "there is no gcc" in plan.notes[0]
+    with pytest.raises(InputError, match="there is no gcc"):
+        make_plan(job, hardware, {"attention": "tuned"})

@@ -37,7 +37,7 @@ def load(ranks, options, tiny_model):
     casting = cast_models(config_of("sft", options))
     plan = plan_run(casting, ranks, None)
     with footprint() as used:
-        assembly = Assembly(casting, plan.choices, ranks, {})
+        assembly = Assembly(casting, plan.hardware, plan.choices, ranks, {})
     tensors = assembly.models["policy"].trunk.backbone.base_tensors().values()
     return used, sum(local(tensor).nbytes for tensor in tensors), plan.phases["load"]
 

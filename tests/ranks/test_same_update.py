@@ -23,6 +23,7 @@ from support.jobs import (
     masters,
     relative_error,
 )
+from support.placements import PLACEMENTS, SETTINGS, assert_follows_pytorch
 from support.runs import exported, metrics, run_on, saved_steps, saved_tensors, trainer_on
 from support.tiny import stock_model, words, write_model, write_rows
 
@@ -33,17 +34,14 @@ _NOT_COMPARED = {"step_seconds", "peak_bytes", "planned_bytes", "accuracy"}
 def gradients(ranks, method, options):
     """For each step: its figures, its samples and its raw gradients, all at the first weights."""
     trainer, steps = trainer_on(ranks, method, options | PLAIN_STEP), []
-    optimizers = trainer.assembly.optimizers.values()
-    start = [{name: m.clone() for name, m in o.masters.items()} for o in optimizers]
+    start = [(entry.write, entry.read()) for entry in trainer.tensors().values()]
     before = masters(trainer)
     for step in range(1, options["steps"] + 1):
         figures, samples = trainer.step(step)
         moved = {name: before[name] - after for name, after in masters(trainer).items()}
         steps.append((figures, [sample["completion_ids"] for sample in samples], moved))
-        for optimizer, values in zip(optimizers, start, strict=True):
-            for name, master in optimizer.masters.items():
-                master.copy_(values[name])
-            optimizer.write_weights()
+        for write, values in start:
+            write(values)
     return steps
 
 
@@ -118,6 +116,8 @@ def test_r18_the_same_rollouts_give_the_same_update(method, tiny, tmp_path):
         (2, ["shards=2", "parked=reference,reward,critic", "recompute_blocks=2"], {}),
         (2, ["shards=2", "recompute_blocks=2", "offload_activations=true", "mlp_chunks=2"], {}),
         (2, ["shards=1", "streamed=reference,reward"], {}),
+        (2, ["shards=1", "host_gradients=0.5", "parked=policy,critic", "pack_tokens=30"], {}),
+        (3, ["shards=3", "generate=shards", "parked=policy", "streamed=reference,reward"], {}),
         (4, ["shards=2", "generate=shards"], {}),
         (4, ["shards=2", "generate=replica"], {"lora_rank": 4}),
     ],
@@ -127,6 +127,32 @@ def test_ppo_with_four_models_in_any_layout(size, pins, changes, tiny, tmp_path)
     changes = changes | {"reward_model": tiny(scalar=True, seed=1), "log_samples": -1}
     options = job_options("ppo", tiny(), tmp_path, steps=1, batch_size=5, **changes)
     assert_one_rank_gradients(size, pins, "ppo", options)
+
+
+@pytest.mark.parametrize(
+    ("size", "pins"),
+    [
+        (3, ["generate=shards", "generate_streamed_blocks=3", "recompute_blocks=2"]),
+        (2, ["generate=replica", "streamed_blocks=4", "pack_tokens=30"]),
+    ],
+    ids=str,
+)
+def test_an_adapter_trains_and_generates_over_streamed_shards(size, pins, tiny, tmp_path):
+    changes = {"lora_rank": 4, "log_samples": -1, "batch_size": 5}
+    model = tiny(num_hidden_layers=5, intermediate_size=70)  # uneven over three ranks
+    options = job_options("rloo", model, tmp_path, **changes)
+    assert_one_rank_gradients(size, [f"shards={size}", "streamed=policy", *pins], "rloo", options)
+
+
+def follows_pytorch(ranks, options):
+    assert_follows_pytorch(trainer_on(ranks, "sft", options))
+
+
+@pytest.mark.parametrize(("size", "shards"), [(2, 1), (3, 3), (4, 2)])
+def test_state_in_shares_gives_plain_adamw_on_many_ranks(size, shards, tiny, tmp_path):
+    pins = [f"shards={shards}", *PLACEMENTS["in shares"]]
+    options = job_options("sft", tiny(), tmp_path, **SETTINGS, precision="bf16", pin=pins)
+    on_ranks(size, follows_pytorch, options)
 
 
 @pytest.mark.parametrize("shards", [1, 2])
@@ -196,7 +222,7 @@ def overflowing(updates):
         def spoilt(optimizer, loss):
             calls.append(loss)
             if ranks.rank == 1 and len(calls) in updates:
-                next(iter(optimizer.masters.values())).grad.view(-1)[0] = math.inf
+                optimizer.gradients.piece(0).tensor[0] = math.inf
             return step(optimizer, loss)
 
         with patch.object(Optimizer, "step", spoilt):

@@ -77,7 +77,7 @@ def save_and_load(ranks, options, tiny_model):
         store.save(1, trainer.tensors(), trainer.numbers())
     with footprint() as loading:
         load_tensors(trainer.tensors(), store.newest().folder, ranks)
-    held = sum(local(tensor).nbytes for tensor in trainer.tensors().values())
+    held = sum(local(entry.blank).nbytes for entry in trainer.tensors().values())
     return trainer.plan.host_bytes, held, saving, loading
 
 

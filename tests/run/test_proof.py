@@ -44,7 +44,7 @@ def test_r7_every_phase_is_proved_with_optimizer_state_allocated(tiny, tmp_path)
     def noting(phase):
         def run(worst_case, **_):
             optimizers = worst_case._assembly.optimizers.values()
-            met[phase] = {name.split("/")[0] for each in optimizers for name in each.state()}
+            met[phase] = {name.split("/")[0] for each in optimizers for name in each.entries()}
 
         return run
 

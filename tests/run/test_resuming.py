@@ -115,9 +115,8 @@ def drift(ranks, method, options, role):
 
     first = trainer_on(ranks, method, options)
     optimizer = first.assembly.optimizers[role]
-    for master in optimizer.masters.values():
-        master.fill_(1.0)
-    optimizer.write_weights()
+    for name, weight in optimizer.parameters.items():
+        optimizer.state.write("master", name, torch.ones(local(weight).shape))
     five_hundred_steps(optimizer)
     store = Checkpoints(Path(options["output"]), ranks)
     store.save(500, first.tensors(), first.numbers())
@@ -129,7 +128,8 @@ def drift(ranks, method, options, role):
     five_hundred_steps(optimizer)
     dtypes = {local(weight).dtype for weight in optimizer.parameters.values()}
     assert dtypes == {{"bf16": torch.bfloat16, "fp16": torch.float16}[options["precision"]]}
-    return float(1 - torch.cat([m.flatten() for m in optimizer.masters.values()]).double().mean())
+    masters = [optimizer.state.read("master", name).flatten() for name in optimizer.parameters]
+    return float(1 - torch.cat(masters).double().mean())
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def build_trainer(method, model, folder, ranks=None, **changes):
     ranks = ranks or Ranks(local_device())
     casting = cast_models(build_config(method, find_method(method).Options, options))
     inputs = read_inputs(casting, ranks)
-    casting = casting.with_retokenising_critic(inputs.critic_retokenises)
+    casting = inputs.casting
     plan = plan_run(casting, ranks, None)
     assert plan.fits, plan.refusal
     return Trainer(casting, inputs, plan, ranks, Observer())
@@ -64,10 +64,11 @@ def build_trainer(method, model, folder, ranks=None, **changes):
 
 def masters(trainer):
     """Every trained weight in fp32, whole and on the host, as "role/name"."""
+    device = trainer.ranks.device
     return {
-        f"{role}/{name}": whole(like(optimizer.parameters[name], master)).to("cpu", copy=True)
+        f"{role}/{name}": whole(like(weight, optimizer.state.read("master", name).to(device))).cpu()
         for role, optimizer in trainer.assembly.optimizers.items()
-        for name, master in optimizer.masters.items()
+        for name, weight in optimizer.parameters.items()
     }
 
 

@@ -114,8 +114,8 @@ def _answers(options: Keywords) -> list[_Answer]:
     casting = cast_models(build_config("grpo", GrpoOptions, options))
     renderer = policy_renderer(casting)
     prompts, _ = load_data(casting.config, renderer)
-    choices = plan_ahead(casting, None, None).choices
-    sampler = Assembly(casting, choices, Ranks(local_device()), {}).sampler
+    plan = plan_ahead(casting, None, None)
+    sampler = Assembly(casting, plan.hardware, plan.choices, Ranks(local_device()), {}).sampler
     assert sampler is not None
     batch = sampler.sample(
         prompts, 1, Drawing(stop_ids=renderer.stop_ids), np.random.default_rng(0)

@@ -3,7 +3,8 @@
 import mmap
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,10 @@ class HostBuffer:
         memory = mmap.mmap(-1, max(1, size), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
         if device.type == "cuda":
+            memory.madvise(mmap.MADV_DONTFORK)  # or a reward's worker would copy every locked page
+            with suppress(OSError):  # a kernel without huge pages
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self.bytes[:: mmap.PAGESIZE] = 0  # on all cores: the driver would fault them in on one
             address = self.bytes.data_ptr()
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(memory), 0))
             weakref.finalize(self, _unlock, self.bytes).atexit = False
@@ -29,24 +34,22 @@ def _unlock(memory: Tensor) -> None:
     torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())
 
 
-class SpareZeros:
-    """Lends fp32 zeros on the host, and keeps the last that came back for the next borrower.
+class HostPool:
+    """Lends a buffer, and keeps the last that came back. Locking pages anew takes seconds."""
 
-    Faulting in fresh pages for a model's gradients takes much longer than clearing old ones.
-    """
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._spare: HostBuffer | None = None
 
-    def __init__(self) -> None:
-        self._spare = torch.empty(0)
-
-    def take(self, count: int) -> Tensor:
-        spare, self._spare = self._spare, torch.empty(0)
-        if len(spare) >= count:
-            return spare[:count].zero_()
+    def take(self, size: int) -> HostBuffer:
+        spare, self._spare = self._spare, None
+        if spare is not None and len(spare.bytes) >= size:
+            return spare
         del spare  # first, so that the two never exist together
-        return torch.zeros(count)
+        return HostBuffer(size, self._device)
 
-    def give_back(self, borrowed: Tensor) -> None:
-        self._spare = torch.empty(0).set_(borrowed.untyped_storage())
+    def give_back(self, buffer: HostBuffer) -> None:
+        self._spare = buffer
 
 
 class CopyStream:
@@ -72,7 +75,7 @@ class CopyStream:
 
 
 class Movable:
-    """Weights whose device memory can be given up and taken again.
+    """Tensors whose device memory can be given up and taken again. They start on the host.
 
     Their storage is resized in place, so every alias of them, FSDP2's too, stays valid.
     """
@@ -86,20 +89,22 @@ class Movable:
         ]
         sizes = [len(view) for view in self._on_device]
         self._buffer = HostBuffer(sum(sizes), device)
-        self._on_host = self._buffer.bytes.split(sizes)
-        self.present = True
-        self.release(changed=True)
+        self._on_host = self._buffer.bytes[: sum(sizes)].split(sizes)
+        self.arrival: Any = torch.get_device_module(device).Event()
+        """A stream that waits for this may read the tensors."""
+        self.present = self.changed = True
+        self.release()
 
-    def release(self, *, changed: bool = False) -> None:
+    def release(self) -> None:
         if self.present:
+            self.arrival.wait()
             for view, copy in zip(self._on_device, self._on_host, strict=True):
-                if changed:
+                if self.changed:
                     copy.copy_(view, non_blocking=True)
                 view.untyped_storage().resize_(0)
-            self.present = False
+            self.present = self.changed = False
 
     def fetch(self, stream: CopyStream) -> None:
-        """Start the copy. The weights may be read after `stream.finish()`."""
         if not self.present:
             for view in self._on_device:
                 view.untyped_storage().resize_(len(view))
@@ -107,3 +112,4 @@ class Movable:
             with stream.copying():
                 for view, copy in zip(self._on_device, self._on_host, strict=True):
                     view.copy_(copy, non_blocking=True)
+                self.arrival.record()

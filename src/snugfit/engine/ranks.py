@@ -73,17 +73,10 @@ class Ranks:
     def wait_for_all(self) -> None:
         self.gather(None)
 
-    def sum_over_all(self, tensor: Tensor) -> None:
-        if self.size > 1:
-            self._sum(tensor, None)
+    def copies(self, sharded: bool) -> int:
+        """How many ranks hold the same numbers of a sharded tensor, or of a whole one."""
+        return self.size // self.shards if sharded else self.size
 
-    def sum_over_teams(self, tensor: Tensor) -> None:
-        if self.mesh is not None and self.shards < self.size:
-            self._sum(tensor, self.mesh.get_group("teams"))
-
-    def _sum(self, tensor: Tensor, group: dist.ProcessGroup | None) -> None:
-        # In pieces, since a tensor on the host has to pass through the device.
-        for piece in tensor.split(1 << 24) if tensor.numel() else ():
-            on_device = piece.to(self.device)
-            dist.all_reduce(on_device, group=group)
-            piece.copy_(on_device)
+    def sum_over_copies(self, tensor: Tensor, sharded: bool) -> None:
+        assert self.mesh is not None
+        dist.all_reduce(tensor, group=self.mesh.get_group("teams") if sharded else None)

@@ -1,52 +1,99 @@
 """Which weights are on the device now, for models that are parked or streamed."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from snugfit.engine.host import CopyStream, Movable
+from snugfit.models.backbone import Backbone
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Residence:
     """One for all of a job's trunks: using any of them sends the others' movable weights away."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = CopyStream(device)
-        self._user: object = None
-        self._present: dict[Movable, bool] = {}
-        """Whether each may have changed since it came."""
+        self.device, self._stream = device, CopyStream(device)
+        self._fetched: dict[Movable, bool] = {}
+        """Whether each stays until the next generation, whichever trunk is used."""
 
-    def enter(self, user: object, parked: Movable | None, trained: bool) -> None:
-        if user is not self._user:
-            self._keep_only()
-            self._user = user
-        if parked is not None:
-            self._fetch(parked, trained)
-            self._stream.finish()
+    def hold(
+        self, needed: Collection[Movable], spared: Collection[Movable], generating: bool
+    ) -> None:
+        """Bring what is needed, once all else that is not spared has left."""
+        for tensors, stays in list(self._fetched.items()):
+            if (generating or not stays) and tensors not in needed and tensors not in spared:
+                tensors.release()
+                del self._fetched[tensors]
+        for tensors in needed:
+            if not tensors.present:
+                self.fetch(tensors).wait()
 
-    def streaming(
-        self, blocks: list[Movable], index: int, forward: Callable[..., Any]
-    ) -> Callable[..., Any]:
-        """Wrap a block's forward, so that it finds its weights and the next are on their way."""
+    def fetch(self, tensors: Movable, *, until_generation: bool = False) -> Any:
+        """Returns the event of their arrival."""
+        tensors.fetch(self._stream)
+        self._fetched[tensors] = until_generation
+        return tensors.arrival
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            # A block that runs during the backward pass is being recomputed, last to first.
-            following = index + (1 if torch._C._current_graph_task_id() < 0 else -1)
-            upcoming = blocks[following % len(blocks)]
-            self._keep_only(blocks[index], upcoming)
-            self._fetch(blocks[index], False)
-            self._stream.finish()
-            self._fetch(upcoming, False)
-            return forward(*args, **kwargs)
 
-        return run
+class BlockStream:
+    """A trunk's streamed blocks. While one runs, the next is on its way and the rest are away."""
 
-    def _fetch(self, weights: Movable, trained: bool) -> None:
-        weights.fetch(self._stream)
-        self._present[weights] = trained
+    def __init__(self, residence: Residence, layers: int, counts: tuple[int, int]) -> None:
+        """`counts` says how many are streamed in packs, and how many in generation."""
+        self._residence, self._counts = residence, counts
+        # Any first few of these lie evenly apart, so that the blocks between them hide the copies.
+        self.movable = sorted(range(layers), key=lambda index: index * _GOLDEN % 1)[: max(counts)]
+        self._weights: dict[int, Movable] = {}
+        self._streamed: list[int] = []
 
-    def _keep_only(self, *kept: Movable) -> None:
-        self._stream.finish()
-        for weights in [weights for weights in self._present if weights not in kept]:
-            weights.release(changed=self._present.pop(weights))
+    def add(self, index: int, matrices: Iterable[Tensor]) -> None:
+        self._weights[index] = Movable(matrices, self._residence.device)
+
+    def begin(self, generating: bool) -> tuple[list[Movable], list[Movable]]:
+        """The movable blocks that stay through this phase, and those that are streamed in it."""
+        streamed = self._streamed = sorted(self.movable[: self._counts[generating]])
+        return (
+            [weights for index, weights in self._weights.items() if index not in streamed],
+            [weights for index, weights in self._weights.items() if index in streamed],
+        )
+
+    def feed(self, backbone: Backbone) -> None:
+        """Make a backbone's blocks wait for their weights, in both passes."""
+        for index in self.movable:
+            block = backbone.blocks[index]
+            block.register_forward_pre_hook(partial(self._await, index))
+            block.register_forward_hook(partial(self._await_in_backward, index))
+
+    def reach(self, index: int) -> Any:
+        """A block is about to be read. Returns the event of its arrival, if it is streamed."""
+        streamed = self._streamed
+        if index not in streamed:
+            return None
+        place = streamed.index(index)
+        if torch._C._current_graph_task_id() >= 0:  # in a backward pass, with a forward one to come
+            following = abs(place - 1)
+        elif place == len(streamed) - 1 and torch.is_grad_enabled():
+            following = place - 1
+        else:
+            following = place + 1
+        upcoming = streamed[following % len(streamed)]
+        for other in set(streamed) - {index, upcoming}:
+            self._weights[other].release()
+        arrival = self._residence.fetch(self._weights[index])
+        self._residence.fetch(self._weights[upcoming])
+        return arrival
+
+    def _await(self, index: int, *_: Any) -> None:
+        if (arrival := self.reach(index)) is not None:
+            arrival.wait()
+
+    def _await_in_backward(self, index: int, block: Any, inputs: Any, output: Any) -> None:
+        hidden = output if isinstance(output, Tensor) else output[0]
+        if hidden.requires_grad:
+            hidden.register_hook(partial(self._await, index))

@@ -4,6 +4,9 @@ Attention-output and MLP-down matrices are split on dimension 1 where the heads 
 divide, and all others on dimension 0. Vectors and adapters are small and stay whole on each rank.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -38,6 +41,24 @@ def shard(backbone: Backbone, mesh: DeviceMesh) -> None:
                 p for p in unit.parameters() if p not in sharded and not isinstance(p, DTensor)
             },
         )
+
+
+def stream_shards(block: Any, device: torch.device, fetch: Callable[[], Any]) -> None:
+    """Let a loaded block's shards leave the device. `fetch` is called ahead of each gather, and
+    may return an event to wait for. FSDP2's own offload would send them back after every pass."""
+    group = block._get_fsdp_state()._fsdp_param_group
+    # FSDP2 pads uneven shards at each `to` and at its first pass, by when they may be away.
+    block.to(device)
+    for parameter in group.fsdp_params:
+        parameter.reset_sharded_param = lambda: None
+    gather = group.unshard
+
+    def fetch_and_gather(*args: Any, **kwargs: Any) -> None:
+        if (arrival := fetch()) is not None:
+            arrival.wait(group.comm_ctx.all_gather_copy_in_stream)
+        gather(*args, **kwargs)
+
+    group.unshard = fetch_and_gather
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from snugfit.engine import levers, sharding
 from snugfit.engine.host import Movable
 from snugfit.engine.loading import load_weights
 from snugfit.engine.ranks import Ranks
-from snugfit.engine.residence import Residence
+from snugfit.engine.residence import BlockStream, Residence
 from snugfit.kernels.logits import LogitTransform
 from snugfit.kernels.select import select_kernels
 from snugfit.models.backbone import Backbone, block_matrices
@@ -55,35 +56,38 @@ class Trunk:
         self.spec, self.source, self.choices, self.ranks = spec, source, choices, ranks
         self.device = ranks.device
         self.kernels = select_kernels(choices.tuned)
-        self._residence = residence
-        self._parked: Movable | None = None
-        self.backbone = backbone = self.skeleton()
+        self.residence = residence
+        self._parked: list[Movable] = []
+        self._blocks = BlockStream(residence, spec.shape.layers, choices.streamed_counts(spec.name))
+        self.backbone = backbone = self._bare_skeleton()
         self.use()
 
         # Sharding comes before loading, so that a rank reads only its own slices.
         if ranks.mesh is not None and ranks.shards > 1:
             sharding.shard(backbone.requires_grad_(spec.trained), ranks.mesh["shards"])
-        streamed: list[Movable] = []
-
-        def send_away(index: int) -> None:
-            if spec.name in choices.streamed:
-                streamed.append(Movable(block_matrices(backbone.blocks[index]), self.device))
-
-        load_weights(backbone, source.open(backbone, self.device), self.device, send_away)
+        else:
+            self._blocks.feed(backbone)
+        load_weights(backbone, source.open(backbone, self.device), self.device, self._send_away)
         if spec.name in choices.parked:
-            self._parked = Movable(map(sharding.local, backbone.large_matrices()), self.device)
+            streamed = (block_matrices(backbone.blocks[index]) for index in self._blocks.movable)
+            rest = backbone.large_matrices().difference(*streamed)
+            self._parked = [Movable(map(sharding.local, rest), self.device)]
 
-        # Innermost first. A recomputation reruns all the rest, and so streams its weights again.
+        # Innermost first: a recomputation reruns all the rest.
         if choices.mlp_chunks > 1:
             levers.chunk_mlps(backbone, choices.mlp_chunks, compile=choices.compile)
         if choices.compile:
             levers.compile_blocks(backbone)
-        for index, block in enumerate(backbone.blocks if streamed else ()):
-            block.forward = residence.streaming(streamed, index, block.forward)
         offload = levers.InputOffload(self.device) if choices.offload_activations else None
         levers.recompute_blocks(backbone, choices.recompute_blocks, offload)
 
     def skeleton(self) -> Backbone:
+        """The same model again, without weights. Its blocks fetch this trunk's streamed ones."""
+        backbone = self._bare_skeleton()
+        self._blocks.feed(backbone)
+        return backbone
+
+    def _bare_skeleton(self) -> Backbone:
         config, dtype = self.source.model.config, DTYPES[self.choices.precision]
         backbone = Backbone(config, dtype, language_head=self.spec.language_head)
         backbone.grouped_columns = self.spec.grouped_columns
@@ -95,9 +99,19 @@ class Trunk:
                 fuse_mlps(backbone, self.kernels)
         return backbone
 
-    def use(self) -> None:
-        """Call before touching the weights, which may be parked."""
-        self._residence.enter(self, self._parked, self.spec.trained)
+    def _send_away(self, index: int) -> None:
+        if index in self._blocks.movable:
+            block = self.backbone.blocks[index]
+            if self.ranks.shards > 1:
+                sharding.stream_shards(block, self.device, partial(self._blocks.reach, index))
+            self._blocks.add(index, map(sharding.local, block_matrices(block)))
+
+    def use(self, *, generating: bool = False, writing: bool = False) -> None:
+        """Call before touching the weights, which may be on the host."""
+        resident, streamed = self._blocks.begin(generating)
+        self.residence.hold([*self._parked, *resident], streamed, generating)
+        for weights in self._parked if writing and self.spec.trained else ():
+            weights.changed = True
 
     def lay_out(self, trees: Sequence[Tree]) -> tuple[Row, PortableLayout | TunedLayout]:
         if not self.choices.tuned:

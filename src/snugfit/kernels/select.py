@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from snugfit.kernels import attention, gating, logits, products, quantised, row_attention
+from snugfit.kernels import attention, gating, logits, products, quantised, row_attention, updates
 
 
 class Kernels(NamedTuple):
@@ -17,6 +17,8 @@ class Kernels(NamedTuple):
     dequantise: Callable[..., Tensor]
     products: Callable[..., list[Tensor]]
     gate: Callable[..., tuple[Tensor, Tensor]]
+    accumulate: Callable[..., None]
+    update: Callable[..., None]
 
 
 PORTABLE = Kernels(
@@ -28,6 +30,8 @@ PORTABLE = Kernels(
     quantised.dequantise,
     products.products,
     gating.gate,
+    updates.accumulate,
+    updates.update,
 )
 
 
@@ -41,6 +45,7 @@ def select_kernels(tuned: bool) -> Kernels:
         products_triton,
         quantised_triton,
         row_attention_triton,
+        updates_triton,
     )
 
     return Kernels(
@@ -52,4 +57,6 @@ def select_kernels(tuned: bool) -> Kernels:
         quantised_triton.dequantise,
         products_triton.products,
         gating_triton.gate,
+        updates_triton.accumulate,
+        updates_triton.update,
     )

@@ -49,14 +49,18 @@ class Pass:
         kept = inputs + (shape.layers - recomputed) * block
         working = self._in_backward + self._dequantised
 
-        block_grads = head_grads = embedding_grads = 0.0
+        block_grads = 0.0
+        head_grads = embedding_grads = (
+            min(self.role.replaced_weights, shape.embedding) * sizes.element
+        )
         if self.trunk.trained:
             block_grads = shape.block_weights * sizes.element
             embedding_grads = shape.embedding * sizes.element
             head_grads = embedding_grads * self.trunk.language_head
         # A tied or sharded head's gradient waits for the embedding's.
         waiting = head_grads if shape.tied or choices.shards > 1 else 0.0
-        ends = self.tokens * self._ends_with_gradient
+        # An adapter's own rows of the head need the head's input.
+        ends = self.tokens * self._ends_with_gradient + state * (self.role.replaced_weights > 0)
         moments = [
             {"activations": kept + ends, "head": self._head, "gradients": head_grads},
             {"activations": kept + working, "gradients": waiting + block_grads},

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from snugfit.planner.hardware import Hardware
 from snugfit.planner.job import Job
-from snugfit.planner.pins import Pins
+from snugfit.planner.pins import Pins, can_tune
 from snugfit.planner.plan import Plan
 from snugfit.planner.search import search
 from snugfit.planner.suggestions import Attempt
@@ -15,10 +15,14 @@ from snugfit.planner.units import UNLIMITED, format_seconds, format_size
 def make_plan(job: Job, hardware: Hardware, pins: Pins) -> Plan:
     plan = search(job, hardware, pins)
     if plan.fits:
-        return replace(plan, notes=tuple(_slowdowns(job, plan)))
+        return replace(plan, notes=(*_untuned(job, plan), *_slow_generation(job, plan)))
     suggestions = tuple(Attempt(job, hardware, pins).suggestions())
     hopeless = "" if suggestions else " The planner found no change that would make it fit."
-    return replace(plan, notes=(_shortage(plan) + hopeless,), suggestions=suggestions)
+    return replace(
+        plan,
+        notes=(" ".join([_shortage(plan), *_untuned(job, plan)]) + hopeless,),
+        suggestions=suggestions,
+    )
 
 
 def _shortage(plan: Plan) -> str:
@@ -38,9 +42,16 @@ def _shortage(plan: Plan) -> str:
     )
 
 
-def _slowdowns(job: Job, plan: Plan) -> Iterator[str]:
+def _untuned(job: Job, plan: Plan) -> Iterator[str]:
+    if (reason := plan.hardware.untunable) and can_tune(
+        job, replace(plan.hardware, untunable=None)
+    ):
+        yield f"The slower portable path runs in place of the tuned one, because {reason}."
+
+
+def _slow_generation(job: Job, plan: Plan) -> Iterator[str]:
     choices = plan.choices
-    if not job.online or (choices.generate != "shards" and "policy" not in choices.streamed):
+    if not job.online or (choices.generate != "shards" and not choices.generate_streamed_blocks):
         return
     roomy = replace(plan.hardware, capacity=UNLIMITED, host_capacity=UNLIMITED)
     whole = search(job, roomy, {"generate": "replica"}).phase_seconds["generate"]

@@ -20,6 +20,8 @@ class Card:
     peer_rate: float
     host_rate: float
     bf16: bool = True
+    duplex: float = 0.8
+    """The share of `host_rate` that each direction keeps while both are in use."""
 
 
 # The H100's figures are measured. The rest are data-sheet figures, scaled as the H100's turned out.

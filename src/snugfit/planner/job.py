@@ -1,6 +1,6 @@
 """What the planner is told: the shapes of the models, their roles, and the size of a step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -138,6 +138,20 @@ class Job:
     evaluates: bool = False
     checkpoints: int = 0
     """How many exist at one time, at most."""
+    mean_tokens: tuple[int, int] | None = None
+    """Of the data's prompts and responses, where those are known."""
+
+    @cached_property
+    def usual(self) -> "Job":
+        """The job as its steps mostly are. Memory is planned for the limits, and time for this."""
+        if self.mean_tokens is None:
+            return self
+        prompt, response = self.mean_tokens
+        return replace(
+            self,
+            prompt_tokens=min(prompt, self.prompt_tokens),
+            response_tokens=min(response or self.response_tokens, self.response_tokens),
+        )
 
     @property
     def policy(self) -> Role:

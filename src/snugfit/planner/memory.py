@@ -1,14 +1,16 @@
 """The memory model: bytes by phase and part on the fullest rank, on its host and on disk."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from snugfit.planner.activations import Pass
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.plan import Parts
-from snugfit.planner.sizes import FP32, Sizes
+from snugfit.planner.sizes import FP32, MOMENT_BYTES, Sizes, StateLayout
+from snugfit.planner.storage import STAGING_SLOTS
 from snugfit.planner.units import GIB, MIB
 
 CUDA_CONTEXT = 832 * MIB
@@ -23,22 +25,28 @@ CPU_WORKSPACES = 384 * MIB
 HOST_PROCESS = {"gpu": 5 * GIB, "cpu": 640 * MIB}
 """Python with its libraries, and on a GPU the compiler."""
 
-OPTIMIZER_STATE = {"adamw": 8.0, "adamw8bit": 2.125, "rmsprop": 4.0, "sgd": 0.0}
-OPTIMIZER_PIECE = 1 << 24
-"""Numbers that the optimizer converts or moves at a time."""
+_PORTABLE_STEP_TEMPORARIES = 5
+"""fp32 copies of a piece that plain PyTorch's update holds at one time."""
 
 _Bytes = Mapping[str, float]
+_Parts = TypeVar("_Parts", bound=_Bytes)
 
 
 def _added(*parts: _Bytes) -> dict[str, float]:
-    total: Counter[str] = Counter()
+    total: dict[str, float] = {}
     for some in parts:
-        total.update(some)
-    return dict(total)
+        for name, size in some.items():
+            total[name] = total.get(name, 0) + size
+    return total
 
 
-def _fullest(candidates: Iterable[_Bytes]) -> _Bytes:
+def _fullest(candidates: Iterable[_Parts]) -> _Parts:
     return max(candidates, key=lambda parts: sum(parts.values()))
+
+
+def _on_host(layout: StateLayout, share: float) -> float:
+    """In weights. Pieces are placed whole, and the odd one goes to the host."""
+    return min(layout.weights, layout.weights * share + layout.piece) if share else 0.0
 
 
 @dataclass(frozen=True)
@@ -54,52 +62,58 @@ class Memory:
                 self._weights, self._scoring(*sizes.roles[0])
             )
 
-        steady: dict[str, _Bytes] = {}
-        if job.online:
-            steady["generate"] = self._generating()
-        if sizes.scored:
-            steady["score"] = _fullest(self._scoring(*pair) for pair in sizes.scored)
-        steady["update"] = _fullest(self._updating(*pair) for pair in sizes.trained)
-        steady["optimizer"] = _fullest(self._stepping(*pair) for pair in sizes.trained)
-        if job.evaluates:
-            passes = [self._scoring(*pair) for pair in sizes.roles]
-            steady["evaluate"] = _fullest([*passes, steady.get("generate", {})])
-        steady["save"] = self._saving()
-        at_rest = _added(self._weights, self._training_state, self._between_rollouts)
-        return phases | {name: self._with_overheads(at_rest, more) for name, more in steady.items()}
+        rolling_out = _added(self._weights, self._staging, self._between_rollouts)
+        at_rest = _added(rolling_out, self._training_state)
 
-    def host(self, peak: int) -> Parts:
+        def fullest(candidates: Iterable[_Bytes]) -> Parts:
+            return self._with_overheads(at_rest, _fullest(candidates))
+
+        if job.online:
+            held = rolling_out if sizes.choices.park_optimizer else at_rest
+            phases["generate"] = self._with_overheads(held, self._generating())
+        if sizes.scored:
+            phases["score"] = fullest(self._scoring(*pair) for pair in sizes.scored)
+        phases["update"] = fullest(self._updating(*pair) for pair in sizes.trained)
+        phases["optimizer"] = fullest(self._stepping(*pair) for pair in sizes.trained)
+        if job.evaluates:
+            scoring = fullest(self._scoring(*pair) for pair in sizes.roles)
+            phases["evaluate"] = _fullest([scoring, phases.get("generate", {})])
+        phases["save"] = fullest(self._saving(*pair) for pair in sizes.trained)
+        return phases
+
+    def peak(self) -> int:
+        return max(sum(parts.values()) for parts in self.phases().values())
+
+    def host(self) -> Parts:
         """Per machine. Without a GPU, the ranks' own peak is in here too."""
         sizes, choices, hardware = self.sizes, self.sizes.choices, self.sizes.hardware
-        parts: Counter[str] = Counter()
+        parts: defaultdict[str, float] = defaultdict(float)
         if hardware.is_gpu:
             parts["processes"] = max(hardware.resident, HOST_PROCESS["gpu"])
             parts["loading"] = max(self._largest(trunk) for trunk in sizes.trunks) * FP32
         else:
-            parts["ranks"] = peak
-        gradients = 0.0
-        for role, trunk in sizes.trained:
-            weights = sizes.trained_weights(role, trunk)
-            if role.name in choices.host_optimizer:
-                parts["optimizer"] += int(weights * (FP32 + OPTIMIZER_STATE[sizes.job.optimizer]))
-                gradients = max(gradients, weights * FP32)
-            if choices.offload_activations:
-                state = sizes.pack_tokens(role) * role.shape.hidden * sizes.element
-                parts["activations"] += sizes.recomputed(role) * state
-        parts["gradients"] = int(gradients)
-        if sizes.job.averages_weights:
-            parts["averaged weights"] = int(sizes.trained_weights(*sizes.trained[0]) * FP32)
-        for trunk in sizes.trunks:
-            if trunk.name in choices.parked + choices.streamed:
-                parts["weights"] += int(sizes.resting_bytes(trunk))
-        return {name: size * hardware.per_machine for name, size in parts.items() if size}
+            parts["ranks"] = self.peak()
+        master, moments = sizes.state_bytes
+        for layout in sizes.state_layouts:
+            gradients, masters, with_moments = (_on_host(layout, s) for s in layout.on_host)
+            parts["gradients"] = max(parts["gradients"], gradients * FP32)  # one buffer for all
+            parts["optimizer"] += masters * master + with_moments * moments
+        parts["optimizer"] += sum(sizes.resident_state) * choices.park_optimizer
+        for role, _ in sizes.trained if choices.offload_activations else ():
+            state = sizes.pack_tokens(role) * role.shape.hidden * sizes.element
+            parts["activations"] += sizes.recomputed(role) * state
+        parts["averaged weights"] = (
+            sizes.state_layouts[0].weights * FP32 * sizes.job.averages_weights
+        )
+        parts["weights"] = sum(map(sizes.movable_bytes, sizes.trunks))
+        return {name: int(size) * hardware.per_machine for name, size in parts.items() if size}
 
     def disk(self) -> int:
         """The checkpoints and the exported model."""
         sizes, job = self.sizes, self.sizes.job
         weights = [sizes.trained_weights(role, trunk, shards=1) for role, trunk in sizes.trained]
         copies = 1 + job.averages_weights
-        checkpoint = sum(weights) * OPTIMIZER_STATE[job.optimizer] + sum(weights) * FP32
+        checkpoint = sum(weights) * (FP32 + MOMENT_BYTES[job.optimizer])
         checkpoint += weights[0] * FP32 * job.averages_weights
         return int(job.checkpoints * checkpoint + copies * weights[0] * sizes.element)
 
@@ -120,41 +134,22 @@ class Memory:
     @cached_property
     def _weights(self) -> _Bytes:
         sizes = self.sizes
-        weights = sum(sizes.resting_bytes(trunk) - self._away(trunk) for trunk in sizes.trunks)
-        adapters = sum(
-            role.shape.adapter_weights(sizes.job.adapter_rank(role)) for role, _ in sizes.roles
-        )
+        weights = sum(sizes.resting_bytes(t) - sizes.movable_bytes(t) for t in sizes.trunks)
+        adapters = sum(sizes.job.adapter_weights(role) for role, _ in sizes.roles)
         return {"weights": weights, "adapters": adapters * sizes.element}
 
-    def _away(self, trunk: TrunkSpec) -> float:
-        """How much of a trunk is on the host while it is idle."""
-        sizes, choices = self.sizes, self.sizes.choices
-        if trunk.name in choices.parked:
-            return sizes.sharded_bytes(trunk) / choices.shards
-        if trunk.name in choices.streamed:
-            return trunk.shape.layers * sizes.block_bytes(trunk) / choices.shards
-        return 0.0
-
-    def _fetched(self, trunk: TrunkSpec) -> _Bytes:
-        """How much of that comes back while it is in use."""
-        sizes, choices = self.sizes, self.sizes.choices
-        if trunk.name in choices.streamed:
-            return {
-                "weights": min(2, trunk.shape.layers) * sizes.block_bytes(trunk) / choices.shards
-            }
-        return {"weights": self._away(trunk)}
+    def _fetched(self, trunk: TrunkSpec, *, generating: bool = False) -> _Bytes:
+        """What comes back from the host while a trunk is in use."""
+        away = self.sizes.streamed_bytes(trunk, generating=generating)
+        return {"weights": self.sizes.movable_bytes(trunk) - away}
 
     @cached_property
     def _training_state(self) -> _Bytes:
-        sizes = self.sizes
-        parts: Counter[str] = Counter()
-        for role, trunk in sizes.trained:
-            if role.name not in sizes.choices.host_optimizer:
-                weights = sizes.trained_weights(role, trunk)
-                own_masters = sizes.element == FP32 and trunk.name not in sizes.choices.parked
-                parts["masters"] += 0 if own_masters else int(weights * FP32)
-                parts["optimizer"] += int(weights * OPTIMIZER_STATE[sizes.job.optimizer])
-        return parts
+        return dict(zip(("masters", "optimizer"), self.sizes.resident_state, strict=True))
+
+    @cached_property
+    def _staging(self) -> _Bytes:
+        return {"transfer": STAGING_SLOTS * self.sizes.slot_bytes}
 
     @cached_property
     def _cache(self) -> _Bytes:
@@ -189,13 +184,17 @@ class Memory:
             for trunk in sizes.trunks
         )
 
-    def _saving(self) -> _Bytes:
-        """Export makes one tensor whole at a time."""
+    def _saving(self, role: Role, trunk: TrunkSpec) -> _Bytes:
+        """Masters are joined a piece at a time, and an export makes one tensor whole at a time."""
         sizes = self.sizes
-        policy = sizes.trunks[0]
-        if not policy.trained or (sizes.hardware.is_gpu and sizes.choices.shards == 1):
-            return {}
-        return {"transfer": 2 * self._largest(policy) * sizes.element}
+        layout = sizes.state_layout(role, trunk)
+        largest = self._largest_trained(role, trunk)
+        passing = 3 * FP32 * layout.piece
+        if not sizes.hardware.is_gpu:
+            passing += largest * (FP32 + sizes.element)
+        elif trunk.trained and sizes.choices.shards > 1:
+            passing = max(passing, 2 * largest * sizes.element)
+        return _added({"transfer": passing}, self._fetched(trunk))
 
     def _generating(self) -> _Bytes:
         sizes, job, choices = self.sizes, self.sizes.job, self.sizes.choices
@@ -207,7 +206,8 @@ class Memory:
         parts = {"activations": max(prefill.block_inference(), self._decode_step)}
         if choices.shards > 1 and choices.generate == "replica":
             parts["replica"] = sizes.sharded_bytes(trunk) + self._largest(trunk) * sizes.element
-        return _added(parts, self._fetched(trunk), {} if choices.keep_cache else self._cache)
+        weights = self._fetched(trunk, generating=True)
+        return _added(parts, weights, {} if choices.keep_cache else self._cache)
 
     def _scoring(self, role: Role, trunk: TrunkSpec) -> _Bytes:
         tokens = self.sizes.pack_tokens(role)
@@ -222,6 +222,9 @@ class Memory:
             # FSDP2 copies a unit's gradients into fp32 and holds them until the next unit's.
             unit = max(trunk.end_weights, trunk.shape.block_weights)
             parts["communication"] += unit * FP32 * (1 + 1 / sizes.choices.shards)
+        if (layout := sizes.state_layout(role, trunk)).on_host.gradients:
+            largest = self._largest_trained(role, trunk) * sizes.element
+            parts["transfer"] = max(layout.backlog_bytes, largest)
         if trunk.quantize and sizes.hardware.is_gpu:
             # Saved activations settle in the gaps that the MLP's unpacked matrices leave.
             parts["fragmentation"] = 2 * trunk.shape.largest_linear * sizes.element
@@ -229,19 +232,13 @@ class Memory:
 
     def _stepping(self, role: Role, trunk: TrunkSpec) -> _Bytes:
         sizes = self.sizes
-        largest = self._largest(trunk) / sizes.choices.shards
-        largest = min(largest, sizes.trained_weights(role, trunk))
-        temporaries = 0.0
-        if role.name in sizes.choices.host_optimizer or sizes.job.optimizer == "adamw8bit":
-            temporaries = 6 * FP32 * min(OPTIMIZER_PIECE, largest)
-        elif sizes.job.optimizer != "adamw":
-            temporaries = 2 * FP32 * largest
-        return _added(self._gradients(role, trunk), {"transfer": temporaries}, self._fetched(trunk))
+        each = sizes.element + (0 if sizes.choices.tuned else _PORTABLE_STEP_TEMPORARIES * FP32)
+        temporaries = {"transfer": each * sizes.state_layout(role, trunk).piece}
+        return _added(self._gradients(role, trunk), temporaries, self._fetched(trunk))
 
     def _gradients(self, role: Role, trunk: TrunkSpec) -> _Bytes:
-        if role.name in self.sizes.choices.host_optimizer:
-            return {}
-        return {"gradients": self.sizes.trained_weights(role, trunk) * FP32}
+        layout = self.sizes.state_layout(role, trunk)
+        return {"gradients": layout.weights * (1 - layout.on_host.gradients) * FP32}
 
     def _gathered(self, trunk: TrunkSpec) -> _Bytes:
         """The embedding, the head and two blocks, and the gathering stream's own buffers."""
@@ -250,6 +247,12 @@ class Memory:
             return {}
         ends, blocks = trunk.end_weights * sizes.element, 2 * sizes.block_bytes(trunk)
         return {"communication": ends + blocks + max(ends, blocks)}
+
+    def _largest_trained(self, role: Role, trunk: TrunkSpec) -> float:
+        if trunk.trained:
+            return self._largest(trunk)
+        block = self.sizes.job.adapter_weights(role) / role.shape.layers
+        return max(block, min(role.replaced_weights, role.shape.embedding))
 
     @staticmethod
     def _largest(trunk: TrunkSpec) -> int:

@@ -1,12 +1,12 @@
 """`--pin LEVER=VALUE`: reading the user's overrides, and refusing those that cannot be obeyed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_type_hints
 
 from snugfit.errors import InputError
 from snugfit.planner.hardware import Hardware
 from snugfit.planner.job import Job
-from snugfit.planner.plan import ROLLOUT_LEVERS, Choices
+from snugfit.planner.plan import ROLLOUT_LEVERS, SHARE_LEVERS, Choices
 from snugfit.values import closest, convert
 
 Pins = Mapping[str, Any]
@@ -30,15 +30,23 @@ def read_pins(texts: Sequence[str]) -> Pins:
             pins[lever] = tuple(name for name in value.split(",") if name not in ("", "none"))
         else:
             pins[lever] = convert(value, types[lever], f"--pin {lever}")
-        least = 0 if lever == "recompute_blocks" else 1
+        if types[lever] is float and not 0 <= pins[lever] <= 1:
+            raise InputError(f"--pin {lever} is a share from 0 to 1, not {value}.")
+        least = 0 if lever.endswith("_blocks") else 1
         if types[lever] is int and pins[lever] < least:
             raise InputError(f"--pin {lever} must be at least {least}, not {value}.")
     return pins
 
 
+def either(pins: Pins, lever: str, candidates: Iterable[Any]) -> Sequence[Any]:
+    """The pinned value alone, or else the distinct candidates."""
+    return [pins[lever]] if lever in pins else list(dict.fromkeys(candidates))
+
+
 def can_tune(job: Job, hardware: Hardware) -> bool:
     narrowest = min(role.shape.head_dim for role in job.roles)
-    return hardware.is_gpu and hardware.card.bf16 and narrowest >= _SMALLEST_TUNED_HEAD
+    has_kernels = hardware.is_gpu and hardware.card.bf16 and hardware.untunable is None
+    return has_kernels and narrowest >= _SMALLEST_TUNED_HEAD
 
 
 def check_pins(pins: Pins, job: Job, hardware: Hardware) -> None:
@@ -46,11 +54,20 @@ def check_pins(pins: Pins, job: Job, hardware: Hardware) -> None:
     trunks = job.trunks(pins.get("reference", "live"))
     names = {
         "host_optimizer": [role.name for role in job.roles if role.trained],
-        "parked": [trunk.name for trunk in trunks[1:]],
+        "parked": [trunk.name for trunk in trunks],
         "streamed": [trunk.name for trunk in trunks if not trunk.trained],
     }
-    if "policy" in pins.get("parked", ()):
-        _refuse("parked", "the policy is never parked")
+    if pins.get("parked") and len(trunks) == 1:
+        _refuse("parked", "this job has no other model that could use the room")
+    if pins.get("streamed_blocks") and not pins.get("streamed", names["streamed"]):
+        _refuse("streamed_blocks", "no model is streamed")
+    if pins.get("generate_streamed_blocks") and "policy" not in pins.get(
+        "streamed", names["streamed"]
+    ):
+        _refuse("generate_streamed_blocks", "the policy is not streamed")
+    if set(pins.get("host_optimizer", ())) == set(names["host_optimizer"]):
+        for lever in (lever for lever in SHARE_LEVERS if pins.get(lever, 1) != 1):
+            _refuse(lever, "host_optimizer puts all state on the host")
     for lever, allowed in names.items():
         for name in set(pins.get(lever, ())) - set(allowed):
             listed = ", ".join(allowed) or "none in this job"
@@ -59,7 +76,8 @@ def check_pins(pins: Pins, job: Job, hardware: Hardware) -> None:
         if lever in pins and not job.online:
             _refuse(lever, "this method does not generate")
     if pins.get("attention") == "tuned" and not can_tune(job, hardware):
-        _refuse("attention", "it needs a GPU from Ampere on, and heads at least 16 wide")
+        needs = "it needs a GPU from Ampere on, and heads at least 16 wide"
+        _refuse("attention", hardware.untunable or needs)
     if pins.get("reference") == "cached" and not job.reference_is_cacheable:
         _refuse("reference", "this job has no reference scores that can be computed ahead")
     if hardware.ranks % pins.get("shards", 1):
@@ -75,27 +93,15 @@ def _refuse(lever: str, reason: str) -> None:
 def conflict(job: Job, hardware: Hardware, choices: Choices) -> str | None:
     """Why these choices do not go together, if they do not."""
     policy = job.policy.shape
-    streams_policy = "policy" in choices.streamed
-    streamed_roles = [
-        role
-        for trunk in job.trunks(choices.reference)
-        if trunk.name in choices.streamed
-        for role in trunk.roles
-    ]
-    if set(choices.parked) & set(choices.streamed):
-        return "a model is either parked or streamed"
-    if choices.shards > 1 and choices.streamed:
-        return "only replicated models are streamed"
-    if any(
-        role.trained and choices.recompute_blocks < role.shape.layers for role in streamed_roles
-    ):
-        return "training over streamed weights needs every block recomputed"
+    streams_policy = choices.streamed_counts("policy")[1] > 0
+    if streams_policy and choices.shards > 1 and choices.generate == "replica":
+        return "a replica is gathered from shards that are all on the device"
     if choices.offload_activations and not choices.recompute_blocks:
         return "only the inputs of recomputed blocks go to the host"
     if choices.compile and not (choices.tuned and all(role.shape.static for role in job.roles)):
         return "compiling needs the tuned path, and models that never branch on data"
     if choices.graphs and (streams_policy or not choices.tuned or not policy.static):
-        return "graphs need the tuned path, and a policy that is not streamed and never branches"
+        return "graphs need the tuned path, and a resident policy that never branches"
     has_experts = policy.block_weights > sum(outputs * inputs for outputs, inputs in policy.linears)
     if choices.generate == "shards" and choices.shards > 1 and has_experts:
         return "experts cannot generate from their shards"

@@ -2,11 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from snugfit.planner.hardware import Hardware
 
 Parts = Mapping[str, int]
+
+
+class HostShares(NamedTuple):
+    """Of each kind of one model's training state, the share that rests on the host."""
+
+    gradients: float
+    masters: float
+    moments: float
 
 
 @dataclass(frozen=True)
@@ -23,12 +31,19 @@ class Choices:
     offload_activations: bool = False
     """Keep the inputs of recomputed blocks on the host."""
     mlp_chunks: int = 1
+    host_gradients: float = 0.0
+    host_masters: float = 0.0
+    host_moments: float = 0.0
     host_optimizer: tuple[str, ...] = ()
-    """Roles whose masters, gradients and optimizer state live on the host."""
+    """Roles whose three shares are 1, whatever the others' are."""
+    park_optimizer: bool = False
+    """The masters and moments that are on the device leave it during generation."""
     parked: tuple[str, ...] = ()
     """Models that wait on the host while another is in use."""
     streamed: tuple[str, ...] = ()
-    """Frozen models whose blocks come from the host one at a time."""
+    """Frozen models, some of whose blocks come from the host one at a time."""
+    streamed_blocks: int = 0
+    generate_streamed_blocks: int = 0
     reference: Literal["live", "cached"] = "live"
     shards: int = 1
     """Ranks that share one copy of each model. 1 replicates."""
@@ -43,8 +58,23 @@ class Choices:
     def tuned(self) -> bool:
         return self.attention == "tuned"
 
+    def host_shares(self, role: str) -> HostShares:
+        if role in self.host_optimizer:
+            return HostShares(1.0, 1.0, 1.0)
+        return HostShares(self.host_gradients, self.host_masters, self.host_moments)
 
-ROLLOUT_LEVERS = ("generate", "graphs", "decode_rows", "cache_tokens", "keep_cache")
+    def streamed_counts(self, model: str) -> tuple[int, int]:
+        """How many of a model's blocks are streamed: in passes over packs, and in generation."""
+        if model not in self.streamed:
+            return 0, 0
+        return self.streamed_blocks, self.generate_streamed_blocks * (model == "policy")
+
+
+SHARE_LEVERS = ("host_gradients", "host_masters", "host_moments")
+ROLLOUT_LEVERS = (
+    *("generate", "graphs", "decode_rows", "cache_tokens", "keep_cache"),
+    *("park_optimizer", "generate_streamed_blocks"),
+)
 
 
 @dataclass(frozen=True)

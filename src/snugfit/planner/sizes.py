@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from snugfit.planner.hardware import Hardware
 from snugfit.planner.job import Job, Role, TrunkSpec
-from snugfit.planner.plan import Choices
+from snugfit.planner.plan import Choices, HostShares
 from snugfit.planner.storage import (
     CODES_PER_BYTE,
     HIGHEST_GATE_RANK,
@@ -13,10 +14,25 @@ from snugfit.planner.storage import (
     ceil_div,
     group_size,
     padded_length,
+    piece_size,
     round_up,
+    slot_bytes,
 )
 
 FP32 = 4
+MASTER_BYTES = {"bf16": 2, "fp16": 4, "fp32": 0}
+"""What an fp32 master takes beside its weight."""
+MOMENT_BYTES = {"adamw": 8.0, "adamw8bit": 2.125, "rmsprop": 4.0, "sgd": 0.0}
+
+
+class StateLayout(NamedTuple):
+    """How one rank holds one model's training state."""
+
+    weights: float
+    piece: int
+    on_host: HostShares
+    backlog_bytes: int
+    """Of gradients that may wait for the host link: one block's."""
 
 
 @dataclass(frozen=True)
@@ -82,10 +98,59 @@ class Sizes:
     def trained_weights(self, role: Role, trunk: TrunkSpec, shards: int | None = None) -> float:
         """How many of a role's trained numbers one rank holds."""
         shape = role.shape
-        if rank := self.job.adapter_rank(role):
-            return shape.adapter_weights(rank)
+        if self.job.adapter_rank(role):
+            return self.job.adapter_weights(role)
         large = shape.layers * shape.block_weights + trunk.end_weights
         return large / (shards or self.choices.shards) + shape.small_weights
+
+    def state_layout(self, role: Role, trunk: TrunkSpec) -> StateLayout:
+        weights = self.trained_weights(role, trunk)
+        block = role.shape.block_weights / self.choices.shards
+        backlog = block if trunk.trained else weights / role.shape.layers
+        piece = piece_size(weights, self.hardware.is_gpu)
+        shares = self.choices.host_shares(role.name)
+        return StateLayout(weights, piece, shares, int(backlog * self.element))
+
+    @cached_property
+    def state_layouts(self) -> list[StateLayout]:
+        return [self.state_layout(*pair) for pair in self.trained]
+
+    @cached_property
+    def state_bytes(self) -> tuple[float, float]:
+        """Of a master and of the moments, for each trained weight."""
+        return MASTER_BYTES[self.choices.precision], MOMENT_BYTES[self.job.optimizer]
+
+    @cached_property
+    def resident_state(self) -> tuple[float, float]:
+        """The bytes of masters and of moments that rest on the device."""
+        master, moments = self.state_bytes
+        return (
+            master * sum(s.weights * (1 - s.on_host.masters) for s in self.state_layouts),
+            moments * sum(s.weights * (1 - s.on_host.moments) for s in self.state_layouts),
+        )
+
+    @cached_property
+    def slot_bytes(self) -> int:
+        """Zero where no state passes between the host and the device."""
+        layouts = self.state_layouts
+        stages = self.job.averages_weights or any(any(layout.on_host) for layout in layouts)
+        return slot_bytes(max(layout.piece for layout in layouts)) * stages
+
+    def movable_bytes(self, trunk: TrunkSpec) -> float:
+        """Of this rank's weights, those that are on the host while the model is idle."""
+        if trunk.name in self.choices.parked:
+            return self.sharded_bytes(trunk) / self.choices.shards
+        return self._block_shards(trunk, max(self.choices.streamed_counts(trunk.name)))
+
+    def streamed_bytes(self, trunk: TrunkSpec, *, generating: bool = False) -> float:
+        """Of those, what is away even while it runs. Two streamed blocks are there at a time."""
+        count = min(self.choices.streamed_counts(trunk.name)[generating], trunk.shape.layers)
+        return self._block_shards(trunk, max(0, count - 2))
+
+    def _block_shards(self, trunk: TrunkSpec, count: int) -> float:
+        if not count:
+            return 0.0
+        return min(count, trunk.shape.layers) * self.block_bytes(trunk) / self.choices.shards
 
     @cached_property
     def step_tokens(self) -> int:
@@ -127,9 +192,10 @@ class Sizes:
 
     @cached_property
     def prefills_whole_packs(self) -> bool:
-        """With more than prompts: after a pre-emption, or to prove a long portable step."""
+        """With more than prompts: after a pre-emption or a switch of RoPE's frequencies, or to
+        prove a long portable step."""
         is_short = self.choices.cache_tokens < self.cache_tokens_for(self.completions)
-        return is_short or not self.choices.tuned
+        return is_short or not self.choices.tuned or not self.job.policy.shape.static
 
     def cache_tokens_for(self, completions: int) -> int:
         """Room for this many neighbouring completions at their limits, and the scratch page."""

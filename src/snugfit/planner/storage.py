@@ -13,6 +13,13 @@ HIGHEST_GATE_RANK = 32
 """Above this, a fused MLP's gradient overflows the registers, and separate products are faster."""
 GATE_TILE_WIDTH = 64
 GATE_SPAN = 1024
+STAGING_SLOTS = 4
+"""One being filled, one worked on, one being emptied, and one to spare."""
+STAGED_BYTES_A_WEIGHT = 20
+"""The most that one weight's gradient and state take together."""
+_LARGEST_PIECE = {"gpu": 1 << 24, "cpu": 1 << 20}  # on a CPU, small enough for its cache
+_FEWEST_PIECES = 16
+_LARGEST_SLOT = 64 << 20
 _SMALLEST_PADDED_RANK = 16
 _LARGEST_GROUP = 64
 _FEW_KEY_HEADS = 4
@@ -44,3 +51,14 @@ def key_gradient_copies(heads: int, kv_heads: int) -> int:
 def group_size(columns: int) -> int:
     """How many quantised numbers along a row share one scale."""
     return math.gcd(columns, _LARGEST_GROUP)
+
+
+def piece_size(weights: float, is_gpu: bool) -> int:
+    """How many of a model's trained numbers are placed and updated as one."""
+    size = round_up(math.ceil(weights / _FEWEST_PIECES), _LARGEST_GROUP)
+    return min(size, _LARGEST_PIECE["gpu" if is_gpu else "cpu"])
+
+
+def slot_bytes(piece: int) -> int:
+    """Of one staging slot. It holds a piece's gradients whole, and its state perhaps in parts."""
+    return min(_LARGEST_SLOT, 2 * piece * STAGED_BYTES_A_WEIGHT)

@@ -1,10 +1,10 @@
 """The time model: seconds a step by phase, from arithmetic, bytes moved and launches."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 from snugfit.planner.job import Role, TrunkSpec
-from snugfit.planner.memory import OPTIMIZER_STATE
 from snugfit.planner.sizes import FP32, Sizes
 from snugfit.planner.storage import HIGHEST_FUSED_RANK, ceil_div
 
@@ -22,12 +22,13 @@ GRAPHED_ADAPTERS = 6e-5
 EXCHANGE_LATENCY = 2e-5
 ADAPTED_BLOCK_LAUNCH = 2.5e-3
 """For one training pass with LoRA's many small products, on the slowest host measured."""
+PIECE_LAUNCH = 6e-5
+"""For one piece of an optimizer's step."""
 
-HOST_MEMORY_RATE = 60e9
 NETWORK_RATE = 25e9
 """Bytes a second from one GPU to another machine."""
-EIGHT_BIT_SLOWDOWN = 6
-"""How many times as long as AdamW's the 8-bit step takes, for its conversions."""
+PORTABLE_STEP_PASSES = {"adamw": 2, "adamw8bit": 10, "rmsprop": 3, "sgd": 2}
+"""How many times as many bytes as the fused kernel plain PyTorch moves."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,11 @@ class Timing:
         seconds = {
             "generate": self._generate() if job.online else 0.0,
             "score": sum(self._forward(*pair) + self._unpark(pair[1]) for pair in sizes.scored),
-            "update": job.update_epochs * sum(self._update(*pair) for pair in sizes.trained),
+            "update": sum(
+                job.update_epochs * self._update(role, trunk)
+                + job.updates * (1 + trunk.trained) * self._unpark(trunk)
+                for role, trunk in sizes.trained
+            ),
             "optimizer": job.updates * sum(self._step(*pair) for pair in sizes.trained),
         }
         return {phase: value for phase, value in seconds.items() if value}
@@ -58,6 +63,10 @@ class Timing:
     def _host_rate(self) -> float:
         return self.sizes.hardware.card.host_rate * 1e9
 
+    def _link(self, up: float, down: float) -> float:
+        """Seconds for these bytes to the device and from it, at the same time."""
+        return (min(up, down) / self.sizes.hardware.card.duplex + abs(up - down)) / self._host_rate
+
     def _peer_rate(self, ranks: int) -> float:
         hardware = self.sizes.hardware
         rate = hardware.card.peer_rate * 1e9
@@ -72,6 +81,8 @@ class Timing:
         tokens = job.batch_size * (stems * stem + job.responses * branch)
         trees = ceil_div(job.batch_size * stems, sizes.hardware.ranks)
         tree = tokens / (job.batch_size * stems)
+        if job.mean_tokens and not job.online:  # rows of many lengths leave few gaps
+            return min(trees, math.ceil(trees * tree / budget)), trees * tree
         return ceil_div(trees, max(1, int(budget // tree))), trees * tree
 
     def _blocks(self, role: Role, tokens: float) -> float:
@@ -99,13 +110,18 @@ class Timing:
         logits = shape.vocabulary * (2 * sizes.element if sizes.choices.tuned else 12 * FP32)
         return tokens * (product + (rereading + logits) / self._memory_rate)
 
+    def _gathering(self, trunk: TrunkSpec) -> float:
+        sizes, shards = self.sizes, self.sizes.choices.shards
+        return sizes.sharded_bytes(trunk) * (1 - 1 / shards) / self._peer_rate(shards)
+
     def _fetching(self, trunk: TrunkSpec) -> float:
         """What one pass over one pack waits for its weights, if nothing hides it."""
-        sizes, shards = self.sizes, self.sizes.choices.shards
-        seconds = sizes.sharded_bytes(trunk) * (1 - 1 / shards) / self._peer_rate(shards)
-        if trunk.name in sizes.choices.streamed:
-            seconds += sizes.sharded_bytes(trunk) / shards / self._host_rate
-        return seconds
+        return self._gathering(trunk) + self._streaming(trunk)
+
+    def _streaming(self, trunk: TrunkSpec, *, generating: bool = False) -> float:
+        away = self.sizes.streamed_bytes(trunk, generating=generating)
+        present = 2 * self.sizes.block_bytes(trunk) / self.sizes.choices.shards
+        return (away + present) / self._host_rate if away else 0.0
 
     def _per_pack(self, trunk: TrunkSpec) -> float:
         """Reading the weights, which a small pack cannot hide, and unpacking quantised ones."""
@@ -131,44 +147,46 @@ class Timing:
             inputs = tokens * sizes.recomputed(role) * role.shape.hidden * sizes.element
             transfers += 2 * inputs / self._host_rate
 
-        weights = sizes.trained_weights(role, trunk)
-        accumulated = weights * (sizes.element + 2 * FP32)
-        collect = accumulated / self._memory_rate
-        launch = self._adapted_launch(role)
-        if role.name in choices.host_optimizer:
-            collect = weights * sizes.element / self._host_rate + accumulated / self._host_share
-            collect += launch  # the GPU waits while each small gradient is copied
-        overhead = packs * (passes * self._per_pack(trunk) + collect)
+        layout = sizes.state_layout(role, trunk)
+        collect = layout.weights * (sizes.element + 2 * FP32) / self._memory_rate
+        seconds = _overlapped(compute, transfers) + packs * (
+            passes * self._per_pack(trunk) + collect
+        )
+        if totals := layout.weights * layout.on_host.gradients * FP32:
+            # The first pack's gradients only leave. Only the backward pass hides any of this.
+            summing = self._link(0, totals) + (packs - 1) * self._link(totals, totals)
+            backward = compute * (1 - 1 / passes)
+            seconds += _overlapped(backward, summing) - backward
         # With small packs the GPU outruns the host, and recomputing in larger ones is faster.
-        seconds = max(_overlapped(compute, transfers) + overhead, packs * passes * launch)
-        return seconds + self._unpark(trunk)
+        return max(seconds, packs * passes * self._adapted_launch(role))
 
     def _adapted_launch(self, role: Role) -> float:
         """The host's part of one training pass over one pack, where an adapter makes it matter."""
         matters = self.sizes.hardware.is_gpu and self.sizes.job.adapter_rank(role) > 0
         return role.shape.layers * ADAPTED_BLOCK_LAUNCH * matters
 
-    @cached_property
-    def _host_share(self) -> float:
-        return HOST_MEMORY_RATE / self.sizes.hardware.per_machine
-
     def _step(self, role: Role, trunk: TrunkSpec) -> float:
-        sizes, hardware = self.sizes, self.sizes.hardware
-        weights = sizes.trained_weights(role, trunk)
-        traffic = weights * (7 * FP32 + 2 * OPTIMIZER_STATE[sizes.job.optimizer] + sizes.element)
-        if sizes.job.optimizer == "adamw8bit":
-            traffic *= EIGHT_BIT_SLOWDOWN
-        if role.name in sizes.choices.host_optimizer:
-            seconds = traffic / self._host_share + weights * sizes.element / self._host_rate
-        else:
-            seconds = traffic / self._memory_rate
+        sizes, hardware, job = self.sizes, self.sizes.hardware, self.sizes.job
+        weights, piece, on_host, _ = sizes.state_layout(role, trunk)
+        master, moments = sizes.state_bytes
+        traffic = weights * 2 * (FP32 + sizes.element + master + moments)
+        traffic *= 1 if sizes.choices.tuned else PORTABLE_STEP_PASSES[job.optimizer]
+        arithmetic = max(traffic / self._memory_rate, weights / piece * PIECE_LAUNCH)
+        averages = FP32 * (job.averages_weights and role.name == "policy")
+        state = weights * (master * on_host.masters + moments * on_host.moments + averages)
+        gradients = weights * FP32 * on_host.gradients
+        seconds = _overlapped(arithmetic, self._link(state + gradients, state))
+
         copies = hardware.ranks // (sizes.choices.shards if trunk.trained else 1)
-        return seconds + 2 * weights * FP32 * (1 - 1 / copies) / self._peer_rate(hardware.ranks)
+        summing = 2 * weights * FP32 * (1 - 1 / copies) / self._peer_rate(hardware.ranks)
+        return seconds + _overlapped(summing, self._link(gradients, gradients) * (copies > 1))
 
     def _unpark(self, trunk: TrunkSpec) -> float:
         if trunk.name not in self.sizes.choices.parked:
             return 0.0
-        return (1 + trunk.trained) * self.sizes.resting_bytes(trunk) / self._host_rate
+        return (
+            self.sizes.movable_bytes(trunk) - self.sizes.streamed_bytes(trunk)
+        ) / self._host_rate
 
     def _generate(self) -> float:
         sizes, job, choices = self.sizes, self.sizes.job, self.sizes.choices
@@ -193,15 +211,18 @@ class Timing:
         if team > 1:
             exchanged = 2 * rows * shape.hidden * sizes.element / self._peer_rate(team)
             step += 2 * shape.layers * (EXCHANGE_LATENCY + exchanged)
-        if trunk.name in choices.streamed:
-            step += sizes.sharded_bytes(trunk) / self._host_rate
+        step = _overlapped(step, self._streaming(trunk, generating=True))
 
         prompts = ceil_div(sizes.completions, job.responses) * job.prompt_tokens
         seconds = waves * job.response_tokens * step + self._blocks(role, prompts) / team
+        moved = sizes.movable_bytes(trunk) - sizes.streamed_bytes(trunk, generating=True)
+        seconds += (
+            moved + 2 * sum(sizes.resident_state) * choices.park_optimizer
+        ) / self._host_rate
         gathers = choices.shards > 1 and team == 1
-        if choices.graphs and (gathers or not choices.keep_cache):
+        if choices.graphs and (gathers or moved or not choices.keep_cache):
             seconds += 2 * shape.layers * BLOCK_LAUNCH  # capturing the graphs again
-        return seconds + (self._fetching(trunk) if gathers else 0.0)
+        return seconds + self._gathering(trunk) * gathers
 
 
 def _overlapped(compute: float, transfers: float) -> float:

@@ -62,7 +62,7 @@ class Decoder:
     def opened(self) -> Iterator[None]:
         """Hold the weights and the cache. Outside this, their memory is the trainer's."""
         view = self._view
-        self._trunk.use()
+        self._trunk.use(generating=True)
         with torch.no_grad(), view.opened():
             view.backbone.switch.adapter = self._adapter
             shape = (2, self.pages * PAGE_TOKENS, view.kv_heads, view.head_dim)

@@ -6,17 +6,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from snugfit.engine.host import SpareZeros
+from snugfit.engine.host import HostPool
 from snugfit.engine.meter import Meter
 from snugfit.engine.model import LanguageModel, Model, ScalarModel
 from snugfit.engine.optimizer import Optimizer
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.residence import Residence
+from snugfit.engine.staging import Staging
 from snugfit.engine.tally import Tally
 from snugfit.engine.trunk import Trunk
 from snugfit.models.weights import named_generator
+from snugfit.planner.hardware import Hardware
 from snugfit.planner.job import Role
 from snugfit.planner.plan import Choices
+from snugfit.planner.sizes import Sizes
 from snugfit.rollout.sampler import Sampler
 from snugfit.run.casting import Casting
 
@@ -25,9 +28,15 @@ class Assembly:
     """The loaded models, by role. Training state comes later, after any reference scores."""
 
     def __init__(
-        self, casting: Casting, choices: Choices, ranks: Ranks, heads: Mapping[str, Tensor]
+        self,
+        casting: Casting,
+        hardware: Hardware,
+        choices: Choices,
+        ranks: Ranks,
+        heads: Mapping[str, Tensor],
     ) -> None:
         self.casting, self.choices = casting, choices
+        self.sizes = Sizes(casting.job, hardware, choices)
         self.ranks = ranks.in_teams_of(choices.shards)
         self.tally, self.meter = Tally(), Meter(ranks.device)
         self.models: dict[str, Model] = {}
@@ -48,26 +57,24 @@ class Assembly:
         return {role: model.optimizer for role, model in self.models.items() if model.optimizer}
 
     def allocate_training_state(self) -> None:
-        config, host = self.casting.config, SpareZeros()
-        for role in (role.name for role in self.casting.job.roles if role.trained):
-            model, options = self.models[role], config.optimizer
+        config, sizes, device = self.casting.config, self.sizes, self.ranks.device
+        staging, pool = Staging(sizes.slot_bytes, device), HostPool(device)
+        for role, trunk in sizes.trained:
+            model, options = self.models[role.name], config.optimizer
             for name in ("lr", "weight_decay"):
-                if (value := getattr(config.algorithm, f"{role}_{name}", None)) is not None:
+                if (value := getattr(config.algorithm, f"{role.name}_{name}", None)) is not None:
                     options = replace(options, **{name: value})
+            decay = getattr(config.algorithm, "ema_decay", None) if role.name == "policy" else None
+            layout = sizes.state_layout(role, trunk)
             model.optimizer = Optimizer(
-                model.own_parameters(),
-                options,
-                model.trunk,
-                host=host if role in self.choices.host_optimizer else None,
-                average_decay=getattr(config.algorithm, "ema_decay", None)
-                if role == "policy"
-                else None,
+                model.own_parameters(), options, model.trunk, layout, staging, pool, decay
             )
         for optimizer in self.optimizers.values():
             optimizer.take_empty_step()
 
     def _model(self, role: Role, trunk: Trunk, head: Tensor | None) -> Model:
         casting, seed = self.casting, self.casting.config.run.seed
+        trunk.use()
         if adapter := casting.adapters.get(role.name):
             adapter.attach(trunk.backbone, role.name, seed, trunk.device)
         whole_groups = casting.job.whole_groups and role.name == "policy"

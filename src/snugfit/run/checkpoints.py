@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
+from snugfit.engine.optimizer import Entry
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError, SnugfitError
 from snugfit.options import FORMAT_VERSION
@@ -40,7 +39,7 @@ class Checkpoints:
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         self._folder, self._ranks = folder, ranks
 
-    def save(self, step: int, tensors: Mapping[str, Tensor], state: dict[str, Any]) -> None:
+    def save(self, step: int, tensors: Mapping[str, Entry], state: dict[str, Any]) -> None:
         ranks, partial = self._ranks, self._folder / _PARTIAL
         try:
             ranks.on_leader(lambda: _make_empty(partial))

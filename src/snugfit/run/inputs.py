@@ -168,10 +168,17 @@ def _read_rows(
             overlong=given.overlong,
         )
     casting = with_data_limits(casting, [training, held_out], texts)
+    job = replace(casting.job, mean_tokens=_mean_tokens(training))
     if (config.run.steps or 1) > math.ceil(len(training) / config.run.batch_size):
-        casting = replace(casting, job=replace(casting.job, repeats_rows=True))
+        job = replace(job, repeats_rows=True)
+    casting = replace(casting, job=job)
     check_ids(casting, renderer, [training, held_out, texts], ranks)
     return casting, training, held_out, texts
+
+
+def _mean_tokens(examples: Examples) -> tuple[int, int]:
+    prompt, response = (examples.numbers(name) for name in ("prompt_tokens", "response_tokens"))
+    return math.ceil(prompt.mean()), math.ceil(response.mean())
 
 
 def _critic_retokenises(renderers: dict[str, Renderer]) -> bool:

@@ -14,7 +14,7 @@ from snugfit.run.export import check_target
 from snugfit.run.folder import RunFolder
 from snugfit.run.limits import explained
 from snugfit.run.observer import Observer
-from snugfit.run.planning import hold_allocator_to, plan_run, timed_for
+from snugfit.run.planning import hold_allocator_to, plan_run
 from snugfit.run.published import published_options
 from snugfit.run.recorded import recorded_options
 from snugfit.run.report.page import write_report
@@ -89,7 +89,6 @@ class Run:
 
     def _plan(self, failed_peak: int | None) -> Plan:
         plan = plan_run(self._casting, self._ranks, failed_peak)
-        plan = timed_for(plan, self._casting.job, self._inputs.training.examples)
         plan = explained(plan, self._casting, self._inputs.all_rows)
         self._observer.planned(plan)
         if not plan.fits:

@@ -1,23 +1,19 @@
 """Making a job's plan, for named hardware or for what this machine has free."""
 
-import math
 import os
 from dataclasses import replace
 
 import torch
 
-from snugfit.data.collection import Examples
 from snugfit.engine.ranks import Ranks
 from snugfit.planner.advice import make_plan
 from snugfit.planner.hardware import Hardware, named_hardware, ranks_per_machine
-from snugfit.planner.job import Job
+from snugfit.planner.host_link import with_measured_link
 from snugfit.planner.local import local_hardware
 from snugfit.planner.memory import CUDA_CONTEXT, NCCL_BUFFERS
 from snugfit.planner.pins import read_pins
 from snugfit.planner.plan import Plan
 from snugfit.planner.search import search
-from snugfit.planner.sizes import Sizes
-from snugfit.planner.timing import Timing
 from snugfit.planner.units import parse_size
 from snugfit.run.casting import Casting
 
@@ -44,7 +40,8 @@ def plan_ahead(casting: Casting, hardware_name: str | None, host_memory: str | N
     host = parse_size(host_memory, "--host-memory") if host_memory else None
     if hardware_name is None:
         ranks = ranks or default_ranks()
-        hardware = local_hardware(local_device(), ranks, ranks, started=1)
+        device = local_device()
+        hardware = with_measured_link(local_hardware(device, ranks, ranks, started=1), device)
         hardware = replace(hardware, host_capacity=host or hardware.host_capacity)
     else:
         hardware = named_hardware(hardware_name, host)
@@ -56,15 +53,16 @@ def plan_ahead(casting: Casting, hardware_name: str | None, host_memory: str | N
 def plan_run(casting: Casting, ranks: Ranks, failed_peak: int | None) -> Plan:
     """The same plan on every rank. `failed_peak` is that of a plan that ran out of memory."""
     ranks.wait_for_all()  # so that every context exists before anyone asks what is free
-    found = ranks.gather(
-        local_hardware(ranks.device, ranks.size, ranks.per_machine, ranks.per_machine)
-    )
+    own = local_hardware(ranks.device, ranks.size, ranks.per_machine, ranks.per_machine)
+    ranks.wait_for_all()  # cards may share a link, so all measure at once
+    found = ranks.gather(with_measured_link(own, ranks.device))
     hardware = replace(
         found[0],
-        card=min((each.card for each in found), key=lambda card: (card.bf16, card.teraflops)),
+        card=min((each.card for each in found), key=lambda c: (c.bf16, c.teraflops, c.host_rate)),
         capacity=min(each.capacity for each in found),
         host_capacity=min(each.host_capacity for each in found),
         resident=max(each.resident for each in found),
+        untunable=next(filter(None, (each.untunable for each in found)), None),
     )
     hardware = _limited(hardware, casting)
     if failed_peak is not None:
@@ -74,16 +72,6 @@ def plan_run(casting: Casting, ranks: Ranks, failed_peak: int | None) -> Plan:
         if (plan := replace(plan, hardware=hardware)).fits:
             return plan
     return make_plan(casting.job, hardware, _pins(casting))
-
-
-def timed_for(plan: Plan, job: Job, examples: Examples) -> Plan:
-    """The same plan, with its seconds for these examples. Completions still run to the limit."""
-    prompt, response = (
-        math.ceil(examples.numbers(name).mean()) for name in ("prompt_tokens", "response_tokens")
-    )
-    usual = replace(job, prompt_tokens=prompt, response_tokens=response or job.response_tokens)
-    seconds = Timing(Sizes(usual, plan.hardware, plan.choices)).phases()
-    return replace(plan, phase_seconds=seconds, seconds_at="mean")
 
 
 def hold_allocator_to(hardware: Hardware, device: torch.device) -> None:

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
-from snugfit.engine.sharding import local
 from snugfit.planner.job import Role
-from snugfit.planner.sizes import Sizes
 from snugfit.rollout.scheduler import Completion, Stem
 from snugfit.rollout.truncation import Drawing
 from snugfit.run.assembly import Assembly
@@ -25,8 +23,8 @@ Phase = tuple[str, Callable[[], None]]
 class WorstCase:
     """Running it also compiles every block and captures the largest graph."""
 
-    def __init__(self, assembly: Assembly, sizes: Sizes) -> None:
-        self._assembly, self._sizes, self._job = assembly, sizes, sizes.job
+    def __init__(self, assembly: Assembly) -> None:
+        self._assembly, self._sizes, self._job = assembly, assembly.sizes, assembly.sizes.job
         self._rng = np.random.default_rng(0)
 
     def phases(self, *, save_all: bool = False) -> Iterator[Phase]:
@@ -84,13 +82,13 @@ class WorstCase:
         """
         chosen = list if everything else _largest
         optimizers = self._assembly.optimizers
-        for state in (optimizer.state() for optimizer in optimizers.values()):
-            for name in chosen(state):
+        for entries in (optimizer.entries() for optimizer in optimizers.values()):
+            for key in chosen({key: entry.blank for key, entry in entries.items()}):
                 with without_checksums():
-                    torch.save(local(state[name]).cpu(), _Sink())  # type: ignore[arg-type]
+                    torch.save(entries[key].read(), _Sink())  # type: ignore[arg-type]
         policy = optimizers["policy"]
         for name in chosen(policy.parameters):
-            policy.whole_weight(name, policy.masters[name]).cpu()
+            policy.whole_weight(name, "master").cpu()
 
     def _score(self, role: Role) -> None:
         self._assembly.models[role.name].outputs(self._full_packs(role, count=1))

@@ -18,7 +18,6 @@ from snugfit.errors import InputError
 from snugfit.planner.local import BARE_CUDA_CONTEXT
 from snugfit.planner.memory import NCCL_BUFFERS
 from snugfit.planner.plan import Plan
-from snugfit.planner.sizes import Sizes
 from snugfit.planner.units import format_size
 from snugfit.run.assembly import Assembly
 from snugfit.run.casting import Casting
@@ -100,9 +99,9 @@ def rehearse(casting: Casting, plan: Plan, observer: Observer) -> Rehearsal:
 def worst_case_phases(casting: Casting, plan: Plan, ranks: Ranks) -> Iterator[Phase]:
     """From loading to saving. Each must have run before the next is asked for."""
     loaded: list[Assembly] = []
-    yield "load", lambda: loaded.append(Assembly(casting, plan.choices, ranks, {}))
+    yield "load", lambda: loaded.append(Assembly(casting, plan.hardware, plan.choices, ranks, {}))
     (assembly,) = loaded
-    worst_case = WorstCase(assembly, Sizes(casting.job, plan.hardware, plan.choices))
+    worst_case = WorstCase(assembly)
     if "reference" in plan.phases:
         yield "reference", worst_case.score_policy
     yield from worst_case.phases(save_all=True)

@@ -1,6 +1,5 @@
 """Exporting from the live ranks. The leader writes, and its team hands it one tensor at a time."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from torch import Tensor
@@ -14,17 +13,17 @@ from snugfit.run.trainer import Trainer
 def write_results(trainer: Trainer, folder: RunFolder) -> None:
     """The model comes last, since it marks the run as finished."""
     optimizer = trainer.assembly.optimizers["policy"]
-    if optimizer.averages:
-        _write(trainer, folder, optimizer.averages, folder.averaged_model)
-    _write(trainer, folder, optimizer.masters, folder.model)
+    if optimizer.average_decay:
+        _write(trainer, folder, "average", folder.averaged_model)
+    _write(trainer, folder, "master", folder.model)
 
 
-def _write(trainer: Trainer, folder: RunFolder, values: Mapping[str, Tensor], target: Path) -> None:
+def _write(trainer: Trainer, folder: RunFolder, kind: str, target: Path) -> None:
     ranks, casting = trainer.ranks, trainer.casting
     optimizer = trainer.assembly.optimizers["policy"]
 
     def read(name: str) -> Tensor:
-        return optimizer.whole_weight(ranks.from_leader(name), values[name])
+        return optimizer.whole_weight(ranks.from_leader(name), kind)
 
     # The others wait for each name on the host, where a slow disk trips no collective's timeout.
     failure = None
@@ -37,6 +36,6 @@ def _write(trainer: Trainer, folder: RunFolder, values: Mapping[str, Tensor], ta
             failure = error
     while isinstance(message := ranks.from_leader(failure), str):
         if ranks.rank < ranks.shards:
-            optimizer.whole_weight(message, values[message])
+            optimizer.whole_weight(message, kind)
     if message is not None:
         raise message

@@ -2,11 +2,11 @@
 
 import pickle
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -14,10 +14,15 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.utils.serialization import config as serialization_config
 
+from snugfit.engine.optimizer import Entry
 from snugfit.engine.ranks import Ranks
+from snugfit.engine.sharding import like, local
 from snugfit.errors import InputError
 
+T = TypeVar("T")
+
 _FILE_ELEMENTS = 1 << 26
+_LOADED_TOGETHER = 1 << 24
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
         "ChunkStorageMetadata",
@@ -34,9 +39,10 @@ _METADATA_CLASSES = {
 }
 
 
-def save_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
+def save_tensors(entries: Mapping[str, Entry], folder: Path, ranks: Ranks) -> None:
+    blanks = {key: entry.blank for key, entry in entries.items()}
     with _plain_errors(), without_checksums():
-        dcp.save(dict(tensors), storage_writer=_Writer(folder), **_team(ranks))
+        dcp.save(blanks, storage_writer=_Writer(folder), planner=_Planner(entries), **_team(ranks))
 
 
 def without_checksums() -> AbstractContextManager[None]:
@@ -44,17 +50,36 @@ def without_checksums() -> AbstractContextManager[None]:
     return serialization_config.patch("save.compute_crc32", False)  # type: ignore[attr-defined]
 
 
-def load_tensors(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
-    """Into the given tensors, which may be sharded otherwise than the saved ones were."""
+def load_tensors(entries: Mapping[str, Entry], folder: Path, ranks: Ranks) -> None:
+    """Into the given entries, which may be sharded otherwise than the saved ones were."""
     reader = _Reader(folder)
-    for key, tensor in tensors.items():
-        if reader.entry(key).size != tensor.shape:
+    for key, (blank, _, _) in entries.items():
+        if reader.entry(key).size != blank.shape:
             raise InputError(
-                f"{key} is {list(reader.entry(key).size)} in {folder}, and {list(tensor.shape)} "
+                f"{key} is {list(reader.entry(key).size)} in {folder}, and {list(blank.shape)} "
                 "in the model. Has the model changed since?"
             )
-    with _plain_errors():
-        dcp.load(dict(tensors), storage_reader=reader, **_team(ranks))
+    for keys in _batches(entries, lambda key: entries[key].blank.numel(), _LOADED_TOGETHER):
+        blanks = {key: entries[key].blank for key in keys}
+        parts = {k: torch.empty(local(v).shape, dtype=v.dtype) for k, v in blanks.items()}
+        with _plain_errors():
+            targets = {key: like(blanks[key], part) for key, part in parts.items()}
+            dcp.load(targets, storage_reader=reader, **_team(ranks))
+        for key, part in parts.items():
+            entries[key].write(part)
+        del parts, targets
+
+
+def _batches(items: Iterable[T], elements: Callable[[T], int], most: int) -> list[list[T]]:
+    batches: list[list[T]] = []
+    held = 0
+    for item in items:
+        if not batches or held + elements(item) > most:
+            batches.append([])
+            held = 0
+        batches[-1].append(item)
+        held += elements(item)
+    return batches
 
 
 class StoredTensors:
@@ -94,6 +119,15 @@ def _plain_errors() -> Iterator[None]:
         raise cause from None
 
 
+class _Planner(dcp.DefaultSavePlanner):
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        super().__init__()
+        self._entries = entries
+
+    def resolve_data(self, write_item: Any) -> Tensor:
+        return self._entries[write_item.index.fqn].read()
+
+
 class _Writer(dcp.FileSystemWriter):
     """Many files a rank, since the stock writer keeps all of a file's tensors on the host."""
 
@@ -104,14 +138,9 @@ class _Writer(dcp.FileSystemWriter):
         """The stock one pickles this machine's path."""
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        files: list[list[Any]] = []
-        size = _FILE_ELEMENTS
-        for item in plan.items:
-            if size >= _FILE_ELEMENTS:
-                files.append([])
-                size = 0
-            files[-1].append(item)
-            size += item.tensor_data.chunk.sizes.numel()
+        files = _batches(
+            plan.items, lambda item: item.tensor_data.chunk.sizes.numel(), _FILE_ELEMENTS
+        )
         results = []
         for number, items in enumerate(files):
             prefix = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{number}_")

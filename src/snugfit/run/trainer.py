@@ -15,14 +15,13 @@ from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.engine.loss_scale import LossScale
 from snugfit.engine.meter import STEP
+from snugfit.engine.optimizer import Entry
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.schedule import scheduled_rate
-from snugfit.engine.sharding import local
 from snugfit.engine.tally import Tally
 from snugfit.errors import InputError
 from snugfit.methods.base import Tools
 from snugfit.planner.plan import Plan
-from snugfit.planner.sizes import Sizes
 from snugfit.rollout.truncation import Drawing
 from snugfit.run.assembly import Assembly
 from snugfit.run.casting import Casting
@@ -43,7 +42,9 @@ class Trainer:
         self.casting, self.inputs, self.plan = casting, inputs, plan
         self._observer = observer
         observer.doing("Loading the weights")
-        self.assembly = assembly = Assembly(casting, plan.choices, ranks, inputs.heads)
+        self.assembly = assembly = Assembly(
+            casting, plan.hardware, plan.choices, ranks, inputs.heads
+        )
         self.ranks = assembly.ranks
         ranks.wait_for_all()  # on the host, where a slow disk trips no collective's timeout
         self.judge = make_judge(assembly, inputs)
@@ -69,9 +70,8 @@ class Trainer:
             assembly.allocate_training_state()
 
     def prove(self) -> None:
-        """Run the worst case of each phase. Only before the first step: it zeroes the optimizer."""
-        sizes = Sizes(self.casting.job, self.plan.hardware, self.plan.choices)
-        for phase, run in WorstCase(self.assembly, sizes).phases():
+        """Run the worst case of each phase. It builds the optimizers, so it comes before step 1."""
+        for phase, run in WorstCase(self.assembly).phases():
             self._observer.doing(f"Proving the plan: {phase}")
             run()
 
@@ -150,11 +150,10 @@ class Trainer:
 
     def has_diverged(self, role: str) -> bool:
         """Whether a model's weights are not finite, or overflow a loss even on a harmless row."""
-        weights = self.assembly.optimizers[role].parameters.values()
-        ends = (end for part in map(local, weights) if part.numel() for end in part.aminmax())
-        is_finite = all(end.isfinite() for end in ends)
+        is_finite = self.assembly.optimizers[role].weights_are_finite()
         row = Example([0, 1], (Response([1, 0]),))
-        outputs = self.assembly.models[role].outputs(Batch([row]))
+        with torch.compiler.set_stance("force_eager"):  # one short row is not worth a compilation
+            outputs = self.assembly.models[role].outputs(Batch([row]))
         return not all(self.ranks.gather(is_finite and bool(outputs.square().isfinite().all())))
 
     def settle(self) -> None:
@@ -175,11 +174,13 @@ class Trainer:
             model.abandon_update()
         return updates == self._updates
 
-    def tensors(self) -> dict[str, torch.Tensor]:
+    def tensors(self) -> dict[str, Entry]:
         """What a checkpoint holds, as "role/kind/name". Loading writes into these."""
         optimizers = self.assembly.optimizers.items()
         return {
-            f"{role}/{k}": v for role, optimizer in optimizers for k, v in optimizer.state().items()
+            f"{role}/{k}": v
+            for role, optimizer in optimizers
+            for k, v in optimizer.entries().items()
         }
 
     def numbers(self) -> dict[str, Any]:
@@ -199,7 +200,6 @@ class Trainer:
             stored = LossScale(**numbers["loss_scales"][role])
             if stored.dynamic == optimizer.loss_scale.dynamic:
                 optimizer.loss_scale = stored
-            optimizer.write_weights()
         self.settle()
 
     @property
