@@ -114,11 +114,10 @@ class Optimizer:
         return entries
 
     def whole_weight(self, name: str, kind: str) -> Tensor:
-        """A "master" or an "average", whole. The whole team must ask."""
-        weight, part = self.parameters[name], self.state.read(kind, name)
-        if not isinstance(weight, DTensor):
-            return part
-        return whole(like(weight, part.to(weight.dtype).to(self._trunk.device)))
+        """A "master" or an "average", as an export holds it. The whole team must ask."""
+        weight, trunk = self.parameters[name], self._trunk
+        part = self.state.read(kind, name, weight.dtype if trunk.spec.trained else None)
+        return whole(like(weight, part.to(trunk.device))) if isinstance(weight, DTensor) else part
 
     def weights_are_finite(self) -> bool:
         """On this rank."""

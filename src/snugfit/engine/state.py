@@ -85,14 +85,14 @@ class TrainingState:
         dtype = torch.float32 if kind == "master" else self._arrays[kind].dtype
         return torch.empty((), dtype=dtype).expand(*rows, columns)
 
-    def read(self, kind: str, name: str) -> Tensor:
+    def read(self, kind: str, name: str, dtype: torch.dtype | None = None) -> Tensor:
         """A copy on the host of this rank's part."""
         self._use(writing=False)
         blank = self.blank(kind, name)
-        values = torch.empty(blank.shape, dtype=blank.dtype)
+        values = torch.empty(blank.shape, dtype=dtype or blank.dtype)
         for span, part in self._spans_of(kind, name, values):
             if kind == "master":
-                part.copy_(read_master(*self._master_on_device(span)))
+                part.copy_(read_master(*self._master_on_device(span)).to(values.dtype))
             else:
                 part.copy_(self._arrays[kind].span(span).tensor)
         return values
