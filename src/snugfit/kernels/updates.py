@@ -21,7 +21,7 @@ State = Mapping[str, Tensor]
 
 class Step(NamedTuple):
     rule: str
-    count: int
+    number: int
     """1 for the first update."""
     lr: float
     weight_decay: float
@@ -33,7 +33,7 @@ class Step(NamedTuple):
     @property
     def dither(self) -> float:
         """Varies from step to step, so that a change below one code still counts on average."""
-        return self.count * _GOLDEN % 1
+        return self.number * _GOLDEN % 1
 
 
 def update(step: Step, weight: Tensor, gradient: Tensor, state: State) -> None:
@@ -68,9 +68,12 @@ def write_master(master: Tensor, weight: Tensor, state: State) -> None:
 
 
 def _adamw(step: Step, master: Tensor, gradient: Tensor, state: State) -> None:
-    earlier = master.new_full((), step.count - 1)
+    earlier = master.new_full((), step.number - 1)
     adamw(
-        *([tensor] for tensor in (master, gradient, state["exp_avg"], state["exp_avg_sq"])),
+        params=[master],
+        grads=[gradient],
+        exp_avgs=[state["exp_avg"]],
+        exp_avg_sqs=[state["exp_avg_sq"]],
         max_exp_avg_sqs=[],
         state_steps=[earlier],
         fused=True,
@@ -104,8 +107,8 @@ def _adamw8bit(step: Step, master: Tensor, gradient: Tensor, state: State) -> No
     root, spare = _take_root(second), gradient
 
     master.add_(master, alpha=-step.lr * step.weight_decay)
-    denominator = torch.div(root, math.sqrt(1 - beta2**step.count), out=spare).add_(step.eps)
-    master.addcdiv_(first, denominator, value=-step.lr / (1 - beta1**step.count))
+    denominator = torch.div(root, math.sqrt(1 - beta2**step.number), out=spare).add_(step.eps)
+    master.addcdiv_(first, denominator, value=-step.lr / (1 - beta1**step.number))
 
     size = torch.abs(first, out=spare)
     first_peaks.copy_(size.amax(1, keepdim=True))

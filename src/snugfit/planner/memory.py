@@ -189,7 +189,7 @@ class Memory:
         sizes = self.sizes
         layout = sizes.state_layout(role, trunk)
         largest = self._largest_trained(role, trunk)
-        passing = 3 * FP32 * layout.piece
+        passing = 3.0 * FP32 * layout.piece
         if not sizes.hardware.is_gpu:
             passing += largest * (FP32 + sizes.element)
         elif trunk.trained and sizes.choices.shards > 1:

@@ -57,6 +57,10 @@ def check_pins(pins: Pins, job: Job, hardware: Hardware) -> None:
         "parked": [trunk.name for trunk in trunks],
         "streamed": [trunk.name for trunk in trunks if not trunk.trained],
     }
+    for lever, allowed in names.items():
+        for name in set(pins.get(lever, ())) - set(allowed):
+            listed = ", ".join(allowed) or "none in this job"
+            _refuse(lever, f"{name!r} is not among the models that it applies to ({listed})")
     if pins.get("parked") and len(trunks) == 1:
         _refuse("parked", "this job has no other model that could use the room")
     if pins.get("streamed_blocks") and not pins.get("streamed", names["streamed"]):
@@ -68,10 +72,6 @@ def check_pins(pins: Pins, job: Job, hardware: Hardware) -> None:
     if set(pins.get("host_optimizer", ())) == set(names["host_optimizer"]):
         for lever in (lever for lever in SHARE_LEVERS if pins.get(lever, 1) != 1):
             _refuse(lever, "host_optimizer puts all state on the host")
-    for lever, allowed in names.items():
-        for name in set(pins.get(lever, ())) - set(allowed):
-            listed = ", ".join(allowed) or "none in this job"
-            _refuse(lever, f"{name!r} is not among the models that it applies to ({listed})")
     for lever in ROLLOUT_LEVERS:
         if lever in pins and not job.online:
             _refuse(lever, "this method does not generate")

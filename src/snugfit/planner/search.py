@@ -90,8 +90,8 @@ class _Search:
             if placement.generate != generate or self._conflict(self._leanest(placement)[-1]):
                 continue
             sizes = [n for n in self._pack_sizes if could_win(self._wished(placement, n))]
-            lean = sizes and next((p for p in self._leanest_with_room(placement) if p.fits), None)
-            if not lean:
+            leanest = self._leanest_with_room(placement) if sizes else ()
+            if (lean := next((plan for plan in leanest if plan.fits), None)) is None:
                 continue
             starts = dict.fromkeys(
                 self._shares.within_the_host(placement, s) for s in (_FULL_HOST, 1)

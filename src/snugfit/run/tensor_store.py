@@ -2,11 +2,10 @@
 
 import pickle
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -19,10 +18,7 @@ from snugfit.engine.ranks import Ranks
 from snugfit.engine.sharding import like, local
 from snugfit.errors import InputError
 
-T = TypeVar("T")
-
-_FILE_ELEMENTS = 1 << 26
-_LOADED_TOGETHER = 1 << 24
+_LOADED_TOGETHER = 1 << 22
 _METADATA_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
         "ChunkStorageMetadata",
@@ -59,7 +55,7 @@ def load_tensors(entries: Mapping[str, Entry], folder: Path, ranks: Ranks) -> No
                 f"{key} is {list(reader.entry(key).size)} in {folder}, and {list(blank.shape)} "
                 "in the model. Has the model changed since?"
             )
-    for keys in _batches(entries, lambda key: entries[key].blank.numel(), _LOADED_TOGETHER):
+    for keys in _batches(entries):
         blanks = {key: entries[key].blank for key in keys}
         parts = {k: torch.empty(local(v).shape, dtype=v.dtype) for k, v in blanks.items()}
         with _plain_errors():
@@ -70,15 +66,16 @@ def load_tensors(entries: Mapping[str, Entry], folder: Path, ranks: Ranks) -> No
         del parts, targets
 
 
-def _batches(items: Iterable[T], elements: Callable[[T], int], most: int) -> list[list[T]]:
-    batches: list[list[T]] = []
+def _batches(entries: Mapping[str, Entry]) -> list[list[str]]:
+    """Small tensors load together. Sizes are the whole ones, so every rank makes the same calls."""
+    batches: list[list[str]] = []
     held = 0
-    for item in items:
-        if not batches or held + elements(item) > most:
+    for key, entry in entries.items():
+        if not batches or held + entry.blank.numel() > _LOADED_TOGETHER:
             batches.append([])
             held = 0
-        batches[-1].append(item)
-        held += elements(item)
+        batches[-1].append(key)
+        held += entry.blank.numel()
     return batches
 
 
@@ -122,15 +119,16 @@ def _plain_errors() -> Iterator[None]:
 class _Planner(dcp.DefaultSavePlanner):
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         super().__init__()
-        self._entries = entries
+        self._entries, self._written = entries, torch.empty(0)
 
     def resolve_data(self, write_item: Any) -> Tensor:
-        return self._entries[write_item.index.fqn].read()
+        # The stock writer takes one tensor at a time, but holds on to all until its file is closed.
+        self._written.untyped_storage().resize_(0)
+        self._written = self._entries[write_item.index.fqn].read()
+        return self._written
 
 
 class _Writer(dcp.FileSystemWriter):
-    """Many files a rank, since the stock writer keeps all of a file's tensors on the host."""
-
     def __init__(self, folder: Path) -> None:
         super().__init__(folder, per_thread_copy_ahead=0)
 
@@ -138,22 +136,12 @@ class _Writer(dcp.FileSystemWriter):
         """The stock one pickles this machine's path."""
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        files = _batches(
-            plan.items, lambda item: item.tensor_data.chunk.sizes.numel(), _FILE_ELEMENTS
-        )
-        results = []
-        for number, items in enumerate(files):
-            prefix = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{number}_")
-            part = replace(plan, items=items, storage_data=prefix)
-            try:
-                results += super().write_data(part, planner).wait()
-            except RuntimeError as error:  # how torch.save reports a failed write
-                if isinstance(error.__context__, OSError):
-                    raise error.__context__ from None
-                raise
-        done: torch.futures.Future[Any] = torch.futures.Future()
-        done.set_result(results)
-        return done
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:  # how torch.save reports a failed write
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 class _Reader(dcp.FileSystemReader):
