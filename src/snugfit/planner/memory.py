@@ -225,9 +225,12 @@ class Memory:
         if (layout := sizes.state_layout(role, trunk)).on_host.gradients:
             largest = self._largest_trained(role, trunk) * sizes.element
             parts["transfer"] = max(layout.backlog_bytes, largest)
-        if trunk.quantize and sizes.hardware.is_gpu:
-            # Saved activations settle in the gaps that the MLP's unpacked matrices leave.
-            parts["fragmentation"] = 2 * trunk.shape.largest_linear * sizes.element
+        if sizes.hardware.is_gpu:
+            # Saved activations settle in the gaps that the MLP's unpacked matrices leave, or that
+            # a block's input does on its way to the host.
+            unpacked = 2 * trunk.shape.largest_linear * (trunk.quantize is not None)
+            state = sizes.pack_tokens(role) * role.shape.hidden * sizes.choices.offload_activations
+            parts["fragmentation"] = max(unpacked, state) * sizes.element
         return _added(parts, self._fetched(trunk))
 
     def _stepping(self, role: Role, trunk: TrunkSpec) -> _Bytes:
