@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from snugfit.config import Config
-from snugfit.keywords import Keywords
+from snugfit.config.keywords import Keywords
+from snugfit.config.load import build_config
 from snugfit.launch.processes import run_job
 from snugfit.methods.registry import find_method
-from snugfit.options import build_config
 from snugfit.planner.plan import Plan
 from snugfit.run.casting import Casting
 from snugfit.run.folder import RunFolder

@@ -10,9 +10,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from snugfit.config.values import RowsInMemory
 from snugfit.data.load import load_examples
 from snugfit.data.render import Renderer
-from snugfit.values import RowsInMemory
 
 CONTROL_TOKENS = [
     "<|im_start|>",

@@ -15,13 +15,13 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather, parquet
 
+from snugfit.config.load import build_config
+from snugfit.config.methods import SftOptions
 from snugfit.data.guessed import as_first_read
 from snugfit.data.names import KNOWN_COLUMNS
 from snugfit.data.reading import FileSettings, read_rows
 from snugfit.data.sources import find_source
 from snugfit.errors import InputError
-from snugfit.method_options import SftOptions
-from snugfit.options import build_config
 
 ROWS = [
     {"prompt": "Café, “très” cher?", "completion": "042"},

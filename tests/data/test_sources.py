@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from snugfit.config.load import build_config, flatten
+from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.data.load import load_data
 from snugfit.data.render import Renderer
 from snugfit.errors import InputError
-from snugfit.method_options import METHOD_OPTIONS
-from snugfit.options import build_config, flatten
 
 CARD = """---
 configs:

@@ -9,9 +9,9 @@ from statistics import mean
 import pytest
 import torch
 
+from snugfit.config.load import build_config
+from snugfit.config.methods import RlooOptions
 from snugfit.engine.phantom import phantom_ranks
-from snugfit.method_options import RlooOptions
-from snugfit.options import build_config
 from snugfit.run.casting import cast_models
 from snugfit.run.inputs import read_inputs
 from snugfit.run.observer import Observer

@@ -8,7 +8,7 @@ import torch
 from pytest import approx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from snugfit.method_options import METHOD_OPTIONS
+from snugfit.config.methods import METHOD_OPTIONS
 
 from support.jobs import OFFLINE, ONLINE, build_trainer, train
 from support.rewards import low_words

@@ -7,7 +7,7 @@ import torch
 from pytest import approx
 from torch import tensor
 
-from snugfit.method_options import PREFERENCE_LOSSES, DpoOptions, GrpoOptions, RlooOptions
+from snugfit.config.methods import PREFERENCE_LOSSES, DpoOptions, GrpoOptions, RlooOptions
 from snugfit.methods.grpo import grpo_loss
 from snugfit.methods.kto import kto_loss
 from snugfit.methods.losses import (

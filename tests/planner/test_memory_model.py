@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
+from snugfit.config.load import build_config
 from snugfit.engine.ranks import Ranks
 from snugfit.methods.registry import find_method
-from snugfit.options import build_config
 from snugfit.run.casting import cast_models
 from snugfit.run.planning import plan_ahead
 from snugfit.run.rehearsal import worst_case_phases

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
+from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.data.order import BatchOrder
-from snugfit.method_options import METHOD_OPTIONS
 
 from support.jobs import OFFLINE, ONLINE, child_environment, job_options
 from support.tiny import random_rows, tiny_config, word_tokenizer, write_rows

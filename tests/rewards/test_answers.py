@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from snugfit.config.plugins import load_function
 from snugfit.errors import InputError
-from snugfit.plugins import load_function
 from snugfit.rewards import answers
 
 from support.jobs import build_trainer, train

@@ -6,8 +6,8 @@ import uuid
 import numpy as np
 import pytest
 
+from snugfit.config.plugins import load_function
 from snugfit.errors import InputError
-from snugfit.plugins import load_function
 
 from support.jobs import ONLINE, build_trainer, train
 from support.runs import read_lines

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from snugfit import option
-from snugfit.method_options import SftOptions
+from snugfit.config.methods import SftOptions
 from snugfit.methods.sft import Sft
 
 

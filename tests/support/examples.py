@@ -5,8 +5,8 @@ from pathlib import Path
 
 import yaml
 
-from snugfit.method_options import METHOD_OPTIONS
-from snugfit.options import build_config
+from snugfit.config.load import build_config
+from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.run.casting import cast_models
 
 ROOT = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from snugfit.config import option
-from snugfit.method_options import SftOptions
+from snugfit.config.methods import SftOptions
 from snugfit.methods.sft import Sft
 
 FAULTY = f"{__file__}:Faulty"

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 import snugfit
+from snugfit.config.load import build_config
+from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.sharding import like, whole
-from snugfit.method_options import METHOD_OPTIONS
 from snugfit.methods.registry import find_method
-from snugfit.options import build_config
 from snugfit.run.casting import cast_models
 from snugfit.run.inputs import read_inputs
 from snugfit.run.observer import Observer

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from snugfit.config.load import build_config
 from snugfit.errors import SnugfitError
 from snugfit.launch.rank import run_rank
 from snugfit.methods.registry import find_method
-from snugfit.options import build_config
 from snugfit.run.observer import Observer
 from snugfit.run.trainer import Trainer
 

@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from snugfit.cli.main import main
+from snugfit.config.load import build_config
+from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.errors import InputError
-from snugfit.method_options import METHOD_OPTIONS
-from snugfit.options import build_config
 from snugfit.translate.command import translate
 
 OPEN_INSTRUCT = """

@@ -10,13 +10,13 @@ import numpy as np
 from rich.table import Table
 
 from snugfit.api import train
+from snugfit.config.keywords import Keywords
+from snugfit.config.load import build_config
+from snugfit.config.methods import GrpoOptions
 from snugfit.data.load import load_data
 from snugfit.engine.ranks import Ranks
-from snugfit.keywords import Keywords
 from snugfit.launch.threads import sharing_the_cores
-from snugfit.method_options import GrpoOptions
 from snugfit.models.source import ModelSource
-from snugfit.options import build_config
 from snugfit.rewards.completions import decode_groups
 from snugfit.rollout.truncation import Drawing
 from snugfit.run.assembly import Assembly

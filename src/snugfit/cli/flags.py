@@ -6,8 +6,8 @@ from difflib import get_close_matches
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from snugfit.config import MethodOptions
+from snugfit.config.load import declared_options, flag, sections_of
 from snugfit.errors import InputError
-from snugfit.options import declared_options, flag, sections_of
 
 
 class Parser(argparse.ArgumentParser):

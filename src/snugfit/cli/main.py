@@ -10,13 +10,13 @@ from typing import Any
 import snugfit
 from snugfit.cli.flags import Parser
 from snugfit.config import Config
+from snugfit.config.load import build_config
+from snugfit.config.methods import METHOD_OPTIONS
+from snugfit.config.values import closest
 from snugfit.errors import DoesNotFitError, InputError, SnugfitError
-from snugfit.method_options import METHOD_OPTIONS
-from snugfit.options import build_config
 from snugfit.startup import importing_torch
 from snugfit.terminal.console import messages, results, show_log
 from snugfit.text import printable
-from snugfit.values import closest
 
 
 def train(arguments: Sequence[str]) -> None:

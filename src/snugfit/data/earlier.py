@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from snugfit.config import Config, RowKind
+from snugfit.config.values import RowsInMemory
 from snugfit.data.chat import as_messages, is_assistant
 from snugfit.data.examples import Message
 from snugfit.data.interpreting import Reading
@@ -17,7 +18,6 @@ from snugfit.data.render import Renderer
 from snugfit.data.rows import Row
 from snugfit.data.sources import find_source
 from snugfit.errors import InputError
-from snugfit.values import RowsInMemory
 
 _COLUMNS_THEN = {
     *("prompt", "completion", "response", "text", "messages", "conversations", "question"),

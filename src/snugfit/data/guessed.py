@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from snugfit.config.values import RowsInMemory, user_path
 from snugfit.data.formats.delimited import StrayQuotesError
 from snugfit.data.formats.text import open_bytes
 from snugfit.data.names import KNOWN_COLUMNS
@@ -12,7 +13,6 @@ from snugfit.data.reading import FileSettings, read_rows, settings_of
 from snugfit.data.sources import File, find_source
 from snugfit.errors import InputError
 from snugfit.text import marked_encoding
-from snugfit.values import RowsInMemory, user_path
 
 Entry = str | RowsInMemory
 

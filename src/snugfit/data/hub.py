@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from snugfit.config_file import parse_yaml
+from snugfit.config.values import user_path
+from snugfit.config.yaml_files import parse_yaml
 from snugfit.data.reading import SUFFIXES, format_suffix
 from snugfit.data.rows import Row
 from snugfit.errors import InputError, first_line
 from snugfit.text import read_text
-from snugfit.values import user_path
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FRONT_MATTER = re.compile(r"\s*(---.*?\n)---", re.DOTALL)

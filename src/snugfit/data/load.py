@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from snugfit.config import DEFAULT_TOKEN_LIMIT, Config, Overlong, RowKind
+from snugfit.config.values import RowsInMemory, closest
 from snugfit.data.caching import tokenised
 from snugfit.data.collection import Examples
 from snugfit.data.names import IGNORE, Renames, folded, parse_renames
@@ -17,7 +18,6 @@ from snugfit.data.splits import stage_range
 from snugfit.data.store import Store
 from snugfit.data.tokenising import Recipe
 from snugfit.errors import InputError
-from snugfit.values import RowsInMemory, closest
 
 logger = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass
 from pathlib import Path
 
+from snugfit.config.values import user_path
 from snugfit.data.formats.arrow import read_arrow
 from snugfit.data.formats.delimited import read_delimited, sniff
 from snugfit.data.formats.json_rows import read_json
@@ -15,7 +16,6 @@ from snugfit.data.names import KNOWN_COLUMNS
 from snugfit.data.rows import NumberedRows
 from snugfit.errors import InputError
 from snugfit.text import refuse_code_fence
-from snugfit.values import user_path
 
 _JSON_LINES = (".jsonl", ".ndjson")
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}

@@ -15,12 +15,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from snugfit.config.values import RowsInMemory, closest, convert, user_path
 from snugfit.data import hub
 from snugfit.data.formats.arrow import from_columnar
 from snugfit.data.reading import SUFFIXES, FileSettings, format_suffix, read_rows, settings_of
 from snugfit.data.rows import NumberedRows, as_row, check_bounds, row_error
 from snugfit.errors import InputError, first_line
-from snugfit.values import RowsInMemory, closest, convert, user_path
 
 logger = logging.getLogger(__name__)
 

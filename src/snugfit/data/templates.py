@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from snugfit.config.values import user_path
 from snugfit.data.chat import in_parts
 from snugfit.errors import InputError, first_line
 from snugfit.text import read_text
-from snugfit.values import user_path
 
 NAMED_TEMPLATES = {
     "tulu": (

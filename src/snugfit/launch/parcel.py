@@ -10,9 +10,9 @@ from types import ModuleType
 import cloudpickle
 
 from snugfit.config import Config
+from snugfit.config.plugins import load_plugin
 from snugfit.errors import InputError, first_line
 from snugfit.launch.rank import MakeObserver
-from snugfit.plugins import load_plugin
 
 
 def pack_job(config: Config, make_observer: MakeObserver) -> bytes:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from snugfit.config.methods import DpoOptions, PreferenceOptions
 from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
-from snugfit.method_options import DpoOptions, PreferenceOptions
 from snugfit.methods.base import Method
 from snugfit.methods.preferences import preference_loss
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from snugfit.config.methods import KtoOptions
 from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
-from snugfit.method_options import KtoOptions
 from snugfit.methods.base import Method
 
 

@@ -7,7 +7,7 @@ any parts of a step add up to the step's own.
 import torch
 from torch import Tensor
 
-from snugfit.method_options import KlEstimator, Normalisation
+from snugfit.config.methods import KlEstimator, Normalisation
 
 
 def token_weights(mask: Tensor, normalisation: Normalisation = "dapo", limit: int = 0) -> Tensor:

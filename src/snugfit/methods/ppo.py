@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from snugfit.config.methods import PpoOptions
 from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
-from snugfit.method_options import PpoOptions
 from snugfit.methods.advantages import generalised_advantages, whiten
 from snugfit.methods.base import Method
 from snugfit.methods.losses import (

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from snugfit.config.methods import PreferenceOptions
 from snugfit.errors import InputError
-from snugfit.method_options import PreferenceOptions
 
 
 class Pairs(NamedTuple):

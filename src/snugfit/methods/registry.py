@@ -4,6 +4,8 @@ from dataclasses import Field
 from typing import Any
 
 from snugfit.config import MethodOptions
+from snugfit.config.plugins import is_plugin, load_plugin
+from snugfit.config.values import closest
 from snugfit.errors import InputError
 from snugfit.methods.base import Method
 from snugfit.methods.dpo import Dpo
@@ -14,8 +16,6 @@ from snugfit.methods.ppo import Ppo
 from snugfit.methods.reward import Reward
 from snugfit.methods.rloo import Rloo
 from snugfit.methods.sft import Sft
-from snugfit.plugins import is_plugin, load_plugin
-from snugfit.values import closest
 
 METHODS: dict[str, type[Method[Any]]] = {
     "sft": Sft,

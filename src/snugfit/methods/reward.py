@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from snugfit.config.methods import RewardModelOptions
 from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
 from snugfit.engine.model import ScalarModel
-from snugfit.method_options import RewardModelOptions
 from snugfit.methods.base import Method
 
 

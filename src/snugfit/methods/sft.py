@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from snugfit.config.methods import SftOptions
 from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
-from snugfit.method_options import SftOptions
 from snugfit.methods.base import Method
 from snugfit.methods.losses import likelihood_loss, token_weights
 

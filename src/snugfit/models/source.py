@@ -12,10 +12,10 @@ from huggingface_hub.errors import GatedRepoError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import cached_file
 
+from snugfit.config.values import user_path
 from snugfit.errors import InputError, first_line
 from snugfit.models.rope import most_positions
 from snugfit.models.saved_ends import find_saved_ends
-from snugfit.values import user_path
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

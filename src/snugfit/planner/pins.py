@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, get_type_hints
 
+from snugfit.config.values import closest, convert
 from snugfit.errors import InputError
 from snugfit.planner.hardware import Hardware
 from snugfit.planner.job import Job
 from snugfit.planner.plan import ROLLOUT_LEVERS, SHARE_LEVERS, Choices
-from snugfit.values import closest, convert
 
 Pins = Mapping[str, Any]
 

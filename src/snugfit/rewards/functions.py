@@ -9,10 +9,10 @@ from copy import deepcopy
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from snugfit.config.load import callable_name
+from snugfit.config.plugins import load_function
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError, RewardError
-from snugfit.options import callable_name
-from snugfit.plugins import load_function
 from snugfit.rewards.answers import BUILT_IN, built_in
 from snugfit.rewards.calls import LATE, Call, Failure, Logged, Outcome, finish
 from snugfit.rewards.completions import Completion, Group

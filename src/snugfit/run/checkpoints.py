@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from snugfit.config.load import FORMAT_VERSION
 from snugfit.engine.optimizer import Entry
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError, SnugfitError
-from snugfit.options import FORMAT_VERSION
 from snugfit.planner.storage import KEPT_CHECKPOINTS
 from snugfit.run.files import flush, write_whole
 from snugfit.run.tensor_store import save_tensors

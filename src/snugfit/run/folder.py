@@ -15,9 +15,10 @@ from typing import Any
 import yaml
 
 from snugfit.config import Config
+from snugfit.config.load import read_config_file
+from snugfit.config.values import user_path
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError, SnugfitError
-from snugfit.options import read_config_file
 from snugfit.planner.plan import Plan
 from snugfit.planner.units import format_size
 from snugfit.run.checkpoints import newest_state
@@ -26,7 +27,6 @@ from snugfit.run.forks import kept_from_forks
 from snugfit.run.ownership import retire
 from snugfit.run.recorded import differences, recorded_options
 from snugfit.run.shortage import Shortages
-from snugfit.values import user_path
 
 logger = logging.getLogger(__name__)
 

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.config import TOKEN_LIMITS, Config
+from snugfit.config.load import flag
 from snugfit.data.guessed import as_first_read
 from snugfit.data.names import IGNORE
 from snugfit.data.records import RefusedKeyError
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.models.weights import weight_paths
-from snugfit.options import flag
 from snugfit.run.adapting import unlearnt_tokens
 from snugfit.run.casting import Casting, cast_models
 from snugfit.run.earlier_data import could_be_unchanged

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from snugfit.assignments import as_assignments, read_assignments
-from snugfit.digests import digested
-from snugfit.options import built_in_options, takes_free_text
+from snugfit.config.load import built_in_options, digested, takes_free_text
+from snugfit.config.values import as_assignments, read_assignments
 from snugfit.run.recorded import is_credential
 
 _PLACES = {

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.config import Config, ResourceOptions
-from snugfit.digests import digested, has_digest
-from snugfit.options import flatten, own_text_options, sections_of
-from snugfit.values import user_path
+from snugfit.config.load import digested, flatten, has_digest, own_text_options, sections_of
+from snugfit.config.values import user_path
 
 # The data is compared by its content.
 _FREE_TO_CHANGE = {

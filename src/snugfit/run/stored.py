@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from snugfit.config import Config, ModelOptions
+from snugfit.config.load import build_config
+from snugfit.config.methods import METHOD_OPTIONS
+from snugfit.config.values import user_path
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
-from snugfit.method_options import METHOD_OPTIONS
 from snugfit.models.identity import Identity
 from snugfit.models.weights import SCORE_HEAD
-from snugfit.options import build_config
 from snugfit.run.adapting import with_tokens
 from snugfit.run.casting import Casting, cast_models
 from snugfit.run.checkpoints import Checkpoints
@@ -25,7 +26,6 @@ from snugfit.run.ownership import RESULTS, Ledger
 from snugfit.run.recorded import located
 from snugfit.run.replacing import check_replaceable
 from snugfit.run.tensor_store import StoredTensors
-from snugfit.values import user_path
 
 _OTHER_OPTIONS = ("seed", "chat_template", "chat_template_kwargs", "stop_token")
 

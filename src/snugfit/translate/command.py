@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
 
+from snugfit.config.load import build_config
+from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.errors import InputError
-from snugfit.method_options import METHOD_OPTIONS
-from snugfit.options import build_config
 from snugfit.translate import deepspeed_chat, dpo_reference, open_instruct, trl
 from snugfit.translate.draft import Draft
 from snugfit.translate.flags import Flags

@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
+from snugfit.config.load import built_in_options
 from snugfit.errors import InputError
-from snugfit.options import built_in_options
 from snugfit.translate.flags import Flags
 
 _WIDTH = 100

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from snugfit.config.values import convert
 from snugfit.errors import InputError
-from snugfit.values import convert
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 

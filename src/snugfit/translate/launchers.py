@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path, PurePath, PureWindowsPath
 
+from snugfit.config.load import read_config_file
+from snugfit.config.values import user_path
 from snugfit.errors import InputError
-from snugfit.options import read_config_file
 from snugfit.translate.flags import Flags
 from snugfit.translate.pasted import joined
 from snugfit.translate.shell import SCRIPT_SUFFIXES, Invocation, Shell
-from snugfit.values import user_path
 
 _ASSIGNMENT = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
 _MODULE = re.compile(r"[A-Za-z_]\w*(\.\w+)*")

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from itertools import dropwhile, takewhile
 from pathlib import Path
 
+from snugfit.config.values import user_path
 from snugfit.errors import InputError
 from snugfit.text import read_text
 from snugfit.translate.pasted import EXPANSION, PART, split_commands
-from snugfit.values import user_path
 
 MAX_CHARACTERS = 200_000
 """Of scripts and variables' values together. Nested ones multiply at each level."""

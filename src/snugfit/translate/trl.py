@@ -5,12 +5,12 @@ import math
 import re
 from pathlib import Path, PurePath
 
+from snugfit.config.load import read_config_file
+from snugfit.config.values import convert
 from snugfit.errors import InputError
-from snugfit.options import read_config_file
 from snugfit.translate import trl_data, trl_online
 from snugfit.translate.draft import Draft
 from snugfit.translate.flags import Flags
-from snugfit.values import convert
 
 METHODS = {"sft": 2e-5, "dpo": 1e-6, "reward": 1e-4, "rloo": 1e-6, "grpo": 1e-6}
 """With their learning rates."""

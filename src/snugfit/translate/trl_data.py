@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from snugfit.assignments import as_assignments
+from snugfit.config.values import as_assignments
 from snugfit.translate.draft import Draft
 from snugfit.translate.flags import Flags
 

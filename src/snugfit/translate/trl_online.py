@@ -1,8 +1,8 @@
 """What TRL's `rloo` and `grpo` have beyond its other commands."""
 
+from snugfit.config.values import convert
 from snugfit.errors import InputError
 from snugfit.translate.draft import Draft
-from snugfit.values import convert
 
 _NORMALISATIONS = {"dapo": "dapo", "grpo": "grpo", "dr_grpo": "dr_grpo"}
 _SCALINGS = {"group": "group", "batch": "batch", "none": "none"}

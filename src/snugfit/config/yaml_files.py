@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import yaml
 
+from snugfit.config.values import user_path
 from snugfit.errors import InputError, first_line
 from snugfit.text import read_text, refuse_code_fence
-from snugfit.values import user_path
 
 MAX_ALIASED = 1_000_000
 """Characters that aliases may add to a file. Nested ones multiply at each level."""

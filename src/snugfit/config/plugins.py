@@ -11,8 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from snugfit.config.values import closest, user_path
 from snugfit.errors import InputError, first_line
-from snugfit.values import closest, user_path
 
 
 def is_plugin(text: str) -> bool:

@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
-from snugfit.assignments import as_assignments, read_assignments
+from snugfit.config.values import RowsInMemory, as_assignments, read_assignments
 from snugfit.errors import InputError
-from snugfit.values import RowsInMemory
 
 RowKind = Literal["responses", "pairs", "labelled", "prompts"]
 Overlong = Literal["drop", "keep_start", "keep_end"]

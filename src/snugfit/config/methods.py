@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
-from snugfit.config import MethodOptions, option
+from snugfit.config.plugins import is_plugin, load_function
+from snugfit.config.schema import MethodOptions, option
 from snugfit.errors import InputError
-from snugfit.plugins import is_plugin, load_function
 
 KlEstimator = Literal["k1", "k2", "k3"]
 Normalisation = Literal["dapo", "grpo", "dr_grpo"]

@@ -1,5 +1,7 @@
 """From flat option names to a checked `Config`, and back."""
 
+import hashlib
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, fields
 from functools import cache
@@ -7,13 +9,11 @@ from operator import ge, gt, le, lt
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from snugfit import config as c
-from snugfit.assignments import as_assignments
-from snugfit.config_file import read_options
-from snugfit.digests import digested, has_digest
+from snugfit.config import schema as c
+from snugfit.config.methods import METHOD_OPTIONS
+from snugfit.config.values import RowsInMemory, as_assignments, closest, convert
+from snugfit.config.yaml_files import read_options
 from snugfit.errors import InputError
-from snugfit.method_options import METHOD_OPTIONS
-from snugfit.values import RowsInMemory, closest, convert
 
 FORMAT_VERSION = 1
 """Of a run folder: its config, its logs and its checkpoints."""
@@ -29,6 +29,8 @@ _SECTIONS: dict[str, type] = {
 }
 _ONLINE_SECTIONS = ("sampling", "rewards")
 _VARIABLES = "chat_template_kwargs"
+_DIGEST = re.compile(r"<digest [0-9a-f]{16}>")
+_ROUNDS = 100_000  # so that guessing a password from its digest is slow
 _BOUNDS = {"at least": ge, "above": gt, "at most": le, "below": lt}
 
 
@@ -107,6 +109,27 @@ def read_config_file(path: Path, *, as_text: bool = False) -> dict[str, Any]:
     if str(version) != str(FORMAT_VERSION):
         raise InputError(f"{path} has format {version}; this snugfit reads {FORMAT_VERSION}.")
     return values
+
+
+def digested(value: Any, name: str) -> Any:
+    """An option's value with each text hashed, which shows a change but not the text."""
+    if isinstance(value, list | tuple):
+        return [digested(item, name) for item in value]
+    if value is None or isinstance(value, bool | int | float) or value == "" or has_digest(value):
+        return value
+    return _digest(str(value), name)
+
+
+def has_digest(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(has_digest, value))
+    return isinstance(value, str) and bool(_DIGEST.fullmatch(value))
+
+
+@cache
+def _digest(text: str, name: str) -> str:
+    content = text.encode(errors="backslashreplace")
+    return f"<digest {hashlib.pbkdf2_hmac('sha256', content, name.encode(), _ROUNDS, 8).hex()}>"
 
 
 def _without_digests(
