@@ -21,7 +21,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 import snugfit
-from snugfit.engine.meter import Meter
+from snugfit.engine.metrics import PhaseProfiler
 from snugfit.run.trainer import Trainer
 
 PROFILED_STEP = 3
@@ -59,16 +59,19 @@ def main() -> None:
     parser.add_argument("name", choices=workloads.WORKLOADS)
     parser.add_argument("--tiny", action="store_true", help="Shrink the job, for a dry run.")
     given, kernels = parser.parse_args(), Kernels()
-    stock_step, stock_phase = Trainer.step, Meter.phase
+    stock_step, stock_phase = Trainer.step, PhaseProfiler.phase
 
     @contextmanager
-    def recorded_phase(meter: Meter, name: str) -> Iterator[None]:
-        with kernels.recording(name) if name in PHASES else nullcontext(), stock_phase(meter, name):
+    def recorded_phase(profiler: PhaseProfiler, name: str) -> Iterator[None]:
+        with (
+            kernels.recording(name) if name in PHASES else nullcontext(),
+            stock_phase(profiler, name),
+        ):
             yield
 
     def step(trainer: Trainer, number: int) -> Any:
         with patch.object(
-            Meter, "phase", recorded_phase if number == PROFILED_STEP else stock_phase
+            PhaseProfiler, "phase", recorded_phase if number == PROFILED_STEP else stock_phase
         ):
             return stock_step(trainer, number)
 

@@ -10,11 +10,11 @@ from snugfit.config.load import build_config
 from snugfit.launch.processes import run_job
 from snugfit.methods.registry import find_method
 from snugfit.planner.plan import Plan
-from snugfit.run.casting import Casting
 from snugfit.run.folder import RunFolder
-from snugfit.run.inputs import cast_for_plan
+from snugfit.run.inputs import resolve_for_plan
 from snugfit.run.limits import explained
 from snugfit.run.planning import plan_ahead
+from snugfit.run.spec import JobSpec
 from snugfit.terminal.progress import TerminalObserver
 
 
@@ -58,9 +58,9 @@ def plan(
     return plan_job(config, hardware, host_memory)[1]
 
 
-def plan_job(config: Config, hardware: str | None, host_memory: str | None) -> tuple[Casting, Plan]:
-    casting, rows = cast_for_plan(config)
-    return casting, explained(plan_ahead(casting, hardware, host_memory), casting, rows)
+def plan_job(config: Config, hardware: str | None, host_memory: str | None) -> tuple[JobSpec, Plan]:
+    spec, rows = resolve_for_plan(config)
+    return spec, explained(plan_ahead(spec, hardware, host_memory), spec, rows)
 
 
 def run_training(config: Config) -> Result:

@@ -5,7 +5,7 @@ from rich.console import Console
 from snugfit.planner.hardware import named_hardware
 from snugfit.planner.search import search
 from snugfit.planner.units import GIB
-from snugfit.run.rehearsal import Rehearsal
+from snugfit.run.dry_run import DryRun
 from snugfit.terminal.plan_view import rehearsal_view
 
 from support.examples import example_job
@@ -23,9 +23,7 @@ def test_a_rehearsal_shows_planned_beside_measured_as_far_as_it_came():
     )
     measured = {"load": 2 * GIB, "update": 23 * GIB}
     console = Console(record=True, width=80)
-    console.print(
-        rehearsal_view(Rehearsal(plan, measured, host_bytes=4 * GIB, overflowed="update"))
-    )
+    console.print(rehearsal_view(DryRun(plan, measured, host_bytes=4 * GIB, overflowed="update")))
     assert [" ".join(line.split()) for line in console.export_text().splitlines()] == [
         "phase planned measured",
         "load 3.0 GiB 2.0 GiB",

@@ -3,48 +3,48 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from snugfit.engine import meter as module
-from snugfit.engine.meter import STEP, Meter
+from snugfit.engine import metrics as module
+from snugfit.engine.metrics import STEP, PhaseProfiler
 
 from support.footprint import MIB, needs_glibc
 from support.jobs import train
 
 
 def test_a_phase_has_its_own_time_and_only_a_step_is_divided():
-    meter, now = Meter(torch.device("cpu")), [0]
+    profiler, now = PhaseProfiler(torch.device("cpu")), [0]
     with patch.object(module.time, "perf_counter", lambda: now[0]):
-        with meter.stretch(STEP):
+        with profiler.span(STEP):
             now[0] += 1
             for _ in range(2):
-                with meter.phase("reward"):
+                with profiler.phase("reward"):
                     now[0] += 10
-                    with meter.phase("score"):
+                    with profiler.phase("score"):
                         now[0] += 100
-        assert meter.seconds == {STEP: 1, "reward": 20, "score": 200}
-        with meter.stretch("evaluate"), meter.phase("score"):
+        assert profiler.seconds == {STEP: 1, "reward": 20, "score": 200}
+        with profiler.span("evaluate"), profiler.phase("score"):
             now[0] += 5
-        assert meter.seconds == {"evaluate": 5}
+        assert profiler.seconds == {"evaluate": 5}
 
 
 @needs_glibc
 def test_a_peak_is_charged_to_the_phase_that_had_it():
-    meter = Meter(torch.device("cpu"))
-    with meter.stretch(STEP):
-        with meter.phase("update"):
+    profiler = PhaseProfiler(torch.device("cpu"))
+    with profiler.span(STEP):
+        with profiler.phase("update"):
             torch.ones(300 * MIB, dtype=torch.uint8)
-        with meter.phase("optimizer"):
+        with profiler.phase("optimizer"):
             pass
-    assert meter.peak_bytes == meter.phase_bytes["update"]
-    assert meter.phase_bytes["update"] - meter.phase_bytes["optimizer"] > 250 * MIB
+    assert profiler.peak_bytes == profiler.phase_bytes["update"]
+    assert profiler.phase_bytes["update"] - profiler.phase_bytes["optimizer"] > 250 * MIB
 
 
 @needs_glibc
 def test_the_peak_of_a_stretch_can_be_read_from_outside():
     """Rehearsals, and the tests of loading, rely on that."""
-    meter = Meter(torch.device("cpu"))
-    with meter.stretch("load"):
+    profiler = PhaseProfiler(torch.device("cpu"))
+    with profiler.span("load"):
         torch.ones(300 * MIB, dtype=torch.uint8)
-    assert module.host_peak_bytes() >= meter.phase_bytes["load"]
+    assert module.host_peak_bytes() >= profiler.phase_bytes["load"]
 
 
 def test_the_phases_of_a_step_add_up_to_it(tiny, tmp_path):

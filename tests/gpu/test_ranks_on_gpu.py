@@ -12,7 +12,6 @@ import torch
 from snugfit.config.load import build_config
 from snugfit.config.methods import RlooOptions
 from snugfit.engine.phantom import phantom_ranks
-from snugfit.run.casting import cast_models
 from snugfit.run.inputs import read_inputs
 from snugfit.run.observer import Observer
 from snugfit.run.planning import (
@@ -21,6 +20,7 @@ from snugfit.run.planning import (
     plan_ahead,
     use_expandable_segments,
 )
+from snugfit.run.spec import resolve_job
 from snugfit.run.trainer import Trainer
 
 from support.jobs import train
@@ -66,14 +66,14 @@ def test_rank_0_of_8_takes_a_70b_rloo_step_under_80_gb(tmp_path):
         "reward": lambda completion_ids: [ids[0] % 7 for ids in completion_ids],
         "memory_limit": "74GiB",
     }
-    casting = cast_models(build_config("rloo", RlooOptions, options))
-    plan = plan_ahead(casting, "8xH100-80GB", None)
+    spec = resolve_job(build_config("rloo", RlooOptions, options))
+    plan = plan_ahead(spec, "8xH100-80GB", None)
     assert plan.fits and plan.choices.generate == "shards"
     use_expandable_segments()
     hold_allocator_to(plan.hardware, local_device())
     try:
         with phantom_ranks(local_device(), 8, 8) as ranks:
-            trainer = Trainer(casting, read_inputs(casting, ranks), plan, ranks, Observer())
+            trainer = Trainer(spec, read_inputs(spec, ranks), plan, ranks, Observer())
             figures, _ = trainer.step(1)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

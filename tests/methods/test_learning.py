@@ -28,7 +28,7 @@ def test_ppo_learns_with_a_critic_of_another_vocabulary(tiny, tmp_path):
     critic = write_with(tmp_path / "critic", tokenizer, "opt", scalar=True, num_hidden_layers=1)
     model = tiny(num_hidden_layers=1)
     trainer = build_trainer("ppo", model, tmp_path, steps=30, critic=critic, **QUICK)
-    assert trainer.casting.role("critic").retokenises
+    assert trainer.spec.role("critic").retokenises
     assert_reward_rises(trainer, 30)
 
 

@@ -105,7 +105,7 @@ def test_kto(tiny, tmp_path):
     model = move_away_from_the_reference(ours, tiny(), tiny(seed=1))
     examples = ours.inputs.training.of_step(1)
     ours.method.evaluate(examples)
-    assert ours.assembly.tally.take()["kl"] > 0.1, "the reference point must take part"
+    assert ours.assembly.metrics.take()["kl"] > 0.1, "the reference point must take part"
     rows, reference = [ROWS["labelled"][e.row - 1] for e in examples], stock_model(tiny())
     theirs = trl_step("KTO", model, tiny(), rows, tmp_path, settings, ref_model=reference)
     assert_same_step(ours, 1, *theirs)

@@ -13,7 +13,7 @@ from snugfit.engine.batch import Batch
 from snugfit.errors import InputError
 from snugfit.models.identity import BASE_RECORD
 from snugfit.rollout.truncation import Drawing
-from snugfit.run.casting import cast_models
+from snugfit.run.spec import resolve_job
 from snugfit.run.stored import export_run
 
 from support.groups import on_ranks
@@ -91,7 +91,7 @@ def test_it_scores_learns_exports_and_merges_as_in_peft(kind, tiny, tmp_path):
     theirs = in_peft(base, adapter, is_trainable=True)
     assert_close(trainer.method.policy.logprobs(BATCH)[0], logprobs(theirs))
     trained = [weight for weight in theirs.parameters() if weight.requires_grad]
-    job = trainer.casting.job
+    job = trainer.spec.job
     counted = (w for n, w in theirs.named_parameters() if w.requires_grad and "lora_" not in n)
     assert job.policy.replaced_weights == sum(map(torch.numel, counted))
 
@@ -183,7 +183,7 @@ def test_a_setting_that_is_not_implemented_is_refused_before_planning(setting, t
     adapter = write_adapter(tiny(), tmp_path / "adapter")
     edit_json(Path(adapter, "adapter_config.json"), **setting)
     with pytest.raises(InputError, match=next(iter(setting))):
-        cast_models(config_of("sft", job_options("sft", adapter, tmp_path)))
+        resolve_job(config_of("sft", job_options("sft", adapter, tmp_path)))
 
 
 @pytest.mark.parametrize(

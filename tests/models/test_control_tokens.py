@@ -10,7 +10,7 @@ from peft import PeftModel
 
 from snugfit.data.templates import NAMED_TEMPLATES
 from snugfit.run import adapting
-from snugfit.run.inputs import cast_for_plan
+from snugfit.run.inputs import resolve_for_plan
 from snugfit.run.stored import export_run
 
 from support.jobs import job_options, train
@@ -114,7 +114,7 @@ def test_plain_strings_get_rows_if_they_are_rendered_chats(ending, expected, tmp
 
 def test_the_plan_counts_the_rows_of_both_ends(tmp_path):
     options = job_options("sft", write_base(tmp_path), tmp_path, data=chats(tmp_path), **CHATML)
-    job = cast_for_plan(config_of("sft", options))[0].job
+    job = resolve_for_plan(config_of("sft", options))[0].job
     trained = exported(run_on(1, "sft", options | {"steps": 1}) / "model")
     assert job.adapter_weights(job.policy) == sum(map(torch.numel, trained.values()))
     assert job.policy.replaced_weights == 2 * 2 * 48

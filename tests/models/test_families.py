@@ -38,7 +38,7 @@ def our_loss_and_gradients(trainer, examples):
     transposed = trainer.method.policy.trunk.backbone.stored_transposed
     moved = {k.removeprefix("policy/"): before[k] - v for k, v in masters(trainer).items()}
     gradients = {name: value.T if name in transposed else value for name, value in moved.items()}
-    return trainer.assembly.tally.take()["loss"], gradients
+    return trainer.assembly.metrics.take()["loss"], gradients
 
 
 def stock_loss_and_gradients(folder, examples):

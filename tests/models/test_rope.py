@@ -84,7 +84,7 @@ def test_a_pair_on_both_sides_of_the_short_length_has_the_stock_gradient(models,
     assert any(len({len(e.prompt) + len(r.ids) > SHORT for r in e.responses}) > 1 for e in examples)
     sums = [stock_logprobs(model, e.prompt, r.ids).sum() for e in examples for r in e.responses]
     margins = torch.stack(sums[::2]) - torch.stack(sums[1::2])
-    beta = trainer.casting.config.algorithm.beta
+    beta = trainer.spec.config.algorithm.beta
     loss = -torch.nn.functional.logsigmoid(beta * (margins - margins.detach())).mean()
     assert relative_error(step_gradients(trainer)[1], gradients_of(loss, model)) < 1e-4
 

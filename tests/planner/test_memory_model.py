@@ -9,9 +9,9 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from snugfit.config.load import build_config
 from snugfit.engine.ranks import Ranks
 from snugfit.methods.registry import find_method
-from snugfit.run.casting import cast_models
+from snugfit.run.dry_run import worst_case_phases
 from snugfit.run.planning import plan_ahead
-from snugfit.run.rehearsal import worst_case_phases
+from snugfit.run.spec import resolve_job
 
 from support.tiny import FAMILIES, tiny_config
 
@@ -41,10 +41,10 @@ def planned_and_tracked(method, family, folder, **options):
     tiny_config(family, vocab_size=1500, num_hidden_layers=4, **wider).save_pretrained(folder)
     sizes = {"batch_size": 4, "max_prompt_tokens": 64, "max_response_tokens": 128}
     options = {"model": folder, "random_weights": True, "precision": "fp32"} | sizes | options
-    casting = cast_models(build_config(method, find_method(method).Options, options))
-    plan = plan_ahead(casting, None, None)
+    spec = resolve_job(build_config(method, find_method(method).Options, options))
+    plan = plan_ahead(spec, None, None)
     with PhaseTracker() as tracker:
-        phases = worst_case_phases(casting, plan, Ranks(CPU))
+        phases = worst_case_phases(spec, plan, Ranks(CPU))
         tracked = {phase: tracker.peak_of(run) for phase, run in phases}
     # The tracker sees one memory, where the plan tells the rank's from the host's.
     moved = sum(size for part, size in plan.host_parts.items() if part != "ranks")

@@ -13,7 +13,7 @@ import pytest
 
 import snugfit
 from snugfit.errors import InputError
-from snugfit.launch.parcel import open_job, pack_job
+from snugfit.launch.serialize import deserialize_job, serialize_job
 from snugfit.run.observer import Observer
 
 from support.commands import Command
@@ -69,13 +69,13 @@ def test_a_program_that_a_reward_starts_finds_its_input_empty(tiny, tmp_path):
 
 
 def test_a_users_own_loss_reaches_a_process_that_never_saw_its_file(tiny, tmp_path):
-    def open_there(_, parcel):
-        config, _ = open_job(parcel)
+    def open_there(_, payload):
+        config, _ = deserialize_job(payload)
         return config.algorithm.own_loss()
 
     (tmp_path / "mine.py").write_text("def loss(*_, **__):\n    return 7\n")
     options = job_options("dpo", tiny(), tmp_path, loss_type=f"{tmp_path}/mine.py:loss")
-    assert on_ranks(2, open_there, pack_job(config_of("dpo", options), Observer)) == [7, 7]
+    assert on_ranks(2, open_there, serialize_job(config_of("dpo", options), Observer)) == [7, 7]
 
 
 def test_a_reward_that_cannot_travel_is_refused_with_the_way_out(tiny, tmp_path):

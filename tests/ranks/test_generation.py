@@ -16,8 +16,8 @@ from snugfit.data.examples import Example
 from snugfit.engine.phantom import phantom_ranks
 from snugfit.rollout.decoder import Decoder
 from snugfit.rollout.truncation import Drawing
+from snugfit.run.dry_run import worst_case_phases
 from snugfit.run.observer import Observer
-from snugfit.run.rehearsal import worst_case_phases
 
 from support.groups import Group, on_ranks
 from support.jobs import job_options, masters, relative_error
@@ -209,7 +209,7 @@ def as_rank_0_of_4(_, options):
         before = masters(trainer)
         figures, _ = trainer.step(1)
         phases = []
-        for phase, run in worst_case_phases(trainer.casting, trainer.plan, ranks):
+        for phase, run in worst_case_phases(trainer.spec, trainer.plan, ranks):
             run()
             phases.append(phase)
         head = trainer.assembly.models["policy"].trunk.backbone.language_head.weight

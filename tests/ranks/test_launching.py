@@ -14,7 +14,7 @@ import torch.distributed as dist
 from snugfit.errors import InputError
 from snugfit.launch import processes, rank
 from snugfit.run.observer import Observer
-from snugfit.run.shortage import Shortages, is_out_of_memory
+from snugfit.run.oom import OomRetries, is_out_of_memory
 
 from support.commands import Command
 from support.jobs import child_environment, job_options
@@ -87,7 +87,7 @@ def test_a_librarys_own_words_for_running_out_of_memory(last_error, is_shortage)
 
 def test_an_empty_record_of_shortages_is_none(tmp_path):
     (tmp_path / "record").touch()
-    assert Shortages(tmp_path / "record").read() == (0, None)
+    assert OomRetries(tmp_path / "record").read() == (0, None)
 
 
 TORCHRUN = f"""#!{sys.executable}

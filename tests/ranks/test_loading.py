@@ -11,9 +11,9 @@ from snugfit.engine.sharding import local
 from snugfit.errors import DoesNotFitError
 from snugfit.rollout.truncation import Drawing
 from snugfit.run.assembly import Assembly
-from snugfit.run.casting import cast_models
 from snugfit.run.observer import Observer
 from snugfit.run.planning import plan_run
+from snugfit.run.spec import resolve_job
 
 from support.footprint import MIB, footprint, needs_glibc, write_wide_model
 from support.groups import Group
@@ -34,10 +34,10 @@ def wide(tmp_path_factory):
 
 def load(ranks, options, tiny_model):
     trainer_on(ranks, "sft", options | {"model": tiny_model})  # each process's own overhead
-    casting = cast_models(config_of("sft", options))
-    plan = plan_run(casting, ranks, None)
+    spec = resolve_job(config_of("sft", options))
+    plan = plan_run(spec, ranks, None)
     with footprint() as used:
-        assembly = Assembly(casting, plan.hardware, plan.choices, ranks, {})
+        assembly = Assembly(spec, plan.hardware, plan.choices, ranks, {})
     tensors = assembly.models["policy"].trunk.backbone.base_tensors().values()
     return used, sum(local(tensor).nbytes for tensor in tensors), plan.phases["load"]
 
@@ -70,7 +70,7 @@ def test_r3_host_memory_does_not_grow_with_the_ranks(tiny, tmp_path):
 
 def capped(ranks, options, room):
     """A CPU's limit covers the interpreter too, so `room` is what it leaves for tensors."""
-    plan = plan_run(cast_models(config_of("rloo", options)), ranks, None)
+    plan = plan_run(resolve_job(config_of("rloo", options)), ranks, None)
     return options | {"memory_limit": f"{(plan.phases['load']['runtime'] + room) // MIB}MiB"}
 
 

@@ -96,7 +96,7 @@ def test_the_score_is_clipped_then_penalised_but_logged_as_given(tiny, tmp_path,
     batch = trainer.method.sample(trainer.inputs.training.of_step(1))
     expected = [2 if r.ids[-1] in (1, 20, 21) else cut_off for r in batch.responses]
     assert trainer.method.score(batch).tolist() == expected and len(set(expected)) == 2
-    assert trainer.assembly.tally.take()["reward"] == 9
+    assert trainer.assembly.metrics.take()["reward"] == 9
 
 
 @pytest.mark.parametrize(("keep", "kept"), [(0, 0), (3, 3), (-1, 8)])

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from snugfit import InputError, SnugfitError
-from snugfit.run import shortage
+from snugfit.run import oom
 from snugfit.run.trainer import Trainer
 
 from support.jobs import job_options
@@ -86,7 +86,7 @@ def test_a_file_system_that_takes_no_more_gives_a_message(most_bytes, place, opt
 
 def test_a_full_disk_while_noting_a_shortage_gives_a_message(options, monkeypatch):
     monkeypatch.setattr(Trainer, "step", Mock(side_effect=MemoryError))
-    monkeypatch.setattr(shortage, "write_whole", Mock(side_effect=OSError(errno.ENOSPC, "Full")))
+    monkeypatch.setattr(oom, "write_whole", Mock(side_effect=OSError(errno.ENOSPC, "Full")))
     with pytest.raises(SnugfitError, match="could not be written: Full"):
         run_on(1, "sft", options)
 

@@ -7,9 +7,9 @@ from unittest.mock import patch
 import pytest
 
 from snugfit.engine.sharding import local
-from snugfit.run.casting import cast_models
 from snugfit.run.checkpoints import Checkpoints
 from snugfit.run.planning import plan_run
+from snugfit.run.spec import resolve_job
 from snugfit.run.stored import export_run
 from snugfit.run.tensor_store import load_tensors
 
@@ -37,7 +37,7 @@ def warm_up(ranks, options, tiny_model):
 
 def save_five_times_and_merge(ranks, options, tiny_model):
     export_run(warm_up(ranks, options, tiny_model), options["output"] + "-warm", merge=True)
-    cap = int(plan_run(cast_models(config_of("sft", options)), ranks, None).peak_bytes / 0.9)
+    cap = int(plan_run(resolve_job(config_of("sft", options)), ranks, None).peak_bytes / 0.9)
     stock, saves = Checkpoints.save, []
 
     def measured(*args):

@@ -11,9 +11,9 @@ from snugfit import DoesNotFitError, InputError
 from snugfit.cli.main import main
 from snugfit.engine.ranks import Ranks
 from snugfit.run.assembly import Assembly
-from snugfit.run.casting import cast_models
 from snugfit.run.inputs import read_inputs
 from snugfit.run.planning import local_device
+from snugfit.run.spec import resolve_job
 
 from support.jobs import job_options, train
 from support.runs import config_of, run_on
@@ -47,7 +47,7 @@ def read(tiny, tmp_path):
     def read(method, rows, positions=2048, **changes):
         model = changes.pop("model", None) or tiny(max_position_embeddings=positions)
         options = job_options(method, model, tmp_path, data=rows, **UNLIMITED | changes)
-        return read_inputs(cast_models(config_of(method, options)), Ranks(local_device()))
+        return read_inputs(resolve_job(config_of(method, options)), Ranks(local_device()))
 
     return read
 
@@ -58,7 +58,7 @@ def no_weights(monkeypatch):
 
 
 def limits(inputs):
-    return inputs.casting.job.prompt_tokens, inputs.casting.job.response_tokens
+    return inputs.spec.job.prompt_tokens, inputs.spec.job.response_tokens
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "kto"])

@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from snugfit.run.assembly import Assembly
-from snugfit.run.proof import WorstCase
+from snugfit.run.dry_run import WorstCase
 from snugfit.run.trainer import Trainer
 
 from support.jobs import OFFLINE, ONLINE, build_trainer, job_options

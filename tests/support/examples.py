@@ -7,7 +7,7 @@ import yaml
 
 from snugfit.config.load import build_config
 from snugfit.config.methods import METHOD_OPTIONS
-from snugfit.run.casting import cast_models
+from snugfit.run.spec import resolve_job
 
 ROOT = Path(__file__).parents[2]
 _EIGHT_BIT = {"optimizer": "adamw8bit"}
@@ -33,4 +33,4 @@ def example_job(name):
     options = yaml.safe_load((ROOT / "examples/configs" / f"{name}.yaml").read_text())
     options |= {key: ROOT / options[key] for key in ("model", "reward_model") if key in options}
     method = options.pop("method")
-    return cast_models(build_config(method, METHOD_OPTIONS[method], options)).job
+    return resolve_job(build_config(method, METHOD_OPTIONS[method], options)).job

@@ -13,10 +13,10 @@ from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.sharding import like, whole
 from snugfit.methods.registry import find_method
-from snugfit.run.casting import cast_models
 from snugfit.run.inputs import read_inputs
 from snugfit.run.observer import Observer
 from snugfit.run.planning import local_device, plan_run
+from snugfit.run.spec import resolve_job
 from snugfit.run.trainer import Trainer
 
 from support.rewards import LOW_WORDS
@@ -54,12 +54,12 @@ def train(method, model, folder, **changes):
 def build_trainer(method, model, folder, ranks=None, **changes):
     options = job_options(method, model, folder, **changes)
     ranks = ranks or Ranks(local_device())
-    casting = cast_models(build_config(method, find_method(method).Options, options))
-    inputs = read_inputs(casting, ranks)
-    casting = inputs.casting
-    plan = plan_run(casting, ranks, None)
+    spec = resolve_job(build_config(method, find_method(method).Options, options))
+    inputs = read_inputs(spec, ranks)
+    spec = inputs.spec
+    plan = plan_run(spec, ranks, None)
     assert plan.fits, plan.refusal
-    return Trainer(casting, inputs, plan, ranks, Observer())
+    return Trainer(spec, inputs, plan, ranks, Observer())
 
 
 def masters(trainer):

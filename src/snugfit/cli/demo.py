@@ -20,9 +20,9 @@ from snugfit.models.source import ModelSource
 from snugfit.rewards.completions import decode_groups
 from snugfit.rollout.truncation import Drawing
 from snugfit.run.assembly import Assembly
-from snugfit.run.casting import cast_models
 from snugfit.run.inputs import policy_renderer
 from snugfit.run.planning import local_device, plan_ahead
+from snugfit.run.spec import resolve_job
 from snugfit.terminal.console import results
 from snugfit.text import printable
 
@@ -111,11 +111,11 @@ def _sums() -> list[dict[str, Any]]:
 
 def _answers(options: Keywords) -> list[_Answer]:
     """One sample for each question, drawn as in training and with the same numbers each time."""
-    casting = cast_models(build_config("grpo", GrpoOptions, options))
-    renderer = policy_renderer(casting)
-    prompts, _ = load_data(casting.config, renderer)
-    plan = plan_ahead(casting, None, None)
-    sampler = Assembly(casting, plan.hardware, plan.choices, Ranks(local_device()), {}).sampler
+    spec = resolve_job(build_config("grpo", GrpoOptions, options))
+    renderer = policy_renderer(spec)
+    prompts, _ = load_data(spec.config, renderer)
+    plan = plan_ahead(spec, None, None)
+    sampler = Assembly(spec, plan.hardware, plan.choices, Ranks(local_device()), {}).sampler
     assert sampler is not None
     batch = sampler.sample(
         prompts, 1, Drawing(stop_ids=renderer.stop_ids), np.random.default_rng(0)

@@ -51,17 +51,17 @@ def rehearse(arguments: Sequence[str]) -> None:
     config, own = _job(arguments, "rehearse", _hardware_flags)
     with importing_torch():
         from snugfit.api import plan_job
-        from snugfit.run import rehearsal
+        from snugfit.run import dry_run
         from snugfit.terminal.plan_view import plan_view, rehearsal_view
         from snugfit.terminal.progress import TerminalObserver
 
-    casting, made = plan_job(config, own["hardware"], own["host_memory"])
+    spec, made = plan_job(config, own["hardware"], own["host_memory"])
     (messages if own["json"] else results).print(plan_view(made), soft_wrap=False)
     if not made.fits:
         raise DoesNotFitError(made.refusal)
     observer = TerminalObserver()
     try:
-        measured = rehearsal.rehearse(casting, made, observer)
+        measured = dry_run.rehearse(spec, made, observer)
     finally:
         observer.close()
     if own["json"]:

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from snugfit.engine.batch import Batch
-from snugfit.engine.meter import Meter
+from snugfit.engine.metrics import Metrics, PhaseProfiler
 from snugfit.engine.optimizer import Optimizer
 from snugfit.engine.packs import Pack, forked_after, pack_batch, splits_a_group, splits_a_response
-from snugfit.engine.tally import Tally
 from snugfit.engine.trunk import Trunk
 from snugfit.errors import InputError
 from snugfit.models.heads import ChunkedHead
@@ -34,14 +33,14 @@ class Model(ABC):
         role: str,
         trunk: Trunk,
         adapter: str | None,
-        tally: Tally,
-        meter: Meter,
+        metrics: Metrics,
+        profiler: PhaseProfiler,
         whole_groups: bool,
     ) -> None:
         self.role, self.trunk, self.adapter = role, trunk, adapter
         self.optimizer: Optimizer | None = None
         self.updates = 0
-        self._tally, self._meter, self._whole_groups = tally, meter, whole_groups
+        self._metrics, self._profiler, self._whole_groups = metrics, profiler, whole_groups
         self._learning = True
         self._figures: defaultdict[str, float] = defaultdict(float)
 
@@ -68,7 +67,7 @@ class Model(ABC):
             loss, arguments = _along_slopes, {"slopes": self._slopes(batch, loss, arguments)}
             if not self._learning:
                 return
-        with self._meter.phase("update"):
+        with self._profiler.phase("update"):
             self._run_packs(batch, loss, arguments)
 
     def step(self) -> None:
@@ -76,11 +75,11 @@ class Model(ABC):
         assert self.optimizer is not None, f"the {self.role} is frozen"
         if self._learning:
             self.updates += 1  # first, so that a step that fails halfway counts as a change
-            with self._meter.phase("optimizer"):
+            with self._profiler.phase("optimizer"):
                 self._figures["grad_norm"] = self.optimizer.step(self._figures.get("loss", 0.0))
         prefix = "" if self.role == "policy" else f"{self.role}_"
         for name, value in self._figures.items():
-            self._tally.mean(prefix + name, value)
+            self._metrics.mean(prefix + name, value)
         self._figures.clear()
 
     def abandon_update(self) -> None:
@@ -101,7 +100,7 @@ class Model(ABC):
     @torch.no_grad()
     def outputs(self, batch: Batch) -> Tensor:
         """What a loss would be given, for the whole batch and without gradients."""
-        with self._meter.phase("score"):
+        with self._profiler.phase("score"):
             outputs = [(pack, self._forward(batch, pack)) for pack in self._own_packs(batch)]
         self._observe(batch, outputs)
         gathered = torch.zeros(len(batch), self._width(batch))
@@ -234,7 +233,7 @@ class LanguageModel(Model):
             )
         gap = sum(self.trunk.ranks.gather(own))
         if tokens := int(batch.lengths.sum()):
-            self._tally.mean("logprob_gap", gap / tokens, tokens)
+            self._metrics.mean("logprob_gap", gap / tokens, tokens)
 
 
 class ScalarModel(Model):

@@ -31,10 +31,10 @@ def _run(meeting: Path, rank: int, size: int) -> None:
     with importing_torch():
         import torch.distributed as dist
 
-        from snugfit.launch.parcel import open_job
         from snugfit.launch.rank import PATIENCE, join_ranks, run_rank
+        from snugfit.launch.serialize import deserialize_job
 
-    config, make_observer = open_job((meeting / "job").read_bytes())
+    config, make_observer = deserialize_job((meeting / "job").read_bytes())
     store = dist.FileStore(str(meeting / "store"), size)
     store.set_timeout(PATIENCE)
     run_rank(config, join_ranks(rank, size, rank, size, store), make_observer)

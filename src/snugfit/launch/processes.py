@@ -6,8 +6,8 @@ from snugfit.config import Config
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import OutOfMemoryError
 from snugfit.launch.children import run_children
-from snugfit.launch.parcel import pack_job
 from snugfit.launch.rank import MakeObserver, release_memory, run_rank
+from snugfit.launch.serialize import serialize_job
 from snugfit.launch.torchrun import check_ranks_option, launched_ranks, run_launched
 from snugfit.run.planning import default_ranks, local_device, use_expandable_segments
 
@@ -21,13 +21,13 @@ def run_job(config: Config, make_observer: MakeObserver) -> None:
         run_launched(config, make_observer)
         return
     count = launched or config.resources.ranks or default_ranks()
-    while True:  # the run itself counts its shortages, and ends them with another error
+    while True:  # the run itself counts its retries, and ends them with another error
         try:
             if count == 1:
                 use_expandable_segments()
                 run_rank(config, Ranks(local_device()), make_observer)
             else:
-                run_children(pack_job(config, make_observer), count)
+                run_children(serialize_job(config, make_observer), count)
             return
         except OutOfMemoryError as error:
             log.warning("%s", str(error))  # a kept record must not keep the traceback's tensors

@@ -12,8 +12,8 @@ from snugfit.config import MethodOptions
 from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
 from snugfit.engine.critic import Critic
+from snugfit.engine.metrics import Metrics
 from snugfit.engine.model import LanguageModel
-from snugfit.engine.tally import Tally
 from snugfit.errors import InputError
 from snugfit.methods.losses import kl_estimate
 
@@ -32,7 +32,7 @@ class Tools:
     texts: Callable[[int], Batch] | None
     """The pretraining text of a step."""
     response_limit: int
-    tally: Tally
+    metrics: Metrics
     row_limit: int
     """The most tokens that a prompt and its response may have together."""
     neighbours: Callable[[int], list[Example | None]]
@@ -106,7 +106,7 @@ class Method(ABC, Generic[OptionsT]):
     def log(self, **figures: float | Tensor) -> None:
         """Add figures to this step's line of metrics."""
         for name, value in figures.items():
-            self.tools.tally.mean(name, float(value))
+            self.tools.metrics.mean(name, float(value))
 
     def log_ratios(self, batch: Batch, logprobs: Tensor) -> Tensor:
         """[responses, width]: log π - log π_ref. Reports their KL as well."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from snugfit.config import RewardOptions
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
-from snugfit.engine.tally import Tally
+from snugfit.engine.metrics import Metrics
 from snugfit.rewards.calls import finish
 from snugfit.rewards.completions import Group, decode_groups
 from snugfit.rewards.functions import RewardFunction
@@ -52,11 +52,11 @@ class Judge:
         models: Sequence[Reward],
         options: RewardOptions,
         renderer: Renderer,
-        tally: Tally,
+        metrics: Metrics,
         progress: Progress,
     ) -> None:
         self._functions, self._models, self._options = functions, models, options
-        self._renderer, self._tally, self.progress = renderer, tally, progress
+        self._renderer, self._metrics, self.progress = renderer, metrics, progress
         self._names = _distinct([f.name for f in functions] + [model.name for model in models])
         self._weights = options.reward_weights or (1.0,) * len(self._names)
         self._scored: list[_Scored] = []
@@ -77,7 +77,7 @@ class Judge:
             scores = torch.tensor([value or 0.0 for value in values])
             failed = ~scores.isfinite()
             self._report(f"reward/{name}", scores[applies])
-            self._tally.count("reward_failures", int(failed.sum()))
+            self._metrics.count("reward_failures", int(failed.sum()))
             total += weight * _filled(scores, applies, torch.tensor(batch.owners))
             counts |= applies & (~failed | penalised)
         total[~counts | total.isinf()] = torch.nan
@@ -127,7 +127,9 @@ class Judge:
         columns: dict[str, list[Any]] = {}
         for owner, function in zip(self._names, self._functions, strict=False):
             for name, value in function.logged.metrics:
-                self._tally.mean(f"{owner}/{name}" if _OWN_METRICS.fullmatch(name) else name, value)
+                self._metrics.mean(
+                    f"{owner}/{name}" if _OWN_METRICS.fullmatch(name) else name, value
+                )
             for name, values in function.logged.columns.items():
                 taken = _OWN_COLUMNS.fullmatch(name) or columns.get(name, values) != values
                 columns[f"{owner}/{name}" if taken else name] = values
@@ -144,7 +146,7 @@ class Judge:
 
     def _report(self, name: str, values: Tensor) -> None:
         values = values[values.isfinite()]
-        self._tally.mean(name, float(values.mean()), len(values))
+        self._metrics.mean(name, float(values.mean()), len(values))
 
     def _watch(self, batch: Batch, rewards: Tensor) -> None:
         assert batch.sampled is not None

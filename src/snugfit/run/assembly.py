@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from snugfit.engine.host import HostPool
-from snugfit.engine.meter import Meter
+from snugfit.engine.metrics import Metrics, PhaseProfiler
 from snugfit.engine.model import LanguageModel, Model, ScalarModel
 from snugfit.engine.optimizer import Optimizer
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.residence import Residence
 from snugfit.engine.staging import Staging
-from snugfit.engine.tally import Tally
 from snugfit.engine.trunk import Trunk
 from snugfit.models.weights import named_generator
 from snugfit.planner.hardware import Hardware
@@ -21,7 +20,7 @@ from snugfit.planner.job import Role
 from snugfit.planner.plan import Choices
 from snugfit.planner.sizes import Sizes
 from snugfit.rollout.sampler import Sampler
-from snugfit.run.casting import Casting
+from snugfit.run.spec import JobSpec
 
 
 class Assembly:
@@ -29,26 +28,26 @@ class Assembly:
 
     def __init__(
         self,
-        casting: Casting,
+        spec: JobSpec,
         hardware: Hardware,
         choices: Choices,
         ranks: Ranks,
         heads: Mapping[str, Tensor],
     ) -> None:
-        self.casting, self.choices = casting, choices
-        self.sizes = Sizes(casting.job, hardware, choices)
+        self.spec, self.choices = spec, choices
+        self.sizes = Sizes(spec.job, hardware, choices)
         self.ranks = ranks.in_teams_of(choices.shards)
-        self.tally, self.meter = Tally(), Meter(ranks.device)
+        self.metrics, self.profiler = Metrics(), PhaseProfiler(ranks.device)
         self.models: dict[str, Model] = {}
         residence = Residence(ranks.device)
-        with self.meter.stretch("load"):
-            for spec in casting.job.trunks(choices.reference):
-                trunk = Trunk(spec, casting.sources[spec.name], choices, self.ranks, residence)
-                for role in spec.roles:
+        with self.profiler.span("load"):
+            for base in spec.job.trunks(choices.reference):
+                trunk = Trunk(base, spec.sources[base.name], choices, self.ranks, residence)
+                for role in base.roles:
                     self.models[role.name] = self._model(role, trunk, heads.get(role.name))
 
         self.sampler: Sampler | None = None
-        job, policy = casting.job, self.models["policy"]
+        job, policy = spec.job, self.models["policy"]
         if job.online and isinstance(policy, LanguageModel):
             self.sampler = Sampler(policy, job.prompt_tokens, job.response_tokens)
 
@@ -57,7 +56,7 @@ class Assembly:
         return {role: model.optimizer for role, model in self.models.items() if model.optimizer}
 
     def allocate_training_state(self) -> None:
-        config, sizes, device = self.casting.config, self.sizes, self.ranks.device
+        config, sizes, device = self.spec.config, self.sizes, self.ranks.device
         staging, pool = Staging(sizes.slot_bytes, device), HostPool(device)
         for role, trunk in sizes.trained:
             model, options = self.models[role.name], config.optimizer
@@ -73,13 +72,13 @@ class Assembly:
             optimizer.take_empty_step()
 
     def _model(self, role: Role, trunk: Trunk, head: Tensor | None) -> Model:
-        casting, seed = self.casting, self.casting.config.run.seed
+        spec, seed = self.spec, self.spec.config.run.seed
         trunk.use()
-        if adapter := casting.adapters.get(role.name):
+        if adapter := spec.adapters.get(role.name):
             adapter.attach(trunk.backbone, role.name, seed, trunk.device)
-        whole_groups = casting.job.whole_groups and role.name == "policy"
+        whole_groups = spec.job.whole_groups and role.name == "policy"
         adapter_name = role.name if adapter else None
-        arguments = (role.name, trunk, adapter_name, self.tally, self.meter, whole_groups)
+        arguments = (role.name, trunk, adapter_name, self.metrics, self.profiler, whole_groups)
         if role.head == "tokens":
             return LanguageModel(*arguments)
         if head is None:

@@ -24,7 +24,7 @@ from snugfit.run.inputs import Inputs
 
 def could_be_unchanged(inputs: Inputs, earlier: Mapping[str, Any], kept: int) -> bool:
     """`kept` is how many examples the run's old limits leave now."""
-    config, examples = inputs.casting.config, inputs.training.examples
+    config, examples = inputs.spec.config, inputs.training.examples
     trained = filter(None, (inputs.training, inputs.texts))
     if any(report.remarks for rows in trained for _, report in rows.examples.reports):
         return True  # a remark may be about lines that were not taken for rows before

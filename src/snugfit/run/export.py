@@ -27,12 +27,12 @@ from snugfit.models.saved_ends import PEFT_PREFIX, UNDER_COPY, UNDER_ROWS
 from snugfit.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from snugfit.models.weights import SCORE_HEAD, TensorFiles
 from snugfit.planner.storage import group_size
-from snugfit.run.casting import Casting
 from snugfit.run.folder import RunFolder
 from snugfit.run.model_card import CARD, model_card
 from snugfit.run.ownership import Ledger
 from snugfit.run.replacing import replacing
 from snugfit.run.safetensors_writer import write_safetensors
+from snugfit.run.spec import JobSpec
 
 Read = Callable[[str], Tensor]
 """Gives one of the policy's trained tensors, whole, by its name."""
@@ -41,17 +41,17 @@ Read = Callable[[str], Tensor]
 class Export:
     """One tensor is in memory at a time. `merge` folds an adapter into its base."""
 
-    def __init__(self, casting: Casting, precision: str, *, merge: bool = False) -> None:
-        self._source = casting.sources["policy"]
+    def __init__(self, spec: JobSpec, precision: str, *, merge: bool = False) -> None:
+        self._source = spec.sources["policy"]
         self._dtype = DTYPES[precision]
-        self._scalar = casting.job.policy.head == "scalar"
-        self._adapter = casting.adapters.get("policy")
+        self._scalar = spec.job.policy.head == "scalar"
+        self._adapter = spec.adapters.get("policy")
         self._whole = merge or self._adapter is None
         config = self._source.model.config
         self._skeleton = Backbone(config, self._dtype, language_head=not self._scalar)
         if self._adapter is not None:
             self._adapter.attach(self._skeleton, "policy", 0, torch.device("meta"))
-        job = casting.job
+        job = spec.job
         self._quantize = job.quantisation(job.policy)
         self._parts = self._adapter.parts if self._adapter else ()
         self._repeated = self._repeated_names()
@@ -232,8 +232,8 @@ def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
         raise OSError(str(error)) from error
 
 
-def check_target(target: Path, casting: Casting) -> None:
-    sources = [casting.sources["policy"].model.base, casting.sources["policy"].model.adapter]
+def check_target(target: Path, spec: JobSpec) -> None:
+    sources = [spec.sources["policy"].model.base, spec.sources["policy"].model.adapter]
     if str(target.resolve()) in [source.name for source in sources if source]:
         raise InputError(f"{target} is the model that the run started from. Choose another folder.")
     if target.exists() and not target.is_dir():

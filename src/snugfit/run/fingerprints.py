@@ -5,19 +5,19 @@ from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.models.identity import Identity, identify
-from snugfit.run.casting import Casting
 from snugfit.run.migration import check_sampled_weights
+from snugfit.run.spec import JobSpec
 
 
-def model_records(casting: Casting) -> dict[str, dict[str, Any]]:
+def model_records(spec: JobSpec) -> dict[str, dict[str, Any]]:
     """By role, to be stored with a checkpoint."""
     return {
         role: identify(source.model, weights=source.random_seed is None).record()
-        for role, source in casting.sources.items()
+        for role, source in spec.sources.items()
     }
 
 
-def check_models(casting: Casting, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+def check_models(spec: JobSpec, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Both are `model_records`."""
     if then.keys() != now.keys():
         raise InputError(
@@ -25,26 +25,26 @@ def check_models(casting: Casting, then: Mapping[str, Any], now: Mapping[str, An
             "Give the same ones, or start another run."
         )
     for role, record in now.items():
-        _check(casting, role, Identity(**record), then[role])
+        _check(spec, role, Identity(**record), then[role])
 
 
-def check_frozen_weights(casting: Casting, state: Mapping[str, Any]) -> None:
+def check_frozen_weights(spec: JobSpec, state: Mapping[str, Any]) -> None:
     """For an export from the checkpoint with this `state`. Weights that it holds may be gone."""
     if "models" not in state:
-        check_sampled_weights(casting, state)
+        check_sampled_weights(spec, state)
         return
-    for role in casting.job.roles:
-        source, then = casting.sources[role.name], state["models"][role.name]
-        if casting.job.trains_base(role):
+    for role in spec.job.roles:
+        source, then = spec.sources[role.name], state["models"][role.name]
+        if spec.job.trains_base(role):
             now = Identity(then["weights"], identify(source.model, weights=False).settings)
         else:
             now = identify(source.model, weights=source.random_seed is None)
-        _check(casting, role.name, now, then)
+        _check(spec, role.name, now, then)
 
 
-def _check(casting: Casting, role: str, now: Identity, then: Mapping[str, Any]) -> None:
+def _check(spec: JobSpec, role: str, now: Identity, then: Mapping[str, Any]) -> None:
     if change := now.change_since(then):
         raise InputError(
-            f"{casting.sources[role].model.name} is not the {role} that this run had: {change} "
+            f"{spec.sources[role].model.name} is not the {role} that this run had: {change} "
             "since the run began. Restore it, or start another run."
         )

@@ -24,9 +24,9 @@ from snugfit.planner.units import format_size
 from snugfit.run.checkpoints import newest_state
 from snugfit.run.files import flush, read_record, write_whole
 from snugfit.run.forks import kept_from_forks
+from snugfit.run.oom import OomRetries
 from snugfit.run.ownership import retire
 from snugfit.run.recorded import differences, recorded_options
-from snugfit.run.shortage import Shortages
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class RunFolder:
         self.averaged_model = self.path / "model-ema"
         self._exported = self.path / "exported.json"
         self._origin = self.path / "started-in.json"
-        self.shortages = Shortages(self.path / "out-of-memory.json")
+        self.oom_retries = OomRetries(self.path / "out-of-memory.json")
 
     @property
     def name(self) -> str:

@@ -22,10 +22,10 @@ from snugfit.models.weights import stored_score_head, weight_paths
 from snugfit.rewards.checks import check_rows
 from snugfit.rewards.functions import RewardFunction
 from snugfit.run.adapting import check_adapters, settle_adapter, unlearnt_tokens, with_tokens
-from snugfit.run.casting import Casting, cast_models
 from snugfit.run.limits import with_data_limits
 from snugfit.run.published import short_name
 from snugfit.run.row_checks import check_ids, check_scorers
+from snugfit.run.spec import JobSpec, resolve_job
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Inputs:
-    casting: Casting
+    spec: JobSpec
     """With what the tokenizers and the rows have settled, such as the limits."""
     renderers: dict[str, Renderer]
     """By role."""
@@ -69,7 +69,7 @@ class Inputs:
         """For each file, how many rows were kept, dropped and cut. It is published."""
         uses = {
             "Training": self.training.examples,
-            "Evaluation": self.held_out if self.casting.given.eval_data else None,
+            "Evaluation": self.held_out if self.spec.given.eval_data else None,
             "Pretraining": self.texts.examples if self.texts else None,
         }
         return [
@@ -91,28 +91,28 @@ class Inputs:
 
 
 def read_inputs(
-    casting: Casting,
+    spec: JobSpec,
     ranks: Ranks,
     day: date | None = None,
     trained_tokens: Sequence[int] | None = None,
 ) -> Inputs:
     """A run that goes on gives the `day` that its templates write, and its `trained_tokens`."""
-    config = casting.config
+    config = spec.config
     algorithm, run = config.algorithm, config.run
     if not config.data.data:
         raise InputError("--data is required.")
     if run.eval_every and not config.data.holds_out:
         raise InputError("--eval-every needs --eval-data or --eval-fraction.")
-    check_adapters(casting, ranks)
-    functions = _reward_functions(casting, ranks)
-    renderers = _renderers(casting, day)
-    casting = casting.with_retokenising_critic(_critic_retokenises(renderers))
+    check_adapters(spec, ranks)
+    functions = _reward_functions(spec, ranks)
+    renderers = _renderers(spec, day)
+    spec = spec.with_retokenising_critic(_critic_retokenises(renderers))
 
     def ordered(examples: Examples) -> Rows:
         return Rows(examples, BatchOrder(len(examples), run.batch_size, run.seed))
 
-    casting, kept, held_out, text_rows = _read_rows(casting, renderers["policy"], ranks)
-    check_scorers(casting, renderers, [kept, held_out], ranks)
+    spec, kept, held_out, text_rows = _read_rows(spec, renderers["policy"], ranks)
+    check_scorers(spec, renderers, [kept, held_out], ranks)
     training, texts = ordered(kept), ordered(text_rows) if text_rows else None
     if config.rewards is not None:
         for examples in filter(None, (kept, held_out)):
@@ -123,37 +123,37 @@ def read_inputs(
         log.warning(
             "--critic-warmup-steps covers all %d steps, so the policy learns nothing.", steps
         )
-    heads = {} if config.model.random_weights else _stored_heads(casting)
-    casting = settle_adapter(casting, renderers["policy"], kept, ranks, trained_tokens)
+    heads = {} if config.model.random_weights else _stored_heads(spec)
+    spec = settle_adapter(spec, renderers["policy"], kept, ranks, trained_tokens)
     return Inputs(
-        casting, renderers, heads, training, held_out, texts, functions, steps, run.batch_size
+        spec, renderers, heads, training, held_out, texts, functions, steps, run.batch_size
     )
 
 
-def cast_for_plan(config: Config) -> tuple[Casting, list[Examples]]:
+def resolve_for_plan(config: Config) -> tuple[JobSpec, list[Examples]]:
     """A job that is only planned, and its rows. They are read if a limit depends on them."""
-    casting, data = cast_models(config), config.data
+    spec, data = resolve_job(config), config.data
     if not data.data or (data.max_prompt_tokens and data.max_response_tokens):
-        return casting, []
-    policy = casting.sources["policy"].model
+        return spec, []
+    policy = spec.sources["policy"].model
     if not (config.model.tokenizer or policy.has_tokenizer):
         raise InputError(
             f"{policy.name} has no tokenizer files to measure --data with. "
             "Give a --tokenizer, or --max-prompt-tokens and --max-response-tokens."
         )
     alone = Ranks(torch.device("cpu"))
-    renderer = policy_renderer(casting)
-    casting, *rows = _read_rows(casting, renderer, alone)
-    casting = with_tokens(casting, unlearnt_tokens(casting, renderer, rows[0]))
-    return casting, [examples for examples in rows if examples]
+    renderer = policy_renderer(spec)
+    spec, *rows = _read_rows(spec, renderer, alone)
+    spec = with_tokens(spec, unlearnt_tokens(spec, renderer, rows[0]))
+    return spec, [examples for examples in rows if examples]
 
 
 def _read_rows(
-    casting: Casting, renderer: Renderer, ranks: Ranks
-) -> tuple[Casting, Examples, Examples, Examples]:
+    spec: JobSpec, renderer: Renderer, ranks: Ranks
+) -> tuple[JobSpec, Examples, Examples, Examples]:
     """The job with its limits settled, and its training, held-out and pretraining rows."""
-    given, positions = casting.given, casting.positions
-    config = replace(casting.config, data=given)
+    given, positions = spec.given, spec.positions
+    config = replace(spec.config, data=given)
     training, held_out = load_data(config, renderer, positions=positions)
     texts = Examples([])
     if text_files := getattr(config.algorithm, "pretrain_data", ()):
@@ -167,13 +167,13 @@ def _read_rows(
             positions=positions,
             overlong=given.overlong,
         )
-    casting = with_data_limits(casting, [training, held_out], texts)
-    job = replace(casting.job, mean_tokens=_mean_tokens(training))
+    spec = with_data_limits(spec, [training, held_out], texts)
+    job = replace(spec.job, mean_tokens=_mean_tokens(training))
     if (config.run.steps or 1) > math.ceil(len(training) / config.run.batch_size):
         job = replace(job, repeats_rows=True)
-    casting = replace(casting, job=job)
-    check_ids(casting, renderer, [training, held_out, texts], ranks)
-    return casting, training, held_out, texts
+    spec = replace(spec, job=job)
+    check_ids(spec, renderer, [training, held_out, texts], ranks)
+    return spec, training, held_out, texts
 
 
 def _mean_tokens(examples: Examples) -> tuple[int, int]:
@@ -186,13 +186,13 @@ def _critic_retokenises(renderers: dict[str, Renderer]) -> bool:
     return critic is not None and critic.tokenizer.get_vocab() != policy.tokenizer.get_vocab()
 
 
-def _reward_functions(casting: Casting, ranks: Ranks) -> list[RewardFunction]:
-    config = casting.config
+def _reward_functions(spec: JobSpec, ranks: Ranks) -> list[RewardFunction]:
+    config = spec.config
     if config.rewards is None:
         return []
     if not config.rewards.reward and not config.rewards.reward_model:
         raise InputError(f"{config.method} needs a --reward FILE.py:FUNCTION or a --reward-model.")
-    if casting.job.truncates_sampling:
+    if spec.job.truncates_sampling:
         log.warning(
             "With --top-k or --top-p, samples no longer follow the policy that is trained. "
             "The gradient and the reported KL are biased."
@@ -203,8 +203,8 @@ def _reward_functions(casting: Casting, ranks: Ranks) -> list[RewardFunction]:
     ]
 
 
-def policy_renderer(casting: Casting, day: date | None = None) -> Renderer:
-    config, policy = casting.config, casting.sources["policy"].model
+def policy_renderer(spec: JobSpec, day: date | None = None) -> Renderer:
+    config, policy = spec.config, spec.sources["policy"].model
     tokenizer = policy.load_tokenizer(config.model.tokenizer)
     stop_ids = policy.stop_ids()
     for token in config.sampling.stop_token if config.sampling else ():
@@ -221,11 +221,11 @@ def _start_of(day: date | None) -> datetime:
     return datetime.combine(day or date.today(), time())
 
 
-def _renderers(casting: Casting, day: date | None) -> dict[str, Renderer]:
-    config, policy = casting.config, casting.sources["policy"].model
-    shared = policy_renderer(casting, day)
+def _renderers(spec: JobSpec, day: date | None) -> dict[str, Renderer]:
+    config, policy = spec.config, spec.sources["policy"].model
+    shared = policy_renderer(spec, day)
     renderers = {}
-    for role, source in casting.sources.items():
+    for role, source in spec.sources.items():
         model = source.model
         borrows = model.location == policy.location or (
             config.model.random_weights and not model.has_tokenizer
@@ -248,10 +248,10 @@ def _check_vocabulary(model: ModelSource, renderer: Renderer) -> None:
         raise InputError(f"The tokenizer has {tokens} tokens, but {model.name} knows only {size}.")
 
 
-def _stored_heads(casting: Casting) -> dict[str, Tensor]:
+def _stored_heads(spec: JobSpec) -> dict[str, Tensor]:
     heads = {}
-    for role in casting.job.roles:
-        model, adapter = casting.sources[role.name].model, casting.adapters.get(role.name)
+    for role in spec.job.roles:
+        model, adapter = spec.sources[role.name].model, spec.adapters.get(role.name)
         weight_paths(model.base)
         if role.head != "scalar":
             continue

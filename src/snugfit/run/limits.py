@@ -10,7 +10,7 @@ from snugfit.config import DEFAULT_TOKEN_LIMIT
 from snugfit.data.collection import Examples
 from snugfit.errors import InputError
 from snugfit.planner.plan import Plan, Suggestion
-from snugfit.run.casting import Casting
+from snugfit.run.spec import JobSpec
 
 log = logging.getLogger(__name__)
 
@@ -18,34 +18,34 @@ _FEWEST_SAMPLED = 128
 """Long prompts may shorten the default for completions to this, or to an eighth of the model."""
 
 
-def with_data_limits(casting: Casting, rows: Sequence[Examples], texts: Examples) -> Casting:
+def with_data_limits(spec: JobSpec, rows: Sequence[Examples], texts: Examples) -> JobSpec:
     """`rows` are the training and held-out rows, and `texts` PPO's pretraining rows."""
-    given, positions = casting.given, casting.positions
+    given, positions = spec.given, spec.positions
     prompt, response = given.max_prompt_tokens, given.max_response_tokens
     if prompt and response:
-        return casting
-    if casting.job.online:
-        prompt, response = _for_sampling(casting, rows)
+        return spec
+    if spec.job.online:
+        prompt, response = _for_sampling(spec, rows)
         whole = [texts]
     else:
         whole = list(rows)
         prompt = prompt or _longest(rows, "prompt_tokens")
         response = response or max(_longest(rows, "response_tokens"), _longest(rows) - prompt)
-    _check_positions(casting, whole, 0)
+    _check_positions(spec, whole, 0)
     prompt = max(prompt, _longest(whole) - response)
 
     # Every row fits, though the longest prompt and the longest response may not fit together.
     planned_prompt = min(prompt, positions - response) if positions else prompt
-    job = replace(casting.job, prompt_tokens=planned_prompt, response_tokens=response)
+    job = replace(spec.job, prompt_tokens=planned_prompt, response_tokens=response)
     # The options get the limits only if giving them would make the same run.
     if planned_prompt == prompt and not texts:
         given = replace(given, max_prompt_tokens=prompt, max_response_tokens=response)
-    return replace(casting, job=job, config=replace(casting.config, data=given))
+    return replace(spec, job=job, config=replace(spec.config, data=given))
 
 
-def explained(plan: Plan, casting: Casting, rows: Sequence[Examples]) -> Plan:
+def explained(plan: Plan, spec: JobSpec, rows: Sequence[Examples]) -> Plan:
     """A refusal says which row set the lengths, and a shorter limit says what it would lose."""
-    given, job = casting.given, casting.job
+    given, job = spec.given, spec.job
     if plan.fits or not rows or (given.max_prompt_tokens and given.max_response_tokens):
         return plan
     examples = max(rows, key=lambda some: _longest([some]))
@@ -72,23 +72,23 @@ def explained(plan: Plan, casting: Casting, rows: Sequence[Examples]) -> Plan:
     )
 
 
-def _for_sampling(casting: Casting, rows: Sequence[Examples]) -> tuple[int, int]:
-    given, positions = casting.given, casting.positions
+def _for_sampling(spec: JobSpec, rows: Sequence[Examples]) -> tuple[int, int]:
+    given, positions = spec.given, spec.positions
     if given.max_prompt_tokens:
-        return casting.job.prompt_tokens, casting.job.response_tokens
+        return spec.job.prompt_tokens, spec.job.response_tokens
     prompt, response = _longest(rows), given.max_response_tokens
     if response or not positions:
-        _check_positions(casting, rows, response or 0)
+        _check_positions(spec, rows, response or 0)
         return prompt, response or DEFAULT_TOKEN_LIMIT
-    _check_positions(casting, rows, max(1, min(_FEWEST_SAMPLED, positions // 8)))
+    _check_positions(spec, rows, max(1, min(_FEWEST_SAMPLED, positions // 8)))
     if positions - prompt < DEFAULT_TOKEN_LIMIT:
         log.info("The longest prompt leaves completions %d tokens.", positions - prompt)
     return prompt, min(DEFAULT_TOKEN_LIMIT, positions - prompt)
 
 
-def _check_positions(casting: Casting, rows: Sequence[Examples], sampled: int) -> None:
+def _check_positions(spec: JobSpec, rows: Sequence[Examples], sampled: int) -> None:
     """`sampled` tokens must fit after each row."""
-    if (positions := casting.positions) is None:
+    if (positions := spec.positions) is None:
         return
     over = [(some, np.flatnonzero(some.lengths() + sampled > positions)) for some in rows]
     count = sum(len(indices) for _, indices in over)
@@ -105,7 +105,7 @@ def _check_positions(casting: Casting, rows: Sequence[Examples], sampled: int) -
         "Shorten those rows, or use a model with more positions",
     ]
     raise InputError(
-        f"{first} {fault} the {positions} positions of {casting.shortest_model.name}{more}. "
+        f"{first} {fault} the {positions} positions of {spec.shortest_model.name}{more}. "
         "Choose one:" + "".join(f"\n  - {choice}" for choice in choices)
     )
 

@@ -14,13 +14,13 @@ from snugfit.run.export import check_target
 from snugfit.run.folder import RunFolder
 from snugfit.run.limits import explained
 from snugfit.run.observer import Observer
+from snugfit.run.oom import is_out_of_memory
 from snugfit.run.planning import hold_allocator_to, plan_run
 from snugfit.run.published import published_options
 from snugfit.run.recorded import recorded_options
 from snugfit.run.report.page import write_report
 from snugfit.run.results import write_results
 from snugfit.run.resuming import Start, check_resumable, finished_steps
-from snugfit.run.shortage import is_out_of_memory
 from snugfit.run.signals import StopRequest
 from snugfit.run.tensor_store import load_tensors
 from snugfit.run.tracking import Trackers, check_installed
@@ -44,11 +44,11 @@ class Run:
         self._checkpoints = Checkpoints(self._folder.checkpoints, ranks)
         observer.doing("Reading the models and the data")
         self._start = Start(config, self._folder, ranks)
-        self._inputs, self._casting = self._start.inputs, self._start.inputs.casting
+        self._inputs, self._spec = self._start.inputs, self._start.inputs.spec
         self._done = self._saved = 0
         self._unlogged: tuple[Figures, list[Figures]] | None = None
         """The figures and samples of the last step, while its evaluation is still to come."""
-        check_target(self._folder.model, self._casting)
+        check_target(self._folder.model, self._spec)
 
     def execute(self) -> None:
         folder, ranks, steps = self._folder, self._ranks, self._inputs.steps
@@ -70,7 +70,7 @@ class Run:
             self._attempt(saved)
 
     def _attempt(self, saved: SavedStep | None) -> None:
-        shortages, failed_peak = self._ranks.on_leader(self._folder.shortages.read)
+        shortages, failed_peak = self._ranks.on_leader(self._folder.oom_retries.read)
         plan, trainer = self._plan(failed_peak), None
         try:
             trainer = self._load(plan, saved)
@@ -84,16 +84,16 @@ class Run:
         # several, the others are waiting inside a collective.
         if trainer is not None and self._ranks.size == 1 and trainer.abandon_step():
             self._save(trainer)
-        shortage = self._folder.shortages.note(shortages + 1, plan.peak_bytes, self._saved)
+        shortage = self._folder.oom_retries.note(shortages + 1, plan.peak_bytes, self._saved)
         raise self._stopped() if self._stop.made else shortage
 
     def _plan(self, failed_peak: int | None) -> Plan:
-        plan = plan_run(self._casting, self._ranks, failed_peak)
-        plan = explained(plan, self._casting, self._inputs.all_rows)
+        plan = plan_run(self._spec, self._ranks, failed_peak)
+        plan = explained(plan, self._spec, self._inputs.all_rows)
         self._observer.planned(plan)
         if not plan.fits:
             raise DoesNotFitError(plan.refusal)
-        config, logged = self._casting.config, self._done - (self._unlogged is not None)
+        config, logged = self._spec.config, self._done - (self._unlogged is not None)
         self._ranks.on_leader(lambda: self._folder.check_disk(plan))
         if self._start.migration is not None:
             self._checkpoints.amend(self._start.facts)
@@ -105,7 +105,7 @@ class Run:
         return plan
 
     def _load(self, plan: Plan, saved: SavedStep | None) -> Trainer:
-        trainer = Trainer(self._casting, self._inputs, plan, self._ranks, self._observer)
+        trainer = Trainer(self._spec, self._inputs, plan, self._ranks, self._observer)
         if saved is not None:
             log.info("Resuming from the checkpoint of step %d.", saved.step)
             load_tensors(trainer.tensors(), saved.folder, self._ranks)
@@ -114,7 +114,7 @@ class Run:
         return trainer
 
     def _train(self, trainer: Trainer) -> None:
-        every, steps = self._casting.config.run.save_every, self._inputs.steps
+        every, steps = self._spec.config.run.save_every, self._inputs.steps
         self._stop.can_wait = True
         self._ranks.on_leader(self._folder.set_results_aside)
         self._observer.started(self._done, steps)
@@ -133,7 +133,7 @@ class Run:
             # Even unasked: an older checkpoint would pass for the result in an export.
             if stopping or due or (last and self._saved):
                 self._save(trainer)
-                self._ranks.on_leader(self._folder.shortages.clear)
+                self._ranks.on_leader(self._folder.oom_retries.clear)
                 last_save = time.monotonic()
             if stopping:
                 self._ranks.on_leader(self._write_report)
@@ -141,7 +141,7 @@ class Run:
 
     def _step(self, trainer: Trainer) -> Figures:
         """Learning and evaluation fail apart, so a failed evaluation does not cost the update."""
-        every = self._casting.config.run.eval_every
+        every = self._spec.config.run.eval_every
         try:
             if self._unlogged is None:
                 self._unlogged = trainer.step(self._done + 1)
@@ -193,7 +193,7 @@ class Run:
         self._ranks.on_leader(self._folder.flush_logs)
         facts = {"precision": trainer.plan.choices.precision, "unlogged": self._unlogged}
         state = trainer.numbers() | self._start.facts | facts
-        with trainer.assembly.meter.stretch("save"):
+        with trainer.assembly.profiler.span("save"):
             self._checkpoints.save(self._done, trainer.tensors(), state)
         self._saved = self._done
         self._record_peaks(trainer)
@@ -202,10 +202,10 @@ class Run:
         folder, ranks = self._folder, self._ranks
         self._observer.doing("Writing the model")
         ranks.on_leader(lambda: folder.announce_export({"step": self._done} | self._start.facts))
-        with trainer.assembly.meter.stretch("save"):
+        with trainer.assembly.profiler.span("save"):
             write_results(trainer, folder)
         ranks.on_leader(folder.drop_previous_results)
-        ranks.on_leader(folder.shortages.clear)
+        ranks.on_leader(folder.oom_retries.clear)
         self._record_peaks(trainer)
         ranks.on_leader(self._write_report)
 

@@ -23,11 +23,11 @@ from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.models.weights import weight_paths
 from snugfit.run.adapting import unlearnt_tokens
-from snugfit.run.casting import Casting, cast_models
 from snugfit.run.earlier_data import could_be_unchanged
 from snugfit.run.folder import RunFolder
 from snugfit.run.inputs import Inputs, read_inputs
 from snugfit.run.recorded import MODEL_NAMES
+from snugfit.run.spec import JobSpec, resolve_job
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def with_legacy(config: Config, legacy: Mapping[str, Any] | None) -> Config:
 
 def with_legacy_steps(inputs: Inputs, legacy: Mapping[str, Any] | None) -> Inputs:
     """An epoch keeps its length, so that the run ends, and its rate decays, as it would have."""
-    run = inputs.casting.config.run
+    run = inputs.spec.config.run
     if legacy is None or run.steps:
         return inputs
     steps_per_epoch = math.ceil(legacy["rows"] / run.batch_size)
@@ -85,17 +85,17 @@ class Migration:
             if self._trial(sampled) is not None or old is None:
                 self.legacy["limits"] = sampled
 
-    def moved_models(self, casting: Casting) -> list[str]:
+    def moved_models(self, spec: JobSpec) -> list[str]:
         """The options that may name another place: its weights can be compared, or it is gone."""
-        is_comparable = casting.sources.keys() == self._earlier.get("frozen", {}).keys()
-        if is_comparable and not any(source.model.adapter for source in casting.sources.values()):
+        is_comparable = spec.sources.keys() == self._earlier.get("frozen", {}).keys()
+        if is_comparable and not any(source.model.adapter for source in spec.sources.values()):
             return list(MODEL_NAMES)
         old = Path(self._stored["model"])
         return ["model"] if old.is_absolute() and not old.exists() else []
 
     def check(self, inputs: Inputs) -> bool:
         """Whether the data is the same, as far as that can be told. If so, says what changed."""
-        check_sampled_weights(inputs.casting, self._earlier)
+        check_sampled_weights(inputs.spec, self._earlier)
         changes = [*self._kept(inputs)]
         if inputs.fingerprint() != self._earlier["data"]:
             if not could_be_unchanged(inputs, self._earlier, self._rows_left):
@@ -110,7 +110,7 @@ class Migration:
         return True
 
     def _kept(self, inputs: Inputs) -> Iterator[str]:
-        given, now, kept = self._config.data, inputs.casting.given, self.legacy["limits"]
+        given, now, kept = self._config.data, inputs.spec.given, self.legacy["limits"]
         if kept:
             flags = " and ".join(f"{flag(name)} {size}" for name, size in kept.items())
             yield f"It keeps {flags}, though a new run's limits come from the data."
@@ -122,7 +122,7 @@ class Migration:
             yield f"It goes on reading {', '.join(guessed)}, which a new run must be told."
         if ignored := " ".join(f"{IGNORE}={key}" for key in self.legacy["ignored"]):
             yield f"It goes on as with --columns {ignored}, without which a new run is refused."
-        if unlearnt_tokens(inputs.casting, inputs.renderers["policy"], inputs.training.examples):
+        if unlearnt_tokens(inputs.spec, inputs.renderers["policy"], inputs.training.examples):
             yield "Its adapter still leaves the template's control tokens as the base has them."
 
     def _trial(self, limits: Mapping[str, Any]) -> Inputs | None:
@@ -132,7 +132,7 @@ class Migration:
             config = with_legacy(self._config, self.legacy | {"limits": limits})
             try:
                 with _silence():
-                    return read_inputs(cast_models(config), self._ranks, self.day, ())
+                    return read_inputs(resolve_job(config), self._ranks, self.day, ())
             except InputError as error:
                 cause = error.__cause__
                 if not isinstance(cause, RefusedKeyError) or cause.key in ignored:
@@ -140,15 +140,15 @@ class Migration:
                 ignored.append(cause.key)
 
 
-def check_sampled_weights(casting: Casting, state: Mapping[str, Any]) -> None:
+def check_sampled_weights(spec: JobSpec, state: Mapping[str, Any]) -> None:
     """Such a checkpoint has a digest of samples of each frozen role's files."""
-    for role in casting.job.roles:
+    for role in spec.job.roles:
         if (then := state.get("frozen", {}).get(role.name)) is None:
             continue
-        model = casting.sources[role.name].model
+        model = spec.sources[role.name].model
         files = weight_paths(model.base)
-        if not role.trained and role.name in casting.adapters:
-            files += casting.adapters[role.name].files()[:1]
+        if not role.trained and role.name in spec.adapters:
+            files += spec.adapters[role.name].files()[:1]
         if _sampled_digest(files) != then:
             raise InputError(
                 f"The weights of {model.name}, the {role.name} of this run, have changed since its "

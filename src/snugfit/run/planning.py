@@ -15,7 +15,7 @@ from snugfit.planner.pins import read_pins
 from snugfit.planner.plan import Plan
 from snugfit.planner.search import search
 from snugfit.planner.units import parse_size
-from snugfit.run.casting import Casting
+from snugfit.run.spec import JobSpec
 
 _CACHED_CPU_KERNELS = 32
 _AFTER_SHORTAGE = 0.85
@@ -34,9 +34,9 @@ def local_device(index: int = 0) -> torch.device:
     return device
 
 
-def plan_ahead(casting: Casting, hardware_name: str | None, host_memory: str | None) -> Plan:
+def plan_ahead(spec: JobSpec, hardware_name: str | None, host_memory: str | None) -> Plan:
     """For a job that is not running."""
-    ranks = casting.config.resources.ranks
+    ranks = spec.config.resources.ranks
     host = parse_size(host_memory, "--host-memory") if host_memory else None
     if hardware_name is None:
         ranks = ranks or default_ranks()
@@ -47,10 +47,10 @@ def plan_ahead(casting: Casting, hardware_name: str | None, host_memory: str | N
         hardware = named_hardware(hardware_name, host)
         if ranks is not None:
             hardware = replace(hardware, ranks=ranks, per_machine=ranks_per_machine(ranks))
-    return make_plan(casting.job, _limited(hardware, casting), _pins(casting))
+    return make_plan(spec.job, _limited(hardware, spec), _pins(spec))
 
 
-def plan_run(casting: Casting, ranks: Ranks, failed_peak: int | None) -> Plan:
+def plan_run(spec: JobSpec, ranks: Ranks, failed_peak: int | None) -> Plan:
     """The same plan on every rank. `failed_peak` is that of a plan that ran out of memory."""
     ranks.wait_for_all()  # so that every context exists before anyone asks what is free
     own = local_hardware(ranks.device, ranks.size, ranks.per_machine, ranks.per_machine)
@@ -64,14 +64,14 @@ def plan_run(casting: Casting, ranks: Ranks, failed_peak: int | None) -> Plan:
         resident=max(each.resident for each in found),
         untunable=next(filter(None, (each.untunable for each in found)), None),
     )
-    hardware = _limited(hardware, casting)
+    hardware = _limited(hardware, spec)
     if failed_peak is not None:
         tighter = min(hardware.capacity, int(failed_peak * _AFTER_SHORTAGE))
         # If nothing is that small, this gives the leanest plan there is.
-        plan = search(casting.job, replace(hardware, capacity=tighter), _pins(casting))
+        plan = search(spec.job, replace(hardware, capacity=tighter), _pins(spec))
         if (plan := replace(plan, hardware=hardware)).fits:
             return plan
-    return make_plan(casting.job, hardware, _pins(casting))
+    return make_plan(spec.job, hardware, _pins(spec))
 
 
 def hold_allocator_to(hardware: Hardware, device: torch.device) -> None:
@@ -99,13 +99,13 @@ def bound_cpu_kernel_caches() -> None:
         os.environ.setdefault(name, str(_CACHED_CPU_KERNELS))
 
 
-def _limited(hardware: Hardware, casting: Casting) -> Hardware:
-    limit = casting.config.resources.memory_limit
+def _limited(hardware: Hardware, spec: JobSpec) -> Hardware:
+    limit = spec.config.resources.memory_limit
     if limit is None:
         return hardware
     capacity = min(hardware.capacity, parse_size(limit, "--memory-limit"))
     return replace(hardware, capacity=capacity, withheld=hardware.capacity - capacity)
 
 
-def _pins(casting: Casting) -> dict[str, object]:
-    return dict(read_pins(casting.config.resources.pin))
+def _pins(spec: JobSpec) -> dict[str, object]:
+    return dict(read_pins(spec.config.resources.pin))

@@ -19,7 +19,7 @@ def write_results(trainer: Trainer, folder: RunFolder) -> None:
 
 
 def _write(trainer: Trainer, folder: RunFolder, kind: str, target: Path) -> None:
-    ranks, casting = trainer.ranks, trainer.casting
+    ranks, spec = trainer.ranks, trainer.spec
     optimizer = trainer.assembly.optimizers["policy"]
 
     def read(name: str) -> Tensor:
@@ -29,7 +29,7 @@ def _write(trainer: Trainer, folder: RunFolder, kind: str, target: Path) -> None
     failure = None
     if ranks.leads:
         try:
-            export = Export(casting, trainer.plan.choices.precision)
+            export = Export(spec, trainer.plan.choices.precision)
             renderer = trainer.inputs.renderers["policy"]
             export.write(folder, target, read, renderer)
         except SnugfitError as error:

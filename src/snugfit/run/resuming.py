@@ -7,13 +7,13 @@ from typing import Any
 from snugfit.config import TOKEN_LIMITS, Config
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
-from snugfit.run.casting import cast_models
 from snugfit.run.checkpoints import SavedStep
 from snugfit.run.fingerprints import check_models, model_records
 from snugfit.run.folder import RunFolder
 from snugfit.run.inputs import read_inputs
 from snugfit.run.migration import Migration, with_legacy, with_legacy_steps
 from snugfit.run.recorded import MODEL_NAMES, recorded_options
+from snugfit.run.spec import resolve_job
 
 
 class Start:
@@ -32,36 +32,36 @@ class Start:
             day = date.fromisoformat(earlier["date"]) if earlier else today
             legacy = earlier.get("legacy")
         tokens = earlier.get("trained_tokens", ()) if earlier else None
-        inputs = read_inputs(cast_models(with_legacy(config, legacy)), ranks, day, tokens)
+        inputs = read_inputs(resolve_job(with_legacy(config, legacy)), ranks, day, tokens)
         self.inputs = with_legacy_steps(inputs, legacy)
         self.facts: dict[str, Any] = {
             "data": self.inputs.fingerprint(),
             "rows": len(self.inputs.training.examples),
             "date": day.isoformat(),
-            "models": ranks.on_leader(lambda: model_records(self.inputs.casting)),
-            "options": recorded_options(self.inputs.casting.config),
+            "models": ranks.on_leader(lambda: model_records(self.inputs.spec)),
+            "options": recorded_options(self.inputs.spec.config),
             "legacy": legacy,
-            "trained_tokens": list(self.inputs.casting.trained_tokens),
+            "trained_tokens": list(self.inputs.spec.trained_tokens),
         }
         """Stored with each checkpoint and export, for later starts."""
 
     def check_same_run(self) -> None:
         """Refuse other options, models or data than the folder's results came from."""
-        casting, earlier = self.inputs.casting, self._earlier
+        spec, earlier = self.inputs.spec, self._earlier
         # Models, and limits that follow from the rows, are compared by content.
-        limits = TOKEN_LIMITS[:1] if casting.job.online else TOKEN_LIMITS
-        excused = [name for name in limits if getattr(casting.given, name) is None]
+        limits = TOKEN_LIMITS[:1] if spec.job.online else TOKEN_LIMITS
+        excused = [name for name in limits if getattr(spec.given, name) is None]
         if (legacy := self.facts["legacy"]) and legacy["ignored"]:
             excused.append("columns")
         if self.migration is not None:
-            excused += self.migration.moved_models(casting)
+            excused += self.migration.moved_models(spec)
         elif earlier:
             excused += MODEL_NAMES
-        self._folder.check_same_run(casting.config, excused)
+        self._folder.check_same_run(spec.config, excused)
         if self.migration is not None:
             is_same_data = self.migration.check(self.inputs)
         elif earlier:
-            check_models(casting, earlier["models"], self.facts["models"])
+            check_models(spec, earlier["models"], self.facts["models"])
             is_same_data = earlier["data"] == self.facts["data"]
         if earlier and not is_same_data:
             raise InputError(_other_data(self._folder, earlier, self.facts))

@@ -11,12 +11,12 @@ from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.models.source import Location, ModelSource
 from snugfit.planner.job import Role
-from snugfit.run.casting import Casting
+from snugfit.run.spec import JobSpec
 
 
-def check_ids(casting: Casting, renderer: Renderer, rows: Sequence[Examples], ranks: Ranks) -> None:
+def check_ids(spec: JobSpec, renderer: Renderer, rows: Sequence[Examples], ranks: Ranks) -> None:
     """For the models that read the policy's ids. None of them knows fewer than it does."""
-    policy = casting.sources["policy"].model
+    policy = spec.sources["policy"].model
     if max(*renderer.tokenizer.get_vocab().values(), *renderer.stop_ids) < policy.config.vocab_size:
         return
 
@@ -28,15 +28,15 @@ def check_ids(casting: Casting, renderer: Renderer, rows: Sequence[Examples], ra
 
 
 def check_scorers(
-    casting: Casting, renderers: dict[str, Renderer], prompts: Sequence[Examples], ranks: Ranks
+    spec: JobSpec, renderers: dict[str, Renderer], prompts: Sequence[Examples], ranks: Ranks
 ) -> None:
     """For reward models and critics, which render each prompt anew."""
     scorers: dict[Location, Role] = {}
-    for role in casting.job.roles:
+    for role in spec.job.roles:
         if role.retokenises:
-            scorers.setdefault(casting.sources[role.name].model.location, role)
+            scorers.setdefault(spec.sources[role.name].model.location, role)
     for role in scorers.values():
-        model, renderer = casting.sources[role.name].model, renderers[role.name]
+        model, renderer = spec.sources[role.name].model, renderers[role.name]
         # A critic that misses a prompt's start gives a worse baseline, and no wrong reward.
         positions = None if role.name == "critic" else model.positions
         _check_each(partial(_check_prompt, model, renderer, positions), prompts, ranks)

@@ -16,7 +16,6 @@ from snugfit.errors import InputError
 from snugfit.models.identity import Identity
 from snugfit.models.weights import SCORE_HEAD
 from snugfit.run.adapting import with_tokens
-from snugfit.run.casting import Casting, cast_models
 from snugfit.run.checkpoints import Checkpoints
 from snugfit.run.export import Export, check_target
 from snugfit.run.fingerprints import check_frozen_weights
@@ -25,6 +24,7 @@ from snugfit.run.inputs import policy_renderer
 from snugfit.run.ownership import RESULTS, Ledger
 from snugfit.run.recorded import located
 from snugfit.run.replacing import check_replaceable
+from snugfit.run.spec import JobSpec, resolve_job
 from snugfit.run.tensor_store import StoredTensors
 
 _OTHER_OPTIONS = ("seed", "chat_template", "chat_template_kwargs", "stop_token")
@@ -43,30 +43,30 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
         raise InputError(f"{folder.path} has no checkpoint yet.")
     tensors = StoredTensors(saved.folder)
     scalar = f"policy/master/{SCORE_HEAD}" in tensors
-    casting = cast_models(_policy_config(options, folder.started_in(), scalar), only_policy=True)
-    if merge and "policy" not in casting.adapters:
+    spec = resolve_job(_policy_config(options, folder.started_in(), scalar), only_policy=True)
+    if merge and "policy" not in spec.adapters:
         raise InputError(f"{folder.path} trained all weights, so there is no adapter to --merge.")
     if merge:
-        check_frozen_weights(casting, saved.state)
-    casting = _as_trained(casting, saved.state)
-    check_target(target, casting)
+        check_frozen_weights(spec, saved.state)
+    spec = _as_trained(spec, saved.state)
+    check_target(target, spec)
     _check_holds_nothing_else(target, folder)
 
     def read(name: str) -> torch.Tensor:
         return tensors.read(f"policy/master/{name}")
 
-    export = Export(casting, saved.state["precision"], merge=merge)
-    export.write(folder, target, read, policy_renderer(casting))
+    export = Export(spec, saved.state["precision"], merge=merge)
+    export.write(folder, target, read, policy_renderer(spec))
     return saved.step
 
 
-def _as_trained(casting: Casting, state: Mapping[str, Any]) -> Casting:
+def _as_trained(spec: JobSpec, state: Mapping[str, Any]) -> JobSpec:
     """An adapter's base is recorded as the run had it, whatever has become of it since."""
-    adapter = casting.adapters.get("policy")
-    if adapter and "models" in state and casting.sources["policy"].random_seed is None:
+    adapter = spec.adapters.get("policy")
+    if adapter and "models" in state and spec.sources["policy"].random_seed is None:
         base = Identity(**state["models"]["policy"]).of_base()
-        casting = casting.with_adapter(replace(adapter, base=base.record()))
-    return with_tokens(casting, state.get("trained_tokens", ()))
+        spec = spec.with_adapter(replace(adapter, base=base.record()))
+    return with_tokens(spec, state.get("trained_tokens", ()))
 
 
 def _check_holds_nothing_else(target: Path, folder: RunFolder) -> None:

@@ -21,21 +21,19 @@ from snugfit.run.observer import Observer
 
 
 def make_judge(assembly: Assembly, inputs: Inputs) -> Judge | None:
-    casting = assembly.casting
-    if casting.config.rewards is None:
+    spec = assembly.spec
+    if spec.config.rewards is None:
         return None
     models: list[Reward] = []
-    for role in casting.reward_roles:
+    for role in spec.reward_roles:
         model = assembly.models[role.name]
         assert isinstance(model, ScalarModel)
         name = role.name.replace("reward", "model")
-        models.append(
-            RewardModel(name, model, inputs.renderers[role.name], casting.job.longest(role))
-        )
+        models.append(RewardModel(name, model, inputs.renderers[role.name], spec.job.longest(role)))
     steps_per_epoch, renderer = inputs.training.order.steps_per_epoch, inputs.renderers["policy"]
     progress = Progress(inputs.steps, steps_per_epoch, inputs.batch_size, assembly.ranks)
-    options = casting.config.rewards
-    return Judge(inputs.functions, models, options, renderer, assembly.tally, progress)
+    options = spec.config.rewards
+    return Judge(inputs.functions, models, options, renderer, assembly.metrics, progress)
 
 
 def make_neighbours(inputs: Inputs) -> Callable[[int], list[Example | None]]:
@@ -58,10 +56,10 @@ def make_neighbours(inputs: Inputs) -> Callable[[int], list[Example | None]]:
 
 
 def make_critic(assembly: Assembly, inputs: Inputs) -> Critic | None:
-    model, job, renderers = assembly.models.get("critic"), assembly.casting.job, inputs.renderers
+    model, job, renderers = assembly.models.get("critic"), assembly.spec.job, inputs.renderers
     if not isinstance(model, ScalarModel):
         return None
-    role = assembly.casting.role("critic")
+    role = assembly.spec.role("critic")
     if not role.retokenises:
         return Critic(model, None)
     limit = job.longest(role)
@@ -75,14 +73,14 @@ def make_reference(
     """Call while the policy is as the run found it: for cached scores, it is the reference."""
     if assembly.choices.reference != "cached":
         return assembly.models.get("reference")
-    policy, batches_of = assembly.models["policy"], assembly.casting.method.reference_batches
+    policy, batches_of = assembly.models["policy"], assembly.spec.method.reference_batches
     assert isinstance(policy, LanguageModel) and batches_of is not None
     reference = CachedReference(_reference_identity(assembly))
-    job, training = assembly.casting.job, inputs.training
+    job, training = assembly.spec.job, inputs.training
     steps = range(1, min(inputs.steps, training.order.steps_per_epoch) + 1)
     total = len(steps) + math.ceil(len(inputs.held_out) / inputs.batch_size)
     every_row = chain(map(training.of_step, steps), inputs.held_out_batches())
-    with assembly.meter.stretch("reference"):
+    with assembly.profiler.span("reference"):
         for done, examples in enumerate(every_row):
             observer.doing("Scoring the reference", done / total)
             for batch in batches_of(examples):
@@ -91,8 +89,8 @@ def make_reference(
 
 
 def _reference_identity(assembly: Assembly) -> str:
-    casting = assembly.casting
-    source = casting.sources["policy"]
+    spec = assembly.spec
+    source = spec.sources["policy"]
     identity = identify(source.model, weights=source.random_seed is None)
-    numbers = (assembly.choices.precision, casting.job.quantize, assembly.ranks.device.type)
+    numbers = (assembly.choices.precision, spec.job.quantize, assembly.ranks.device.type)
     return repr((identity.digest, source.random_seed, numbers))

@@ -14,20 +14,19 @@ import torch
 from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.engine.loss_scale import LossScale
-from snugfit.engine.meter import STEP
+from snugfit.engine.metrics import STEP, Metrics
 from snugfit.engine.optimizer import Entry
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.schedule import scheduled_rate
-from snugfit.engine.tally import Tally
 from snugfit.errors import InputError
 from snugfit.methods.base import Tools
 from snugfit.planner.plan import Plan
 from snugfit.rollout.truncation import Drawing
 from snugfit.run.assembly import Assembly
-from snugfit.run.casting import Casting
+from snugfit.run.dry_run import WorstCase
 from snugfit.run.inputs import Inputs
 from snugfit.run.observer import Observer
-from snugfit.run.proof import WorstCase
+from snugfit.run.spec import JobSpec
 from snugfit.run.tools import make_critic, make_judge, make_neighbours, make_reference
 
 Figures = dict[str, Any]
@@ -37,14 +36,12 @@ _TRAINING, _EVALUATION = 0, 1
 
 class Trainer:
     def __init__(
-        self, casting: Casting, inputs: Inputs, plan: Plan, ranks: Ranks, observer: Observer
+        self, spec: JobSpec, inputs: Inputs, plan: Plan, ranks: Ranks, observer: Observer
     ) -> None:
-        self.casting, self.inputs, self.plan = casting, inputs, plan
+        self.spec, self.inputs, self.plan = spec, inputs, plan
         self._observer = observer
         observer.doing("Loading the weights")
-        self.assembly = assembly = Assembly(
-            casting, plan.hardware, plan.choices, ranks, inputs.heads
-        )
+        self.assembly = assembly = Assembly(spec, plan.hardware, plan.choices, ranks, inputs.heads)
         self.ranks = assembly.ranks
         ranks.wait_for_all()  # on the host, where a slow disk trips no collective's timeout
         self.judge = make_judge(assembly, inputs)
@@ -56,12 +53,12 @@ class Trainer:
             sample=self.sample,
             score=self.score,
             texts=(lambda step: Batch(texts.of_step(step))) if texts else None,
-            response_limit=casting.job.response_tokens,
-            row_limit=casting.job.longest(casting.job.policy),
+            response_limit=spec.job.response_tokens,
+            row_limit=spec.job.longest(spec.job.policy),
             neighbours=make_neighbours(inputs),
-            tally=assembly.tally,
+            metrics=assembly.metrics,
         )
-        self.method = casting.method(casting.config.algorithm, tools)
+        self.method = spec.method(spec.config.algorithm, tools)
         self.settle()
 
         if plan.hardware.is_gpu:
@@ -77,8 +74,8 @@ class Trainer:
 
     def step(self, number: int) -> tuple[Figures, list[Figures]]:
         """Train on one step's rows. Returns its line of metrics, and its samples."""
-        meter, sampling = self.assembly.meter, self.casting.config.sampling
-        with meter.stretch(STEP):
+        profiler, sampling = self.assembly.profiler, self.spec.config.sampling
+        with profiler.span(STEP):
             for optimizer in self.assembly.optimizers.values():
                 optimizer.rate = scheduled_rate(optimizer.options, number, self.inputs.steps)
             examples = self.inputs.training.of_step(number)
@@ -93,15 +90,15 @@ class Trainer:
         figures: Figures = {"step": number, "loss": None, "grad_norm": None}
         if self.judge is not None:
             figures |= dict.fromkeys(("reward", "kl", "logprob_gap"))
-        figures |= _finite(self.assembly.tally.take())
+        figures |= _finite(self.assembly.metrics.take())
         figures |= {
             "lr": self.assembly.optimizers["policy"].rate,
-            "step_seconds": sum(meter.seconds.values()),
-            "peak_bytes": max(self.ranks.gather(meter.peak_bytes)),
+            "step_seconds": sum(profiler.seconds.values()),
+            "peak_bytes": max(self.ranks.gather(profiler.peak_bytes)),
             "planned_bytes": self.plan.peak_bytes,
         }
-        other = meter.seconds.pop(STEP)
-        figures |= {f"seconds/{k}": v for k, v in (meter.seconds | {"other": other}).items()}
+        other = profiler.seconds.pop(STEP)
+        figures |= {f"seconds/{k}": v for k, v in (profiler.seconds | {"other": other}).items()}
         return figures, [{"step": number} | sample for sample in samples]
 
     def advance(self, done: int, logged: Sequence[Figures] = ()) -> None:
@@ -111,13 +108,13 @@ class Trainer:
 
     def evaluate(self) -> Figures:
         """A batch at a time, so memory does not grow with the rows. Each time draws alike."""
-        totals, done = Tally(), 0
+        totals, done = Metrics(), 0
         self._seed(_EVALUATION, 0)
-        with self.assembly.meter.stretch("evaluate"):
+        with self.assembly.profiler.span("evaluate"):
             for examples in self.inputs.held_out_batches():
                 self._observer.doing("Evaluating", done / len(self.inputs.held_out))
                 weight = self.method.evaluate(examples)
-                for name, value in self.assembly.tally.take().items():
+                for name, value in self.assembly.metrics.take().items():
                     if name != "tokens":
                         totals.mean(f"eval_{name}", value, weight)
                 if self.judge is not None:
@@ -126,12 +123,12 @@ class Trainer:
         return _finite(totals.take())
 
     def sample(self, prompts: Sequence[Example], rng: np.random.Generator) -> Batch:
-        sampler, options = self.assembly.sampler, self.casting.config.sampling
+        sampler, options = self.assembly.sampler, self.spec.config.sampling
         assert sampler is not None and options is not None, "only an online method can sample"
         stop_ids = self.inputs.renderers["policy"].stop_ids
         drawing = Drawing(options.temperature, options.top_k, options.top_p, stop_ids)
         sampler.on_progress = lambda share: self._observer.doing("Generating", share)
-        with self.assembly.meter.phase("generate"):
+        with self.assembly.profiler.phase("generate"):
             batch = sampler.sample(prompts, options.samples_per_prompt, drawing, rng)
         self._observer.doing("Learning")
         self._count_tokens(batch.examples)
@@ -139,12 +136,12 @@ class Trainer:
 
     def score(self, batch: Batch) -> torch.Tensor:
         assert self.judge is not None, "only an online method can score"
-        with self.assembly.meter.phase("reward"):
+        with self.assembly.profiler.phase("reward"):
             return self.judge.score(batch)
 
     def phase_peaks(self) -> dict[str, int]:
         """The most bytes that each of the plan's phases has taken so far, on any rank."""
-        found = self.ranks.gather(dict(self.assembly.meter.phase_bytes))
+        found = self.ranks.gather(dict(self.assembly.profiler.phase_bytes))
         peaks = {phase: max(own.get(phase, 0) for own in found) for phase in self.plan.phases}
         return {phase: peak for phase, peak in peaks.items() if peak}
 
@@ -162,7 +159,7 @@ class Trainer:
             json.dumps(self.method.state)
         except (TypeError, ValueError) as error:
             raise InputError(
-                f"The state of {self.casting.config.method} cannot be saved: {error}. "
+                f"The state of {self.spec.config.method} cannot be saved: {error}. "
                 "Keep only numbers, strings, lists and dictionaries in it."
             ) from error
         self._settled = (self._updates, deepcopy(self.method.state))
@@ -208,7 +205,7 @@ class Trainer:
 
     def _seed(self, purpose: int, step: int) -> None:
         """The global generators too, which a user's reward may draw from."""
-        seed = self.casting.config.run.seed
+        seed = self.spec.config.run.seed
         self.method.rng = np.random.default_rng([seed, purpose, step])
         own = int(
             np.random.default_rng([seed, purpose, step, self.ranks.rank + 1]).integers(1 << 32)
@@ -218,7 +215,7 @@ class Trainer:
 
     def _count_tokens(self, examples: Sequence[Example]) -> None:
         tokens = sum(len(e.prompt) + sum(len(r.ids) for r in e.responses) for e in examples)
-        self.assembly.tally.count("tokens", tokens)
+        self.assembly.metrics.count("tokens", tokens)
 
 
 def _finite(figures: Figures) -> Figures:

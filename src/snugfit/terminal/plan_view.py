@@ -12,7 +12,7 @@ from snugfit.planner.plan import Parts, Plan
 from snugfit.planner.units import GIB, format_seconds, format_size
 
 if TYPE_CHECKING:
-    from snugfit.run.rehearsal import Rehearsal
+    from snugfit.run.dry_run import DryRun
 
 _BAR_WIDTH = 16
 _PARTS_NAMED = 3
@@ -43,7 +43,7 @@ def plan_view(plan: Plan) -> Group:
     return Group(heading, table, Text(f"Choices: {choices}"), Text(totals), *map(Text, plan.notes))
 
 
-def rehearsal_view(rehearsal: "Rehearsal") -> Table:
+def rehearsal_view(rehearsal: "DryRun") -> Table:
     plan = rehearsal.plan
     planned: Mapping[str, Parts] = {**plan.phases, "host": plan.host_parts}
     table = _table("phase", "planned", "measured")

@@ -1,4 +1,4 @@
-"""Measuring the time and the memory that each phase of a run really takes."""
+"""A step's metrics, and the time and memory that each phase of a run takes."""
 
 import resource
 import sys
@@ -13,20 +13,47 @@ import torch
 from snugfit.planner.memory import CUDA_CONTEXT
 
 STEP = "step"
-"""The one stretch that is divided into phases. What falls in none of them keeps this name."""
+"""The one span that is divided into phases. What falls in none of them keeps this name."""
 
 _STATUS, _CLEAR = Path("/proc/self/status"), Path("/proc/self/clear_refs")
 _RESET_PEAK = "5"
 
 
-class Meter:
-    """Bytes are resident ones on a CPU. On a GPU they include the context."""
+class Metrics:
+    """Accumulates the metrics of one step, from whoever measures them."""
+
+    def __init__(self) -> None:
+        self._sums: defaultdict[str, float] = defaultdict(float)
+        self._weights: defaultdict[str, float] = defaultdict(float)
+        self._counts: defaultdict[str, int] = defaultdict(int)
+
+    def mean(self, name: str, value: float, weight: float = 1.0) -> None:
+        """Report a metric whose reports are averaged."""
+        if weight:
+            self._sums[name] += value * weight
+            self._weights[name] += weight
+
+    def count(self, name: str, amount: int) -> None:
+        """Report a metric whose reports are added up."""
+        self._counts[name] += amount
+
+    def take(self) -> dict[str, float]:
+        """All metrics since the last call."""
+        metrics = {name: total / self._weights[name] for name, total in self._sums.items()}
+        metrics |= self._counts
+        for collected in (self._sums, self._weights, self._counts):
+            collected.clear()
+        return metrics
+
+
+class PhaseProfiler:
+    """Seconds and peak memory by phase: resident bytes on a CPU, and with the context on a GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        """By phase, of the latest stretch."""
+        """By phase, of the latest span."""
         self.peak_bytes = 0
-        """Of the latest stretch. On a GPU, all that the allocator has reserved."""
+        """Of the latest span. On a GPU, all that the allocator has reserved."""
         self.phase_bytes: defaultdict[str, int] = defaultdict(int)
         """The most so far. On a GPU only tensors, since memory stays reserved between phases."""
         self._device = device
@@ -34,7 +61,7 @@ class Meter:
         self._since = 0.0
 
     @contextmanager
-    def stretch(self, name: str) -> Iterator[None]:
+    def span(self, name: str) -> Iterator[None]:
         """A step, or work between steps, such as a save. It leaves its peak readable."""
         self.seconds.clear()
         self.peak_bytes, self._open = 0, [name]

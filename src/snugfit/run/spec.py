@@ -20,7 +20,7 @@ from snugfit.planner.storage import KEPT_CHECKPOINTS
 
 
 @dataclass(frozen=True)
-class Casting:
+class JobSpec:
     config: Config
     """With the defaults that depend on the model filled in."""
     method: type[Method[Any]]
@@ -46,7 +46,7 @@ class Casting:
     def positions(self) -> int | None:
         return self.shortest_model.positions
 
-    def with_default_limits(self) -> "Casting":
+    def with_default_limits(self) -> "JobSpec":
         """Those that were not given are as for a plan without data."""
         data = self.given.with_limits(self.positions)
         assert data.max_prompt_tokens and data.max_response_tokens
@@ -56,7 +56,7 @@ class Casting:
         _check_positions(job, self.sources)
         return replace(self, config=replace(self.config, data=data), job=job)
 
-    def with_adapter(self, adapter: Adapter) -> "Casting":
+    def with_adapter(self, adapter: Adapter) -> "JobSpec":
         """Another for the policy."""
         policy = replace(self.job.policy, replaced_weights=adapter.replaced_weights)
         job = replace(self.job, roles=(policy, *self.job.roles[1:]))
@@ -69,7 +69,7 @@ class Casting:
     def reward_roles(self) -> list[Role]:
         return [role for role in self.job.roles if role.name.startswith("reward")]
 
-    def with_retokenising_critic(self, retokenises: bool) -> "Casting":
+    def with_retokenising_critic(self, retokenises: bool) -> "JobSpec":
         """Configs only hint at whether two models share a tokenizer. The tokenizers settle it."""
         # A policy's embedding may have spare rows, and it can sample ids that the critic lacks.
         ids = self.job.policy.shape.vocabulary
@@ -83,7 +83,7 @@ class Casting:
         return self if job == self.job else replace(self, job=job).with_default_limits()
 
 
-def cast_models(config: Config, *, only_policy: bool = False) -> Casting:
+def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
     method = find_method(config.method)
     policy = ModelSource.find(config.model.model, config.model.revision)
     models = {"policy": policy} if only_policy else _find_models(config, policy)
@@ -117,10 +117,10 @@ def cast_models(config: Config, *, only_policy: bool = False) -> Casting:
         sources[name] = TrunkSource(model, transform, random_seed)
 
     job = _describe_job(config, method, tuple(roles))
-    casting = Casting(config, method, job, sources, adapters, config.data).with_default_limits()
+    spec = JobSpec(config, method, job, sources, adapters, config.data).with_default_limits()
     if job.quantize and not only_policy and not any(trunk.quantize for trunk in job.trunks("live")):
         raise InputError("--quantize is for frozen weights, and all are trained. Add --lora-rank.")
-    return casting
+    return spec
 
 
 def _find_models(config: Config, policy: ModelSource) -> dict[str, ModelSource]:

@@ -15,7 +15,7 @@ from snugfit.errors import InputError, first_line
 from snugfit.launch.rank import MakeObserver
 
 
-def pack_job(config: Config, make_observer: MakeObserver) -> bytes:
+def serialize_job(config: Config, make_observer: MakeObserver) -> bytes:
     with ExitStack() as stack:
         for module in set(_unimportable_reward_modules(config)):
             cloudpickle.register_pickle_by_value(module)
@@ -29,8 +29,8 @@ def pack_job(config: Config, make_observer: MakeObserver) -> bytes:
             ) from error
 
 
-def open_job(parcel: bytes) -> tuple[Config, MakeObserver]:
-    plugins, job = pickle.loads(parcel)
+def deserialize_job(payload: bytes) -> tuple[Config, MakeObserver]:
+    plugins, job = pickle.loads(payload)
     for plugin in plugins:
         load_plugin(plugin)
     return pickle.loads(job)

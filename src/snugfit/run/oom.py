@@ -9,7 +9,7 @@ import torch
 from snugfit.errors import DoesNotFitError, OutOfMemoryError
 from snugfit.run.files import read_record, write_whole
 
-MOST_SHORTAGES = 4
+MAX_OOM_RETRIES = 4
 
 # CUDA, cuBLAS, NCCL and Triton allocate for themselves, and fail with errors of their own.
 _SIGNS = re.compile(
@@ -29,7 +29,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return bool(_SIGNS.search(str(error))) or (cause is not None and is_out_of_memory(cause))
 
 
-class Shortages:
+class OomRetries:
     """Those since the run last got as far as a regular checkpoint."""
 
     def __init__(self, path: Path) -> None:
@@ -42,7 +42,7 @@ class Shortages:
 
     def note(self, times: int, planned_bytes: int, saved_step: int) -> DoesNotFitError:
         """Returns the error to raise: an OutOfMemoryError while another try is allowed."""
-        if times > MOST_SHORTAGES:
+        if times > MAX_OOM_RETRIES:
             self.clear()
             return DoesNotFitError(
                 f"The run ran out of memory {times} times, with ever tighter plans. Is another "
@@ -50,7 +50,7 @@ class Shortages:
             )
         write_whole(self._path, json.dumps({"times": times, "planned_bytes": planned_bytes}))
         return OutOfMemoryError(
-            f"Out of memory (retry {times} of {MOST_SHORTAGES}). "
+            f"Out of memory (retry {times} of {MAX_OOM_RETRIES}). "
             f"The run starts again from step {saved_step + 1}, with a tighter plan."
         )
 
