@@ -6,7 +6,6 @@ their order. The gradient computes the states again, so they are not kept.
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -206,11 +205,9 @@ def _settings(gates: Tensor, wide: Tensor, activation: str, tile: Tile) -> dict[
     }
 
 
-@torch.library.custom_op("snugfit::gate", mutates_args=[])
-def gate(
+def forward(
     gates: Tensor, values: Tensor, narrow: Tensor, wide: Tensor, activation: str
 ) -> tuple[Tensor, Tensor]:
-    """The rank must be a power of two, and 16 at least."""
     (rows, width), tile = gates.shape, _tile_for(gates)
     inputs = [tensor.contiguous() for tensor in (gates, values, narrow, wide)]
     grid = ceil_div(width, tile.span), ceil_div(rows, tile.rows)
@@ -219,16 +216,7 @@ def gate(
     return states, shares.sum(0)
 
 
-@gate.register_fake
-def _(
-    gates: Tensor, values: Tensor, narrow: Tensor, wide: Tensor, activation: str
-) -> tuple[Tensor, Tensor]:
-    return gates.new_empty(gates.shape), gates.new_empty(gates.shape[0], wide.shape[2])
-
-
-@torch.library.custom_op("snugfit::gate_gradients", mutates_args=[])
-def _gradients(tensors: list[Tensor], activation: str) -> list[Tensor]:
-    """Of the four inputs of `gate`, given those and the gradients of its two outputs."""
+def backward(tensors: list[Tensor], activation: str) -> list[Tensor]:
     gates, _, narrow, wide = tensors[:4]
     (rows, width), tile = gates.shape, _tile_for(gates)
     grid = ceil_div(width, tile.columns), ceil_div(rows, tile.span)
@@ -237,20 +225,3 @@ def _gradients(tensors: list[Tensor], activation: str) -> list[Tensor]:
     inputs = [tensor.contiguous() for tensor in tensors]
     _gate_gradients[grid](*inputs, *grads, *shares, **_settings(gates, wide, activation, tile))
     return [*grads, *(each.sum(0) for each in shares)]
-
-
-@_gradients.register_fake
-def _(tensors: list[Tensor], activation: str) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in tensors[:4]]
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.activation = inputs
-    ctx.save_for_backward(*tensors)
-
-
-def _differentiate(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients([*ctx.saved_tensors, *grads], ctx.activation), None
-
-
-gate.register_autograd(_differentiate, setup_context=_remember)

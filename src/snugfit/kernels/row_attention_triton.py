@@ -4,6 +4,7 @@ A tile of queries visits two spans of keys: the stem of its first token's tree, 
 the start of that token's own branch. Scores and their log-sum-exps are kept in base 2.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugfit.kernels.common_triton import LOG2E, NOTHING, dot, dot_size, is_hopper, rough_tanh, tanh
-from snugfit.planner.storage import TUNED_TILE_TOKENS, key_gradient_copies
+from snugfit.planner.storage import TUNED_TILE_TOKENS
 
 _WIDEST_NARROW = tl.constexpr(128)
 """Of a wider head, whole rows of a key's and a value's gradient overflow a warp's registers."""
@@ -322,90 +323,26 @@ def _settings(
     }
 
 
-@torch.library.custom_op("snugfit::row_attention", mutates_args=[])
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sight: Tensor,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-) -> tuple[Tensor, Tensor]:
+def forward(inputs: Sequence[Tensor], results: Sequence[Tensor], params: tuple[Any, ...]) -> None:
+    query, key = inputs[:2]
     (tokens, heads, _), tile = query.shape, tiles_for(query).forward
-    results = _empty_results(query)
-    settings = _settings(query, key, scale, window, softcap, tile)
-    _forward[heads, tokens // tile.queries](query, key, value, sight, *results, **settings)
-    return results
+    settings = _settings(query, key, *params, tile)
+    _forward[heads, tokens // tile.queries](*inputs, *results, **settings)
 
 
-@_attend.register_fake
-def _empty_results(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    tokens, heads = query.shape[:2]
-    return query.new_empty(query.shape), query.new_empty((heads, tokens), dtype=torch.float32)
-
-
-@torch.library.custom_op("snugfit::row_attention_gradients", mutates_args=[])
-def _gradients(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sight: Tensor,
-    output: Tensor,
-    log_totals: Tensor,
-    output_grad: Tensor,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A key head's gradient may come in several shares, side by side."""
+def backward(tensors: Sequence[Tensor], grads: Sequence[Tensor], params: tuple[Any, ...]) -> None:
+    *inputs, output, log_totals, output_grad = tensors
+    (query, key), (query_grad, key_grad, value_grad) = inputs[:2], grads
     (tokens, heads, _), tiles = query.shape, tiles_for(query)
-    query_grad, key_grad, value_grad = _empty_gradients(query, key)
-    inputs, slopes = (query, key, value, sight), (output_grad, torch.empty_like(log_totals))
+    slopes = output_grad, torch.empty_like(log_totals)
 
     tile = tiles.query_gradients
-    settings = _settings(query, key, scale, window, softcap, tile)
+    settings = _settings(query, key, *params, tile)
     grid = heads, tokens // tile.queries
     _query_gradients[grid](*inputs, output, log_totals, *slopes, query_grad, **settings)
 
     tile, shares = tiles.key_gradients, key_grad.shape[1]
-    settings = _settings(query, key, scale, window, softcap, tile)
+    settings = _settings(query, key, *params, tile)
     settings |= {"MEMBERS": heads // shares, "ROW_TILE": TUNED_TILE_TOKENS}
     grid = shares, tokens // tile.keys
     _key_gradients[grid](*inputs, log_totals, *slopes, key_grad, value_grad, **settings)
-    return query_grad, key_grad, value_grad
-
-
-@_gradients.register_fake
-def _empty_gradients(query: Tensor, key: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    tokens, kv_heads, dim = key.shape
-    shape = (tokens, kv_heads * key_gradient_copies(query.shape[1], kv_heads), dim)
-    return query.new_empty(query.shape), key.new_empty(shape), key.new_empty(shape)
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output)
-    ctx.scoring = inputs[4:]
-
-
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    query_grad, *shares = _gradients(*saved, grad.contiguous(), *ctx.scoring)
-    summed = [each.unflatten(1, (saved[1].shape[1], -1)).sum(2) for each in shares]
-    return query_grad, *summed, None, None, None, None
-
-
-_attend.register_autograd(_backward, setup_context=_remember)
-
-
-def row_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sight: Tensor,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-) -> Tensor:
-    states = (tensor.contiguous() for tensor in (query, key, value))
-    return _attend(*states, sight, scale, window, softcap)[0]

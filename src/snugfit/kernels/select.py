@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from snugfit.kernels import attention, gating, logits, products, quantised, row_attention, updates
+from snugfit.kernels import (
+    attention,
+    gating,
+    logits,
+    ops,
+    products,
+    quantised,
+    row_attention,
+    updates,
+)
 
 
 class Kernels(NamedTuple):
@@ -40,23 +49,21 @@ def select_kernels(tuned: bool) -> Kernels:
         return PORTABLE
     from snugfit.kernels import (
         attention_triton,
-        gating_triton,
         logits_triton,
         products_triton,
         quantised_triton,
-        row_attention_triton,
         updates_triton,
     )
 
     return Kernels(
-        row_attention_triton.row_attention,
+        ops.row_attention,
         attention_triton.decode_attention,
         logits_triton.target_logprobs,
         logits_triton.write_slopes,
         logits_triton.sample,
         quantised_triton.dequantise,
         products_triton.products,
-        gating_triton.gate,
+        ops.gate,
         updates_triton.accumulate,
         updates_triton.update,
     )

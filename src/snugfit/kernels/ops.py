@@ -1,0 +1,135 @@
+"""The Triton kernels of a training pass as PyTorch operators: shapes, gradients and workspaces.
+
+Triton is imported only when one runs, so the planner can trace them where it is not installed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.planner.storage import GATE_SPAN, GATE_TILE_WIDTH, ceil_div, key_gradient_copies
+
+WORKSPACES: dict[str, Callable[..., list[int]]] = {}
+"""By operator: from its arguments, the bytes of each buffer that it holds only while it runs."""
+
+
+def row_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    """Takes the arguments of `row_attention.row_attention`."""
+    return _attention(query.contiguous(), key.contiguous(), value.contiguous(), *rest)[0]
+
+
+@torch.library.custom_op("snugfit::row_attention", mutates_args=[])
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sight: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor]:
+    from snugfit.kernels.row_attention_triton import forward
+
+    results = _empty_attention(query)
+    forward((query, key, value, sight), results, (scale, window, softcap))
+    return results
+
+
+@_attention.register_fake
+def _empty_attention(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    tokens, heads = query.shape[:2]
+    return query.new_empty(query.shape), query.new_empty((heads, tokens), dtype=torch.float32)
+
+
+@torch.library.custom_op("snugfit::row_attention_backward", mutates_args=[])
+def _attention_backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sight: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    output_grad: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A key head's gradient may come in several shares, side by side."""
+    from snugfit.kernels.row_attention_triton import backward
+
+    grads = _empty_attention_grads(query, key)
+    backward((query, key, value, sight, output, lse, output_grad), grads, (scale, window, softcap))
+    return grads
+
+
+@_attention_backward.register_fake
+def _empty_attention_grads(query: Tensor, key: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, kv_heads, dim = key.shape
+    shape = (tokens, kv_heads * key_gradient_copies(query.shape[1], kv_heads), dim)
+    return query.new_empty(query.shape), key.new_empty(shape), key.new_empty(shape)
+
+
+def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:4], *output)
+    ctx.params = inputs[4:]
+
+
+def _attention_grads(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    query_grad, *shares = _attention_backward(*saved, grad.contiguous(), *ctx.params)
+    summed = [each.unflatten(1, (saved[1].shape[1], -1)).sum(2) for each in shares]
+    return query_grad, *summed, None, None, None, None
+
+
+_attention.register_autograd(_attention_grads, setup_context=_save_attention)
+WORKSPACES["snugfit::row_attention_backward"] = lambda *args: [args[5].nbytes]  # one more lse
+
+
+@torch.library.custom_op("snugfit::gate", mutates_args=[])
+def gate(
+    gates: Tensor, values: Tensor, narrow: Tensor, wide: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
+    """`gating.gate`. The rank must be a power of two, and 16 at least."""
+    from snugfit.kernels.gating_triton import forward
+
+    return forward(gates, values, narrow, wide, activation)
+
+
+@gate.register_fake
+def _(gates: Tensor, values: Tensor, narrow: Tensor, wide: Tensor, _: str) -> tuple[Tensor, Tensor]:
+    return gates.new_empty(gates.shape), gates.new_empty(gates.shape[0], wide.shape[2])
+
+
+@torch.library.custom_op("snugfit::gate_backward", mutates_args=[])
+def _gate_backward(tensors: list[Tensor], activation: str) -> list[Tensor]:
+    """Of the four inputs of `gate`, given those and the gradients of its two outputs."""
+    from snugfit.kernels.gating_triton import backward
+
+    return backward(tensors, activation)
+
+
+@_gate_backward.register_fake
+def _(tensors: list[Tensor], activation: str) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in tensors[:4]]
+
+
+def _save_gate(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.activation = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _gate_grads(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gate_backward([*ctx.saved_tensors, *grads], ctx.activation), None
+
+
+gate.register_autograd(_gate_grads, setup_context=_save_gate)
+# Each is the partial sums that programs store before they are added.
+WORKSPACES["snugfit::gate"] = lambda gates, _, narrow, *__: [
+    ceil_div(gates.shape[1], GATE_SPAN) * narrow.nbytes // 2
+]
+WORKSPACES["snugfit::gate_backward"] = lambda tensors, _: [
+    ceil_div(tensors[0].shape[1], GATE_TILE_WIDTH) * tensors[2].nbytes,
+    ceil_div(len(tensors[0]), GATE_SPAN) * tensors[3].nbytes,
+]
