@@ -61,6 +61,7 @@ FRAMES = [
     "\ufeff#!/bin/bash\n#SBATCH --gpus=2  # Don't\nset -euo pipefail\n\n%s\necho done",
     "NCCL_DEBUG=INFO ACCELERATE_LOG_LEVEL='info' %s",
     "export PYTHONPATH=$PYTHONPATH:$(pwd); env A=1 time uv run %s",
+    "uv run --with trl %s",
     "nohup %s > log.txt 2>&1 &",
     "%s 2>&1 | tee -a $OUT/log.txt",
     "%s \\\n  &> out/training.log",

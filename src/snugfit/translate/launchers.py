@@ -98,7 +98,8 @@ def _program(words: Sequence[str]) -> tuple[str, int, int] | None:
     """Its name, and where its words start and end."""
     for place, word in enumerate(words):
         name, following = PureWindowsPath(word).name, "".join(words[place + 1 : place + 2])
-        if name == "trl" and following.isalpha():
+        is_package = place and words[place - 1] in ("--with", "--from")  # as uv names one
+        if name == "trl" and following.isalpha() and not is_package:
             return f"trl {following}", place, place + 2
         if name.endswith(".py") and name not in _NOT_PROGRAMS and not word.startswith("-"):
             return word.replace("\\", "/"), place, place + 1
