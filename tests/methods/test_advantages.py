@@ -53,6 +53,12 @@ def test_best_and_worst_of_each_prompt():
     assert flat(best_and_worst(tensor([[2.0, -1, 7], [4, 4, 0], [0, 1, 0]]))) == [2, 1, 3, 5, 7, 8]
 
 
+def test_rewards_that_differ_only_by_rounding_are_tied():
+    summed = tensor(0.1) + tensor(0.6)
+    assert summed != tensor(0.7)
+    assert flat(best_and_worst(tensor([[summed, 0.7], [-summed, -0.7], [0, 1e-9]]))) == [5, 4]
+
+
 def test_gae():
     rewards, values = tensor([[0.0, 1, 2], [3, 0, 0]]), tensor([[1.0, 2, 0.5], [1, 0, 0]])
     errors = [0 + 0.9 * 2 - 1, 1 + 0.9 * 0.5 - 2, 2 - 0.5]

@@ -12,6 +12,8 @@ from snugfit.methods.base import Method
 from snugfit.methods.losses import kl_estimate
 from snugfit.methods.preferences import preference_loss
 
+_ROUNDING = 4 * torch.finfo(torch.float32).eps
+
 
 class OnlineDpo(Method[OnlineDpoOptions]):
     Options = OnlineDpoOptions
@@ -44,7 +46,8 @@ def best_and_worst(rewards: Tensor) -> Tensor:
     worst = samples - 1 - rewards.nan_to_num(torch.inf).flip(1).argmin(1)
     rows = torch.stack((best, worst), 1) + samples * torch.arange(prompts)[:, None]
     chosen, rejected = rewards.flatten()[rows].T
-    return rows[chosen > rejected].flatten()
+    # Sums of rewards, and means that stand in for failures, may be tied but for rounding.
+    return rows[chosen - rejected > _ROUNDING * chosen.abs()].flatten()
 
 
 def online_dpo_loss(
