@@ -28,8 +28,8 @@ _JOINED_BEFORE = re.compile(
     r"|\d - |\b(?:not|than|at least|at most) \$?)$"
 )
 _JOINED_AFTER = re.compile(
-    r" ?(?:[\^π√∛±×÷+]|\\(?:pi|sqrt|[dt]?frac)|[-*/:] ?\d|/ ?(?:\\|[a-z]\b)"
-    rf"|(?:{_FUNCTIONS}|pi|squared|cubed|halves|thirds?)\b|{_VARIABLE}\b(?![./' ]\w))"
+    r" ?(?:[\^π√∛±×÷+]|\\(?:pi|sqrt|[dt]?frac)|[-*/:] ?\d|/ ?(?:\\|(?![hs])[a-z]\b)"
+    rf"|(?:{_FUNCTIONS}|pi|squared|cubed|halves|thirds?)\b|{_VARIABLE}\b(?![./' ]\w|-\w\w))"
     rf"|{_VARIABLE} |a\b(?!\.m)"
 )
 _CONTEXT = 20
@@ -119,7 +119,8 @@ def _braced(text: str) -> str:
     for brace in re.finditer(r"[{}]", text):
         depth += 1 if brace[0] == "{" else -1
         if not depth:
-            return text[1 : brace.start()]
+            inside = text[1 : brace.start()]
+            return re.sub(r"^\{(.*)\}$", r"\1", inside) if text.startswith("{{") else inside
     return ""
 
 

@@ -66,6 +66,7 @@ _TYPESETTING = (
     (r"\\(?:times|cdot)(?![a-z])|·", "×"),
     (r"\\approx", "="),
     (r"\\pm ?", "±"),
+    (r"(?<=\d)(?=\\(?:text|mathrm)\{[KMB]\})", " "),  # a unit such as kelvin, and no scale
     *[(r"\\(?:text[a-z]{0,6}|math[a-z]{2}|mbox|boldsymbol|bm) ?\{([^{}]*)\}", r"\1")] * 2,
     (r"(?<=\d)\*\*(?=\d)", "^"),
     (r"\*\*|__", ""),
@@ -156,8 +157,8 @@ def _decimal(digits: str) -> Fraction:
 
 def _scale(match: re.Match[str]) -> int:
     name = (match["scale"] or "").strip()
-    # Except after a currency sign, 5m is a length and 300K a temperature.
-    if name in ("K", "m", "M", "b", "B") and not set(match["sign"] or "") & set(CURRENCY):
+    # Except after a currency sign, 5m is a length.
+    if name in ("m", "b") and not set(match["sign"] or "") & set(CURRENCY):
         return 1
     return (_SCALES | _SHORT_SCALES).get(name.casefold(), 1)
 
