@@ -4,6 +4,7 @@ from statistics import mean
 
 import pytest
 from pytest import approx
+from tokenizers import normalizers
 
 from support.jobs import build_trainer
 from support.rewards import low_words
@@ -173,12 +174,19 @@ def test_a_reward_model_and_its_critic_are_shown_a_rows_tools(tmp_path):
     )
 
 
-def test_a_short_reward_model_scores_the_end_of_the_text_and_says_so(tiny, tmp_path, caplog):
-    judge = tiny("opt", scalar=True, max_position_embeddings=12)
-    trainer = build_trainer("rloo", tiny(), tmp_path, reward=None, reward_model=judge)
-    _, samples = trainer.step(1)
-    ends = [" ".join((s["prompt"] + s["completion"]).split()[-12:]) for s in samples]
-    assert [sample["reward"] for sample in samples] == approx(
-        standalone_scores(judge, ends), abs=1e-4
-    )
-    assert caplog.text.count("sees only a text's last 12 tokens") == 1
+@pytest.mark.parametrize(("positions", "repeats"), [(64, 8), (16, 20), (2048, 120)])
+def test_a_reward_model_scores_a_whole_text_or_not_at_all(positions, repeats, tiny, tmp_path):
+    """Its tokenizer takes far more tokens for a word than the policy's, so no check foresees it."""
+    spelling = word_tokenizer()
+    spelling.backend_tokenizer.normalizer = normalizers.Replace(" w", " w7" * repeats + " w")
+    sizes = {"max_position_embeddings": positions}
+    judge = write_model(tmp_path / "judge", tokenizer=spelling, scalar=True, **sizes)
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"w{n}"} for n in range(3, 7)])
+    options = {"reward": None, "reward_model": judge, "max_prompt_tokens": 1}
+    figures, samples = build_trainer("ppo", tiny(), tmp_path, data=data, **options).step(1)
+    texts = [sample["prompt"] + sample["completion"] for sample in samples]
+    fitting = [text for text in texts if len(spelling.encode(text)) <= positions]
+    rewards = [sample["reward"] for sample in samples if sample["reward"] is not None]
+    assert figures["reward_failures"] == len(texts) - len(fitting)
+    assert (len(fitting) < len(texts)) == (positions < 2048)
+    assert rewards == approx(standalone_scores(judge, fitting) if fitting else [], abs=1e-4)

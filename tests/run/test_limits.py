@@ -12,7 +12,7 @@ from snugfit.cli.main import main
 from snugfit.engine.ranks import Ranks
 from snugfit.run.assembly import Assembly
 from snugfit.run.casting import cast_models
-from snugfit.run.inputs import read_inputs
+from snugfit.run.inputs import cast_for_plan, read_inputs
 from snugfit.run.planning import local_device
 
 from support.jobs import job_options, train
@@ -162,6 +162,17 @@ def test_a_prompt_past_a_reward_models_positions_is_refused(read, tiny):
     judge = tiny("gpt2", scalar=True, max_position_embeddings=32)
     with pytest.raises(InputError, match=f"row 2: its prompt takes 40 tokens, and {judge} has 32"):
         read("rloo", [row(3, 0, ""), row(40, 0, "")], reward_model=judge)
+
+
+def test_completions_get_the_room_that_a_reward_model_has(read, tiny, tmp_path):
+    judge = tiny("gpt2", scalar=True, max_position_embeddings=32)
+    rows = [row(3, 0, ""), row(10, 0, "")]
+    assert limits(read("rloo", rows, reward_model=judge)) == (10, 22)
+    assert limits(read("rloo", rows, reward_model=judge, max_response_tokens=22)) == (10, 22)
+    options = job_options("rloo", tiny(), tmp_path, data=rows, reward_model=judge, **UNLIMITED)
+    assert cast_for_plan(config_of("rloo", options))[0].job.response_tokens == 22
+    with pytest.raises(InputError, match=r"row 2: .* 32 positions for it and 23 sampled"):
+        read("rloo", rows, reward_model=judge, max_response_tokens=23)
 
 
 @pytest.mark.usefixtures("no_weights")

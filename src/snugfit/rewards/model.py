@@ -1,6 +1,7 @@
 """A reward model, which is given the text through its own tokenizer and template."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 from snugfit.data.examples import Example, Response
@@ -15,30 +16,40 @@ log = logging.getLogger(__name__)
 
 
 class RewardModel:
-    def __init__(self, name: str, model: ScalarModel, renderer: Renderer, limit: int) -> None:
+    def __init__(
+        self, name: str, model: ScalarModel, renderer: Renderer, positions: int | None
+    ) -> None:
         self.name = name
-        self._model, self._renderer, self._limit = model, renderer, limit
-        self._has_cut = False
+        self._model, self._renderer, self._positions = model, renderer, positions or math.inf
+        self._has_warned = False
 
     def score(self, groups: Sequence[Group]) -> list[float | None]:
-        examples = []
+        """NaN for a text past the model's positions, since a part of it has another score."""
+        examples, fits = [], []
         for group in groups:
             sequences = [self._ids(completion) for completion in group]
-            if shared := shared_length(*sequences):
-                responses = tuple(Response(ids[shared:]) for ids in sequences)
-                examples.append(Example(sequences[0][:shared], responses))
-            else:
-                examples += [Example(ids[:1], (Response(ids[1:]),)) for ids in sequences]
-        return self._model.scores(Batch(examples)).tolist()
+            fits += [len(ids) <= self._positions for ids in sequences]
+            examples += _as_examples([ids for ids in sequences if len(ids) <= self._positions])
+        if not all(fits) and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "In its own tokens, a text is longer than the %d positions of the reward %s. Such "
+                "values are left out, and counted in reward_failures. Lower --max-response-tokens.",
+                *(self._positions, self.name),
+            )
+        scores = iter(self._model.scores(Batch(examples)).tolist() if examples else ())
+        return [next(scores) if is_scored else math.nan for is_scored in fits]
 
     def _ids(self, completion: Completion) -> list[int]:
         renderer = renderer_for(completion.example, self._renderer)
         ids = renderer.scoring(completion.prompt, completion.content)
         while len(ids) > 1 and ids[-1] == self._model.pad_id:
             ids.pop()
-        if len(ids) > self._limit and not self._has_cut:
-            self._has_cut = True
-            log.warning(
-                "The reward model %s sees only a text's last %d tokens.", self.name, self._limit
-            )
-        return ids[-self._limit :]
+        return ids
+
+
+def _as_examples(sequences: list[list[int]]) -> list[Example]:
+    """What they all begin with is computed once."""
+    if sequences and (shared := shared_length(*sequences)):
+        return [Example(sequences[0][:shared], tuple(Response(ids[shared:]) for ids in sequences))]
+    return [Example(ids[:1], (Response(ids[1:]),)) for ids in sequences]

@@ -23,9 +23,9 @@ from snugfit.rewards.checks import check_rows
 from snugfit.rewards.functions import RewardFunction
 from snugfit.run.adapting import check_adapters, settle_adapter, unlearnt_tokens, with_tokens
 from snugfit.run.casting import Casting, cast_models
-from snugfit.run.limits import with_data_limits
+from snugfit.run.limits import with_data_limits, with_room_to_score
 from snugfit.run.published import short_name
-from snugfit.run.row_checks import check_ids, check_scorers
+from snugfit.run.row_checks import check_ids
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,8 @@ def read_inputs(
         return Rows(examples, BatchOrder(len(examples), run.batch_size, run.seed))
 
     casting, kept, held_out, text_rows = _read_rows(casting, renderers["policy"], ranks)
-    check_scorers(casting, renderers, [kept, held_out], ranks)
+    has_begun = trained_tokens is not None
+    casting = with_room_to_score(casting, renderers, [kept, held_out], ranks, has_begun=has_begun)
     training, texts = ordered(kept), ordered(text_rows) if text_rows else None
     if config.rewards is not None:
         for examples in filter(None, (kept, held_out)):
@@ -144,6 +145,9 @@ def cast_for_plan(config: Config) -> tuple[Casting, list[Examples]]:
     alone = Ranks(torch.device("cpu"))
     renderer = policy_renderer(casting)
     casting, *rows = _read_rows(casting, renderer, alone)
+    sources = casting.sources.values()
+    if casting.reward_roles and all(source.model.has_tokenizer for source in sources):
+        casting = with_room_to_score(casting, _renderers(casting, None), rows[:2], alone)
     casting = with_tokens(casting, unlearnt_tokens(casting, renderer, rows[0]))
     return casting, [examples for examples in rows if examples]
 

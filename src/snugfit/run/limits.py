@@ -8,9 +8,12 @@ import numpy as np
 
 from snugfit.config import DEFAULT_TOKEN_LIMIT
 from snugfit.data.collection import Examples
+from snugfit.data.render import Renderer
+from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.planner.plan import Plan, Suggestion
 from snugfit.run.casting import Casting
+from snugfit.run.row_checks import check_scorers
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,27 @@ def with_data_limits(casting: Casting, rows: Sequence[Examples], texts: Examples
     if planned_prompt == prompt and not texts:
         given = replace(given, max_prompt_tokens=prompt, max_response_tokens=response)
     return replace(casting, job=job, config=replace(casting.config, data=given))
+
+
+def with_room_to_score(
+    casting: Casting,
+    renderers: dict[str, Renderer],
+    rows: Sequence[Examples],
+    ranks: Ranks,
+    *,
+    has_begun: bool = False,
+) -> Casting:
+    """A reward model must see all of a text, so it too bounds the default for completions."""
+    given, job, data = casting.given.max_response_tokens, casting.job, casting.config.data
+    judges = (role.shape.positions for role in casting.reward_roles)
+    needed = given or min(job.response_tokens, _fewest_sampled(*filter(None, judges)))
+    room = check_scorers(casting, renderers, rows, ranks, 0 if has_begun else needed)
+    if given or room is None or room >= job.response_tokens:
+        return casting
+    log.info("The longest prompt leaves completions %d tokens in the reward model.", room)
+    data = replace(data, max_response_tokens=data.max_response_tokens and room)
+    job = replace(job, response_tokens=room)
+    return replace(casting, job=job, config=replace(casting.config, data=data))
 
 
 def explained(plan: Plan, casting: Casting, rows: Sequence[Examples]) -> Plan:
@@ -80,10 +104,14 @@ def _for_sampling(casting: Casting, rows: Sequence[Examples]) -> tuple[int, int]
     if response or not positions:
         _check_positions(casting, rows, response or 0)
         return prompt, response or DEFAULT_TOKEN_LIMIT
-    _check_positions(casting, rows, max(1, min(_FEWEST_SAMPLED, positions // 8)))
+    _check_positions(casting, rows, _fewest_sampled(positions))
     if positions - prompt < DEFAULT_TOKEN_LIMIT:
         log.info("The longest prompt leaves completions %d tokens.", positions - prompt)
     return prompt, min(DEFAULT_TOKEN_LIMIT, positions - prompt)
+
+
+def _fewest_sampled(*positions: int) -> int:
+    return max(1, min([_FEWEST_SAMPLED, *(each // 8 for each in positions)]))
 
 
 def _check_positions(casting: Casting, rows: Sequence[Examples], sampled: int) -> None:

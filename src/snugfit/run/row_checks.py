@@ -28,23 +28,35 @@ def check_ids(casting: Casting, renderer: Renderer, rows: Sequence[Examples], ra
 
 
 def check_scorers(
-    casting: Casting, renderers: dict[str, Renderer], prompts: Sequence[Examples], ranks: Ranks
-) -> None:
-    """For reward models and critics, which render each prompt anew."""
+    casting: Casting,
+    renderers: dict[str, Renderer],
+    prompts: Sequence[Examples],
+    ranks: Ranks,
+    sampled: int,
+) -> int | None:
+    """For reward models and critics, which render each prompt anew.
+
+    `sampled` tokens must fit after each. Returns how many do, if a reward model sets a bound.
+    """
     scorers: dict[Location, Role] = {}
     for role in casting.job.roles:
         if role.retokenises:
             scorers.setdefault(casting.sources[role.name].model.location, role)
+    rooms = []
     for role in scorers.values():
         model, renderer = casting.sources[role.name].model, renderers[role.name]
         # A critic that misses a prompt's start gives a worse baseline, and no wrong reward.
         positions = None if role.name == "critic" else model.positions
-        _check_each(partial(_check_prompt, model, renderer, positions), prompts, ranks)
+        check = partial(_checked_prompt, model, renderer, positions, sampled)
+        longest = _check_each(check, prompts, ranks)
+        rooms += [positions - longest] if positions else []
+    return min(rooms, default=None)
 
 
-def _check_prompt(
-    model: ModelSource, renderer: Renderer, positions: int | None, example: Example
-) -> None:
+def _checked_prompt(
+    model: ModelSource, renderer: Renderer, positions: int | None, sampled: int, example: Example
+) -> int:
+    """Its length with an empty completion."""
     prompt = example.columns["prompt"]
     reply = "" if isinstance(prompt, str) else [{"role": "assistant", "content": ""}]
     try:
@@ -52,12 +64,13 @@ def _check_prompt(
     except InputError as error:
         raise InputError(f"{model.name} cannot read it: {error}") from error
     _check_known(ids, model, renderer)
-    if positions and len(ids) >= positions:
+    if positions and sampled and len(ids) + sampled > positions:
         raise InputError(
-            f"its prompt takes {len(ids)} tokens, and {model.name} has {positions} positions "
-            "for it and a completion. Give a --max-prompt-tokens that drops it, shorten it, or use "
-            "a model with more positions."
+            f"its prompt takes {len(ids)} tokens, and {model.name} has {positions} positions for "
+            f"it and {sampled} sampled tokens. Give a lower --max-response-tokens, or a "
+            "--max-prompt-tokens that drops it, or use a reward model with more positions."
         )
+    return len(ids)
 
 
 def _check_known(ids: Sequence[int], model: ModelSource, renderer: Renderer) -> None:
@@ -69,18 +82,28 @@ def _check_known(ids: Sequence[int], model: ModelSource, renderer: Renderer) -> 
         )
 
 
-def _check_each(check: Callable[[Example], None], rows: Sequence[Examples], ranks: Ranks) -> None:
-    """The ranks share the rows, and all raise the error of the first that fails."""
+def _check_each(
+    check: Callable[[Example], int | None], rows: Sequence[Examples], ranks: Ranks
+) -> int:
+    """The largest number that `check` gives.
 
-    def first_fault(examples: Examples) -> tuple[int, str] | None:
+    The ranks share the rows, and all raise the error of the first that fails.
+    """
+
+    def own_share(examples: Examples) -> tuple[int, tuple[int, str] | None]:
+        largest = 0
         for index in ranks.share(range(len(examples))):
             try:
-                check(examples[index])
+                largest = max(largest, check(examples[index]) or 0)
             except InputError as error:
-                return index, str(error)
-        return None
+                return largest, (index, str(error))
+        return largest, None
 
+    largest = 0
     for examples in rows:
-        if faults := [fault for fault in ranks.gather(first_fault(examples)) if fault]:
-            index, cause = min(faults)
+        numbers, faults = zip(*ranks.gather(own_share(examples)), strict=True)
+        if any(faults):
+            index, cause = min(filter(None, faults))
             raise InputError(f"{examples.place(index)}: {cause}")
+        largest = max(largest, *numbers)
+    return largest

@@ -29,9 +29,7 @@ def make_judge(assembly: Assembly, inputs: Inputs) -> Judge | None:
         model = assembly.models[role.name]
         assert isinstance(model, ScalarModel)
         name = role.name.replace("reward", "model")
-        models.append(
-            RewardModel(name, model, inputs.renderers[role.name], casting.job.longest(role))
-        )
+        models.append(RewardModel(name, model, inputs.renderers[role.name], role.shape.positions))
     steps_per_epoch, renderer = inputs.training.order.steps_per_epoch, inputs.renderers["policy"]
     progress = Progress(inputs.steps, steps_per_epoch, inputs.batch_size, assembly.ranks)
     options = casting.config.rewards
