@@ -198,7 +198,7 @@ def test_two_stray_quotes_never_swallow_rows(saved, delimiter):
 
 
 def test_cells_that_were_quoted_on_purpose_keep_their_lines(saved):
-    cells = ["Roses are red\nViolets, blue", "def f():\n\treturn 1", 'a\n"b",c\td', "one\n\ntwo"]
+    cells = ["Roses, red\nViolets, blue", "def f():\n\treturn 1", 'a\n"b",c\td', "one\n\ntwo"]
     for delimiter in ",\t":
         for cell in cells:
             table, remarks = io.StringIO(), []
@@ -211,6 +211,8 @@ def test_cells_that_were_quoted_on_purpose_keep_their_lines(saved):
     ("content", "rows", "remark"),
     [
         ('prompt,text\n"a, b",c\nd,"e\nf,g"\n', 2, "double quotes join lines 3 to 4"),
+        ('prompt,text\na,"b\nc, d\ne, f"\ng, h\n', 2, "double quotes join lines 2 to 4"),
+        ('prompt;text\n"a; b\nc; d\ne"; f\n', 1, "double quotes join lines 2 to 4"),
         ('text\n"a\nb\nc"\nd\n', 2, "double quotes join lines 2 to 4"),
         ('prompt\ttext\tnote\na\t"b\nc\td\ne\tf"\tg\n', 1, "double quotes join lines 2 to 4"),
         ('prompt,text\n"a, b",c\nd,"e\nf, g\nh,i"\n', 2, "double quotes join lines 3 to 5"),

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator, Set
 from contextlib import suppress
+from functools import cache, partial
 from itertools import dropwhile, islice
 from typing import NamedTuple
 
@@ -112,11 +113,13 @@ def _checked_for_stray_quotes(lines: Lines, file: TextFile, dialect: Dialect) ->
     Add 2, 3   │ 5
     How wide?  │ 12"
     """
-    doubtful = 0
+    doubtful, is_unquoted_table = 0, cache(partial(_is_a_table_unquoted, file, dialect))
     for line, cells in lines:
-        if any("\n" in cell and _holds_rows(cells, at, dialect) for at, cell in enumerate(cells)):
+        joins = [c for at, c in enumerate(cells) if "\n" in c and _holds_rows(cells, at, dialect)]
+        if joins:
             span = f"lines {line} to {line + sum(cell.count(chr(10)) for cell in cells)}"
-            if not doubtful and len(cells) > 1 and _is_a_table_unquoted(file, dialect, len(cells)):
+            may_be_meant = len(cells) == 1 or all(_is_prose(cell, dialect) for cell in joins)
+            if not may_be_meant and is_unquoted_table(len(cells)):
                 raise StrayQuotesError(
                     f"{file.name}, {span}: two double quotes join these lines into one row, though "
                     f"each is a whole row. If quotes are part of the text, give {file.name}"
@@ -138,13 +141,17 @@ def _holds_rows(cells: Cells, place: int, dialect: Dialect) -> bool:
     cell, delimiter = cells[place], dialect.delimiter
     first, *middle, last = (text.split(delimiter) for text in cell.split("\n"))
     rows = [[*cells[:place], *first], *filter(count_filled, middle), [*last, *cells[place + 1 :]]]
-    if (
-        delimiter == "\t"
-    ):  # text has no tabs but its indents, so rows may even lack their last cells
+    if delimiter == "\t":
+        # Text has no tabs but its indents, so rows may even lack their last cells.
         is_indented = cells[0] and not any(row[0] for row in rows[1:])
         return not is_indented and "\t" in cell and all(1 < len(row) <= len(cells) for row in rows)
-    is_prose = cell.count(delimiter) == cell.count(f"{delimiter} ") > 0 and not dialect.is_padded
-    return not is_prose and all(len(row) == len(cells) for row in rows)
+    return all(len(row) == len(cells) for row in rows)
+
+
+def _is_prose(cell: str, dialect: Dialect) -> bool:
+    """Whether each delimiter in it is punctuation, with a space that the header's do not have."""
+    mark = dialect.delimiter
+    return mark != "\t" and not dialect.is_padded and cell.count(mark) == cell.count(f"{mark} ")
 
 
 def _is_a_table_unquoted(file: TextFile, dialect: Dialect, width: int) -> bool:
