@@ -241,3 +241,36 @@ def test_a_system_column_and_a_passage_are_part_of_the_prompt(examples_of, shown
     ]
     prompts = [shown(example)[0] for example in examples_of(rows)]
     assert prompts == ["S\n\nQ", PROMPT.replace("Q", "Q\n\nC")]
+
+
+@pytest.mark.parametrize("topic", ["drawing", "tier 1", "equality", "bothersome"])
+def test_a_label_that_only_begins_like_a_tie_is_none(examples_of, shown, topic):
+    row = {"prompt": [ASK], "chosen": "A", "rejected": "B", "label": topic}
+    assert [*map(shown, examples_of([row], "pairs"))] == [PAIR]
+
+
+def test_chatbot_arenas_ties_are_no_wins_of_the_other_side(examples_of):
+    row = {"prompt": [ASK], "response_a": "A", "response_b": "B", "winner_model_a": 0}
+    rows = [row | {"winner_tie": 1}, row | {"winner_tie": 0}]
+    kept = examples_of(rows, "pairs", columns=[*SIDES, "chosen_wins=winner_model_a"])
+    assert [example.row for example in kept] == [2]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"context": ["First passage", "Second"]},
+        {"context": {"title": ["Snow"], "sentences": [["It is white."]]}},
+        {"context": [{"role": "user", "content": "Earlier"}]},
+        {"history": "[1492] An earlier exchange"},
+    ],
+)
+def test_a_part_of_the_prompt_is_never_lost_whatever_its_form(trained, column):
+    with pytest.raises(InputError, match=f"row 1: the column '{next(iter(column))}'"):
+        trained({"question": "Q", "answer": "A"} | column)
+
+
+@pytest.mark.parametrize("copy", ["Q  and more", [{"role": "user", "content": "Q\nand more"}]])
+def test_a_copy_of_the_prompt_is_no_cause_to_refuse(trained, copy):
+    messages = [ASK | {"content": "Q\nand more"}, GOOD | {"markdown": {"answer": "A"}}]
+    assert trained({"messages": messages, "context": copy}) == ["A"]

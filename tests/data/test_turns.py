@@ -166,3 +166,40 @@ def test_a_turn_after_an_untrained_one_may_share_no_token_with_its_prompt(
     ((context, own),) = turns_of(example.prompt, example.responses[0])
     assert tokenizer.decode(context) == f"[A]B</s>({json.dumps(TOOLS)})[C]"
     assert tokenizer.decode(own) == "D</s>"
+
+
+@pytest.mark.parametrize("arguments", ["ls -l", '{"item": "pen', ["pen", "ink"]])
+def test_arguments_that_are_no_object_are_read_where_the_template_shows_them(
+    trained, stock_template, chat, arguments
+):
+    call = {"type": "function", "function": {"name": "stock", "arguments": arguments}}
+    messages = [user("Pens?"), assistant("", tool_calls=[call]), RESULT, assistant("Four.")]
+    written = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    assert written in trained(stock_template("qwen3"), messages, tools=TOOLS)[0]
+    for tokenizer in (stock_template("qwen3_coder"), chat):
+        with pytest.raises(InputError, match="row 1: the arguments of a tool call must be"):
+            trained(tokenizer, messages, tools=TOOLS)
+
+
+def test_a_templates_own_role_is_read_only_where_it_is_shown(trained, stock_template):
+    messages = [user("Day?"), {"role": "latest_reminder", "content": "Monday"}, assistant("Mon.")]
+    assert "Mon." in trained(stock_template("deepseekv4_1_flash"), messages)[0]
+    with pytest.raises(InputError, match="no place for the role 'latest_reminder'"):
+        trained(stock_template("qwen3"), messages)
+
+
+def test_a_greeting_that_could_not_be_sampled_is_context(examples_of, turns_of, stock_template):
+    tokenizer = stock_template("qwen3_5_think")
+    messages = [SYSTEM, assistant("Bonjour"), user("Snow?"), assistant("Blanche")]
+    (example,) = examples_of([{"messages": messages}], tokenizer=tokenizer)
+    ((context, own),) = turns_of(example.prompt, example.responses[0])
+    options = {"add_generation_prompt": True, "return_dict": False}
+    assert context == tokenizer.apply_chat_template(messages[:3], **options)
+    assert "Blanche" in tokenizer.decode(own)
+
+
+def test_a_second_system_message_does_not_replace_the_first(stock_template):
+    tokenizer = stock_template("deepseek_r1_distill")
+    messages = [SYSTEM, user("A"), assistant("B"), SYSTEM | {"content": "Be brief."}, user("C")]
+    prompt = tokenizer.decode(Renderer(tokenizer).prompt(messages))
+    assert SYSTEM["content"] in prompt and "Be brief.\n\nC" in prompt

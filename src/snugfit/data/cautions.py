@@ -6,7 +6,7 @@ from snugfit.data.chat import is_blank
 from snugfit.data.records import Record
 from snugfit.data.render import Renderer
 from snugfit.data.rows import looks_like_messages
-from snugfit.data.tools import uses_tools
+from snugfit.data.tools import odd_arguments, uses_tools
 
 
 class Cautions:
@@ -28,6 +28,8 @@ class Cautions:
             yield f"a message spells the control token {token}, which is read as plain text"
         if self._renderer.template.moves_system(turns):
             yield "the chat template has no place for system text, so it opens the user's message"
+        if any(map(odd_arguments, turns)):
+            yield "a tool call's arguments are no JSON object, and are written as they are"
         for name in record.variables.keys() - self._renderer.names_read:
             yield f"the chat template does not read {name!r}"
         if (record.tools and not self._support.schemas) or (

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from snugfit.data.controls import ESCAPE, new_mark
 from snugfit.data.examples import Message, Text, Tools
 from snugfit.data.reasoning import REASONING_KEYS, given_reasoning
-from snugfit.data.tools import ToolSupport, uses_tools
+from snugfit.data.tools import EXCHANGE, ToolSupport, uses_tools
 from snugfit.data.variables import dated
 from snugfit.errors import InputError, first_line
 
@@ -62,6 +62,7 @@ class ChatTemplate:
         system = {"role": "system", "content": MARK}
         self._hides_first_system = self._hides([system, QUESTION])
         self._hides_later_system = self._hides([QUESTION, ANSWER, system, QUESTION])
+        self._has_one_system = self._hides([system, system | {"content": "Hello"}, QUESTION])
         self.tool_support = ToolSupport.probe(self._apply)
 
     def for_row(self, tools: Tools, variables: Mapping[str, Any]) -> "ChatTemplate":
@@ -95,19 +96,37 @@ class ChatTemplate:
         question = {"role": "user", "content": MARK}
         return self.attempt([question], add_generation_prompt=True).partition(MARK)[2]
 
-    def moves_system(self, messages: list[Message]) -> bool:
-        return any(self._is_hidden(place, message) for place, message in enumerate(messages))
+    def shows_role(self, role: str) -> bool:
+        return self._shows([QUESTION, {"role": role, "content": MARK}])
 
-    def _is_hidden(self, place: int, message: Message) -> bool:
-        hides = self._hides_later_system if place else self._hides_first_system
-        return hides and message["role"] == "system"
+    def shows_arguments(self, arguments: Any) -> bool:
+        """Of this one's type: text, a list or a number."""
+        probe = MARK if isinstance(arguments, str) else int(MARK)
+        function = {"name": "f", "arguments": [MARK] if isinstance(arguments, list) else probe}
+        calls = [EXCHANGE[1]["tool_calls"][0] | {"function": function}]
+        turn = EXCHANGE[1] | {"tool_calls": calls}
+        return self.tool_support.calls and MARK in self.attempt([QUESTION, turn])
+
+    def moves_system(self, messages: list[Message]) -> bool:
+        return bool(self._hidden(messages))
+
+    def _hidden(self, messages: list[Message]) -> set[int]:
+        """The places of system messages that would be left out, or would replace the first."""
+        places = [place for place, message in enumerate(messages) if message["role"] == "system"]
+        return {
+            place
+            for place in places
+            if (self._hides_later_system if place else self._hides_first_system)
+            or (self._has_one_system and place != places[0])
+        }
 
     def _with_system_moved(self, messages: list[Message]) -> list[Message]:
         """System text that the template would leave out opens the user's next message."""
         moved: list[Message] = []
         waiting: list[str] = []
+        hidden = self._hidden(messages)
         for place, message in enumerate(messages):
-            if self._is_hidden(place, message):
+            if place in hidden:
                 waiting.append(message["content"])
                 continue
             if waiting and message["role"] == "user":

@@ -13,6 +13,7 @@ from snugfit.data.names import Renames, column_keys, folded, ignored_names, name
 from snugfit.data.records import Record, UnusableRowError
 from snugfit.data.rows import Row
 from snugfit.data.turn_keys import with_flags_read, without_keys
+from snugfit.data.turns import holds
 from snugfit.errors import InputError
 
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios", "rejected_images")
@@ -111,11 +112,10 @@ class Reading:
     def unread(self, record: Record) -> Iterator[str]:
         """Columns that seem to belong to the prompt, and whose text is nowhere in the record."""
         for column in _CONTEXT:
-            value = self.values.get(column)
-            if not isinstance(value, str) or column in (*self.layout.columns, *self.layout.extras):
+            if column in (*self.layout.columns, *self.layout.extras):
                 continue
-            words = value.strip()
-            if words and not any(words in text for text in record.texts()):
+            passages = [*_passages(self.values.get(column))]
+            if passages and not holds("\n".join(record.texts()), passages):
                 yield column_keys(tuple(self.row), self.renames)[column]
 
     def for_method(self, record: Record) -> list[Record]:
@@ -156,6 +156,17 @@ class Reading:
                 f"To leave such rows out, add --columns kto_tag={key}",
             )
         return False
+
+
+def _passages(value: object) -> Iterator[str]:
+    """The texts in a value, which may be a list of documents or of messages."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _passages([item for key, item in value.items() if key not in ("role", "from")])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _passages(item)
 
 
 @lru_cache(maxsize=256)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from snugfit.data.columns import checked_string, is_empty, is_given, string, structured, wrong
@@ -15,12 +16,15 @@ MAX_MESSAGES = 10_000
 _CALLERS = ("function_call", "tool_call")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot"), "assistant"),
     **dict.fromkeys(_CALLERS, "assistant"),
     **dict.fromkeys(("tool_response", "environment"), "tool"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
 }
+TEMPLATES_OWN_ROLES = ("latest_reminder", "document", "documents", "available_tools", "control")
+"""DeepSeek's and Granite's, which are never trained. Any other might be the assistant's name."""
+_ROLES |= {role: role for role in TEMPLATES_OWN_ROLES}
 _OWN_KEYS = ("role", "from", "content", "value", "tool_calls", "function_call")
 _PART_KINDS = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
@@ -68,7 +72,7 @@ def with_system(row: Row, messages: list[Message]) -> list[Message]:
     if messages[0]["role"] != "system":
         return [system, *messages]
     if messages[0]["content"].strip() != system["content"].strip():
-        raise InputError("the 'system' column and the system message differ. Keep one of them.")
+        raise InputError("the system column and the system message differ. Keep one of them.")
     return messages
 
 
@@ -202,9 +206,9 @@ def _call(call: Any, name: str) -> dict[str, Any]:
     """Templates write the arguments as JSON themselves, so text would be escaped twice."""
     call = structured(call, name)
     function = _function(call, name)
-    arguments = structured(function.get("arguments") or function.get("parameters") or {}, name)
-    if not isinstance(arguments, dict):
-        raise wrong(f"the arguments of {name}", "an object, or its JSON text", arguments)
+    arguments = function.get("arguments") or function.get("parameters") or {}
+    with suppress(InputError):  # they are free text, or a model's slip that the row is about
+        arguments = structured(arguments, name)
     identifier = {"id": call["id"]} if call.get("id") else {}
     body = {"name": function["name"], "arguments": arguments}
     return identifier | {"type": "function", "function": body}

@@ -109,9 +109,10 @@ class Renderer:
         if isinstance(prompt, str) and len(plain) == len(completions):
             responses = (self._encoder.continuation(prompt, self._trimmed(text)) for text in plain)
             return self.prompt(prompt), tuple(Response(self._stopped(ids)) for ids in responses)
-        asked = as_messages(prompt, "user")
+        asked, replies = self._from_first_prompt(
+            as_messages(prompt, "user"), [as_messages(text, "assistant") for text in completions]
+        )
         context = GrowingText(self._encoder)
-        replies = [as_messages(text, "assistant") for text in completions]
         if any(is_assistant(reply[0]) for reply in replies if reply) or not is_assistant(asked[-1]):
             text = self._prompt_text(asked)
         else:  # The prompt's last turn is over, as a tool call is when its result follows.
@@ -175,6 +176,18 @@ class Renderer:
     def _or_stop(self, prompt_ids: list[int]) -> list[int]:
         # With no start token and no text, the end of an earlier document is the context.
         return prompt_ids or self._stopped([])
+
+    def _from_first_prompt(
+        self, asked: list[Message], replies: list[list[Message]]
+    ) -> tuple[list[Message], list[list[Message]]]:
+        """Some templates prompt only once the user has spoken, so a greeting is never sampled."""
+        if len(replies) > 1 or any(message["role"] != "system" for message in asked):
+            return asked, replies
+        (reply,) = replies
+        cut = next((p + 1 for p, message in enumerate(reply) if message["role"] == "user"), 0)
+        if self.template.attempt(asked, add_generation_prompt=True):
+            return asked, replies
+        return asked + reply[:cut], [reply[cut:]]
 
     def _tree(
         self, context: GrowingText, ids: list[int], prompt: list[Message], completion: list[Message]

@@ -25,7 +25,7 @@ _VERDICTS = (
     *("label", "labels", "winner", "preference", "preferred", "choice", "better"),
     *("better_response_id", "overall_preference", "winner_model_a", "winner_model_b"),
 )
-_TIE = re.compile(r"tie|draw|equal|both|neither")
+_TIE = re.compile(r"(tied?|draw|equal(ly)?|both|neither)([\W_]*(both|are|is|good|bad))*\W*")
 _REQUEST_KEYS = {"messages", "tools", "parallel_tool_calls", "tool_choice"}
 
 
@@ -72,7 +72,7 @@ def with_others_read(record: Record, row: Row, others: Mapping[str, str]) -> Rec
             continue
         if name in _UNSUPPORTED or (name == "labels" and "input_ids" in others):
             raise refusal(key, _UNSUPPORTED.get(name, _UNSUPPORTED["loss_mask"]))
-        if name == "history" and isinstance(columns.structured(value, repr(key)), list):
+        if name == "history":
             raise refusal(key, "is read only beside 'instruction' or 'query'")
         if name == "mask" and str(value).strip().lower() != "user":  # NeMo's usual value
             raise refusal(key, _UNSUPPORTED["roles_to_train"])
@@ -90,6 +90,8 @@ def with_winner_first(
 ) -> Record:
     """A pair's columns may only be its two sides, with another column to say which won."""
     swapped = replace(record, completions=record.completions[::-1])
+    if "winner_tie" in others and columns.truth(row[others["winner_tie"]]):  # Chatbot Arena
+        raise UnusableRowError("it is a tie")
     if "chosen_wins" in keys:
         return record if columns.boolean(row, keys["chosen_wins"]) else swapped
     if "rejected_wins" in keys:
@@ -103,7 +105,7 @@ def with_winner_first(
         named = [_names(verdict, side) for side in sides]
         if named.count(True) == 1:
             return record if named[0] else swapped
-        if _TIE.match(verdict):
+        if _TIE.fullmatch(verdict):
             raise UnusableRowError(f"its {key} is a tie")
         if not is_ranked or columns.truth(verdict) is False:
             raise refusal(

@@ -9,10 +9,11 @@ from itertools import islice
 
 from snugfit.config import RowKind
 from snugfit.data.cautions import Cautions
-from snugfit.data.columns import is_empty
+from snugfit.data.columns import is_empty, wrong
 from snugfit.data.examples import Example, Response, Text
 from snugfit.data.interpreting import Reading
 from snugfit.data.layouts import Layout
+from snugfit.data.messages import TEMPLATES_OWN_ROLES
 from snugfit.data.names import IGNORE, KNOWN_COLUMNS, Renames, folded, ignored_names
 from snugfit.data.overlong import Fitted, Limits
 from snugfit.data.prefix import shared_length
@@ -23,6 +24,7 @@ from snugfit.data.row_keys import refusal
 from snugfit.data.rows import Row, row_error
 from snugfit.data.sources import Part
 from snugfit.data.splits import prompt_hashes
+from snugfit.data.tools import odd_arguments
 from snugfit.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -89,6 +91,7 @@ class Tokenising:
             _extend(report.columns, [key for key in keys if folded(key) in self._ignored])
         content = reading.completed(content, self._renderer.names_read)
         self._check_variables(content)
+        self._check_messages(content)
         records = reading.for_method(content)
         fitted = [self._fit(record, reading.layout) for record in records]
         report.kept += 1
@@ -126,6 +129,17 @@ class Tokenising:
             if not is_idle and name not in self._renderer.names_read:
                 cause = f"sets {name!r}, which the chat template does not read"
                 raise refusal("chat_template_kwargs", cause)
+
+    def _check_messages(self, record: Record) -> None:
+        """For what only some templates have a place for."""
+        template = self._renderer.template
+        for message in record.messages():
+            if (role := message["role"]) in TEMPLATES_OWN_ROLES and not template.shows_role(role):
+                raise InputError(f"the chat template has no place for the role {role!r}.")
+            for arguments in odd_arguments(message):
+                if not template.shows_arguments(arguments):
+                    expected = "an object or its JSON text, for this chat template"
+                    raise wrong("the arguments of a tool call", expected, arguments)
 
     def _fit(self, record: Record, layout: Layout) -> Fitted:
         limits, renderer = self._recipe.limits, self._renderer

@@ -79,6 +79,12 @@ class ToolSupport:
         return [first | {"content": f"{listing}\n\n{first['content']}"}, *rest], ()
 
 
+def odd_arguments(turn: Message) -> list[Any]:
+    """Those of its calls that are not an object, which only some templates can show."""
+    given = (call["function"]["arguments"] for call in turn.get("tool_calls", ()))
+    return [arguments for arguments in given if not isinstance(arguments, dict)]
+
+
 def tagged_calls(turn: Message) -> list[str]:
     return [_tagged("tool_call", _json(call["function"])) for call in turn.get("tool_calls", ())]
 
@@ -101,9 +107,12 @@ def _as_plain_turns(messages: list[Message]) -> list[Message]:
 
 
 def _with_text_arguments(message: Message) -> Message:
+    def as_text(function: dict[str, Any]) -> dict[str, Any]:
+        given = function["arguments"]
+        return function if isinstance(given, str) else function | {"arguments": _json(given)}
+
     calls = [
-        call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
-        for call in message.get("tool_calls", ())
+        call | {"function": as_text(call["function"])} for call in message.get("tool_calls", ())
     ]
     return message | {"tool_calls": calls} if calls else message
 

@@ -31,6 +31,7 @@ _IDLE = {
     *("hashed_ip", "toxic", "redacted", "annotations", "cache_control", "usage", "logprobs"),
     *("finish_reason", "num_tokens", "openai_id", "token_counter", "system_fingerprint"),
     *("temperature", "top_p", "tool_name", "tool_call_ids", "is_error"),
+    *("markdown", "provider_specific_fields", "agent", "message_type", "rank", "score"),
 }
 _USUAL_VALUES = {"prefix": False, "eot": True, "ipython": False}
 
