@@ -58,3 +58,18 @@ def test_parked_and_streamed_weights_really_leave(tiny, tmp_path):
     models["policy"].trunk.use()
     assert weight_bytes(models["reward"]) == weight_bytes(models["critic"]) == 0
     assert weight_bytes(models["reference"]) == 2 * 50 * 48 * 4  # its embedding and head
+
+
+@pytest.mark.parametrize(("packs", "generation"), [(3, 6), (6, 0), (4, 3)])
+def test_a_phase_begins_with_only_the_blocks_that_its_plan_counts(
+    packs, generation, tiny, tmp_path
+):
+    pins = [f"streamed_blocks={packs}", f"generate_streamed_blocks={generation}"]
+    trainer = build_trainer("grpo", tiny(num_hidden_layers=6), tmp_path, lora_rank=4, pin=pins)
+    trunk = trainer.assembly.models["policy"].trunk
+    trainer.step(1)
+    for generating, streamed in ((True, generation), (False, packs)):
+        trunk.use(generating=generating)
+        matrices = [block.mlp.down_proj.weight for block in trunk.backbone.blocks]
+        present = sum(matrix.untyped_storage().nbytes() > 0 for matrix in matrices)
+        assert 6 - streamed <= present <= 6 - max(0, streamed - 2)

@@ -235,3 +235,24 @@ def test_without_a_compiler_the_portable_path_runs_and_the_plan_says_why():
     assert "there is no gcc" in plan.notes[0]
     with pytest.raises(InputError, match="there is no gcc"):
         make_plan(job, hardware, {"attention": "tuned"})
+
+
+def test_a_host_too_small_for_every_block_still_leaves_room_for_many_completions():
+    plan = search(example_job("70b-rloo"), named_hardware("2xA100-40GB"), {})
+    assert plan.fits and 0 < plan.choices.generate_streamed_blocks < 80
+    assert plan.choices.decode_rows > 100
+
+
+def test_a_pin_that_places_the_reference_keeps_it_loaded():
+    job, hardware = example_job("7b-dpo-no-bf16"), named_hardware("1xH100")
+    choices = search(job, hardware, read_pins(["streamed=reference"])).choices
+    assert (choices.reference, choices.streamed_blocks) == ("live", 32)
+    for pin, cause in (("parked=policy", "no other model"), ("streamed_blocks=8", "no model is")):
+        with pytest.raises(InputError, match=cause):
+            search(job, hardware, read_pins([pin]))
+
+
+def test_generating_from_the_shards_of_a_replicated_model_is_refused():
+    pins = read_pins(["shards=1", "generate=shards"])
+    with pytest.raises(InputError, match="no shards to generate from"):
+        search(example_job("70b-rloo"), named_hardware("8xH100"), pins)

@@ -137,8 +137,16 @@ class Optimizer:
 
     def _apply(self, count: int, rate: float, scale: float, *, decay: bool = True) -> None:
         options, kernel = self.options, self._trunk.kernels.update
-        betas, eps = (options.adam_beta1, options.adam_beta2), options.adam_epsilon
-        plain = Step(options.optimizer, count, rate, 0.0, betas, eps, scale, self.average_decay)
+        plain = Step(
+            rule=options.optimizer,
+            number=count,
+            lr=rate,
+            weight_decay=0.0,
+            betas=(options.adam_beta1, options.adam_beta2),
+            eps=options.adam_epsilon,
+            gradient_scale=scale,
+            average_decay=self.average_decay,
+        )
         decaying = plain._replace(weight_decay=options.weight_decay * decay)
 
         def task(index: int) -> tuple[Callable[..., None], dict[str, Operand]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snugfit.engine.host import CopyStream, Movable
 from snugfit.models.backbone import Backbone
+from snugfit.planner.plan import StreamedCounts
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -44,8 +45,7 @@ class Residence:
 class BlockStream:
     """A trunk's streamed blocks. While one runs, the next is on its way and the rest are away."""
 
-    def __init__(self, residence: Residence, layers: int, counts: tuple[int, int]) -> None:
-        """`counts` says how many are streamed in packs, and how many in generation."""
+    def __init__(self, residence: Residence, layers: int, counts: StreamedCounts) -> None:
         self._residence, self._counts = residence, counts
         # Any first few of these lie evenly apart, so that the blocks between them hide the copies.
         self.movable = sorted(range(layers), key=lambda index: index * _GOLDEN % 1)[: max(counts)]
@@ -56,11 +56,12 @@ class BlockStream:
         self._weights[index] = Movable(matrices, self._residence.device)
 
     def begin(self, generating: bool) -> tuple[list[Movable], list[Movable]]:
-        """The movable blocks that stay through this phase, and those that are streamed in it."""
-        streamed = self._streamed = sorted(self.movable[: self._counts[generating]])
+        """Returns the blocks that stay through this phase, and the two that it streams first."""
+        count = self._counts.generation if generating else self._counts.packs
+        streamed = self._streamed = sorted(self.movable[:count])
         return (
             [weights for index, weights in self._weights.items() if index not in streamed],
-            [weights for index, weights in self._weights.items() if index in streamed],
+            [weights for index, weights in self._weights.items() if index in streamed[:2]],
         )
 
     def feed(self, backbone: Backbone) -> None:

@@ -108,8 +108,8 @@ class Trunk:
 
     def use(self, *, generating: bool = False, writing: bool = False) -> None:
         """Call before touching the weights, which may be on the host."""
-        resident, streamed = self._blocks.begin(generating)
-        self.residence.hold([*self._parked, *resident], streamed, generating)
+        resident, upcoming = self._blocks.begin(generating)
+        self.residence.hold([*self._parked, *resident], upcoming, generating)
         for weights in self._parked if writing and self.spec.trained else ():
             weights.changed = True
 

@@ -49,9 +49,17 @@ def can_tune(job: Job, hardware: Hardware) -> bool:
     return has_kernels and narrowest >= _SMALLEST_TUNED_HEAD
 
 
+def reference_mode(job: Job, pins: Pins) -> Any:
+    """Scoring ahead delays the first step, so it is chosen only to save a model or a pass."""
+    saves = job.trains_base(job.policy) or job.repeats_rows
+    placed = "reference" in (*pins.get("parked", ()), *pins.get("streamed", ()))
+    caches = job.reference_is_cacheable and saves and not placed
+    return pins.get("reference", "cached" if caches else "live")
+
+
 def check_pins(pins: Pins, job: Job, hardware: Hardware) -> None:
     """Refuse what no choice of the other levers could make valid."""
-    trunks = job.trunks(pins.get("reference", "live"))
+    trunks = job.trunks(reference_mode(job, pins))
     names = {
         "host_optimizer": [role.name for role in job.roles if role.trained],
         "parked": [trunk.name for trunk in trunks],
@@ -80,6 +88,8 @@ def check_pins(pins: Pins, job: Job, hardware: Hardware) -> None:
         _refuse("attention", hardware.untunable or needs)
     if pins.get("reference") == "cached" and not job.reference_is_cacheable:
         _refuse("reference", "this job has no reference scores that can be computed ahead")
+    if pins.get("generate") == "shards" and pins.get("shards") == 1 and hardware.ranks > 1:
+        _refuse("generate", "with shards=1 there are no shards to generate from")
     if hardware.ranks % pins.get("shards", 1):
         _refuse("shards", f"it must divide the {hardware.ranks} ranks")
     if pins.get("mlp_chunks", 1) > 1 and not all(role.shape.separate_mlp for role in job.roles):
@@ -93,7 +103,7 @@ def _refuse(lever: str, reason: str) -> None:
 def conflict(job: Job, hardware: Hardware, choices: Choices) -> str | None:
     """Why these choices do not go together, if they do not."""
     policy = job.policy.shape
-    streams_policy = choices.streamed_counts("policy")[1] > 0
+    streams_policy = choices.streamed_counts("policy").generation > 0
     if streams_policy and choices.shards > 1 and choices.generate == "replica":
         return "a replica is gathered from shards that are all on the device"
     if choices.offload_activations and not choices.recompute_blocks:

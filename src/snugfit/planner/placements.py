@@ -8,7 +8,7 @@ from typing import Any
 from snugfit.errors import InputError
 from snugfit.planner.hardware import Hardware
 from snugfit.planner.job import Job
-from snugfit.planner.pins import Pins, can_tune, either
+from snugfit.planner.pins import Pins, can_tune, either, reference_mode
 from snugfit.planner.plan import SHARE_LEVERS, Choices
 
 
@@ -16,13 +16,11 @@ def base_choices(job: Job, hardware: Hardware, pins: Pins) -> Choices:
     """What does not depend on memory."""
     attention = pins.get("attention", "tuned" if can_tune(job, hardware) else "portable")
     compiles = attention == "tuned" and all(role.shape.static for role in job.roles)
-    # Scoring ahead delays the first step, so it is chosen only where it saves a model or a pass.
-    caches = job.reference_is_cacheable and (job.trains_base(job.policy) or job.repeats_rows)
     return Choices(
         precision=_precision(job, hardware),
         attention=attention,
         compile=pins.get("compile", compiles),
-        reference=pins.get("reference", "cached" if caches else "live"),
+        reference=reference_mode(job, pins),
         host_optimizer=pins.get("host_optimizer", ()),
     )
 

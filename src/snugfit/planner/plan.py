@@ -17,6 +17,13 @@ class HostShares(NamedTuple):
     moments: float
 
 
+class StreamedCounts(NamedTuple):
+    """How many of one model's blocks are streamed, in each kind of phase."""
+
+    packs: int
+    generation: int
+
+
 @dataclass(frozen=True)
 class Choices:
     """The exact levers: up to rounding, none changes a result. `--pin` overrides any of them."""
@@ -63,11 +70,11 @@ class Choices:
             return HostShares(1.0, 1.0, 1.0)
         return HostShares(self.host_gradients, self.host_masters, self.host_moments)
 
-    def streamed_counts(self, model: str) -> tuple[int, int]:
-        """How many of a model's blocks are streamed: in passes over packs, and in generation."""
+    def streamed_counts(self, model: str) -> StreamedCounts:
         if model not in self.streamed:
-            return 0, 0
-        return self.streamed_blocks, self.generate_streamed_blocks * (model == "policy")
+            return StreamedCounts(0, 0)
+        generation = self.generate_streamed_blocks if model == "policy" else 0
+        return StreamedCounts(self.streamed_blocks, generation)
 
 
 SHARE_LEVERS = ("host_gradients", "host_masters", "host_moments")

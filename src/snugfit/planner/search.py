@@ -1,7 +1,7 @@
 """Finding the fastest choices that fit. A pure function of the job, the hardware and the pins."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, product, takewhile
@@ -93,14 +93,16 @@ class _Search:
             leanest = self._leanest_with_room(placement) if sizes else ()
             if (lean := next((plan for plan in leanest if plan.fits), None)) is None:
                 continue
-            starts = dict.fromkeys(
-                self._shares.within_the_host(placement, s) for s in (_FULL_HOST, 1)
-            )
-            for plan in chain(
-                *(self._fitting(start, sizes, could_win) for start in starts), [lean]
-            ):
+            fitted = (self._fitting(start, sizes, could_win) for start in self._starts(placement))
+            for plan in chain(*fitted, [lean]):
                 best = min(best or plan, plan, key=_cost)
         return best
+
+    def _starts(self, placement: Choices) -> Iterable[Choices]:
+        """How much is on the host when activations are given their room."""
+        shares = self._shares
+        starts = [shares.within_the_host(placement, part) for part in (_FULL_HOST, 1)]
+        return dict.fromkeys([*starts, *shares.streaming_fewer(starts[0])])
 
     def _wished(self, placement: Choices, pack_tokens: int) -> Choices:
         """With no activation saved the slow way, and room for every completion."""

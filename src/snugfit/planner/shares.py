@@ -54,9 +54,22 @@ class Shares:
         for lever, values in self._free_levers(choices):
             if fits(choices):
                 break
-            place = bisect_left(values, True, key=_trying(choices, lever, fits))
-            choices = replace(choices, **{lever: values[min(place, len(values) - 1)]})
+            lowered = [self._lowered(choices, lever, value) for value in values]
+            choices = lowered[bisect_left(lowered, True, hi=len(lowered) - 1, key=fits)]
         return choices
+
+    def streaming_fewer(self, choices: Choices) -> Iterator[Choices]:
+        """With a half and a quarter of the blocks, which leaves activations less of the room."""
+        if "streamed_blocks" in dict(self._free_levers(choices)):
+            for part in (2, 4):
+                yield replace(choices, streamed_blocks=choices.streamed_blocks // part)
+
+    def _lowered(self, choices: Choices, lever: str, value: Any) -> Choices:
+        changes = {lever: min(value, getattr(choices, lever))}
+        # The host holds the blocks that either phase streams, so one count alone frees nothing.
+        if lever == "generate_streamed_blocks" and "streamed_blocks" not in self.pins:
+            changes["streamed_blocks"] = min(value, choices.streamed_blocks)
+        return replace(choices, **changes)
 
     def all_back(self, choices: Choices) -> Choices:
         return replace(choices, **{lever: each[-1] for lever, each in self._free_levers(choices)})

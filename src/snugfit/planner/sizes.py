@@ -144,7 +144,8 @@ class Sizes:
 
     def streamed_bytes(self, trunk: TrunkSpec, *, generating: bool = False) -> float:
         """Of those, what is away even while it runs. Two streamed blocks are there at a time."""
-        count = min(self.choices.streamed_counts(trunk.name)[generating], trunk.shape.layers)
+        counts = self.choices.streamed_counts(trunk.name)
+        count = min(counts.generation if generating else counts.packs, trunk.shape.layers)
         return self._block_shards(trunk, max(0, count - 2))
 
     def _block_shards(self, trunk: TrunkSpec, count: int) -> float:
