@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: setup demo test manual lint options
+.PHONY: setup demo test gpu-test manual lint options
 
 setup: .venv/installed
 
@@ -20,6 +20,11 @@ demo: .venv/package
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not manual"
+
+# With the active Python, since a GPU machine brings its own build of torch.
+gpu-test:
+	PYTHONPATH=src OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto --dist worksteal \
+		tests/gpu tests/kernels tests/engine/test_placements.py
 
 manual: setup
 	$(BIN)/python -m pytest --numprocesses 2 -m manual tests/test_docs.py

@@ -16,6 +16,7 @@ from typing import Any
 
 import psutil
 from jobs import JOBS, Job
+from results import local_card
 from workloads import as_flags
 
 GIB = 1 << 30
@@ -54,7 +55,7 @@ def rehearse_all(jobs: dict[str, Job], keep: Path | None) -> None:
                     running[pool.submit(snugfit, "rehearse", jobs[name])] = name
                     waiting.remove(name)
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                report = future.result() | {"job": running.pop(future)}
+                report = future.result() | {"job": running.pop(future), "card": local_card()}
                 print(table_row(report), flush=True)
                 if keep:
                     with keep.open("a") as file:

@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [WORKLOAD ...] [--trl best|search|none] [-- SNUGFIT FLAGS]
 
-Every measurement also goes to standard error as a JSON line, and to `--keep FILE`.
+Every measurement also goes to standard error as a JSON line, and to `--keep FILE` for results.py.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import ours
+from results import local_card
 from workloads import EXAMPLES, WORKLOADS
 
 GIB = 1 << 30
@@ -79,9 +80,10 @@ def measure_trl(name: str, settings: str, given: argparse.Namespace) -> Line:
 def measure_ours(name: str, flags: list[str], given: argparse.Namespace) -> Line:
     steps = 1 if name in EXAMPLES else WORKLOADS[name].steps(if_online=given.steps)
     try:
-        return ours.measure(name, steps, flags, given.timeout, warm=given.warm, tiny=given.tiny)
+        line = ours.measure(name, steps, flags, given.timeout, warm=given.warm, tiny=given.tiny)
     except (subprocess.TimeoutExpired, subprocess.CalledProcessError) as error:
         return failure(error, given.timeout)
+    return line | {"flags": flags, "warm": given.warm}
 
 
 def table_row(name: str, own: Line, peers: list[Line]) -> list[str]:
@@ -134,7 +136,7 @@ def main() -> None:
     given, flags = read_arguments()
 
     def kept(name: str, trainer: str, line: Line) -> Line:
-        text = json.dumps({"workload": name, "trainer": trainer} | line)
+        text = json.dumps({"workload": name, "trainer": trainer, "card": local_card()} | line)
         print(text, file=sys.stderr, flush=True)
         if given.keep:
             with given.keep.open("a") as file:

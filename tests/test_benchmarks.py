@@ -72,3 +72,31 @@ def test_the_table_compares_with_the_fastest_run_of_trl_that_finished():
     row = dict(zip(COLUMNS, table_row("a", own, peers), strict=True))
     assert (row["Times as fast"], row["Share of the floor"]) == ("3.5", "50%")
     assert table_row("a", own, peers[1:2])[COLUMNS.index("TRL's")] == "exit status 1"
+
+
+def test_the_manuals_tables_are_those_of_the_results_file():
+    import results
+
+    for page in results.PAGES:
+        text = page.read_text(encoding="utf-8")
+        assert "<!-- results: " in text
+        assert results.with_tables(text, results.read()) == text, "run benchmarks/results.py"
+
+
+def test_a_newer_rehearsal_replaces_the_older_and_keeps_measured_apart_from_planned():
+    from results import as_result, merged, with_tables
+
+    def rehearsal(measured, commit):
+        gib = {"peak": 11, "host": 6, "capacity": 12, "measured_peak": measured, "measured_host": 2}
+        kept = {f"{name}_bytes": size << 30 for name, size in gib.items()}
+        return as_result(kept | {"job": "a", "card": "H100"}, commit)
+
+    page = with_tables(
+        "<!-- results: rehearsals -->\n| old |\n\nText\n",
+        merged([rehearsal(9, "older")], [rehearsal(10, "newer")]),
+    )
+    assert page.splitlines()[3:] == [
+        "| a | 12.0 | 11.0 | 10.0 | +10.0% | 6.0 | 2.0 | H100, newer |",
+        "",
+        "Text",
+    ]
