@@ -22,9 +22,9 @@ from snugfit.models.weights import stored_score_head, weight_paths
 from snugfit.rewards.checks import check_rows
 from snugfit.rewards.functions import RewardFunction
 from snugfit.run.adapting import check_adapters, settle_adapter, unlearnt_tokens, with_tokens
-from snugfit.run.limits import with_data_limits
+from snugfit.run.limits import with_data_limits, with_room_to_score
 from snugfit.run.published import short_name
-from snugfit.run.row_checks import check_ids, check_scorers
+from snugfit.run.row_checks import check_ids
 from snugfit.run.spec import JobSpec, resolve_job
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,8 @@ def read_inputs(
         return Rows(examples, BatchOrder(len(examples), run.batch_size, run.seed))
 
     spec, kept, held_out, text_rows = _read_rows(spec, renderers["policy"], ranks)
-    check_scorers(spec, renderers, [kept, held_out], ranks)
+    has_begun = trained_tokens is not None
+    spec = with_room_to_score(spec, renderers, [kept, held_out], ranks, has_begun=has_begun)
     training, texts = ordered(kept), ordered(text_rows) if text_rows else None
     if config.rewards is not None:
         for examples in filter(None, (kept, held_out)):
@@ -144,6 +145,9 @@ def resolve_for_plan(config: Config) -> tuple[JobSpec, list[Examples]]:
     alone = Ranks(torch.device("cpu"))
     renderer = policy_renderer(spec)
     spec, *rows = _read_rows(spec, renderer, alone)
+    sources = spec.sources.values()
+    if spec.reward_roles and all(source.model.has_tokenizer for source in sources):
+        spec = with_room_to_score(spec, _renderers(spec, None), rows[:2], alone)
     spec = with_tokens(spec, unlearnt_tokens(spec, renderer, rows[0]))
     return spec, [examples for examples in rows if examples]
 

@@ -8,8 +8,11 @@ import numpy as np
 
 from snugfit.config import DEFAULT_TOKEN_LIMIT
 from snugfit.data.collection import Examples
+from snugfit.data.render import Renderer
+from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.planner.plan import Plan, Suggestion
+from snugfit.run.row_checks import check_scorers
 from snugfit.run.spec import JobSpec
 
 log = logging.getLogger(__name__)
@@ -41,6 +44,27 @@ def with_data_limits(spec: JobSpec, rows: Sequence[Examples], texts: Examples) -
     if planned_prompt == prompt and not texts:
         given = replace(given, max_prompt_tokens=prompt, max_response_tokens=response)
     return replace(spec, job=job, config=replace(spec.config, data=given))
+
+
+def with_room_to_score(
+    spec: JobSpec,
+    renderers: dict[str, Renderer],
+    rows: Sequence[Examples],
+    ranks: Ranks,
+    *,
+    has_begun: bool = False,
+) -> JobSpec:
+    """A reward model must see all of a text, so it too bounds the default for completions."""
+    given, job, data = spec.given.max_response_tokens, spec.job, spec.config.data
+    judges = (role.shape.positions for role in spec.reward_roles)
+    needed = given or min(job.response_tokens, _fewest_sampled(*filter(None, judges)))
+    room = check_scorers(spec, renderers, rows, ranks, 0 if has_begun else needed)
+    if given or room is None or room >= job.response_tokens:
+        return spec
+    log.info("The longest prompt leaves completions %d tokens in the reward model.", room)
+    data = replace(data, max_response_tokens=data.max_response_tokens and room)
+    job = replace(job, response_tokens=room)
+    return replace(spec, job=job, config=replace(spec.config, data=data))
 
 
 def explained(plan: Plan, spec: JobSpec, rows: Sequence[Examples]) -> Plan:
@@ -80,10 +104,14 @@ def _for_sampling(spec: JobSpec, rows: Sequence[Examples]) -> tuple[int, int]:
     if response or not positions:
         _check_positions(spec, rows, response or 0)
         return prompt, response or DEFAULT_TOKEN_LIMIT
-    _check_positions(spec, rows, max(1, min(_FEWEST_SAMPLED, positions // 8)))
+    _check_positions(spec, rows, _fewest_sampled(positions))
     if positions - prompt < DEFAULT_TOKEN_LIMIT:
         log.info("The longest prompt leaves completions %d tokens.", positions - prompt)
     return prompt, min(DEFAULT_TOKEN_LIMIT, positions - prompt)
+
+
+def _fewest_sampled(*positions: int) -> int:
+    return max(1, min([_FEWEST_SAMPLED, *(each // 8 for each in positions)]))
 
 
 def _check_positions(spec: JobSpec, rows: Sequence[Examples], sampled: int) -> None:
