@@ -69,7 +69,11 @@ def plan_run(spec: JobSpec, ranks: Ranks, failed_peak: int | None) -> Plan:
         tighter = min(hardware.capacity, int(failed_peak * _AFTER_SHORTAGE))
         # If nothing is that small, this gives the leanest plan there is.
         plan = search(spec.job, replace(hardware, capacity=tighter), _pins(spec))
-        if (plan := replace(plan, hardware=hardware)).fits:
+        room = hardware.capacity
+        if hardware.is_gpu and hardware.ranks > 1:
+            # What ran out may have been NCCL, so the allocator gets only half of what is freed.
+            room = min(room, (room + plan.peak_bytes) // 2)
+        if (plan := replace(plan, hardware=replace(hardware, capacity=room))).fits:
             return plan
     return make_plan(spec.job, hardware, _pins(spec))
 
