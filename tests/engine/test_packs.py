@@ -32,7 +32,7 @@ def test_packs_hold_every_response_once_within_the_budget(sizes, budget, ranks):
     assert len(packs) % ranks == 0
     assert sorted(row for pack in packs for row in pack.rows) == list(range(len(batch)))
     for pack in packs:
-        sequences = [[*tree.stem, *branch] for tree in pack.trees for branch in tree.branches]
+        sequences = [[*tree.prefix, *branch] for tree in pack.trees for branch in tree.branches]
         assert sequences == [
             [*batch.examples[batch.owners[row]].prompt, *batch.responses[row].ids]
             for row in pack.rows

@@ -267,7 +267,7 @@ def tokens_run(ranks, options):
     trainer, forward, sizes = trainer_on(ranks, "sft", options), Model._forward, []
 
     def counting(model, batch, pack):
-        sizes.append(sum(len(t.stem) + sum(map(len, t.branches)) for t in pack.trees))
+        sizes.append(sum(len(t.prefix) + sum(map(len, t.branches)) for t in pack.trees))
         return forward(model, batch, pack)
 
     with patch.object(Model, "_forward", counting):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from snugfit.planner.storage import PAGE_TOKENS
 from snugfit.rollout.cache import slots_of
-from snugfit.rollout.scheduler import SCRATCH_PAGE, Completion, Scheduler, Stem, pages_for
+from snugfit.rollout.scheduler import SCRATCH_PAGE, Prefix, Request, Scheduler, pages_for
 
 STOP = -1
 
@@ -17,16 +17,20 @@ def run(scheduler, scripts, pages):
     """Write what a model would write, and check that each row reads back only its own tokens."""
     cache, widest = {}, 0
     while work := scheduler.next_round():
-        for stem in work.new_stems:
-            cache |= dict(zip(slots_of(stem.pages, len(stem.tokens)), stem.tokens, strict=True))
+        for prefix in work.new_prefixes:
+            cache |= dict(
+                zip(slots_of(prefix.pages, len(prefix.tokens)), prefix.tokens, strict=True)
+            )
         for completion in work.resumed:
             past = completion.past_inputs
             cache |= dict(zip(slots_of(completion.pages, len(past)), past, strict=True))
         drawn = []
         for completion in work.running:
-            stem, done = completion.stem, len(completion.tokens)
-            assert all(SCRATCH_PAGE < page < pages for page in stem.pages + completion.pages)
-            assert [cache[slot] for slot in slots_of(stem.pages, len(stem.tokens))] == stem.tokens
+            prefix, done = completion.prefix, len(completion.tokens)
+            assert all(SCRATCH_PAGE < page < pages for page in prefix.pages + completion.pages)
+            assert [
+                cache[slot] for slot in slots_of(prefix.pages, len(prefix.tokens))
+            ] == prefix.tokens
             slots = slots_of(completion.pages, done + work.steps)
             assert [cache[slot] for slot in slots[:done]] == completion.past_inputs
             drawn.append(scripts[completion][done : done + work.steps])
@@ -39,12 +43,12 @@ def run(scheduler, scripts, pages):
 def scripted(rng, prompts, samples, limit, stops=True):
     scripts = {}
     for _ in range(prompts):
-        stem = Stem([rng.random() for _ in range(rng.randrange(40))])
+        prefix = Prefix([rng.random() for _ in range(rng.randrange(40))])
         for _ in range(samples):
             script = [rng.random() for _ in range(limit)]
             if stops and rng.random() < 0.7:
                 script[rng.randrange(limit)] = STOP
-            scripts[Completion(stem, rng.random(), [0.0] * limit)] = script
+            scripts[Request(prefix, rng.random(), [0.0] * limit, tokens=[])] = script
     return scripts
 
 
@@ -67,7 +71,7 @@ def test_any_cache_that_holds_one_completion_finishes_all(
     for completion, script in scripts.items():
         assert completion.finished == (STOP in script)
         assert completion.tokens == script[: script.index(STOP) + 1 if STOP in script else None]
-        assert not completion.pages and not completion.stem.pages
+        assert not completion.pages and not completion.prefix.pages
 
 
 def test_a_short_cache_preempts():
@@ -79,15 +83,15 @@ def test_a_short_cache_preempts():
 
 
 def test_a_prompts_pages_are_shared_by_its_completions():
-    stem = Stem(list(range(10 * PAGE_TOKENS)))
-    completions = [Completion(stem, 0, [0.0] * PAGE_TOKENS) for _ in range(8)]
+    prefix = Prefix(list(range(10 * PAGE_TOKENS)))
+    completions = [Request(prefix, 0, [0.0] * PAGE_TOKENS) for _ in range(8)]
     work = Scheduler(completions, 1 + 10 + 8, 8, PAGE_TOKENS).next_round()
-    assert work.new_stems == [stem]
+    assert work.new_prefixes == [prefix]
     assert work.running == completions
 
 
 def test_a_finished_completions_place_is_taken_at_once():
-    first, second, third = (Completion(Stem([]), 0, [0.0] * 9) for _ in range(3))
+    first, second, third = (Request(Prefix([]), 0, [0.0] * 9) for _ in range(3))
     scheduler = Scheduler([first, second, third], 9, 2, 1)
     assert scheduler.next_round().running == [first, second]
     scheduler.record([[STOP], [5]], [[0.0], [0.0]], {STOP})
@@ -96,4 +100,4 @@ def test_a_finished_completions_place_is_taken_at_once():
 
 def test_a_cache_too_small_for_one_completion_is_an_error_and_not_a_hang():
     with pytest.raises(RuntimeError, match="cannot hold"):
-        Scheduler([Completion(Stem([0] * 99), 0, [0.0])], 3, 1, 1).next_round()
+        Scheduler([Request(Prefix([0] * 99), 0, [0.0])], 3, 1, 1).next_round()

@@ -16,7 +16,7 @@ from snugfit.engine.prompts import renderer_for
 
 
 @dataclass(frozen=True)
-class Translation:
+class TokenAligner:
     """Carries a rollout's text over into another tokenizer's ids.
 
     A token's value is that of the text before it, so it is read at the last critic token that
@@ -53,12 +53,12 @@ class Translation:
 
 
 class Critic:
-    def __init__(self, model: ScalarModel, translation: Translation | None) -> None:
-        self.model, self._translation = model, translation
+    def __init__(self, model: ScalarModel, aligner: TokenAligner | None) -> None:
+        self.model, self._aligner = model, aligner
 
     def values(self, batch: Batch) -> Tensor:
         """[responses, width]: the value of the state from which each token was drawn."""
-        own_batch, places = self._translate(batch)
+        own_batch, places = self._aligned(batch)
         return self.model.outputs(own_batch).gather(1, places) * batch.mask
 
     def backward(self, batch: Batch, loss: Loss, /, **arguments: Any) -> None:
@@ -69,13 +69,13 @@ class Critic:
         ) -> Mapping[str, Tensor]:
             return loss(outputs.gather(1, _places) * _mask, **others)
 
-        own_batch, places = self._translate(batch)
+        own_batch, places = self._aligned(batch)
         self.model.backward(own_batch, on_values, _places=places, _mask=batch.mask, **arguments)
 
     def step(self) -> None:
         self.model.step()
 
-    def _translate(self, batch: Batch) -> tuple[Batch, Tensor]:
-        if self._translation is None:
+    def _aligned(self, batch: Batch) -> tuple[Batch, Tensor]:
+        if self._aligner is None:
             return batch, torch.arange(batch.width).expand(len(batch), -1)
-        return self._translation(batch)
+        return self._aligner(batch)

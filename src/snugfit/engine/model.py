@@ -36,12 +36,15 @@ class Model(ABC):
         metrics: Metrics,
         profiler: PhaseProfiler,
         whole_groups: bool,
+        metric_prefix: str,
     ) -> None:
         self.role, self.trunk, self.adapter = role, trunk, adapter
         self.optimizer: Optimizer | None = None
         self.updates = 0
+        self.forward_hooks: list[Callable[[Batch, list[tuple[Pack, Tensor]]], None]] = []
+        """Called after each pass over a batch, with the packs that ran here and their outputs."""
         self._metrics, self._profiler, self._whole_groups = metrics, profiler, whole_groups
-        self._learning = True
+        self._metric_prefix, self._learning = metric_prefix, True
         self._figures: defaultdict[str, float] = defaultdict(float)
 
     def own_parameters(self) -> dict[str, nn.Parameter]:
@@ -77,9 +80,8 @@ class Model(ABC):
             self.updates += 1  # first, so that a step that fails halfway counts as a change
             with self._profiler.phase("optimizer"):
                 self._figures["grad_norm"] = self.optimizer.step(self._figures.get("loss", 0.0))
-        prefix = "" if self.role == "policy" else f"{self.role}_"
         for name, value in self._figures.items():
-            self._metrics.mean(prefix + name, value)
+            self._metrics.mean(self._metric_prefix + name, value)
         self._figures.clear()
 
     def abandon_update(self) -> None:
@@ -102,7 +104,8 @@ class Model(ABC):
         """What a loss would be given, for the whole batch and without gradients."""
         with self._profiler.phase("score"):
             outputs = [(pack, self._forward(batch, pack)) for pack in self._own_packs(batch)]
-        self._observe(batch, outputs)
+        for hook in self.forward_hooks:
+            hook(batch, outputs)
         gathered = torch.zeros(len(batch), self._width(batch))
         for part in self.trunk.ranks.gather([(p.rows, out.cpu().numpy()) for p, out in outputs]):
             for rows, output in part:
@@ -139,7 +142,8 @@ class Model(ABC):
         for part in self.trunk.ranks.gather([(name, float(value)) for name, value in shares]):
             for name, value in part:
                 self._figures[name] += value
-        self._observe(batch, outputs)
+        for hook in self.forward_hooks:
+            hook(batch, outputs)
 
     def _own_packs(self, batch: Batch) -> list[Pack]:
         ranks = self.trunk.ranks
@@ -173,9 +177,6 @@ class Model(ABC):
     @abstractmethod
     def _read(self, batch: Batch, pack: Pack, row: Row, hidden: Tensor) -> Tensor:
         """The fp32 outputs for a pack's responses, from its last hidden states."""
-
-    def _observe(self, batch: Batch, outputs: list[tuple[Pack, Tensor]]) -> None:  # noqa: B027
-        """A chance to measure something on a pass that is made anyway."""
 
 
 def _along_slopes(outputs: Tensor, slopes: Tensor) -> dict[str, Tensor]:
@@ -220,20 +221,6 @@ class LanguageModel(Model):
             trunk.backbone.active_head(),
         )
         return self._spread(logprobs, trained)
-
-    def _observe(self, batch: Batch, outputs: list[tuple[Pack, Tensor]]) -> None:
-        sampled = batch.sampled
-        if self.role != "policy" or sampled is None or sampled.policy_updates != self.updates:
-            return
-        own = 0.0
-        for pack, output in outputs:
-            present = pack.states(np.zeros(len(pack.origins), np.int64), batch.width) >= 0
-            own += float(
-                (output.cpu() - sampled.logprobs[pack.rows])[torch.from_numpy(present)].abs().sum()
-            )
-        gap = sum(self.trunk.ranks.gather(own))
-        if tokens := int(batch.lengths.sum()):
-            self._metrics.mean("logprob_gap", gap / tokens, tokens)
 
 
 class ScalarModel(Model):

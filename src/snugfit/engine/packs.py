@@ -27,7 +27,7 @@ class _Group(NamedTuple):
 class Pack:
     """What one forward pass runs: trees, and where in the batch each of their branches is from.
 
-    A stem is a prompt less its last token, and a branch is that token and then a response. So
+    A prefix is a prompt less its last token, and a branch is that token and then a response. So
     state i of a branch predicts token i of its response, and the last state has seen all of it.
     """
 
@@ -111,22 +111,22 @@ def _bounded(batch: Batch, budget: int) -> int:
     """The plan allows for no pack larger than a batch with one sequence for each response."""
     if not any(response.forks for response in batch.responses):
         return budget
-    stems = sum(len(example.prompt) - 1 for example in batch.examples)
-    return min(budget, stems + sum(response.length + 1 for response in batch.responses))
+    prefixes = sum(len(example.prompt) - 1 for example in batch.examples)
+    return min(budget, prefixes + sum(response.length + 1 for response in batch.responses))
 
 
 def _groups(batch: Batch, budget: int, short: int | None) -> Iterator[_Group]:
-    """Each example as a tree, or as several with the same stem if it is over the budget."""
+    """Each example as a tree, or as several with the same prefix if it is over the budget."""
     first_row = 0
     for example in batch.examples:
-        *stem, last = example.prompt
+        *prefix, last = example.prompt
         rows = list(enumerate(example.responses, first_row))
         origins = [(row, branch) for row, response in rows for branch in response.branches]
         branches = [ids for _, response in rows for ids in response.sequences([last])]
-        kinds = [short is not None and len(stem) + len(branch) > short for branch in branches]
+        kinds = [short is not None and len(prefix) + len(branch) > short for branch in branches]
         for is_long in sorted(set(kinds)):
             alike = [index for index, kind in enumerate(kinds) if kind == is_long]
-            for part in balance([len(branches[i]) for i in alike], max(1, budget - len(stem))):
-                tree = Tree(stem, [branches[alike[i]] for i in part])
+            for part in balance([len(branches[i]) for i in alike], max(1, budget - len(prefix))):
+                tree = Tree(prefix, [branches[alike[i]] for i in part])
                 yield _Group(tree, [origins[alike[i]] for i in part], is_long)
         first_row += len(rows)

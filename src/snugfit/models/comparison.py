@@ -76,7 +76,7 @@ def _compare(config: Any) -> LogitTransform:
     layout.check(small)
 
     transform = _read_transform(stock)
-    sequences = [(tree.stem, branch) for tree in _TREES for branch in tree.branches]
+    sequences = [(tree.prefix, branch) for tree in _TREES for branch in tree.branches]
     for start, (stem, branch) in zip(row.branch_starts, sequences, strict=True):
         expected = stock(torch.tensor([[*stem, *branch]]), use_cache=False).logits[0, len(stem) :]
         ours = transform.apply(raw[start : start + len(branch)])

@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 
 class Tree(NamedTuple):
-    """A stem, and branches that each continue it without seeing one another."""
+    """A prefix, and branches that each continue it without seeing one another."""
 
-    stem: Sequence[int]
+    prefix: Sequence[int]
     branches: Sequence[Sequence[int]]
 
     @property
     def size(self) -> int:
-        return len(self.stem) + sum(map(len, self.branches))
+        return len(self.prefix) + sum(map(len, self.branches))
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class Row:
     """Trees end to end. A token is seen by itself and the tokens after it, up to its `reach`.
 
     index      0 1 2 3 4 5 6 7 8
-    tokens     s s a a b b b t c      stem s with branches a and b; stem t with branch c
+    tokens     s s a a b b b t c      prefix s with branches a and b; prefix t with branch c
     positions  0 1 2 3 2 3 4 0 1
     reach      7 7 4 4 7 7 7 9 9
-    starts     0 0 2 2 4 4 4 7 8      of the token's own stem or branch
+    starts     0 0 2 2 4 4 4 7 8      of the token's own prefix or branch
     roots      0 0 0 0 0 0 0 7 7      the start of its tree
     """
 
@@ -57,8 +57,8 @@ class Row:
 
         for tree in trees:
             roots[end : end + tree.size] = end
-            append(tree.stem, 0, tree.size)
+            append(tree.prefix, 0, tree.size)
             for branch in tree.branches:
                 branch_starts.append(end)
-                append(branch, len(tree.stem), len(branch))
+                append(branch, len(tree.prefix), len(branch))
         return cls(tokens, positions, reach, starts, roots, np.array(branch_starts, np.int64))

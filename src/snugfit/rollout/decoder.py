@@ -15,7 +15,7 @@ from snugfit.models.rows import Tree
 from snugfit.planner.storage import PAGE_TOKENS
 from snugfit.rollout.cache import Decode, Prefill, slots_of
 from snugfit.rollout.graphs import Graphs
-from snugfit.rollout.scheduler import SCRATCH_PAGE, Completion, Stem, pages_for
+from snugfit.rollout.scheduler import SCRATCH_PAGE, Prefix, Request, pages_for
 from snugfit.rollout.truncation import Drawing, truncation_floors
 from snugfit.rollout.view import View
 
@@ -52,7 +52,7 @@ class Decoder:
     def __init__(self, view: View, adapter: str | None, longest: int) -> None:
         self._view, self._adapter, self._trunk = view, adapter, view.trunk
         self._choices = view.trunk.choices
-        self._table_width = pages_for(longest) + 1  # the stem's last page may be partly empty
+        self._table_width = pages_for(longest) + 1  # the prefix's last page may be partly empty
         self._cache: list[Tensor] = []
         self._graph_rows: dict[int, _Rows] = {}
         self.pages = self._choices.cache_tokens // PAGE_TOKENS
@@ -79,18 +79,18 @@ class Decoder:
                 if not self._choices.keep_cache:
                     self._cache = []
 
-    def prefill(self, stems: Sequence[Stem], resumed: Sequence[Completion]) -> None:
-        """Store the keys and values of new stems, and of what pre-empted completions had said."""
+    def prefill(self, prefixes: Sequence[Prefix], resumed: Sequence[Request]) -> None:
+        """Store the keys and values of new prefixes, and of what pre-empted requests had said."""
         work = [
-            (Tree(stem.tokens, []), slots_of(stem.pages, len(stem.tokens)))
-            for stem in stems
-            if stem.tokens
+            (Tree(prefix.tokens, []), slots_of(prefix.pages, len(prefix.tokens)))
+            for prefix in prefixes
+            if prefix.tokens
         ]
         for completion in resumed:
-            stem, past = completion.stem.tokens, completion.past_inputs
-            stored_already = np.full(len(stem), SCRATCH_PAGE * PAGE_TOKENS)
+            prefix, past = completion.prefix.tokens, completion.past_inputs
+            stored_already = np.full(len(prefix), SCRATCH_PAGE * PAGE_TOKENS)
             slots = np.concatenate((stored_already, slots_of(completion.pages, len(past))))
-            work.append((Tree(stem, [past]), slots))
+            work.append((Tree(prefix, [past]), slots))
 
         upload = self._trunk.upload
         for members in balance([tree.size for tree, _ in work], self._choices.pack_tokens):
@@ -101,7 +101,7 @@ class Decoder:
             self._view.hidden(upload(row.tokens), upload(row.positions), prefill)
 
     def decode(
-        self, completions: Sequence[Completion], steps: int, drawing: Drawing
+        self, completions: Sequence[Request], steps: int, drawing: Drawing
     ) -> tuple[list[list[int]], list[list[float]]]:
         """Each completion's next tokens and their log-probabilities. The host waits only once."""
         count, device = len(completions), self._trunk.device
@@ -127,19 +127,19 @@ class Decoder:
             tokens[index], logprobs[index] = rows.tokens[:count], rows.logprobs[:count]
         return tokens.T.tolist(), logprobs.T.tolist()
 
-    def _load(self, rows: _Rows, completions: Sequence[Completion], steps: int) -> Tensor:
+    def _load(self, rows: _Rows, completions: Sequence[Request], steps: int) -> Tensor:
         """Write the completions' state into `rows`. Returns their random numbers, [steps, rows]."""
         count, upload = len(completions), self._trunk.upload
         pages = np.full((count, self._table_width), SCRATCH_PAGE, np.int32)
         uniforms = np.empty((steps, count), np.float32)
         for index, completion in enumerate(completions):
-            held, done = completion.stem.pages + completion.pages, len(completion.tokens)
+            held, done = completion.prefix.pages + completion.pages, len(completion.tokens)
             pages[index, : len(held)] = held
             uniforms[:, index] = completion.uniforms[done : done + steps]
         rows.pages[:count] = upload(pages)
         rows.tokens[:count] = upload([c.next_input for c in completions])
-        rows.shared[:count] = upload([len(c.stem.tokens) for c in completions])
-        rows.positions[:count] = upload([len(c.stem.tokens) + len(c.tokens) for c in completions])
+        rows.shared[:count] = upload([len(c.prefix.tokens) for c in completions])
+        rows.positions[:count] = upload([len(c.prefix.tokens) + len(c.tokens) for c in completions])
         return upload(uniforms)
 
     def _step(self, rows: _Rows, drawing: Drawing) -> None:

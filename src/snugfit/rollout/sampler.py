@@ -5,13 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch, Sampled
+from snugfit.engine.metrics import Metrics
 from snugfit.engine.model import LanguageModel
+from snugfit.engine.packs import Pack
 from snugfit.engine.sharding import span
 from snugfit.rollout.decoder import Decoder
-from snugfit.rollout.scheduler import Completion, Scheduler, Stem
+from snugfit.rollout.scheduler import Prefix, Request, Scheduler
 from snugfit.rollout.shards import ShardView
 from snugfit.rollout.truncation import Drawing
 from snugfit.rollout.view import ReplicaView, View
@@ -22,9 +25,12 @@ _STEPS_BETWEEN_READS = 16
 
 
 class Sampler:
-    def __init__(self, policy: LanguageModel, prompt_limit: int, limit: int) -> None:
+    def __init__(
+        self, policy: LanguageModel, prompt_limit: int, limit: int, metrics: Metrics
+    ) -> None:
         trunk = policy.trunk
-        self._policy, self._limit = policy, limit
+        self._policy, self._limit, self._metrics = policy, limit, metrics
+        policy.forward_hooks.append(self._log_gap)
         if trunk.ranks.shards == 1:
             self.view = View(trunk)
         else:
@@ -43,8 +49,8 @@ class Sampler:
         uniforms = rng.random((len(prompts), per_prompt, self._limit), np.float32)
         completions = []
         for prompt, numbers in zip(prompts, uniforms, strict=True):
-            stem = Stem(prompt.prompt[:-1])
-            completions += [Completion(stem, prompt.prompt[-1], row) for row in numbers]
+            prefix = Prefix(prompt.prompt[:-1])
+            completions += [Request(prefix, prompt.prompt[-1], row) for row in numbers]
 
         ranks, team_size = self._policy.trunk.ranks, self.view.team_size
         teams = ranks.size // team_size
@@ -59,7 +65,7 @@ class Sampler:
                 completion.tokens, completion.logprobs, completion.finished = reported[index]  # type: ignore[index]
         return self._as_batch(prompts, completions, drawing)
 
-    def complete(self, completions: Sequence[Completion], drawing: Drawing) -> None:
+    def complete(self, completions: Sequence[Request], drawing: Drawing) -> None:
         """Run these completions to their ends, on this rank or with its team."""
         decoder, choices = self.decoder, self._policy.trunk.choices
         steps = _STEPS_BETWEEN_READS if choices.graphs else 1
@@ -69,14 +75,14 @@ class Sampler:
                 scheduler = Scheduler(waiting, decoder.pages, choices.decode_rows, steps)
                 later = left - sum(completion.remaining for completion in waiting)
                 while work := scheduler.next_round():
-                    decoder.prefill(work.new_stems, work.resumed)
+                    decoder.prefill(work.new_prefixes, work.resumed)
                     scheduler.record(
                         *decoder.decode(work.running, work.steps, drawing), drawing.stop_ids
                     )
                     left = later + sum(completion.remaining for completion in waiting)
                     self.on_progress(1 - left / total)
 
-    def _stages(self, completions: Sequence[Completion]) -> Iterator[Sequence[Completion]]:
+    def _stages(self, completions: Sequence[Request]) -> Iterator[Sequence[Request]]:
         """With LongRoPE, those that outgrow the short frequencies fill their cache anew."""
         backbone = self.view.backbone
         if backbone.short_positions is None:
@@ -84,7 +90,7 @@ class Sampler:
             return
         whole = [completion.uniforms for completion in completions]
         for completion in completions:
-            room = max(0, backbone.short_positions - len(completion.stem.tokens))
+            room = max(0, backbone.short_positions - len(completion.prefix.tokens))
             completion.uniforms = completion.uniforms[:room]
         backbone.switch.long_rope = False
         yield [completion for completion in completions if completion.remaining > 0]
@@ -93,8 +99,22 @@ class Sampler:
         backbone.switch.long_rope = True
         yield [completion for completion in completions if completion.remaining]
 
+    def _log_gap(self, batch: Batch, outputs: list[tuple[Pack, Tensor]]) -> None:
+        sampled = batch.sampled
+        if sampled is None or sampled.policy_updates != self._policy.updates:
+            return
+        own = 0.0
+        for pack, output in outputs:
+            present = pack.states(np.zeros(len(pack.origins), np.int64), batch.width) >= 0
+            own += float(
+                (output.cpu() - sampled.logprobs[pack.rows])[torch.from_numpy(present)].abs().sum()
+            )
+        gap = sum(self._policy.trunk.ranks.gather(own))
+        if tokens := int(batch.lengths.sum()):
+            self._metrics.mean("logprob_gap", gap / tokens, tokens)
+
     def _as_batch(
-        self, prompts: Sequence[Example], completions: Sequence[Completion], drawing: Drawing
+        self, prompts: Sequence[Example], completions: Sequence[Request], drawing: Drawing
     ) -> Batch:
         width = max((len(completion.tokens) for completion in completions), default=0)
         logprobs = np.zeros((len(completions), width), np.float32)
@@ -102,7 +122,7 @@ class Sampler:
             row[: len(completion.tokens)] = completion.logprobs
         finished = torch.tensor([completion.finished for completion in completions])
 
-        responses = [Response(completion.tokens) for completion in completions]
+        responses = [Response(list(completion.tokens)) for completion in completions]
         size = len(responses) // max(1, len(prompts))
         examples = [
             replace(prompt, responses=tuple(responses[index * size : (index + 1) * size]))

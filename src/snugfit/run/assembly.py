@@ -49,7 +49,7 @@ class Assembly:
         self.sampler: Sampler | None = None
         job, policy = spec.job, self.models["policy"]
         if job.online and isinstance(policy, LanguageModel):
-            self.sampler = Sampler(policy, job.prompt_tokens, job.response_tokens)
+            self.sampler = Sampler(policy, job.prompt_tokens, job.response_tokens, self.metrics)
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
@@ -78,7 +78,16 @@ class Assembly:
             adapter.attach(trunk.backbone, role.name, seed, trunk.device)
         whole_groups = spec.job.whole_groups and role.name == "policy"
         adapter_name = role.name if adapter else None
-        arguments = (role.name, trunk, adapter_name, self.metrics, self.profiler, whole_groups)
+        prefix = "" if role.name == "policy" else f"{role.name}_"
+        arguments = (
+            role.name,
+            trunk,
+            adapter_name,
+            self.metrics,
+            self.profiler,
+            whole_groups,
+            prefix,
+        )
         if role.head == "tokens":
             return LanguageModel(*arguments)
         if head is None:

@@ -29,7 +29,7 @@ from snugfit.planner.local import BARE_CUDA_CONTEXT
 from snugfit.planner.memory import NCCL_BUFFERS
 from snugfit.planner.plan import Plan
 from snugfit.planner.units import format_size
-from snugfit.rollout.scheduler import Completion, Stem
+from snugfit.rollout.scheduler import Prefix, Request
 from snugfit.rollout.truncation import Drawing
 from snugfit.run.assembly import Assembly
 from snugfit.run.observer import Observer
@@ -75,9 +75,9 @@ class WorstCase:
         long = sizes.unpadded_pack_tokens(job.policy) // (job.prompt_tokens + said)
         if not said:
             long = min(long, job.batch_size)
-        completions = [Completion(Stem([]), 0, [0.5]) for _ in range(rows)]
+        completions = [Request(Prefix([]), 0, [0.5]) for _ in range(rows)]
         for completion in completions[:long]:
-            completion.stem = Stem(self._tokens(job.policy, job.prompt_tokens - 1))
+            completion.prefix = Prefix(self._tokens(job.policy, job.prompt_tokens - 1))
             completion.tokens = self._tokens(job.policy, said)
             completion.uniforms = [0.5] * (said + 1)
         sampler.complete(completions, drawing)

@@ -8,11 +8,11 @@ from itertools import chain
 import numpy as np
 
 from snugfit.data.examples import Example
-from snugfit.engine.critic import Critic, Translation
+from snugfit.engine.critic import Critic, TokenAligner
 from snugfit.engine.model import LanguageModel, Model, ScalarModel
 from snugfit.engine.reference_cache import CachedReference
 from snugfit.models.identity import identify
-from snugfit.rewards.judge import Judge, Reward
+from snugfit.rewards.aggregator import Reward, RewardAggregator
 from snugfit.rewards.model import RewardModel
 from snugfit.rewards.progress import Progress
 from snugfit.run.assembly import Assembly
@@ -20,7 +20,7 @@ from snugfit.run.inputs import Inputs
 from snugfit.run.observer import Observer
 
 
-def make_judge(assembly: Assembly, inputs: Inputs) -> Judge | None:
+def make_judge(assembly: Assembly, inputs: Inputs) -> RewardAggregator | None:
     spec = assembly.spec
     if spec.config.rewards is None:
         return None
@@ -33,7 +33,7 @@ def make_judge(assembly: Assembly, inputs: Inputs) -> Judge | None:
     steps_per_epoch, renderer = inputs.training.order.steps_per_epoch, inputs.renderers["policy"]
     progress = Progress(inputs.steps, steps_per_epoch, inputs.batch_size, assembly.ranks)
     options = spec.config.rewards
-    return Judge(inputs.functions, models, options, renderer, assembly.metrics, progress)
+    return RewardAggregator(inputs.functions, models, options, renderer, assembly.metrics, progress)
 
 
 def make_neighbours(inputs: Inputs) -> Callable[[int], list[Example | None]]:
@@ -64,7 +64,9 @@ def make_critic(assembly: Assembly, inputs: Inputs) -> Critic | None:
         return Critic(model, None)
     limit = job.longest(role)
     prompt_limit = max(1, limit * job.prompt_tokens // job.longest(job.policy))
-    return Critic(model, Translation(renderers["policy"], renderers["critic"], prompt_limit, limit))
+    return Critic(
+        model, TokenAligner(renderers["policy"], renderers["critic"], prompt_limit, limit)
+    )
 
 
 def make_reference(

@@ -45,7 +45,7 @@ class _Scored(NamedTuple):
     """From `log_extra`."""
 
 
-class Judge:
+class RewardAggregator:
     def __init__(
         self,
         functions: Sequence[RewardFunction],
