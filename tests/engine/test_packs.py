@@ -7,7 +7,7 @@ from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.engine.packs import pack_batch, splits_a_group
 from snugfit.engine.schedule import scheduled_rate
-from snugfit.models.rows import Row, Tree
+from snugfit.models.rows import PackedSequence, Tree
 
 SEEDED = settings(max_examples=100, derandomize=True, deadline=None)
 
@@ -51,9 +51,9 @@ def test_a_prompt_is_computed_once_for_its_group():
 
 
 def test_a_row_is_laid_out_as_its_picture_shows():
-    row = Row.of([Tree([1, 1], [[2, 2], [3, 3, 3]]), Tree([4], [[5]])], length=10)
-    assert row.positions.tolist() == [0, 1, 2, 3, 2, 3, 4, 0, 1, 0]
-    assert row.reach.tolist() == [7, 7, 4, 4, 7, 7, 7, 9, 9, 10]
+    row = PackedSequence.of([Tree([1, 1], [[2, 2], [3, 3, 3]]), Tree([4], [[5]])], length=10)
+    assert row.position_ids.tolist() == row.depths.tolist() == [0, 1, 2, 3, 2, 3, 4, 0, 1, 0]
+    assert row.visible_until.tolist() == [7, 7, 4, 4, 7, 7, 7, 9, 9, 10]
     assert row.starts.tolist() == [0, 0, 2, 2, 4, 4, 4, 7, 8, 9]
     assert row.roots.tolist() == [0, 0, 0, 0, 0, 0, 0, 7, 7, 9]
     assert row.branch_starts.tolist() == [2, 4, 8]

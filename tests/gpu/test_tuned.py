@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
 from snugfit.planner.units import GIB
-from snugfit.rollout.graphs import Graphs
-from snugfit.rollout.truncation import Drawing
+from snugfit.rollout.runner import CudaGraphs
+from snugfit.rollout.sampling import SamplingParams
 
 from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
 from support.stock import padded_logprobs, sample_logprobs
@@ -47,7 +47,9 @@ def test_the_tuned_path_gives_the_portable_ones_step(family, tiny, tmp_path):
     compiled_by_proof = counters["stats"]["unique_graphs"]
 
     prompts = tuned.inputs.training.of_step(1)
-    greedy = tuned.assembly.sampler.sample(prompts, 1, Drawing(top_k=1), np.random.default_rng(0))
+    greedy = tuned.assembly.sampler.sample(
+        prompts, 1, SamplingParams(top_k=1), np.random.default_rng(0)
+    )
     model = stock_model(tiny(family))
     assert [r.ids for r in greedy.responses] == [stock_greedy(model, p.prompt, 40) for p in prompts]
 
@@ -132,8 +134,8 @@ def test_graphs_are_captured_again_when_their_memory_moves(tiny, tmp_path):
     sampler, prompts = trainer.assembly.sampler, [Example([5, 6, 7]), Example([9])]
 
     def draw():
-        batch = sampler.sample(prompts, 2, Drawing(top_p=0.9), np.random.default_rng(0))
-        return [response.ids for response in batch.responses], sampler.decoder.graphs.captures
+        batch = sampler.sample(prompts, 2, SamplingParams(top_p=0.9), np.random.default_rng(0))
+        return [response.ids for response in batch.responses], sampler.runner.graphs.captures
 
     tokens, captures = draw()
     assert draw() == (tokens, captures)
@@ -143,7 +145,7 @@ def test_graphs_are_captured_again_when_their_memory_moves(tiny, tmp_path):
     stale.fill_(torch.nan)
     assert draw() == (tokens, captures + 1)
 
-    stale, sampler.decoder._cache = sampler.decoder._cache, []
+    stale, sampler.runner._cache = sampler.runner._cache, []
     assert draw() == (tokens, captures + 2)
 
 
@@ -152,5 +154,5 @@ def test_a_new_graph_takes_no_memory_on_top_of_what_lies_idle():
     torch.empty(GIB, dtype=torch.uint8, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     idle = torch.cuda.memory_reserved()
-    Graphs().replay_of(1, lambda: torch.zeros(GIB // 4, dtype=torch.uint8, device="cuda"))()
+    CudaGraphs().replay_of(1, lambda: torch.zeros(GIB // 4, dtype=torch.uint8, device="cuda"))()
     assert torch.cuda.max_memory_reserved() == idle

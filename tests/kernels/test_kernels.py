@@ -9,11 +9,11 @@ import torch
 from snugfit.kernels.gating import ACTIVATIONS
 from snugfit.kernels.logits import LogitTransform
 from snugfit.kernels.mlp import adapted_mlp
-from snugfit.kernels.products import LowRank, adapted_products
+from snugfit.kernels.products import LoRAWeights, adapted_products
 from snugfit.kernels.quantised import levels, quantise
 from snugfit.kernels.select import PORTABLE, select_kernels
-from snugfit.models.rows import Row, Tree
-from snugfit.models.tuned import TunedLayout
+from snugfit.models.attention import TritonAttention
+from snugfit.models.rows import PackedSequence, Tree
 from snugfit.planner.storage import PAGE_TOKENS, group_size, padded_length
 
 pytest.importorskip("triton")
@@ -40,8 +40,8 @@ def tuned():
 
 def check_row_attention(tuned, dtype, lengths, heads, kv_heads, dim, window, softcap):
     trees = [Tree([0] * stem, [[0] * size for size in branches]) for stem, branches in lengths]
-    row = Row.of(trees, padded_length(sum(tree.size for tree in trees)))
-    sight = TunedLayout.of(tuned.row_attention, row, torch.device(DEVICE)).sight
+    row = PackedSequence.of(trees, padded_length(sum(tree.size for tree in trees)))
+    sight = TritonAttention.of(tuned.row_attention, row, torch.device(DEVICE)).mask_info
     counts = (heads, heads, kv_heads, kv_heads)
     drawn = [torch.randn(len(row.tokens), count, dim, device=DEVICE).to(dtype) for count in counts]
 
@@ -77,8 +77,8 @@ def test_row_attention_with_shared_and_wide_heads(tuned, shape):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_hidden_score_that_overflows_reaches_no_gradient(tuned, dtype, dim):
     """Each token sees only itself, and would give half of the other keys a weight of e^400."""
-    row = Row.of([], padded_length(1))
-    sight = TunedLayout.of(tuned.row_attention, row, torch.device(DEVICE)).sight
+    row = PackedSequence.of([], padded_length(1))
+    sight = TritonAttention.of(tuned.row_attention, row, torch.device(DEVICE)).mask_info
     query = torch.ones(len(row.tokens), 1, dim, device=DEVICE, dtype=dtype)
     query[::2] = -1
     states = [tensor.requires_grad_() for tensor in (query, -query, torch.ones_like(query))]
@@ -167,10 +167,10 @@ def test_logprobs_and_slopes_are_those_of_autograd(tuned, dtype, transform):
     expected = transform.apply(leaf).log_softmax(1).gather(1, targets[:, None])[:, 0]
     expected.backward(weights)
     for kernels in (PORTABLE, tuned):
-        logprobs, log_totals = kernels.target_logprobs(raw, targets, transform)
+        logprobs, lse = kernels.target_logprobs(raw, targets, transform)
         close(logprobs, expected, torch.float32)
         span = raw[:, 4000:].contiguous()
-        kernels.write_slopes(span, targets - 4000, log_totals, weights, transform)
+        kernels.logprob_backward_(span, targets - 4000, lse, weights, transform)
         close(span, leaf.grad[:, 4000:], dtype)
 
 
@@ -218,7 +218,7 @@ def layers(rows, depth, widths, ranks, dtype):
         return (torch.randn(shape, device=DEVICE) / shape[1] ** 0.5).to(dtype)
 
     updates = [
-        LowRank(normal(rank, 2 * depth)[:, depth:], normal(width, rank), 1.5) if rank else None
+        LoRAWeights(normal(rank, 2 * depth)[:, depth:], normal(width, rank), 1.5) if rank else None
         for width, rank in zip(widths, ranks, strict=True)
     ]
     return normal(rows, depth), [normal(width, depth) for width in widths], updates
@@ -292,7 +292,7 @@ def test_a_fused_mlp_has_the_gradients_of_its_layers(
             return tensor.to(dtype, copy=True).requires_grad_()
 
         start = leaf(inputs)
-        own = [u and LowRank(leaf(u.down), leaf(u.up), u.scale) for u in updates]
+        own = [u and LoRAWeights(leaf(u.down), leaf(u.up), u.scale) for u in updates]
         output = function(start, [weight.to(dtype) for weight in weights], own)
         leaves = [start, *(matrix for u in own if u for matrix in u[:2])]
         return output, *torch.autograd.grad(output, leaves, slopes.to(dtype))

@@ -12,7 +12,7 @@ from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.errors import InputError
 from snugfit.models.identity import BASE_RECORD
-from snugfit.rollout.truncation import Drawing
+from snugfit.rollout.sampling import SamplingParams
 from snugfit.run.spec import resolve_job
 from snugfit.run.stored import export_run
 
@@ -128,7 +128,9 @@ def test_tokens_that_were_added_to_its_base_come_with_it(family, settings, tiny,
 
 def sampled(ranks, adapter, folder, pins):
     trainer = build_trainer("grpo", adapter, folder, ranks, **PLAIN_STEP, pin=pins)
-    batch = trainer.assembly.sampler.sample([Example(IDS)], 4, Drawing(), np.random.default_rng(0))
+    batch = trainer.assembly.sampler.sample(
+        [Example(IDS)], 4, SamplingParams(), np.random.default_rng(0)
+    )
     return batch.responses[0].ids, batch.sampled.logprobs[0], step_gradients(trainer)[1]
 
 

@@ -3,7 +3,6 @@
 import pytest
 
 from snugfit.kernels.select import PORTABLE
-from snugfit.models.bundles import bundle_projections
 
 from support.jobs import PLAIN_STEP, assert_same_online_steps, build_trainer
 
@@ -14,5 +13,5 @@ from support.jobs import PLAIN_STEP, assert_same_online_steps, build_trainer
 def test_bundles_change_no_sample_and_no_gradient(family, lora_rank, tiny, tmp_path):
     options = PLAIN_STEP | {"lr": 0.1, "lora_rank": lora_rank, "beta": 0.1, "samples_per_prompt": 3}
     plain, bundled = (build_trainer("grpo", tiny(family), tmp_path, **options) for _ in range(2))
-    bundle_projections(bundled.method.policy.trunk.backbone, PORTABLE)
+    bundled.method.policy.trunk.backbone.fuse_linears(PORTABLE)
     assert_same_online_steps(bundled, plain)

@@ -13,7 +13,7 @@ from snugfit.errors import InputError
 from snugfit.methods.losses import likelihood_loss, token_weights
 from snugfit.models.comparison import compare_with_stock
 from snugfit.models.shape import measure_shape
-from snugfit.rollout.truncation import Drawing
+from snugfit.rollout.sampling import SamplingParams
 
 from support.jobs import PLAIN_STEP, build_trainer, masters, relative_error, step_gradients
 from support.tiny import FAMILIES, stock_greedy, stock_logprobs, stock_model, tiny_config
@@ -76,7 +76,9 @@ def test_rows_longer_than_a_tile_match_stock(family, tiny, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_match_stock(family, tiny, tmp_path):
     trainer = build_trainer("grpo", tiny(family), tmp_path, max_response_tokens=20)
-    batch = trainer.assembly.sampler.sample(EXAMPLES, 1, Drawing(top_k=1), np.random.default_rng(0))
+    batch = trainer.assembly.sampler.sample(
+        EXAMPLES, 1, SamplingParams(top_k=1), np.random.default_rng(0)
+    )
     model = stock_model(tiny(family))
     assert [r.ids for r in batch.responses] == [stock_greedy(model, e.prompt, 20) for e in EXAMPLES]
 
@@ -107,7 +109,9 @@ def test_r40_logit_transforms_reach_loss_and_sampler(family, tiny, tmp_path):
     assert_matches_stock(folder, tmp_path, pin=["head_tokens=4"])
 
     trainer = build_trainer("grpo", folder, tmp_path)
-    batch = trainer.assembly.sampler.sample(EXAMPLES, 1, Drawing(0.7), np.random.default_rng(0))
+    batch = trainer.assembly.sampler.sample(
+        EXAMPLES, 1, SamplingParams(0.7), np.random.default_rng(0)
+    )
     model = stock_model(folder)
     for example, scores in zip(batch.examples, batch.sampled.logprobs, strict=True):
         expected = stock_logprobs(model, example.prompt, example.responses[0].ids, 0.7)

@@ -7,7 +7,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from snugfit.kernels.select import PORTABLE, select_kernels
 from snugfit.models.backbone import Backbone
-from snugfit.models.gated_mlp import GatedMlp, fuse_mlps, gate_activation
+from snugfit.models.layers.mlp import GatedMlp
 
 from support.jobs import PLAIN_STEP, assert_same_online_steps, build_trainer
 from support.tiny import tiny_config
@@ -15,8 +15,8 @@ from support.tiny import tiny_config
 UNFUSED = {"pin": "attention=portable"}  # on a GPU, a trainer would fuse its MLPs itself
 
 
-def first_block(family="llama", **changes):
-    return Backbone(tiny_config(family, **changes), torch.float32).blocks[0]
+def first_mlp(family="llama", **changes):
+    return Backbone(tiny_config(family, **changes), torch.float32).layers[0].feed_forward
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def first_block(family="llama", **changes):
     ],
 )
 def test_only_the_usual_gated_mlp_is_recognised(family, changes, activation):
-    assert gate_activation(first_block(family, **changes)) == activation
+    assert first_mlp(family, **changes).activation == activation
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_only_the_usual_gated_mlp_is_recognised(family, changes, activation):
 )
 def test_the_same_layers_put_together_otherwise_are_left_alone(forward, monkeypatch):
     monkeypatch.setattr(LlamaMLP, "forward", forward)
-    assert gate_activation(first_block()) is None
+    assert first_mlp().activation is None
 
 
 @pytest.mark.parametrize(("family", "lora_rank"), [("llama", 4), ("gemma2", 20), ("qwen3", 40)])
@@ -61,7 +61,7 @@ def test_fusing_changes_no_sample_and_no_gradient(family, lora_rank, tiny, tmp_p
     plain, fused = (build_trainer("grpo", tiny(family), tmp_path, **options) for _ in range(2))
     backbone = fused.method.policy.trunk.backbone
     names = list(backbone.state_dict())
-    fuse_mlps(backbone, PORTABLE)
+    backbone.fuse_mlps(PORTABLE)
     assert all(isinstance(block.mlp, GatedMlp) for block in backbone.blocks)
     assert list(backbone.state_dict()) == names
     assert_same_online_steps(fused, plain)
@@ -71,8 +71,8 @@ def test_a_fused_mlp_keeps_two_wide_tensors_as_the_plan_counts(tiny, tmp_path):
     pytest.importorskip("triton")
     trainer = build_trainer("sft", tiny(), tmp_path, lora_rank=4, **UNFUSED)
     backbone = trainer.method.policy.trunk.backbone
-    fuse_mlps(backbone, select_kernels(tuned=True))
-    backbone.switch.adapter = "policy"
+    backbone.fuse_mlps(select_kernels(tuned=True))
+    backbone.context.adapter = "policy"
     mlp, shapes = backbone.blocks[0].mlp, []
     width, hidden = mlp.up_proj.weight.shape
     with saved_tensors_hooks(lambda tensor: shapes.append(tensor.shape), lambda _: None):
@@ -85,10 +85,10 @@ def test_in_16_bits_a_new_adapter_changes_no_bit(family, tiny, tmp_path):
     pytest.importorskip("triton")
     trainer = build_trainer("sft", tiny(family), tmp_path, lora_rank=4, **UNFUSED)
     backbone = trainer.method.policy.trunk.backbone.half()
-    fuse_mlps(backbone, select_kernels(tuned=True))
+    backbone.fuse_mlps(select_kernels(tuned=True))
     mlp = backbone.blocks[0].mlp
     hidden = torch.randn(1, 70, mlp.up_proj.in_features).to(mlp.up_proj.weight)
-    backbone.switch.adapter = "policy"
+    backbone.context.adapter = "policy"
     adapted = mlp(hidden)
-    backbone.switch.adapter = None
+    backbone.context.adapter = None
     assert torch.equal(mlp(hidden), adapted)

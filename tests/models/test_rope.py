@@ -7,7 +7,7 @@ import torch
 from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.errors import InputError
-from snugfit.rollout.truncation import Drawing
+from snugfit.rollout.sampling import SamplingParams
 
 from support.groups import on_ranks
 from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
@@ -69,8 +69,8 @@ def test_a_row_scores_as_it_does_alone_in_stock_whatever_its_neighbours(kind, mo
 def test_sampler_and_trainer_both_follow_stock_generation(kind, models, tmp_path):
     trainer = build_trainer("grpo", models[kind], tmp_path, pin=["decode_rows=5"])
     prompts = [Example(IDS[:size]) for size in (1, 2, 7, SHORT, SHORT + 1, 16)]
-    drawing = Drawing(stop_ids=frozenset(range(5)))
-    batch = trainer.assembly.sampler.sample(prompts, 2, drawing, np.random.default_rng(0))
+    params = SamplingParams(stop_ids=frozenset(range(5)))
+    batch = trainer.assembly.sampler.sample(prompts, 2, params, np.random.default_rng(0))
     scored, model = trainer.method.policy.logprobs(batch), stock_model(models[kind])
     torch.testing.assert_close(scored, batch.sampled.logprobs, atol=1e-5, rtol=0)
     for row, owner, response in zip(scored, batch.owners, batch.responses, strict=True):

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 import snugfit
 from snugfit.data.examples import Example
 from snugfit.engine.phantom import phantom_ranks
-from snugfit.rollout.decoder import Decoder
-from snugfit.rollout.truncation import Drawing
+from snugfit.rollout.runner import ModelRunner
+from snugfit.rollout.sampling import SamplingParams
 from snugfit.run.dry_run import worst_case_phases
 from snugfit.run.observer import Observer
 
@@ -30,8 +30,8 @@ LIMIT = 8
 
 def greedy(trainer, prompts=PROMPTS, stop_ids=frozenset()):
     examples = [Example(prompt, ()) for prompt in prompts]
-    drawing = Drawing(top_k=1, stop_ids=stop_ids)
-    batch = trainer.assembly.sampler.sample(examples, 1, drawing, np.random.default_rng(0))
+    params = SamplingParams(top_k=1, stop_ids=stop_ids)
+    batch = trainer.assembly.sampler.sample(examples, 1, params, np.random.default_rng(0))
     return [list(response.ids) for response in batch.responses]
 
 
@@ -104,7 +104,7 @@ def watch_generation(ranks, options):
         "copied": [name for name in trained if read[name].data_ptr() != own[name].data_ptr()],
         "held": {name: read[name].numel() / t.numel() for name, t in trained.items() if t.ndim > 1},
         "exchanged": exchanges.shapes,
-        "key heads": view.kv_heads,
+        "key heads": view.cache_shapes(1, 1)[0][2],
     }
 
 
@@ -156,7 +156,7 @@ def counting_model(tmp_path_factory):
 
 def decode_steps(ranks, options, prompts):
     trainer = trainer_on(ranks, "rloo", options)
-    with patch.object(Decoder, "_step", autospec=True, side_effect=Decoder._step) as step:
+    with patch.object(ModelRunner, "_step", autospec=True, side_effect=ModelRunner._step) as step:
         return greedy(trainer, prompts, frozenset({EOS})), step.call_count
 
 

@@ -9,7 +9,7 @@ import pytest
 from snugfit.data.examples import Example
 from snugfit.engine.sharding import local
 from snugfit.errors import DoesNotFitError
-from snugfit.rollout.truncation import Drawing
+from snugfit.rollout.sampling import SamplingParams
 from snugfit.run.assembly import Assembly
 from snugfit.run.observer import Observer
 from snugfit.run.planning import plan_run
@@ -80,7 +80,7 @@ def generate_under_a_cap(ranks, options, tiny_model, room):
     with footprint() as used:
         trainer = trainer_on(ranks, "rloo", options)
         prompts, rng = [Example([5, 6, 7], ())], np.random.default_rng(0)
-        batch = trainer.assembly.sampler.sample(prompts, 1, Drawing(top_k=1), rng)
+        batch = trainer.assembly.sampler.sample(prompts, 1, SamplingParams(top_k=1), rng)
     return trainer.plan.choices, used, list(batch.responses[0].ids)
 
 

@@ -9,7 +9,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from snugfit.data.examples import Example
 from snugfit.kernels.logits import LogitTransform, sample
-from snugfit.rollout.truncation import Drawing, truncation_floors
+from snugfit.rollout.sampling import SamplingParams, logit_thresholds
 
 from support.jobs import build_trainer
 from support.tiny import EOS, stock_greedy, stock_logprobs, stock_model, write_model
@@ -17,8 +17,8 @@ from support.tiny import EOS, stock_greedy, stock_logprobs, stock_model, write_m
 PROMPTS = [Example(list(range(3, 19))), Example([9]), Example([7, 30, 4])]
 
 
-def draw(trainer, drawing, seed=0, samples=3, prompts=PROMPTS):
-    return trainer.assembly.sampler.sample(prompts, samples, drawing, np.random.default_rng(seed))
+def draw(trainer, params, seed=0, samples=3, prompts=PROMPTS):
+    return trainer.assembly.sampler.sample(prompts, samples, params, np.random.default_rng(seed))
 
 
 def ids_of(batch):
@@ -31,14 +31,14 @@ def test_the_seed_alone_decides_the_samples(family, tiny, tmp_path):
         build_trainer("grpo", tiny(family), tmp_path, max_response_tokens=48, pin=pins)
         for pins in ([], ["cache_tokens=128", "decode_rows=5", "pack_tokens=30"])
     )
-    resumed, prefill = [], cramped.assembly.sampler.decoder.prefill
-    cramped.assembly.sampler.decoder.prefill = lambda *work: (
+    resumed, prefill = [], cramped.assembly.sampler.runner.prefill
+    cramped.assembly.sampler.runner.prefill = lambda *work: (
         resumed.extend(work[1]),
         prefill(*work),
     )
-    first, second = draw(roomy, Drawing()), draw(cramped, Drawing())
+    first, second = draw(roomy, SamplingParams()), draw(cramped, SamplingParams())
     assert resumed
-    assert ids_of(first) == ids_of(second) != ids_of(draw(roomy, Drawing(), seed=1))
+    assert ids_of(first) == ids_of(second) != ids_of(draw(roomy, SamplingParams(), seed=1))
     assert len(set(map(tuple, ids_of(first)))) == len(first)
     torch.testing.assert_close(first.sampled.logprobs, second.sampled.logprobs, atol=1e-4, rtol=0)
 
@@ -46,7 +46,8 @@ def test_the_seed_alone_decides_the_samples(family, tiny, tmp_path):
 def test_tokens_follow_the_softmax_at_the_temperature(tiny, tmp_path):
     trainer = build_trainer("grpo", tiny(), tmp_path, max_response_tokens=1, pin="decode_rows=512")
     counts = Counter(
-        ids[0] for ids in ids_of(draw(trainer, Drawing(0.5), samples=4000, prompts=PROMPTS[2:]))
+        ids[0]
+        for ids in ids_of(draw(trainer, SamplingParams(0.5), samples=4000, prompts=PROMPTS[2:]))
     )
     model = stock_model(tiny())
     expected = torch.cat([stock_logprobs(model, [7, 30, 4], [t], 0.5) for t in range(50)]).exp()
@@ -63,7 +64,7 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
         expected = TopKLogitsWarper(top_k)(None, expected)
     expected = TopPLogitsWarper(top_p)(None, expected)
 
-    floors = truncation_floors(raw, transform, Drawing(0.7, top_k, top_p))
+    floors = logit_thresholds(raw, transform, SamplingParams(0.7, top_k, top_p))
     assert torch.equal(raw >= floors[:, None], expected.isfinite())
     for uniform in (0.0, 0.5, 0.9999):
         tokens, _ = sample(raw, torch.full((20,), uniform), floors, transform)
@@ -90,5 +91,5 @@ def test_r26_the_second_of_two_stop_tokens_ends_a_completion(declared_by, tmp_pa
 
 def test_the_cache_is_given_back_after_a_rollout(tiny, tmp_path):
     trainer = build_trainer("grpo", tiny(), tmp_path, pin="keep_cache=false")
-    draw(trainer, Drawing())
-    assert not trainer.assembly.sampler.decoder._cache
+    draw(trainer, SamplingParams())
+    assert not trainer.assembly.sampler.runner._cache

@@ -18,7 +18,7 @@ from snugfit.engine.ranks import Ranks
 from snugfit.launch.threads import sharing_the_cores
 from snugfit.models.source import ModelSource
 from snugfit.rewards.completions import decode_groups
-from snugfit.rollout.truncation import Drawing
+from snugfit.rollout.sampling import SamplingParams
 from snugfit.run.assembly import Assembly
 from snugfit.run.inputs import policy_renderer
 from snugfit.run.planning import local_device, plan_ahead
@@ -118,7 +118,7 @@ def _answers(options: Keywords) -> list[_Answer]:
     sampler = Assembly(spec, plan.hardware, plan.choices, Ranks(local_device()), {}).sampler
     assert sampler is not None
     batch = sampler.sample(
-        prompts, 1, Drawing(stop_ids=renderer.stop_ids), np.random.default_rng(0)
+        prompts, 1, SamplingParams(stop_ids=renderer.stop_ids), np.random.default_rng(0)
     )
     return [
         _Answer(

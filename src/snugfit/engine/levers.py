@@ -26,9 +26,10 @@ def compile_blocks(backbone: Backbone) -> None:
 
 def chunk_mlps(backbone: Backbone, chunks: int, *, compile: bool) -> None:
     """Each MLP takes the tokens in chunks, and recomputes one chunk at a time for its backward."""
-    for block in backbone.blocks:
-        forward = partial(_run_compiled if compile else _stock_forward, block.mlp)
-        block.mlp.forward = partial(_run_in_chunks, forward, chunks)
+    for block, layer in zip(backbone.blocks, backbone.layers, strict=True):
+        mlp = block.get_submodule(layer.feed_forward.module)
+        forward = partial(_run_compiled if compile else _stock_forward, mlp)
+        mlp.forward = partial(_run_in_chunks, forward, chunks)
 
 
 def recompute_blocks(backbone: Backbone, count: int, offload: "InputOffload | None") -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from snugfit.engine.sharding import fill, local_region
 from snugfit.kernels.quantised import quantise
 from snugfit.models.backbone import Backbone
-from snugfit.models.projection import Projection
+from snugfit.models.linear import LoRALinear
 from snugfit.models.weights import Region, Weights
 from snugfit.planner.storage import CODES_PER_BYTE, group_size
 
@@ -31,7 +31,7 @@ def load_weights(
         part = torch.empty([s.stop - s.start for s in region], dtype=tensor.dtype, device=device)
         fill(tensor, part.copy_(read(names.pop(tensor), tensor.shape, region)))
 
-    def load_quantised(layer: Projection, kind: str) -> None:
+    def load_quantised(layer: LoRALinear, kind: str) -> None:
         rows, columns = local_region(layer.weight)
         columns = slice(columns.start * CODES_PER_BYTE[kind], columns.stop * CODES_PER_BYTE[kind])
         shape = torch.Size((layer.out_features, layer.in_features))
@@ -43,7 +43,7 @@ def load_weights(
 
     for index, block in enumerate(backbone.blocks):
         for layer in block.modules():
-            if isinstance(layer, Projection) and layer.quantisation is not None:
+            if isinstance(layer, LoRALinear) and layer.quantisation is not None:
                 load_quantised(layer, layer.quantisation)
         for parameter in block.parameters():
             if parameter in names:

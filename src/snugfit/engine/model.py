@@ -18,7 +18,7 @@ from snugfit.engine.packs import Pack, forked_after, pack_batch, splits_a_group,
 from snugfit.engine.trunk import Trunk
 from snugfit.errors import InputError
 from snugfit.models.heads import ChunkedHead
-from snugfit.models.rows import Row
+from snugfit.models.rows import PackedSequence
 
 Loss = Callable[..., Mapping[str, Tensor]]
 """Takes a model's outputs for some responses. Returns "loss" and any other figures, each as those
@@ -156,7 +156,7 @@ class Model(ABC):
         return batch, self.trunk.backbone.short_positions
 
     def _forward(self, batch: Batch, pack: Pack) -> Tensor:
-        self.trunk.backbone.switch.long_rope = pack.is_long
+        self.trunk.backbone.context.long_rope = pack.is_long
         return self.trunk.run(
             pack.trees, self.adapter, lambda row, hidden: self._read(batch, pack, row, hidden)
         )
@@ -175,7 +175,7 @@ class Model(ABC):
         return batch.width
 
     @abstractmethod
-    def _read(self, batch: Batch, pack: Pack, row: Row, hidden: Tensor) -> Tensor:
+    def _read(self, batch: Batch, pack: Pack, row: PackedSequence, hidden: Tensor) -> Tensor:
         """The fp32 outputs for a pack's responses, from its last hidden states."""
 
 
@@ -209,7 +209,7 @@ class LanguageModel(Model):
             return batch, short
         return forked_after(batch, short + 1), short + 1
 
-    def _read(self, batch: Batch, pack: Pack, row: Row, hidden: Tensor) -> Tensor:
+    def _read(self, batch: Batch, pack: Pack, row: PackedSequence, hidden: Tensor) -> Tensor:
         trunk = self.trunk
         states = pack.states(row.branch_starts, batch.width)
         trained = batch.mask.numpy()[pack.rows] & (states >= 0)
@@ -251,7 +251,7 @@ class ScalarModel(Model):
     def _width(self, batch: Batch) -> int:
         return batch.width + 1
 
-    def _read(self, batch: Batch, pack: Pack, row: Row, hidden: Tensor) -> Tensor:
+    def _read(self, batch: Batch, pack: Pack, row: PackedSequence, hidden: Tensor) -> Tensor:
         lengths = np.array([len(batch.responses[i].ids) for i in pack.rows], np.int64)
         present = np.arange(batch.width + 1) <= lengths[:, None]
         branch, offset = np.nonzero(present)

@@ -15,18 +15,12 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from snugfit.models.backbone import Backbone
-from snugfit.models.parallel import Side, tensor_parallel_sides
 from snugfit.models.weights import Region
 
 
 def shard(backbone: Backbone, mesh: DeviceMesh) -> None:
-    sides = tensor_parallel_sides(backbone, mesh.size())
-    by_columns = {
-        parameter
-        for name, projection in backbone.projections()
-        if sides.get(name) is Side.CLOSES
-        for parameter in projection.parameters()
-    }
+    styles = backbone.tensor_parallel_styles(mesh.size())
+    rowwise = {p for linear in styles if styles[linear] == "rowwise" for p in linear.parameters()}
     sharded = backbone.large_matrices()
     # FSDP2 hangs its backward hook on the output, and warns that a view could lose it.
     backbone.register_forward_hook(lambda module, inputs, output: output.clone())
@@ -35,7 +29,7 @@ def shard(backbone: Backbone, mesh: DeviceMesh) -> None:
             unit,
             mesh=mesh,
             reshard_after_forward=True,
-            shard_placement_fn=lambda parameter: Shard(1 if parameter in by_columns else 0),
+            shard_placement_fn=lambda parameter: Shard(1 if parameter in rowwise else 0),
             mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False),
             ignored_params={
                 p for p in unit.parameters() if p not in sharded and not isinstance(p, DTensor)

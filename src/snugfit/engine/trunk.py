@@ -15,13 +15,10 @@ from snugfit.engine.ranks import Ranks
 from snugfit.engine.residence import BlockStream, Residence
 from snugfit.kernels.logits import LogitTransform
 from snugfit.kernels.select import select_kernels
+from snugfit.models.attention import TorchAttention, TritonAttention
 from snugfit.models.backbone import Backbone, block_matrices
-from snugfit.models.bundles import bundle_projections
-from snugfit.models.gated_mlp import fuse_mlps
-from snugfit.models.portable import PortableLayout
-from snugfit.models.rows import Row, Tree
+from snugfit.models.rows import PackedSequence, Tree
 from snugfit.models.source import ModelSource
-from snugfit.models.tuned import TunedLayout
 from snugfit.models.weights import Checkpoint, RandomWeights, Weights
 from snugfit.planner.job import TrunkSpec
 from snugfit.planner.plan import Choices
@@ -91,12 +88,12 @@ class Trunk:
         config, dtype = self.source.model.config, DTYPES[self.choices.precision]
         backbone = Backbone(config, dtype, language_head=self.spec.language_head)
         backbone.grouped_columns = self.spec.grouped_columns
-        for _, projection in backbone.projections() if self.spec.quantize else ():
+        for _, projection in backbone.linears() if self.spec.quantize else ():
             projection.make_quantised(str(self.spec.quantize), self.choices.tuned)
         if self.choices.compile:
-            bundle_projections(backbone, self.kernels)
+            backbone.fuse_linears(self.kernels)
             if not self.spec.trained and not self.spec.quantize:
-                fuse_mlps(backbone, self.kernels)
+                backbone.fuse_mlps(self.kernels)
         return backbone
 
     def _send_away(self, index: int) -> None:
@@ -113,22 +110,27 @@ class Trunk:
         for weights in self._parked if writing and self.spec.trained else ():
             weights.changed = True
 
-    def lay_out(self, trees: Sequence[Tree]) -> tuple[Row, PortableLayout | TunedLayout]:
+    def lay_out(
+        self, trees: Sequence[Tree]
+    ) -> tuple[PackedSequence, TorchAttention | TritonAttention]:
         if not self.choices.tuned:
-            row = Row.of(trees, length=1)
-            return row, PortableLayout(row, self.device)
-        row = Row.of(trees, padded_length(sum(tree.size for tree in trees)))
-        return row, TunedLayout.of(self.kernels.row_attention, row, self.device)
+            row = PackedSequence.of(trees, length=1)
+            return row, TorchAttention(row, self.device)
+        row = PackedSequence.of(trees, padded_length(sum(tree.size for tree in trees)))
+        return row, TritonAttention.of(self.kernels.row_attention, row, self.device)
 
     def run(
-        self, trees: Sequence[Tree], adapter: str | None, read: Callable[[Row, Tensor], Tensor]
+        self,
+        trees: Sequence[Tree],
+        adapter: str | None,
+        read: Callable[[PackedSequence, Tensor], Tensor],
     ) -> Tensor:
         """Return what `read` makes of the trees' row and its last hidden states."""
         self.use()
-        row, layout = self.lay_out(trees)
-        self.backbone.switch.adapter = adapter
-        tokens, positions = self.upload(row.tokens), self.upload(row.positions)
-        return self.backbone(tokens, positions, layout, lambda hidden: read(row, hidden))
+        row, attn_metadata = self.lay_out(trees)
+        self.backbone.context.adapter = adapter
+        tokens, positions = self.upload(row.tokens), self.upload(row.position_ids)
+        return self.backbone(tokens, positions, attn_metadata, lambda hidden: read(row, hidden))
 
     def upload(self, values: Any) -> Tensor:
         return torch.as_tensor(values).to(self.device, non_blocking=True)

@@ -38,7 +38,7 @@ def _attend(
     shared_counts,
     positions,
     outputs,
-    log_totals,
+    lse,
     page_stride,
     scale,
     KV_HEADS: tl.constexpr,
@@ -108,13 +108,13 @@ def _attend(
     place = head * splits + split
     output = (output / total[:, None]).to(outputs.dtype.element_ty)
     tl.store(outputs + place[:, None] * DIM + channel[None, :], output, mask=in_query)
-    tl.store(log_totals + place, top + tl.log(total), mask=member < GROUP)
+    tl.store(lse + place, top + tl.log(total), mask=member < GROUP)
 
 
 @triton.jit
 def _merge(
     partials,
-    log_totals,
+    lse,
     outputs,
     splits,
     DIM: tl.constexpr,
@@ -125,7 +125,7 @@ def _merge(
     head = tl.program_id(0)
     split, channel = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
     place = head * splits + split
-    log_total = tl.load(log_totals + place, mask=split < splits, other=-float("inf"))
+    log_total = tl.load(lse + place, mask=split < splits, other=-float("inf"))
     weights = tl.exp(log_total - tl.max(log_total, 0))
     mask = (split < splits)[:, None] & (channel < DIM)[None, :]
     partial = tl.load(partials + place[:, None] * DIM + channel[None, :], mask=mask, other=0.0)
@@ -152,8 +152,8 @@ def decode_attention(
     splits = min(MOST_SPLITS, triton.cdiv(WANTED_PROGRAMS, rows * kv_heads))
     block_dim = dot_size(dim)
     output = query.new_empty(query.shape)
-    log_totals = query.new_empty((rows, heads, splits), dtype=torch.float32)
-    partials = output if splits == 1 else log_totals.new_empty((rows, heads, splits, dim))
+    lse = query.new_empty((rows, heads, splits), dtype=torch.float32)
+    partials = output if splits == 1 else lse.new_empty((rows, heads, splits, dim))
     _attend[rows, kv_heads, splits](
         query.contiguous(),
         key.contiguous(),
@@ -164,7 +164,7 @@ def decode_attention(
         shared,
         positions,
         partials,
-        log_totals,
+        lse,
         pages.stride(0),
         scale,
         KV_HEADS=kv_heads,
@@ -178,7 +178,7 @@ def decode_attention(
         BLOCK_KEYS=64 if block_dim * query.element_size() <= 256 else 32,
     )
     if splits > 1:
-        _merge[(rows * heads,)](partials, log_totals, output, splits, dim, MOST_SPLITS, block_dim)
+        _merge[(rows * heads,)](partials, lse, output, splits, dim, MOST_SPLITS, block_dim)
     return output
 
 

@@ -28,16 +28,16 @@ def target_logprobs(
 ) -> tuple[Tensor, Tensor]:
     """Each target's log-probability, and each row's log-sum-exp."""
     logprobs = torch.empty_like(targets, dtype=torch.float32)
-    log_totals = torch.empty_like(logprobs)
+    lse = torch.empty_like(logprobs)
     for rows in _pieces(raw):
         logits = transform.apply(raw[rows])
-        log_totals[rows] = logits.logsumexp(-1)
-        logprobs[rows] = logits.gather(1, targets[rows, None])[:, 0] - log_totals[rows]
-    return logprobs, log_totals
+        lse[rows] = logits.logsumexp(-1)
+        logprobs[rows] = logits.gather(1, targets[rows, None])[:, 0] - lse[rows]
+    return logprobs, lse
 
 
-def write_slopes(
-    raw: Tensor, targets: Tensor, log_totals: Tensor, weights: Tensor, transform: LogitTransform
+def logprob_backward_(
+    raw: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, transform: LogitTransform
 ) -> None:
     """Overwrite `raw` with weights · d logprob(target) / d raw.
 
@@ -46,7 +46,7 @@ def write_slopes(
     places = targets.clamp(0, raw.shape[1] - 1)
     for rows in _pieces(raw):
         logits = transform.apply(raw[rows])
-        slopes = (logits - log_totals[rows, None]).exp_().neg_()
+        slopes = (logits - lse[rows, None]).exp_().neg_()
         slopes.scatter_add_(1, places[rows, None], (places[rows] == targets[rows]).float()[:, None])
         if transform.cap is not None:
             slopes *= 1 - (logits * (transform.temperature / transform.cap)).square_()

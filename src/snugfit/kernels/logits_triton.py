@@ -28,7 +28,7 @@ def _target_logprobs(
     raws,
     targets,
     logprobs,
-    log_totals,
+    lse,
     width,
     scale,
     temperature,
@@ -49,14 +49,14 @@ def _target_logprobs(
     log_total = top + tl.log(tl.sum(totals, 0))
     logit = _logits(tl.load(row + tl.load(targets + index)), scale, temperature, CAP)
     tl.store(logprobs + index, logit - log_total)
-    tl.store(log_totals + index, log_total)
+    tl.store(lse + index, log_total)
 
 
 @triton.jit
 def _write_slopes(
     raws,
     targets,
-    log_totals,
+    lse,
     weights,
     width,
     scale,
@@ -69,7 +69,7 @@ def _write_slopes(
     places = raws + index * width + token
     logits = _logits(tl.load(places, mask=token < width, other=0.0), scale, temperature, CAP)
     is_target = tl.where(token == tl.load(targets + index), 1.0, 0.0)
-    slopes = is_target - tl.exp(logits - tl.load(log_totals + index))
+    slopes = is_target - tl.exp(logits - tl.load(lse + index))
     if CAP is not None:
         squashed = logits * (temperature / CAP)
         slopes *= 1 - squashed * squashed
@@ -177,17 +177,17 @@ def target_logprobs(
     raw: Tensor, targets: Tensor, transform: LogitTransform
 ) -> tuple[Tensor, Tensor]:
     logprobs = torch.empty_like(targets, dtype=torch.float32)
-    log_totals = torch.empty_like(logprobs)
+    lse = torch.empty_like(logprobs)
     arguments = _shared_arguments(raw, transform)
-    _target_logprobs[(len(raw),)](raw, targets, logprobs, log_totals, **arguments)
-    return logprobs, log_totals
+    _target_logprobs[(len(raw),)](raw, targets, logprobs, lse, **arguments)
+    return logprobs, lse
 
 
-def write_slopes(
-    raw: Tensor, targets: Tensor, log_totals: Tensor, weights: Tensor, transform: LogitTransform
+def logprob_backward_(
+    raw: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, transform: LogitTransform
 ) -> None:
     grid = (len(raw), triton.cdiv(raw.shape[1], BLOCK))
-    _write_slopes[grid](raw, targets, log_totals, weights, **_shared_arguments(raw, transform))
+    _write_slopes[grid](raw, targets, lse, weights, **_shared_arguments(raw, transform))
 
 
 def sample(

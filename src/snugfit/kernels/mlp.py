@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from snugfit.kernels.products import LowRank, sum_of_products
+from snugfit.kernels.products import LoRAWeights, sum_of_products
 from snugfit.planner.storage import padded_rank
 
 
 def adapted_mlp(
     inputs: Tensor,
     weights: Sequence[Tensor],
-    updates: Sequence[LowRank | None],
+    updates: Sequence[LoRAWeights | None],
     gate: Callable[..., tuple[Tensor, Tensor]],
     activation: str,
 ) -> Tensor:
@@ -40,7 +40,7 @@ def unadapted_mlp(
     return states @ weights[2].T
 
 
-def _factors(weight: Tensor, update: LowRank | None, rank: int) -> tuple[Tensor, Tensor]:
+def _factors(weight: Tensor, update: LoRAWeights | None, rank: int) -> tuple[Tensor, Tensor]:
     """The scaled `down` and the `up`, filled with zeros to that rank."""
     if update is None:
         return weight.new_zeros(rank, weight.shape[1]), weight.new_zeros(len(weight), rank)

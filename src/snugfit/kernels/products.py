@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 
-class LowRank(NamedTuple):
+class LoRAWeights(NamedTuple):
     """The update `scale · up @ down`, with `down` [rank, in] and `up` [out, rank]."""
 
     down: Tensor
@@ -20,7 +20,7 @@ class LowRank(NamedTuple):
 
 
 def products(
-    inputs: Tensor, weights: Sequence[Tensor], updates: Sequence[LowRank | None]
+    inputs: Tensor, weights: Sequence[Tensor], updates: Sequence[LoRAWeights | None]
 ) -> list[Tensor]:
     """For each weight [out, in] and its update, the outputs [rows, out] of `inputs` [rows, in]."""
     return [
@@ -30,7 +30,7 @@ def products(
 
 
 def adapted_products(
-    inputs: Tensor, weights: Sequence[Tensor], updates: Sequence[LowRank]
+    inputs: Tensor, weights: Sequence[Tensor], updates: Sequence[LoRAWeights]
 ) -> Sequence[Tensor]:
     """`products` for many rows and frozen weights, where the updates' cost is memory traffic.
 

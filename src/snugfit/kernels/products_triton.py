@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugfit.kernels.common_triton import dot_size, shared_memory
-from snugfit.kernels.products import LowRank
+from snugfit.kernels.products import LoRAWeights
 
 _ROWS = 64
 _MULTIPROCESSORS = 128
@@ -182,10 +182,10 @@ def _empty_outputs(inputs: Tensor, weights: list[Tensor], *_: object) -> Tensor:
 
 
 def products(
-    inputs: Tensor, weights: Sequence[Tensor], updates: Sequence[LowRank | None]
+    inputs: Tensor, weights: Sequence[Tensor], updates: Sequence[LoRAWeights | None]
 ) -> list[Tensor]:
     filled = [
-        LowRank(weight[:0], weight[:, :0], 0.0) if update is None else update
+        LoRAWeights(weight[:0], weight[:, :0], 0.0) if update is None else update
         for weight, update in zip(weights, updates, strict=True)
     ]
     partials = _partial_products(inputs, list(weights), *map(list, zip(*filled, strict=True)))

@@ -21,7 +21,7 @@ class Kernels(NamedTuple):
     row_attention: Callable[..., Tensor]
     decode_attention: Callable[..., Tensor]
     target_logprobs: Callable[..., tuple[Tensor, Tensor]]
-    write_slopes: Callable[..., None]
+    logprob_backward_: Callable[..., None]
     sample: Callable[..., tuple[Tensor, Tensor]]
     dequantise: Callable[..., Tensor]
     products: Callable[..., list[Tensor]]
@@ -34,7 +34,7 @@ PORTABLE = Kernels(
     row_attention.row_attention,
     attention.decode_attention,
     logits.target_logprobs,
-    logits.write_slopes,
+    logits.logprob_backward_,
     logits.sample,
     quantised.dequantise,
     products.products,
@@ -59,7 +59,7 @@ def select_kernels(tuned: bool) -> Kernels:
         ops.row_attention,
         attention_triton.decode_attention,
         logits_triton.target_logprobs,
-        logits_triton.write_slopes,
+        logits_triton.logprob_backward_,
         logits_triton.sample,
         quantised_triton.dequantise,
         products_triton.products,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from snugfit.errors import InputError
 from snugfit.models.backbone import Backbone
-from snugfit.models.projection import Projection
+from snugfit.models.linear import LoRALinear
 from snugfit.models.replacements import stored_name
 
 # A new row has a long way to go, and Adam moves its logit in proportion to its width. So that a few
@@ -95,7 +95,7 @@ def _named(skeleton: Backbone, endings: Sequence[str]) -> Iterator[str]:
 
 def _copy(skeleton: Backbone, modules: tuple[str, ...], adapter: str) -> Part:
     module = skeleton.stock.get_submodule(modules[0])
-    if isinstance(module, Projection) or any(True for _ in module.children()):
+    if isinstance(module, LoRALinear) or any(True for _ in module.children()):
         raise InputError(
             f"The adapter {adapter} has {modules[0]} among its modules_to_save, which is "
             "implemented only for embeddings, heads and norms. Merge it into its base with "

@@ -14,13 +14,13 @@ from snugfit.errors import InputError
 from snugfit.models.adapter_parts import Part, read_parts, rows_part
 from snugfit.models.adapter_settings import check_settings
 from snugfit.models.backbone import Backbone
-from snugfit.models.projection import Projection
+from snugfit.models.linear import LoRALinear
 from snugfit.models.replacements import Replacement, Rows, stored_name
 from snugfit.models.saved_ends import PEFT_PREFIX, is_end
 from snugfit.models.source import ADAPTER_CONFIG, Location, ModelSource
 from snugfit.models.weights import SCORE_HEAD, TensorFiles, Weights, adapter_path, named_generator
 
-_Layer = tuple[str, Projection, Tensor, Tensor]
+_Layer = tuple[str, LoRALinear, Tensor, Tensor]
 """A layer with its two matrices. They come one layer at a time, so the host never holds all."""
 
 
@@ -107,9 +107,9 @@ class Adapter:
 
     def attach(self, backbone: Backbone, name: str, seed: int, device: torch.device) -> None:
         layers = self._read(backbone) if self.location else self._draw(backbone, seed)
-        for layer, projection, *matrices in layers:
+        for layer, linear, *matrices in layers:
             down, up = (m.to(device, backbone.dtype, copy=True) for m in matrices)
-            projection.add_adapter(name, down, up, self.scale(layer, len(down)))
+            linear.add_adapter(name, down, up, self.scale(layer, len(down)))
         for part in self.parts:
             weights = {
                 key: nn.Parameter(value.to(device, backbone.dtype, copy=True), requires_grad=False)
@@ -138,11 +138,11 @@ class Adapter:
         return files.read(name) if name in files.shapes else None
 
     def _draw(self, backbone: Backbone, seed: int) -> Iterator[_Layer]:
-        for layer, projection in backbone.projections():
-            bound = projection.in_features**-0.5
-            down = torch.empty(self.rank, projection.in_features)
+        for layer, linear in backbone.linears():
+            bound = linear.in_features**-0.5
+            down = torch.empty(self.rank, linear.in_features)
             down.uniform_(-bound, bound, generator=named_generator(seed, layer))
-            yield layer, projection, down, torch.zeros(projection.out_features, self.rank)
+            yield layer, linear, down, torch.zeros(linear.out_features, self.rank)
 
     def _values(self, part: Part) -> Iterator[tuple[str, Tensor]]:
         new = [] if part.new_rows is None else [part.new_rows]
@@ -175,14 +175,14 @@ class Adapter:
         unused = set(files.shapes) - {PEFT_PREFIX + name for name in known}
         if self.saves_ends:
             unused = {name for name in unused if not is_end(name)}
-        for layer, projection in backbone.projections():
+        for layer, linear in backbone.linears():
             names = [f"{PEFT_PREFIX}{layer}.lora_{side}.weight" for side in "AB"]
             if unused.issuperset(names):
                 unused.difference_update(names)
                 down, up = files.read(names[0]), files.read(names[1])
-                if (len(up), down.shape[1]) != (projection.out_features, projection.in_features):
+                if (len(up), down.shape[1]) != (linear.out_features, linear.in_features):
                     raise InputError(f"{layer} of {self.location.name} does not fit its base.")
-                yield layer, projection, down, up
+                yield layer, linear, down, up
         if unused:
             raise InputError(
                 f"The adapter {self.location.name} holds {min(unused)}, which is neither LoRA on "

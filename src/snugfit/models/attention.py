@@ -1,13 +1,23 @@
-"""The one attention function that snugfit registers with transformers.
+"""The attention function that snugfit registers with transformers, and its two back ends.
 
-It computes nothing itself. A forward pass carries a `layout` argument, which the stock blocks hand
-down untouched, and the layout knows which token may see which: a pack, a prefill or a decode step.
+The function computes nothing itself. A forward pass carries `attn_metadata`, which the stock blocks
+hand down untouched, and which knows what each token may see: in a pack, a prefill or a decode step.
 """
 
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, Self
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
+
+from snugfit.kernels.attention import masked_attention
+from snugfit.models.compiling import varying
+from snugfit.models.rows import PackedSequence
+from snugfit.planner.storage import PORTABLE_TILE_TOKENS, TUNED_TILE_TOKENS
 
 IMPLEMENTATION = "snugfit"
 
@@ -18,7 +28,7 @@ _IDLE_ARGUMENTS = {
 }
 
 
-class Scoring(NamedTuple):
+class AttentionParams(NamedTuple):
     """How one attention layer turns a query and a key into a score."""
 
     scale: float
@@ -26,13 +36,16 @@ class Scoring(NamedTuple):
     softcap: float | None
 
 
-class BlockLayout(Protocol):
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+AttentionCall = tuple[Tensor, Tensor, Tensor, AttentionParams]
+
+
+class AttentionMetadata(Protocol):
+    """Which tokens each token of a forward pass may see, and the kernel that attends so."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         """Arguments and result are [1, heads, tokens, dim], with fewer heads for key and value."""
 
-
-class Layout(Protocol):
-    def at_block(self, index: int) -> BlockLayout:
+    def at_block(self, index: int) -> "AttentionMetadata":
         """What one block needs. Chosen outside it, so that all blocks share one compiled graph."""
 
 
@@ -43,14 +56,14 @@ def _attend(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    layout: BlockLayout | None = None,
+    attn_metadata: AttentionMetadata | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if layout is None:
+    if attn_metadata is None:
         raise ValueError("its blocks do not pass extra arguments on to attention")
     if is_causal is False:
         raise ValueError("its attention sets is_causal=False, which is not implemented")
@@ -58,8 +71,80 @@ def _attend(
         if argument is not None and name not in _IDLE_ARGUMENTS:
             raise ValueError(f"its attention takes {name}, which is not implemented")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    output = layout.attend(query, key, value, Scoring(scale, sliding_window, softcap))
+    output = attn_metadata.attend(
+        query, key, value, AttentionParams(scale, sliding_window, softcap)
+    )
     return output.transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
+
+
+class TorchAttention:
+    """Packed attention on any device, a tile of queries at a time, so memory stays linear."""
+
+    def __init__(self, row: PackedSequence, device: torch.device) -> None:
+        self._row = row
+        self._visible_until = torch.from_numpy(row.visible_until).to(device)
+        self._depths = torch.from_numpy(row.depths).to(device)
+
+    def at_block(self, index: int) -> Self:
+        return self
+
+    @torch.compiler.disable
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        outputs = []
+        for number, tile in enumerate(query.split(PORTABLE_TILE_TOKENS, dim=2)):
+            arguments = (tile, key, value, number * PORTABLE_TILE_TOKENS, params)
+            if torch.is_grad_enabled():
+                outputs.append(checkpoint(self._attend_tile, *arguments, use_reentrant=False))
+            else:
+                outputs.append(self._attend_tile(*arguments))
+        return torch.cat(outputs, dim=2)
+
+    def _attend_tile(
+        self, query: Tensor, key: Tensor, value: Tensor, start: int, params: AttentionParams
+    ) -> Tensor:
+        stop = start + query.shape[2]
+        keys = self._keys_seen(start, stop, params.window)
+        queries = torch.arange(start, stop, device=query.device)[:, None]
+        visible = (keys <= queries) & (queries < self._visible_until[keys])
+        if params.window is not None:
+            visible &= self._depths[queries] - self._depths[keys] < params.window
+        key, value = key.index_select(2, keys), value.index_select(2, keys)
+        return masked_attention(query, key, value, visible[None], params.scale, params.softcap)
+
+    def _keys_seen(self, start: int, stop: int, window: int | None) -> Tensor:
+        """The indices of the keys that any query of a tile may see."""
+        seen = self._row.visible_until[:stop] > start
+        if window is not None:
+            depths = self._row.depths
+            seen &= depths[:stop] > depths[start:stop].min() - window
+        return torch.from_numpy(np.flatnonzero(seen)).to(self._visible_until.device)
+
+
+@dataclass(frozen=True)
+class TritonAttention:
+    """Packed attention through the Triton kernel, which skips the tiles that nothing sees.
+
+    The mask is one plain tensor, so a compiled block takes a new one without compiling again.
+    """
+
+    kernel: Callable[..., Tensor]
+    mask_info: Tensor
+
+    @classmethod
+    def of(cls, kernel: Callable[..., Tensor], row: PackedSequence, device: torch.device) -> Self:
+        # A prefix's keys are seen by many queries, and would finish last unless they began first.
+        ahead = row.visible_until - np.arange(len(row.visible_until))
+        order = np.argsort(-ahead.reshape(-1, TUNED_TILE_TOKENS).max(1), kind="stable")
+        lines = (row.visible_until, row.depths, row.starts, row.roots, np.resize(order, len(ahead)))
+        mask_info = torch.from_numpy(np.stack(lines, dtype=np.int32))
+        return cls(kernel, varying(mask_info.to(device, non_blocking=True), 1))
+
+    def at_block(self, index: int) -> Self:
+        return self
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        states = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        return self.kernel(*states, self.mask_info, *params).transpose(0, 1)[None]

@@ -11,9 +11,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from snugfit.models.attention import IMPLEMENTATION, Layout
+from snugfit.kernels.select import Kernels
+from snugfit.models.attention import IMPLEMENTATION, AttentionMetadata
 from snugfit.models.heads import Head
-from snugfit.models.projection import Projection, Switch
+from snugfit.models.layers import describe_layers
+from snugfit.models.linear import ForwardContext, FusedLinearGroup, LoRALinear
 from snugfit.models.replacements import Replacement, amplified, replace_output
 from snugfit.models.rope import short_positions, switch_frequencies
 
@@ -34,7 +36,6 @@ class Backbone(nn.Module):
                 trust_remote_code=False,
             )
         self.dtype = dtype
-        self.attention_sizes = attention_sizes(config)
         embedding, head = self.stock.get_input_embeddings(), self.stock.get_output_embeddings()
         names = {module: name for name, module in self.stock.named_modules()}
         self.end_names: tuple[str, str] = (names[embedding], names[head])
@@ -43,7 +44,7 @@ class Backbone(nn.Module):
         self.head_width: int = head.weight.shape[1]
         if not language_head:
             self.stock.set_output_embeddings(None)
-        self.switch = Switch()
+        self.context = ForwardContext()
         self.grouped_columns = False
         """Whether numbers along a row share scales, which no shard may then split."""
         self.blocks: tuple[Any, ...] = tuple(_find_blocks(self.stock))
@@ -54,21 +55,30 @@ class Backbone(nn.Module):
         """By the module's name, and then by adapter."""
 
         if self.short_positions is not None:
-            switch_frequencies(self.stock, self.short_positions, self.switch)
+            switch_frequencies(self.stock, self.short_positions, self.context)
         self._replace_linear_layers()
+        self.layers = describe_layers(self.blocks, self.stock.config)
+        """The description of each block."""
         for index, block in enumerate(self.blocks):
             block.register_forward_pre_hook(partial(_enter_block, index), with_kwargs=True)
         self.eval().requires_grad_(False)
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, layout: Layout, read: Callable[[Tensor], Any]
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attn_metadata: AttentionMetadata,
+        read: Callable[[Tensor], Any],
     ) -> Any:
         """Run `tokens` [tokens] and return what `read` makes of the last states [tokens, width].
 
         The head is applied in here because a sharded one is whole only during this call.
         """
         output = self.stock.base_model(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, layout=layout
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            use_cache=False,
+            attn_metadata=attn_metadata,
         )
         return read(output.last_hidden_state[0])
 
@@ -79,7 +89,7 @@ class Backbone(nn.Module):
     def active_head(self) -> Head:
         """The language head as the adapter in use has it."""
         base = self.language_head
-        own = self.replacements.get(self.end_names[1], {}).get(self.switch.adapter)
+        own = self.replacements.get(self.end_names[1], {}).get(self.context.adapter)
         if own is None:
             return Head(base.weight, base.bias)
         if own.rows is None:
@@ -91,7 +101,7 @@ class Backbone(nn.Module):
     def replace(self, name: str, adapter: str | None, replacement: Replacement) -> None:
         if name not in self.replacements:
             self.replacements[name] = {}
-            hook = partial(replace_output, self.switch, self.replacements[name])
+            hook = partial(replace_output, self.context, self.replacements[name])
             self.stock.get_submodule(name).register_forward_hook(hook, with_kwargs=True)
         self.replacements[name][adapter] = replacement
 
@@ -100,10 +110,34 @@ class Backbone(nn.Module):
             for adapter, replacement in by_adapter.items():
                 self.replace(name, adapter, replacement)
 
-    def projections(self) -> Iterator[tuple[str, Projection]]:
+    def linears(self) -> Iterator[tuple[str, LoRALinear]]:
         for name, module in self.stock.named_modules():
-            if isinstance(module, Projection):
+            if isinstance(module, LoRALinear):
                 yield name, module
+
+    def tensor_parallel_styles(self, shards: int) -> dict[LoRALinear, str]:
+        """Which linear layers are "colwise" and which "rowwise". The rest are not listed."""
+        return {
+            block.get_submodule(name): "rowwise" if name == split.rowwise else "colwise"
+            for block, layer in zip(self.blocks, self.layers, strict=True)
+            for split in layer.tensor_parallel(shards, self.grouped_columns)
+            for name in (*split.colwise, split.rowwise)
+        }
+
+    def fuse_linears(self, kernels: Kernels) -> None:
+        """Every unquantised linear layer joins a group, if only one of its own."""
+        for block, layer in zip(self.blocks, self.layers, strict=True):
+            for names in (part.parallel.colwise for part in layer.sublayers if part.parallel):
+                members = list(map(block.get_submodule, names))
+                if all(member.quantisation is None for member in members):
+                    FusedLinearGroup(members, kernels)
+        for _, linear in self.linears():
+            if linear.fused is None and linear.quantisation is None:
+                FusedLinearGroup([linear], kernels)
+
+    def fuse_mlps(self, kernels: Kernels) -> None:
+        for block, layer in zip(self.blocks, self.layers, strict=True):
+            layer.feed_forward.install(block, kernels)
 
     def large_matrices(self) -> set[nn.Parameter]:
         """The weights worth sharding: the blocks' matrices, the token embedding and the head."""
@@ -129,9 +163,9 @@ class Backbone(nn.Module):
             for name, weight in by_adapter[adapter].stored.items()
         }
         return replaced | {
-            f"{name}.{side}.weight": getattr(projection, side)[adapter]
-            for name, projection in self.projections()
-            if adapter in projection.lora_scales
+            f"{name}.{side}.weight": getattr(linear, side)[adapter]
+            for name, linear in self.linears()
+            if adapter in linear.lora_scales
             for side in ("lora_A", "lora_B")
         }
 
@@ -143,14 +177,7 @@ class Backbone(nn.Module):
                 if type(layer) is Conv1D:
                     weight = weight.T.contiguous()
                     self.stored_transposed.add(f"{name}.weight")
-                self.stock.set_submodule(name, Projection(weight, layer.bias, self.switch))
-
-
-def attention_sizes(config: Any) -> tuple[int, int, int]:
-    """Query heads, key heads, and the width of one head."""
-    heads = config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    return heads, kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
+                self.stock.set_submodule(name, LoRALinear(weight, layer.bias, self.context))
 
 
 def block_matrices(block: nn.Module) -> list[nn.Parameter]:
@@ -175,9 +202,9 @@ def _find_blocks(stock: Any) -> nn.ModuleList:
 def _enter_block(
     index: int, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if "layout" not in kwargs:
+    if "attn_metadata" not in kwargs:
         raise ValueError("it does not pass extra arguments on to its blocks")
     if torch.is_grad_enabled() and args:
         # After frozen embeddings the first block would otherwise differ from the rest.
         args[0].requires_grad_()
-    return args, kwargs | {"layout": kwargs["layout"].at_block(index)}
+    return args, kwargs | {"attn_metadata": kwargs["attn_metadata"].at_block(index)}

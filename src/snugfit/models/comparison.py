@@ -13,10 +13,10 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from snugfit.errors import InputError, first_line
 from snugfit.kernels.logits import LogitTransform
-from snugfit.models.attention import Scoring
-from snugfit.models.backbone import Backbone, attention_sizes
-from snugfit.models.portable import PortableLayout
-from snugfit.models.rows import Row, Tree
+from snugfit.models.attention import AttentionCall, AttentionParams, TorchAttention
+from snugfit.models.backbone import Backbone
+from snugfit.models.layers.attention import attention_sizes
+from snugfit.models.rows import PackedSequence, Tree
 from snugfit.models.weights import named_generator
 
 _TOLERANCE = 1e-4
@@ -51,7 +51,12 @@ def _compare(config: Any) -> LogitTransform:
         config, "num_attention_heads"
     ):
         raise ValueError("it is not a causal language model with attention")
-    small = _shrink(config)
+    layers = Backbone(config, torch.float32).layers
+    small = _shrink(config, min(len(layers), max(2, 1 + max(map(layers.index, layers)))))
+    backbone = Backbone(small, torch.float32)
+    if len(set(backbone.layers)) < len(set(layers)):  # some kind depends on the model's depth
+        small = _shrink(config, len(layers))
+        backbone = Backbone(small, torch.float32)
     stock = AutoModelForCausalLM.from_config(
         copy.deepcopy(small),
         dtype=torch.float32,
@@ -63,22 +68,26 @@ def _compare(config: Any) -> LogitTransform:
         weight.normal_(std=weight.shape[-1] ** -0.5, generator=named_generator(0, name))
         weight += weight.ndim == 1 and name.endswith("weight")
 
-    backbone = Backbone(small, torch.float32)
     state = stock.state_dict()
     for name in backbone.stored_transposed:
         state[name] = state[name].T
     backbone.stock.load_state_dict(state, assign=True)
 
-    row = Row.of(_TREES)
-    layout = _WatchingLayout(row)
-    tokens, positions = torch.from_numpy(row.tokens), torch.from_numpy(row.positions)
-    raw = backbone(tokens, positions, layout, backbone.language_head)
-    layout.check(small)
+    row = PackedSequence.of(_TREES)
+    attn_metadata = _RecordingAttention(row)
+    tokens, positions = torch.from_numpy(row.tokens), torch.from_numpy(row.position_ids)
+    raw = backbone(tokens, positions, attn_metadata, backbone.language_head)
+    for layer, calls in zip(backbone.layers, attn_metadata.calls, strict=True):
+        layer.mixer.check(calls)
+        if {params.window for *_, params in calls} - {None, _WINDOW}:
+            raise ValueError("its attention does not have the window that its config gives")
 
     transform = _read_transform(stock)
     sequences = [(tree.prefix, branch) for tree in _TREES for branch in tree.branches]
-    for start, (stem, branch) in zip(row.branch_starts, sequences, strict=True):
-        expected = stock(torch.tensor([[*stem, *branch]]), use_cache=False).logits[0, len(stem) :]
+    for start, (prefix, branch) in zip(row.branch_starts, sequences, strict=True):
+        expected = stock(torch.tensor([[*prefix, *branch]]), use_cache=False).logits[
+            0, len(prefix) :
+        ]
         ours = transform.apply(raw[start : start + len(branch)])
         error = float((ours - expected).norm() / expected.norm())
         if not error < _TOLERANCE:
@@ -88,12 +97,10 @@ def _compare(config: Any) -> LogitTransform:
     return transform
 
 
-def _shrink(config: Any) -> Any:
-    """The same kinds of layer and the same head width, with everything else small."""
+def _shrink(config: Any, layers: int) -> Any:
+    """The first `layers` layers with the same head width, and everything else small."""
     small = copy.deepcopy(config)
     heads, kv_heads, head_dim = attention_sizes(config)
-    kinds = getattr(config, "layer_types", None) or [None]
-    layers = min(config.num_hidden_layers, max(2, 1 + max(map(kinds.index, kinds))))
     few_heads = min(heads, 2)
     changes = {
         "num_hidden_layers": layers,
@@ -129,21 +136,16 @@ def _read_transform(stock: Any) -> LogitTransform:
     return LogitTransform(scale, high if high < scale * huge / 2 else None)
 
 
-class _WatchingLayout(PortableLayout):
-    def __init__(self, row: Row) -> None:
+class _RecordingAttention(TorchAttention):
+    def __init__(self, row: PackedSequence) -> None:
         super().__init__(row, torch.device("cpu"))
-        self.sizes: list[tuple[int, int, int]] = []
-        self.windows: set[int | None] = set()
+        self.calls: list[list[AttentionCall]] = []
+        """For each block."""
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        if key.shape != value.shape:
-            raise ValueError("its keys and values differ in width")
-        self.sizes.append((query.shape[1], key.shape[1], key.shape[3]))
-        self.windows.add(scoring.window)
-        return super().attend(query, key, value, scoring)
+    def at_block(self, index: int) -> "_RecordingAttention":
+        self.calls.append([])
+        return self
 
-    def check(self, config: Any) -> None:
-        if len(self.sizes) != config.num_hidden_layers:
-            raise ValueError("not all of its blocks use the registered attention function once")
-        if set(self.sizes) != {attention_sizes(config)} or self.windows - {None, _WINDOW}:
-            raise ValueError("its attention does not have the sizes that its config gives")
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        self.calls[-1].append((query, key, value, params))
+        return super().attend(query, key, value, params)

@@ -62,25 +62,25 @@ class ChunkedHead:
         Fills `jacobian` with d logprob / d hidden, and `row_slopes` with d logprob / d row_logits.
         """
         logprobs = torch.empty_like(targets, dtype=torch.float32)
-        log_totals = torch.empty_like(logprobs)
+        lse = torch.empty_like(logprobs)
         for start in range(0, len(hidden), self.chunk_tokens):
             chunk = slice(start, start + self.chunk_tokens)
             raw = linear(hidden[chunk], head.weight, head.bias)
             head.with_rows(raw, None if row_logits is None else row_logits[chunk])
-            logprobs[chunk], log_totals[chunk] = self.kernels.target_logprobs(
+            logprobs[chunk], lse[chunk] = self.kernels.target_logprobs(
                 raw, targets[chunk], self.transform
             )
             if jacobian is not None:
                 ones = torch.ones_like(logprobs[chunk])
-                self.kernels.write_slopes(
-                    raw, targets[chunk], log_totals[chunk], ones, self.transform
+                self.kernels.logprob_backward_(
+                    raw, targets[chunk], lse[chunk], ones, self.transform
                 )
                 if row_slopes is not None and head.ids is not None:
                     row_slopes[chunk] = raw[:, head.ids]
                     raw.index_fill_(1, head.ids, 0)
                 torch.mm(raw, head.weight, out=jacobian[chunk])
             del raw
-        return logprobs, log_totals
+        return logprobs, lse
 
 
 class _FrozenHead(torch.autograd.Function):
@@ -121,14 +121,14 @@ class _TrainedHead(torch.autograd.Function):
         bias: Tensor | None,
         head: ChunkedHead,
     ) -> Tensor:
-        logprobs, log_totals = head._forward(hidden, targets, Head(weight, bias))
-        ctx.save_for_backward(hidden, targets, weight, bias, log_totals)
+        logprobs, lse = head._forward(hidden, targets, Head(weight, bias))
+        ctx.save_for_backward(hidden, targets, weight, bias, lse)
         ctx.head = head
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, targets, weight, bias, log_totals = ctx.saved_tensors
+        hidden, targets, weight, bias, lse = ctx.saved_tensors
         head: ChunkedHead = ctx.head
         grad = grad.contiguous()
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
@@ -140,7 +140,7 @@ class _TrainedHead(torch.autograd.Function):
         for start in range(0, len(weight), width):
             span = slice(start, start + width)
             slopes = linear(hidden, weight[span], None if bias is None else bias[span])
-            head.kernels.write_slopes(slopes, targets - start, log_totals, grad, head.transform)
+            head.kernels.logprob_backward_(slopes, targets - start, lse, grad, head.transform)
             hidden_grad += slopes @ weight[span]
             torch.mm(slopes.T, hidden, out=weight_grad[span])
             if bias_grad is not None:

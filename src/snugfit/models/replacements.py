@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from snugfit.models.projection import Switch
+from snugfit.models.linear import ForwardContext
 
 
 def stored_name(module: str, parameter: str, is_rows: bool) -> str:
@@ -57,7 +57,7 @@ def amplified(values: Tensor, gains: Tensor) -> Tensor:
 
 
 def replace_output(
-    switch: Switch,
+    context: ForwardContext,
     by_adapter: Mapping[str | None, Replacement],
     module: nn.Module,
     args: tuple[Any, ...],
@@ -65,5 +65,5 @@ def replace_output(
     output: Tensor,
 ) -> Tensor:
     """A forward hook."""
-    own = by_adapter.get(switch.adapter)
+    own = by_adapter.get(context.adapter)
     return output if own is None else own(output, *args, **kwargs)

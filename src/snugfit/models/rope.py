@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from snugfit.models.projection import Switch
+from snugfit.models.linear import ForwardContext
 
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -34,10 +34,10 @@ def short_positions(config: Any) -> int | None:
     return next((rope[_ORIGINAL] for rope in _ropes(config, "longrope")), None)
 
 
-def switch_frequencies(stock: nn.Module, short: int, switch: Switch) -> None:
+def switch_frequencies(stock: nn.Module, short: int, context: ForwardContext) -> None:
     for module in stock.modules():
         if type(module).__name__.endswith("RotaryEmbedding"):
-            module.forward = partial(_rotations, module.forward, short, switch)
+            module.forward = partial(_rotations, module.forward, short, context)
 
 
 def _ropes(config: Any, kind: str) -> list[dict[str, Any]]:
@@ -50,13 +50,13 @@ def _ropes(config: Any, kind: str) -> list[dict[str, Any]]:
 def _rotations(
     forward: Callable[..., tuple[Tensor, ...]],
     short: int,
-    switch: Switch,
+    context: ForwardContext,
     hidden: Tensor,
     position_ids: Tensor,
     *args: Any,
     **kwargs: Any,
 ) -> tuple[Tensor, ...]:
-    if not switch.long_rope:
+    if not context.long_rope:
         # Only a last token, whose output no one reads, can lie past the short positions.
         return forward(hidden, torch.clamp(position_ids, max=short - 1), *args, **kwargs)
     with_a_far_one = pad(position_ids, (0, 1), value=short)

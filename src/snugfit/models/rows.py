@@ -20,39 +20,45 @@ class Tree(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
-    """Trees end to end. A token is seen by itself and the tokens after it, up to its `reach`.
+class PackedSequence:
+    """Trees end to end. A token is seen by itself and the tokens after it, up to `visible_until`.
 
-    index      0 1 2 3 4 5 6 7 8
-    tokens     s s a a b b b t c      prefix s with branches a and b; prefix t with branch c
-    positions  0 1 2 3 2 3 4 0 1
-    reach      7 7 4 4 7 7 7 9 9
-    starts     0 0 2 2 4 4 4 7 8      of the token's own prefix or branch
-    roots      0 0 0 0 0 0 0 7 7      the start of its tree
+    index          0 1 2 3 4 5 6 7 8
+    tokens         s s a a b b b t c      prefix s with branches a and b; prefix t with branch c
+    depths         0 1 2 3 2 3 4 0 1      how many tokens come before it in its own sequence
+    visible_until  7 7 4 4 7 7 7 9 9
+    starts         0 0 2 2 4 4 4 7 8      of the token's own prefix or branch
+    roots          0 0 0 0 0 0 0 7 7      the start of its tree
     """
 
     tokens: NDArray[np.int64]
-    positions: NDArray[np.int64]
-    reach: NDArray[np.int64]
+    position_ids: NDArray[np.int64]
+    """[..., tokens], for the position embeddings alone. For text they equal the depths."""
+    depths: NDArray[np.int64]
+    visible_until: NDArray[np.int64]
     starts: NDArray[np.int64]
     roots: NDArray[np.int64]
     branch_starts: NDArray[np.int64]
 
     @classmethod
-    def of(cls, trees: Sequence[Tree], length: int = 0) -> "Row":
+    def of(cls, trees: Sequence[Tree], length: int = 0) -> "PackedSequence":
         """Lay the trees out, and fill up to `length` with tokens that see only themselves."""
         length = max(length, sum(tree.size for tree in trees))
-        tokens, positions = np.zeros(length, np.int64), np.zeros(length, np.int64)
-        reach, starts, roots = np.arange(1, length + 1), np.arange(length), np.arange(length)
+        tokens, depths = np.zeros(length, np.int64), np.zeros(length, np.int64)
+        visible_until, starts, roots = (
+            np.arange(1, length + 1),
+            np.arange(length),
+            np.arange(length),
+        )
         branch_starts = []
         end = 0
 
-        def append(ids: Sequence[int], first_position: int, seen_for: int) -> None:
+        def append(ids: Sequence[int], first_depth: int, seen_for: int) -> None:
             nonlocal end
             span = slice(end, end + len(ids))
             tokens[span] = ids
-            positions[span] = np.arange(first_position, first_position + len(ids))
-            reach[span], starts[span] = end + seen_for, end
+            depths[span] = np.arange(first_depth, first_depth + len(ids))
+            visible_until[span], starts[span] = end + seen_for, end
             end = span.stop
 
         for tree in trees:
@@ -61,4 +67,12 @@ class Row:
             for branch in tree.branches:
                 branch_starts.append(end)
                 append(branch, len(tree.prefix), len(branch))
-        return cls(tokens, positions, reach, starts, roots, np.array(branch_starts, np.int64))
+        return cls(
+            tokens,
+            depths.copy(),
+            depths,
+            visible_until,
+            starts,
+            roots,
+            np.array(branch_starts, np.int64),
+        )

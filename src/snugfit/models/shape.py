@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from snugfit.models.backbone import Backbone, block_matrices
-from snugfit.models.gated_mlp import gate_activation
-from snugfit.models.projection import Projection
+from snugfit.models.layers.attention import attention_sizes
+from snugfit.models.linear import LoRALinear
 from snugfit.models.rope import most_positions
 from snugfit.planner.job import ModelShape
 
@@ -24,10 +24,10 @@ _OVERFLOW_FP16 = (
 def measure_shape(config: Any) -> ModelShape:
     backbone = Backbone(config, torch.bfloat16)
     block = max(backbone.blocks, key=lambda block: sum(map(torch.numel, block_matrices(block))))
-    heads, kv_heads, head_dim = backbone.attention_sizes
+    heads, kv_heads, head_dim = attention_sizes(config)
     hidden = config.hidden_size
     linears = [
-        (m.out_features, m.in_features) for m in block.modules() if isinstance(m, Projection)
+        (m.out_features, m.in_features) for m in block.modules() if isinstance(m, LoRALinear)
     ]
     experts = [matrix for matrix in block_matrices(block) if matrix.ndim > 2]
     if experts:
@@ -63,7 +63,9 @@ def measure_shape(config: Any) -> ModelShape:
         softcap=getattr(config, "attn_logit_softcapping", None) is not None,
         static=not experts and "'dynamic'" not in rope and "'longrope'" not in rope,
         separate_mlp=hasattr(block, "mlp") and not experts,
-        plain_gate=all(map(gate_activation, backbone.blocks)),
+        plain_gate=all(
+            getattr(layer.feed_forward, "activation", None) for layer in backbone.layers
+        ),
         overflows_fp16=config.model_type.startswith(_OVERFLOW_FP16),
     )
 

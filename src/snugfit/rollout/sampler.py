@@ -13,11 +13,10 @@ from snugfit.engine.metrics import Metrics
 from snugfit.engine.model import LanguageModel
 from snugfit.engine.packs import Pack
 from snugfit.engine.sharding import span
-from snugfit.rollout.decoder import Decoder
+from snugfit.rollout.runner import ModelRunner
+from snugfit.rollout.sampling import SamplingParams
 from snugfit.rollout.scheduler import Prefix, Request, Scheduler
-from snugfit.rollout.shards import ShardView
-from snugfit.rollout.truncation import Drawing
-from snugfit.rollout.view import ReplicaView, View
+from snugfit.rollout.view import ReplicaView, ShardView, WeightView
 
 # With graphs the host reads tokens back only this often. A completion that stops sooner decodes
 # on until then, and the surplus is dropped.
@@ -32,17 +31,17 @@ class Sampler:
         self._policy, self._limit, self._metrics = policy, limit, metrics
         policy.forward_hooks.append(self._log_gap)
         if trunk.ranks.shards == 1:
-            self.view = View(trunk)
+            self.view = WeightView(trunk)
         else:
             self.view = (ShardView if trunk.choices.generate == "shards" else ReplicaView)(trunk)
-        self.decoder = Decoder(self.view, policy.adapter, prompt_limit + limit)
+        self.runner = ModelRunner(self.view, policy.adapter, prompt_limit + limit)
         self.on_progress: Callable[[float], None] = lambda share: None
 
     def sample(
         self,
         prompts: Sequence[Example],
         per_prompt: int,
-        drawing: Drawing,
+        params: SamplingParams,
         rng: np.random.Generator,
     ) -> Batch:
         """The result depends on `rng` and the weights alone, not on the plan or the ranks."""
@@ -56,28 +55,28 @@ class Sampler:
         teams = ranks.size // team_size
         shares = [completions[span(len(completions), team, teams)] for team in range(teams)]
         own = shares[ranks.rank // team_size]
-        self.complete(own, drawing)
+        self.complete(own, params)
         results = (
             None if ranks.rank % team_size else [(c.tokens, c.logprobs, c.finished) for c in own]
         )
         for share, reported in zip(shares, ranks.gather(results)[::team_size], strict=True):
             for index, completion in enumerate(share):
                 completion.tokens, completion.logprobs, completion.finished = reported[index]  # type: ignore[index]
-        return self._as_batch(prompts, completions, drawing)
+        return self._as_batch(prompts, completions, params)
 
-    def complete(self, completions: Sequence[Request], drawing: Drawing) -> None:
+    def complete(self, completions: Sequence[Request], params: SamplingParams) -> None:
         """Run these completions to their ends, on this rank or with its team."""
-        decoder, choices = self.decoder, self._policy.trunk.choices
+        runner, choices = self.runner, self._policy.trunk.choices
         steps = _STEPS_BETWEEN_READS if choices.graphs else 1
         total = left = sum(completion.remaining for completion in completions)
-        with decoder.opened():
+        with runner.opened():
             for waiting in self._stages(completions):
-                scheduler = Scheduler(waiting, decoder.pages, choices.decode_rows, steps)
+                scheduler = Scheduler(waiting, runner.pages, choices.decode_rows, steps)
                 later = left - sum(completion.remaining for completion in waiting)
                 while work := scheduler.next_round():
-                    decoder.prefill(work.new_prefixes, work.resumed)
+                    runner.prefill(work.new_prefixes, work.resumed)
                     scheduler.record(
-                        *decoder.decode(work.running, work.steps, drawing), drawing.stop_ids
+                        *runner.decode(work.running, work.steps, params), params.stop_ids
                     )
                     left = later + sum(completion.remaining for completion in waiting)
                     self.on_progress(1 - left / total)
@@ -92,11 +91,11 @@ class Sampler:
         for completion in completions:
             room = max(0, backbone.short_positions - len(completion.prefix.tokens))
             completion.uniforms = completion.uniforms[:room]
-        backbone.switch.long_rope = False
+        backbone.context.long_rope = False
         yield [completion for completion in completions if completion.remaining > 0]
         for completion, uniforms in zip(completions, whole, strict=True):
             completion.uniforms = uniforms
-        backbone.switch.long_rope = True
+        backbone.context.long_rope = True
         yield [completion for completion in completions if completion.remaining]
 
     def _log_gap(self, batch: Batch, outputs: list[tuple[Pack, Tensor]]) -> None:
@@ -114,7 +113,7 @@ class Sampler:
             self._metrics.mean("logprob_gap", gap / tokens, tokens)
 
     def _as_batch(
-        self, prompts: Sequence[Example], completions: Sequence[Request], drawing: Drawing
+        self, prompts: Sequence[Example], completions: Sequence[Request], params: SamplingParams
     ) -> Batch:
         width = max((len(completion.tokens) for completion in completions), default=0)
         logprobs = np.zeros((len(completions), width), np.float32)
@@ -129,6 +128,6 @@ class Sampler:
             for index, prompt in enumerate(prompts)
         ]
         sampled = Sampled(
-            torch.from_numpy(logprobs), finished, drawing.temperature, self._policy.updates
+            torch.from_numpy(logprobs), finished, params.temperature, self._policy.updates
         )
         return Batch(examples, sampled)

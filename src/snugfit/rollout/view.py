@@ -1,49 +1,58 @@
-"""The weights that generation reads. They are the trainer's own, so nothing needs syncing."""
+"""Views of the trainer's weights for generation: whole, gathered, or tensor-parallel shards."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import linear
+from torch import Tensor, nn
+from torch.distributed import _functional_collectives as collectives
+from torch.nn.functional import linear, pad
 
 from snugfit.engine import levers
-from snugfit.engine.sharding import fill, whole
+from snugfit.engine.sharding import fill, local, local_region, span, whole
 from snugfit.engine.trunk import Trunk
-from snugfit.models.attention import Layout
+from snugfit.models.attention import AttentionMetadata, AttentionParams
 from snugfit.models.backbone import Backbone
+from snugfit.models.layers.attention import own_kv_heads
+from snugfit.models.linear import LoRALinear
 
 
-class View:
+class WeightView:
     """A trunk that is whole on this rank, which generates its share of the prompts alone."""
 
-    team_size = 1
-    """How many ranks decode the same completions together."""
+    team_size, team_rank = 1, 0
+    """How many ranks decode the same completions together, and which of them this is."""
 
     def __init__(self, trunk: Trunk) -> None:
         self.trunk, self.backbone = trunk, trunk.backbone
-        _, self.kv_heads, self.head_dim = trunk.backbone.attention_sizes
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         yield
 
-    def hidden(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        return self.backbone(tokens, positions, layout, lambda hidden: hidden)
+    def cache_shapes(self, tokens: int, rows: int) -> list[tuple[int, ...]]:
+        mixers = (layer.mixer for layer in self.backbone.layers)
+        return [mixer.cache_shape(tokens, rows, self.team_size, self.team_rank) for mixer in mixers]
 
-    def raw_logits(self, hidden: Tensor) -> Tensor:
+    def hidden(self, tokens: Tensor, positions: Tensor, attn_metadata: AttentionMetadata) -> Tensor:
+        return self.backbone(tokens, positions, attn_metadata, lambda hidden: hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
         head = self.backbone.active_head()
         return head.with_rows(linear(hidden, head.weight, head.bias), head.row_logits(hidden))
 
 
-class ReplicaView(View):
+class ReplicaView(WeightView):
     """A sharded trunk, gathered once for each rollout and freed after it."""
 
     def __init__(self, trunk: Trunk) -> None:
         super().__init__(trunk)
         self.backbone = second_skeleton(trunk)
         for (_, ours), (_, theirs) in zip(
-            self.backbone.projections(), trunk.backbone.projections(), strict=True
+            self.backbone.linears(), trunk.backbone.linears(), strict=True
         ):
             for name, scale in theirs.lora_scales.items():
                 ours.add_adapter(name, theirs.lora_A[name].data, theirs.lora_B[name].data, scale)
@@ -71,3 +80,125 @@ def second_skeleton(trunk: Trunk) -> Backbone:
     if trunk.choices.compile:
         levers.compile_blocks(backbone)
     return backbone.to(trunk.device)
+
+
+# Renamed in torch 2.13.
+_all_gather = getattr(collectives, "all_gather_single", collectives.all_gather_tensor)
+
+
+@dataclass(frozen=True)
+class TensorParallelGroup:
+    group: Any
+    index: int
+    size: int
+
+    def all_reduce(self, partial_sum: Tensor) -> Tensor:
+        return collectives.wait_tensor(collectives.all_reduce(partial_sum, "sum", self.group))
+
+    def all_gather(self, part: Tensor, width: int) -> Tensor:
+        """Each rank's span of the last axis, side by side."""
+        padded = pad(part, (0, -(-width // self.size) - part.shape[-1]))[None].contiguous()
+        parts = collectives.wait_tensor(_all_gather(padded, 0, self.group))
+        return parts.movedim(0, -2).flatten(-2)[..., :width].contiguous()
+
+
+class ShardView(WeightView):
+    """Tensor-parallel generation over FSDP2's resting shards. Only activations cross ranks."""
+
+    def __init__(self, trunk: Trunk) -> None:
+        super().__init__(trunk)
+        assert trunk.ranks.mesh is not None
+        mesh = trunk.ranks.mesh["shards"]
+        self._team = team = TensorParallelGroup(
+            mesh.get_group(), mesh.get_local_rank(), mesh.size()
+        )
+        self.team_size, self.team_rank = team.size, team.index
+        self.backbone = second_skeleton(trunk)
+
+        sources = trunk.backbone.base_tensors()
+        for name, tensor in self.backbone.base_tensors().items():
+            tensor.data = local(sources[name])
+        styles = trunk.backbone.tensor_parallel_styles(team.size)
+        for name, source in trunk.backbone.linears():
+            layer = self.backbone.stock.get_submodule(name)
+            _narrow_linear(layer, source, styles.get(source), team)
+        self._narrow_embedding()
+
+        layers, grouped = self.backbone.layers, self.backbone.grouped_columns
+        self._split = tuple(layer.mixer.splits(team.size, grouped) for layer in layers)
+        for block, layer, is_split in zip(self.backbone.blocks, layers, self._split, strict=True):
+            if is_split:
+                layer.mixer.narrow(block, team.size)
+
+    def hidden(self, tokens: Tensor, positions: Tensor, attn_metadata: AttentionMetadata) -> Tensor:
+        attn_metadata = _SomeHeads(attn_metadata, self._team, self._split)
+        return super().hidden(tokens, positions, attn_metadata)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head = self.backbone.active_head()
+        if head.weight is not self.backbone.language_head.weight:  # an adapter's is whole
+            return super().logits(hidden)
+        logits = self._team.all_gather(
+            linear(hidden, head.weight), self.trunk.spec.shape.vocabulary
+        )
+        logits = logits if head.bias is None else logits + head.bias
+        return head.with_rows(logits, head.row_logits(hidden))
+
+    def _narrow_embedding(self) -> None:
+        """Each rank looks up the tokens of its own rows, and gives zeros for the rest."""
+        embedding = self.backbone.stock.get_input_embeddings()
+        rows, _ = local_region(self.trunk.backbone.stock.get_input_embeddings().weight)
+        embedding.padding_idx = None
+        stock_forward = embedding.forward
+
+        def forward(tokens: Tensor) -> Tensor:
+            own = (tokens >= rows.start) & (tokens < rows.stop)
+            found = stock_forward(torch.where(own, tokens - rows.start, 0))
+            return self._team.all_reduce(found * own[..., None])
+
+        embedding.forward = forward
+
+
+def _narrow_linear(
+    layer: LoRALinear, source: LoRALinear, style: str | None, team: TensorParallelGroup
+) -> None:
+    """Cut the bias and the adapters, which are whole on each rank, to match the weight's shard."""
+    outputs = inputs = slice(None)
+    exchange: Callable[[Tensor], Tensor] | None = None
+    if style == "rowwise":
+        inputs = span(source.in_features, team.index, team.size)
+        exchange = team.all_reduce
+    else:
+        outputs = span(source.out_features, team.index, team.size)
+        if style is None:
+            exchange = partial(team.all_gather, width=source.out_features)
+    layer.exchange = exchange
+    if source.bias is not None:
+        added_elsewhere = style == "rowwise" and team.index > 0
+        layer.bias = None if added_elsewhere else nn.Parameter(source.bias.data[outputs], False)
+    for name, scale in source.lora_scales.items():
+        down, up = source.lora_A[name].data[:, inputs], source.lora_B[name].data[outputs]
+        layer.add_adapter(name, down, up, scale)
+
+
+@dataclass(frozen=True)
+class _SomeHeads:
+    """Where the projections give every rank all heads, each caches and attends with only some."""
+
+    inner: AttentionMetadata
+    team: TensorParallelGroup
+    split: tuple[bool, ...] = ()
+    """For each block, whether its linear layers give a rank only its own heads anyway."""
+
+    def at_block(self, index: int) -> AttentionMetadata:
+        inner = self.inner.at_block(index)
+        return inner if self.split[index] else _SomeHeads(inner, self.team)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        own, counts = own_kv_heads(key.shape[1], self.team.size, self.team.index)
+        group = query.shape[1] // key.shape[1]
+        queries = slice(own.start * group, own.stop * group)
+        output = self.inner.attend(query[:, queries], key[:, own], value[:, own], params)
+        before, after = queries.start, query.shape[1] - queries.stop
+        output = pad(output if counts else torch.zeros_like(output), (0, 0, 0, 0, before, after))
+        return self.team.all_reduce(output.contiguous())

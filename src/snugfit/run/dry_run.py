@@ -29,8 +29,8 @@ from snugfit.planner.local import BARE_CUDA_CONTEXT
 from snugfit.planner.memory import NCCL_BUFFERS
 from snugfit.planner.plan import Plan
 from snugfit.planner.units import format_size
+from snugfit.rollout.sampling import SamplingParams
 from snugfit.rollout.scheduler import Prefix, Request
-from snugfit.rollout.truncation import Drawing
 from snugfit.run.assembly import Assembly
 from snugfit.run.observer import Observer
 from snugfit.run.planning import hold_allocator_to, local_device, use_expandable_segments
@@ -68,7 +68,7 @@ class WorstCase:
         job, sizes, sampler = self._job, self._sizes, self._assembly.sampler
         sampling = self._assembly.spec.config.sampling
         assert sampler is not None and sampling is not None
-        drawing = Drawing(sampling.temperature, sampling.top_k, sampling.top_p)
+        params = SamplingParams(sampling.temperature, sampling.top_k, sampling.top_p)
         rows = min(sizes.completions, sizes.choices.decode_rows)
         # A few long ones fill a pack. The rest only widen the decode step, and so cost no time.
         said = job.response_tokens - 1 if sizes.prefills_whole_packs else 0
@@ -80,7 +80,7 @@ class WorstCase:
             completion.prefix = Prefix(self._tokens(job.policy, job.prompt_tokens - 1))
             completion.tokens = self._tokens(job.policy, said)
             completion.uniforms = [0.5] * (said + 1)
-        sampler.complete(completions, drawing)
+        sampler.complete(completions, params)
 
     def score(self) -> None:
         for role, _ in self._sizes.scored:

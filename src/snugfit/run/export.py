@@ -22,7 +22,7 @@ from snugfit.kernels.quantised import dequantise, quantise
 from snugfit.models.adapter_parts import part_settings
 from snugfit.models.backbone import Backbone
 from snugfit.models.identity import BASE_RECORD
-from snugfit.models.projection import Projection
+from snugfit.models.linear import LoRALinear
 from snugfit.models.saved_ends import PEFT_PREFIX, UNDER_COPY, UNDER_ROWS
 from snugfit.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from snugfit.models.weights import SCORE_HEAD, TensorFiles
@@ -121,7 +121,7 @@ class Export:
     def _whole_reader(self, read: Read) -> Read:
         skeleton, tensors = self._skeleton, self._skeleton.base_tensors()
         trained = {name for name, _ in skeleton.stock.named_parameters()}
-        layers = {f"{name}.weight": (name, layer) for name, layer in skeleton.projections()}
+        layers = {f"{name}.weight": (name, layer) for name, layer in skeleton.linears()}
         needs_base = self._adapter is not None or not trained.issuperset(tensors)
         base = self._source.open(skeleton, torch.device("cpu")) if needs_base else None
         shapes = {name: template.shape for name, template in self.templates().items()}
@@ -148,7 +148,7 @@ class Export:
                 return weight.to(own).index_copy(0, torch.tensor(part.ids), own)
         return weight
 
-    def _merged(self, weight: Tensor, name: str, layer: Projection, read: Read) -> Tensor:
+    def _merged(self, weight: Tensor, name: str, layer: LoRALinear, read: Read) -> Tensor:
         """Onto the base as training saw it: an adapter also makes up for quantisation's error."""
         weight, kind = weight.to(self._dtype).contiguous(), self._quantize
         if kind is not None and layer.can_quantise(kind):
@@ -184,7 +184,7 @@ class Export:
 
     def _adapter_config(self) -> dict[str, Any]:
         assert self._adapter is not None
-        layers = {name.rpartition(".")[2] for name, _ in self._skeleton.projections()}
+        layers = {name.rpartition(".")[2] for name, _ in self._skeleton.linears()}
         new = {
             "target_modules": sorted(layers),
             "fan_in_fan_out": bool(self._skeleton.stored_transposed),

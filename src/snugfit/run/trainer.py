@@ -21,7 +21,7 @@ from snugfit.engine.schedule import scheduled_rate
 from snugfit.errors import InputError
 from snugfit.methods.base import Tools
 from snugfit.planner.plan import Plan
-from snugfit.rollout.truncation import Drawing
+from snugfit.rollout.sampling import SamplingParams
 from snugfit.run.assembly import Assembly
 from snugfit.run.dry_run import WorstCase
 from snugfit.run.inputs import Inputs
@@ -126,10 +126,10 @@ class Trainer:
         sampler, options = self.assembly.sampler, self.spec.config.sampling
         assert sampler is not None and options is not None, "only an online method can sample"
         stop_ids = self.inputs.renderers["policy"].stop_ids
-        drawing = Drawing(options.temperature, options.top_k, options.top_p, stop_ids)
+        params = SamplingParams(options.temperature, options.top_k, options.top_p, stop_ids)
         sampler.on_progress = lambda share: self._observer.doing("Generating", share)
         with self.assembly.profiler.phase("generate"):
-            batch = sampler.sample(prompts, options.samples_per_prompt, drawing, rng)
+            batch = sampler.sample(prompts, options.samples_per_prompt, params, rng)
         self._observer.doing("Learning")
         self._count_tokens(batch.examples)
         return batch

@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from snugfit.models.attention import BlockLayout, Scoring
+from snugfit.models.attention import AttentionMetadata, AttentionParams
 from snugfit.planner.storage import PAGE_TOKENS
 
 Cache = Sequence[Tensor]
-"""For each block, keys and values as [2, slots, kv_heads, dim]."""
+"""For each block, what its mixer caches. Attention's is [2, slots, kv_heads, dim]."""
 
 
 def slots_of(pages: Sequence[int], tokens: int) -> NDArray[np.int64]:
@@ -24,17 +24,17 @@ def slots_of(pages: Sequence[int], tokens: int) -> NDArray[np.int64]:
 class Prefill:
     """Attends as a training row does, and stores each token's key and value in its slot."""
 
-    row: BlockLayout
+    row: AttentionMetadata
     slots: Tensor
     cache: Cache
 
     def at_block(self, index: int) -> "Prefill":
         return Prefill(self.row, self.slots, (self.cache[index],))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         (cache,) = self.cache
         cache[:, self.slots] = torch.cat((key, value)).transpose(1, 2)
-        return self.row.attend(query, key, value, scoring)
+        return self.row.attend(query, key, value, params)
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Decode:
     def at_block(self, index: int) -> "Decode":
         return Decode(self.kernel, self.pages, self.shared, self.positions, (self.cache[index],))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         (cache,) = self.cache
         rows = [states[0].transpose(0, 1).contiguous() for states in (query, key, value)]
-        output = self.kernel(*rows, cache, self.pages, self.shared, self.positions, *scoring)
+        output = self.kernel(*rows, cache, self.pages, self.shared, self.positions, *params)
         return output.transpose(0, 1)[None]

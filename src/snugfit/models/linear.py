@@ -1,20 +1,21 @@
 """The linear layers of the blocks, which carry the LoRA adapters and may be quantised."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from snugfit.kernels.products import LowRank
-from snugfit.kernels.select import select_kernels
-from snugfit.planner.storage import CODES_PER_BYTE, group_size
+from snugfit.kernels.products import LoRAWeights, adapted_products
+from snugfit.kernels.select import Kernels, select_kernels
+from snugfit.planner.storage import CODES_PER_BYTE, HIGHEST_FUSED_RANK, group_size
 
 
 @dataclass
-class Switch:
+class ForwardContext:
     """How all of a backbone's layers are to run."""
 
     adapter: str | None = None
@@ -24,10 +25,10 @@ class Switch:
     """With LongRoPE, whether the pass takes the frequencies for long sequences."""
 
 
-class Projection(nn.Module):
+class LoRALinear(nn.Module):
     """Takes a stock linear layer's place and its parameter names. The weight is [out, in]."""
 
-    def __init__(self, weight: Tensor, bias: nn.Parameter | None, switch: Switch) -> None:
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, context: ForwardContext) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.weight = nn.Parameter(weight)
@@ -36,9 +37,9 @@ class Projection(nn.Module):
         self.lora_A = nn.ParameterDict()
         self.lora_B = nn.ParameterDict()
         self.lora_scales: dict[str, float] = {}
-        self.switch = switch
-        self.bundled: Callable[[Tensor], Tensor] | None = None
-        """A faster way to the outputs of `alone`."""
+        self.context = context
+        self.fused: Callable[[Tensor], Tensor] | None = None
+        """A faster way to the outputs of `unfused`."""
         self.exchange: Callable[[Tensor], Tensor] | None = None
         """Combines the ranks' outputs, where the weight is one shard of a matrix."""
 
@@ -62,17 +63,17 @@ class Projection(nn.Module):
         self.lora_B[name] = nn.Parameter(up, requires_grad=False)
         self.lora_scales[name] = scale
 
-    def active_update(self) -> LowRank | None:
-        name = self.switch.adapter
+    def active_update(self) -> LoRAWeights | None:
+        name = self.context.adapter
         if name is None or name not in self.lora_scales:
             return None
-        return LowRank(self.lora_A[name], self.lora_B[name], self.lora_scales[name])
+        return LoRAWeights(self.lora_A[name], self.lora_B[name], self.lora_scales[name])
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = self.alone(inputs) if self.bundled is None else self.bundled(inputs)
+        outputs = self.unfused(inputs) if self.fused is None else self.fused(inputs)
         return outputs if self.exchange is None else self.exchange(outputs)
 
-    def alone(self, inputs: Tensor) -> Tensor:
+    def unfused(self, inputs: Tensor) -> Tensor:
         if self.quantisation is None:
             outputs = linear(inputs, self.weight, self.bias)
         else:
@@ -112,3 +113,39 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _product.register_autograd(_backward, setup_context=_remember)
+
+
+class FusedLinearGroup:
+    """Linear layers that read the same input, such as q, k and v, computed together.
+
+    The stock block still calls each member. The first call computes the outputs of all.
+    """
+
+    def __init__(self, members: Sequence[LoRALinear], kernels: Kernels) -> None:
+        self._members, self._decode_products = tuple(members), kernels.products
+        self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
+        """By place: an input, and the output that the member has not yet asked for."""
+        for place, member in enumerate(members):
+            member.fused = partial(self.output, place)
+
+    def output(self, place: int, inputs: Tensor) -> Tensor:
+        if place not in self._waiting or self._waiting[place][0] is not inputs:
+            for member, outputs in enumerate(self._outputs(inputs)):
+                self._waiting[member] = (inputs, outputs)
+        return self._waiting.pop(place)[1]
+
+    def _outputs(self, inputs: Tensor) -> list[Tensor]:
+        members, rows = self._members, inputs.flatten(0, -2)
+        weights = [member.weight for member in members]
+        updates = [member.active_update() for member in members]
+        present = [update for update in updates if update is not None]
+        if members[0].context.decoding and all(len(u.down) <= HIGHEST_FUSED_RANK for u in present):
+            products: Sequence[Tensor] = self._decode_products(rows, weights, updates)
+        elif len(present) == len(members) and not weights[0].requires_grad:
+            products = adapted_products(rows, weights, present)
+        else:
+            return [member.unfused(inputs) for member in members]
+        return [
+            (product if member.bias is None else product + member.bias).view(*inputs.shape[:-1], -1)
+            for member, product in zip(members, products, strict=True)
+        ]

@@ -1,9 +1,10 @@
-"""Running a block's MLP as a whole, where it is the usual gated one and carries an adapter."""
+"""The dense MLP, which runs as a whole where it is the usual gated one and has an adapter."""
 
 import copy
 from contextlib import suppress
+from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,28 +12,49 @@ from torch import Tensor, nn
 from snugfit.kernels.gating import ACTIVATIONS
 from snugfit.kernels.mlp import adapted_mlp, unadapted_mlp
 from snugfit.kernels.select import Kernels
-from snugfit.models.backbone import Backbone
-from snugfit.models.projection import Projection
+from snugfit.models.layers import FeedForward, TensorParallel
+from snugfit.models.layers.attention import LLAMA_LIKE
+from snugfit.models.linear import LoRALinear
 from snugfit.planner.storage import HIGHEST_GATE_RANK
 
 _LAYERS = ("gate_proj", "up_proj", "down_proj")
+# In these families, nothing between the colwise layers and the rowwise one mixes channels.
+_PARALLEL = {
+    **dict.fromkeys(LLAMA_LIKE, _LAYERS),
+    "opt": ("fc1", "fc2"),
+    "gpt2": ("c_fc", "mlp.c_proj"),
+}
 _first, _second = itemgetter((..., [0])), itemgetter((..., [1]))
 
 
-def fuse_mlps(backbone: Backbone, kernels: Kernels) -> None:
-    """For a backbone whose weights are frozen and not quantised."""
-    for block in backbone.blocks:
-        if activation := gate_activation(block):
-            block.mlp = GatedMlp(block.mlp, activation, kernels)
+@dataclass(frozen=True)
+class MLP(FeedForward):
+    """Taken for any block that no other kind recognises."""
+
+    precedence = 0
+    activation: str | None
+    """That of a gated MLP which `GatedMlp` can replace."""
+
+    @classmethod
+    def describe(cls, block: nn.Module, config: Any) -> Self:
+        return cls(
+            _gate_activation(block),
+            module="mlp" if hasattr(block, "mlp") else None,
+            parallel=TensorParallel.find(block, _PARALLEL.get(config.model_type)),
+        )
+
+    def install(self, block: Any, kernels: Kernels) -> None:
+        if self.activation:
+            block.mlp = GatedMlp(block.mlp, self.activation, kernels)
 
 
-def gate_activation(block: Any) -> str | None:
+def _gate_activation(block: Any) -> str | None:
     """Its MLP's activation, if that computes what `GatedMlp` does and nothing more."""
     parts = dict(block.mlp.named_children()) if hasattr(block, "mlp") else {}
     if set(parts) != {*_LAYERS, "act_fn"} or list(block.mlp.parameters(recurse=False)):
         return None
     layers = [parts[name] for name in _LAYERS]
-    if not all(isinstance(layer, Projection) and layer.bias is None for layer in layers):
+    if not all(isinstance(layer, LoRALinear) and layer.bias is None for layer in layers):
         return None
 
     # Every pair of some numbers, which grow large enough to meet a clamp, through stand-ins.
@@ -51,9 +73,9 @@ def gate_activation(block: Any) -> str | None:
 class GatedMlp(nn.Module):
     """Takes a stock MLP's place, with its layers under their names."""
 
-    gate_proj: Projection
-    up_proj: Projection
-    down_proj: Projection
+    gate_proj: LoRALinear
+    up_proj: LoRALinear
+    down_proj: LoRALinear
     act_fn: nn.Module
 
     def __init__(self, stock: nn.Module, activation: str, kernels: Kernels) -> None:
@@ -69,7 +91,7 @@ class GatedMlp(nn.Module):
         downs = active or [down for layer in layers for down in layer.lora_A.values()]
         is_fusable = 0 < max([0, *map(len, downs)]) <= HIGHEST_GATE_RANK
         is_whole = all(layer.exchange is None for layer in layers)
-        if self.down_proj.switch.decoding or not (is_fusable and is_whole):
+        if self.down_proj.context.decoding or not (is_fusable and is_whole):
             return self.down_proj(self.act_fn(self.gate_proj(hidden)) * self.up_proj(hidden))
 
         rows, weights = hidden.flatten(0, -2), [layer.weight for layer in layers]

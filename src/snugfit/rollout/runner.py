@@ -1,6 +1,6 @@
-"""The model's side of generation: filling the cache, and decoding a few steps at a time."""
+"""The model runner: prefill and decode steps over the KV cache, with CUDA graphs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import partial
@@ -13,17 +13,16 @@ from snugfit.engine.packs import balance
 from snugfit.models.compiling import varying
 from snugfit.models.rows import Tree
 from snugfit.planner.storage import PAGE_TOKENS
-from snugfit.rollout.cache import Decode, Prefill, slots_of
-from snugfit.rollout.graphs import Graphs
+from snugfit.rollout.kv_cache import Decode, Prefill, slots_of
+from snugfit.rollout.sampling import SamplingParams, logit_thresholds
 from snugfit.rollout.scheduler import SCRATCH_PAGE, Prefix, Request, pages_for
-from snugfit.rollout.truncation import Drawing, truncation_floors
-from snugfit.rollout.view import View
+from snugfit.rollout.view import WeightView
 
 _FEWEST_GRAPH_ROWS = 8
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _DecodeBuffers:
     """What a decode step reads and writes. All zeros is a filler row on the scratch page."""
 
     tokens: Tensor
@@ -34,7 +33,7 @@ class _Rows:
     logprobs: Tensor
 
     @classmethod
-    def of(cls, rows: int, table_width: int, device: torch.device) -> "_Rows":
+    def of(cls, rows: int, table_width: int, device: torch.device) -> "_DecodeBuffers":
         def zeros(dtype: torch.dtype, *more: int) -> Tensor:
             tensor = torch.zeros(rows, *more, dtype=dtype, device=device)
             return varying(tensor, *range(tensor.ndim))
@@ -48,15 +47,15 @@ class _Rows:
             getattr(self, field.name).zero_()
 
 
-class Decoder:
-    def __init__(self, view: View, adapter: str | None, longest: int) -> None:
+class ModelRunner:
+    def __init__(self, view: WeightView, adapter: str | None, longest: int) -> None:
         self._view, self._adapter, self._trunk = view, adapter, view.trunk
         self._choices = view.trunk.choices
         self._table_width = pages_for(longest) + 1  # the prefix's last page may be partly empty
         self._cache: list[Tensor] = []
-        self._graph_rows: dict[int, _Rows] = {}
+        self._graph_rows: dict[int, _DecodeBuffers] = {}
         self.pages = self._choices.cache_tokens // PAGE_TOKENS
-        self.graphs = Graphs() if self._choices.graphs else None
+        self.graphs = CudaGraphs() if self._choices.graphs else None
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -64,11 +63,11 @@ class Decoder:
         view = self._view
         self._trunk.use(generating=True)
         with torch.no_grad(), view.opened():
-            view.backbone.switch.adapter = self._adapter
-            shape = (2, self.pages * PAGE_TOKENS, view.kv_heads, view.head_dim)
+            view.backbone.context.adapter = self._adapter
+            shapes = view.cache_shapes(self.pages * PAGE_TOKENS, self._choices.decode_rows)
             self._cache = self._cache or [
                 varying(torch.empty(shape, dtype=view.backbone.dtype, device=self._trunk.device), 1)
-                for _ in view.backbone.blocks
+                for shape in shapes
             ]
             if self.graphs is not None:
                 backbone = view.backbone
@@ -94,28 +93,28 @@ class Decoder:
 
         upload = self._trunk.upload
         for members in balance([tree.size for tree, _ in work], self._choices.pack_tokens):
-            row, layout = self._trunk.lay_out([work[index][0] for index in members])
+            row, attn_metadata = self._trunk.lay_out([work[index][0] for index in members])
             slots = np.concatenate([work[index][1] for index in members])
             slots = np.pad(slots, (0, len(row.tokens) - len(slots)), constant_values=SCRATCH_PAGE)
-            prefill = Prefill(layout, varying(upload(slots), 0), self._cache)
-            self._view.hidden(upload(row.tokens), upload(row.positions), prefill)
+            prefill = Prefill(attn_metadata, varying(upload(slots), 0), self._cache)
+            self._view.hidden(upload(row.tokens), upload(row.position_ids), prefill)
 
     def decode(
-        self, completions: Sequence[Request], steps: int, drawing: Drawing
+        self, completions: Sequence[Request], steps: int, params: SamplingParams
     ) -> tuple[list[list[int]], list[list[float]]]:
         """Each completion's next tokens and their log-probabilities. The host waits only once."""
         count, device = len(completions), self._trunk.device
         if self.graphs is None:
-            rows = _Rows.of(count, self._table_width, device)
-            step: Callable[[], None] = partial(self._step, rows, drawing)
+            rows = _DecodeBuffers.of(count, self._table_width, device)
+            step: Callable[[], None] = partial(self._step, rows, params)
         else:
             size = _graph_size(count, self._choices.decode_rows)
             if size not in self._graph_rows:
-                self._graph_rows[size] = _Rows.of(size, self._table_width, device)
+                self._graph_rows[size] = _DecodeBuffers.of(size, self._table_width, device)
             rows = self._graph_rows[size]
             rows.clear()
-            key = (size, drawing._replace(stop_ids=frozenset()))
-            step = self.graphs.replay_of(key, partial(self._step, rows, drawing))
+            key = (size, params._replace(stop_ids=frozenset()))
+            step = self.graphs.replay_of(key, partial(self._step, rows, params))
             rows.clear()
 
         uniforms = self._load(rows, completions, steps)
@@ -127,7 +126,7 @@ class Decoder:
             tokens[index], logprobs[index] = rows.tokens[:count], rows.logprobs[:count]
         return tokens.T.tolist(), logprobs.T.tolist()
 
-    def _load(self, rows: _Rows, completions: Sequence[Request], steps: int) -> Tensor:
+    def _load(self, rows: _DecodeBuffers, completions: Sequence[Request], steps: int) -> Tensor:
         """Write the completions' state into `rows`. Returns their random numbers, [steps, rows]."""
         count, upload = len(completions), self._trunk.upload
         pages = np.full((count, self._table_width), SCRATCH_PAGE, np.int32)
@@ -142,21 +141,23 @@ class Decoder:
         rows.positions[:count] = upload([len(c.prefix.tokens) + len(c.tokens) for c in completions])
         return upload(uniforms)
 
-    def _step(self, rows: _Rows, drawing: Drawing) -> None:
+    def _step(self, rows: _DecodeBuffers, params: SamplingParams) -> None:
         """Turn each row's token into the next. This same function is what a graph captures."""
         kernels = self._trunk.kernels
-        layout = Decode(
+        attn_metadata = Decode(
             kernels.decode_attention, rows.pages, rows.shared, rows.positions, self._cache
         )
-        switch = self._view.backbone.switch
-        switch.decoding = True
+        context = self._view.backbone.context
+        context.decoding = True
         try:
-            raw = self._view.raw_logits(self._view.hidden(rows.tokens, rows.positions, layout))
+            logits = self._view.logits(
+                self._view.hidden(rows.tokens, rows.positions, attn_metadata)
+            )
         finally:
-            switch.decoding = False
-        transform = self._trunk.source.transform._replace(temperature=drawing.temperature)
-        floors = truncation_floors(raw, transform, drawing)
-        tokens, logprobs = kernels.sample(raw, rows.uniforms, floors, transform)
+            context.decoding = False
+        transform = self._trunk.source.transform._replace(temperature=params.temperature)
+        thresholds = logit_thresholds(logits, transform, params)
+        tokens, logprobs = kernels.sample(logits, rows.uniforms, thresholds, transform)
         rows.tokens.copy_(tokens)
         rows.logprobs.copy_(logprobs)
         rows.positions.add_(1)
@@ -165,3 +166,50 @@ class Decoder:
 def _graph_size(rows: int, most: int) -> int:
     """The next power of two, so that graphs are few and shrink as completions finish."""
     return max(_FEWEST_GRAPH_ROWS, min(most, 1 << (rows - 1).bit_length()))
+
+
+class CudaGraphs:
+    """A graph fixes addresses, and a stale one reads freed memory without any error."""
+
+    def __init__(self) -> None:
+        self.captures = 0
+        self._addresses: tuple[int, ...] = ()
+        self._graphs: dict[Hashable, tuple[tuple[int, ...], torch.cuda.CUDAGraph]] = {}
+        self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def depend_on(self, tensors: Iterable[Tensor]) -> None:
+        """Name what the graphs read, whenever any of it may have moved."""
+        self._addresses = tuple(tensor.data_ptr() for tensor in tensors)
+
+    def replay_of(self, key: Hashable, function: Callable[[], None]) -> Callable[[], None]:
+        """`function` as a graph. It may be run once to warm up, so its inputs must be harmless."""
+        addresses, graph = self._graphs.get(key, (None, None))
+        if graph is None or addresses != self._addresses:
+            # A stale graph is kept until now: the pool is reused only while a graph holds it.
+            graph = self._capture(function, warm_up=graph is None)
+            self._graphs[key] = (self._addresses, graph)
+        return graph.replay
+
+    def _capture(self, function: Callable[[], None], warm_up: bool) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            if warm_up:
+                # Neither this stream nor a capture can reuse memory that the allocator holds idle.
+                _release_idle_memory()
+                function()
+                _release_idle_memory()
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                function()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        self.captures += 1
+        return graph
+
+
+def _release_idle_memory() -> None:
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()

@@ -1,0 +1,159 @@
+"""Layer descriptions, which training, decoding, sharding and the planner all read.
+
+A new kind of mixer or feed-forward part is one more module in this package, with a subclass of
+`Mixer` or `FeedForward`. It is found without being listed.
+"""
+
+import pkgutil
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, ClassVar, Self
+
+from torch import nn
+
+from snugfit.kernels.select import Kernels
+from snugfit.models.attention import AttentionCall
+from snugfit.models.linear import LoRALinear
+from snugfit.planner.storage import group_size
+
+_NOT_A_SETTING = re.compile(r"_|training$|(.*_)?layer_(idx|index|id|num|number)$")
+
+
+@dataclass(frozen=True)
+class TensorParallel:
+    """Linear layers of a block, by name, that ranks can split with one all-reduce at the end."""
+
+    colwise: tuple[str, ...]
+    """These read one input, and are split by outputs: a rank has its own heads or channels."""
+    rowwise: str
+    """Split by inputs, so the ranks' results are summed."""
+    width: int
+    """Of the input to `rowwise`."""
+
+    @classmethod
+    def find(cls, block: nn.Module, endings: Sequence[str] | None) -> Self | None:
+        """The layers whose names end so, the rowwise one last."""
+        if endings is None:
+            return None
+        linears = {name: m for name, m in block.named_modules() if isinstance(m, LoRALinear)}
+        *colwise, rowwise = (next(n for n in linears if n.endswith(end)) for end in endings)
+        return cls(tuple(colwise), rowwise, linears[rowwise].in_features)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sublayer(ABC):
+    """One half of a layer. Its fields are plain values, so that equal layers compare equal."""
+
+    precedence: ClassVar[int] = 1
+    """Of the kinds that recognise a block, the highest describes it."""
+    static: ClassVar[bool] = True
+    """Whether it never branches on data, and so can be compiled and captured in a graph."""
+    decodes_from_shards: ClassVar[bool] = True
+    parallel: TensorParallel | None = None
+    """Without it, each linear layer is split by outputs, which are then gathered."""
+
+    @classmethod
+    @abstractmethod
+    def describe(cls, block: nn.Module, config: Any) -> Self | None:
+        """This part of a stock block, or None if the block has another kind."""
+
+    def install(self, block: nn.Module, kernels: Kernels) -> None:  # noqa: B027
+        """Swap our modules into the block, keeping its parameters' names."""
+
+    def splits(self, shards: int, grouped_columns: bool) -> bool:
+        """Whether `parallel` applies to this many shards. None may split a scale's group."""
+        if self.parallel is None:
+            return False
+        width = self.parallel.width
+        return width % (shards * (group_size(width) if grouped_columns else 1)) == 0
+
+
+class Mixer(Sublayer):
+    """The part of a layer through which tokens see one another."""
+
+    @abstractmethod
+    def cache_shape(
+        self, tokens: int, rows: int, shards: int = 1, rank: int = -1
+    ) -> tuple[int, ...]:
+        """What one of `shards` ranks keeps to decode `rows` sequences with `tokens` among them.
+
+        The last rank keeps the most. The block finds the cache in its `attn_metadata`.
+        """
+
+    @abstractmethod
+    def check(self, calls: Sequence[AttentionCall]) -> None:
+        """Raise a ValueError unless a block called the attention function as described."""
+
+    def narrow(self, block: nn.Module, shards: int) -> None:
+        """Tell a block that `parallel` has left it one shard of its heads."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedForward(Sublayer):
+    """The part of a layer that takes each token alone."""
+
+    module: str | None = None
+    """Its name in the block, if it is a module that can take the tokens in chunks."""
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One kind of layer. Blocks with equal specs differ only in their numbers."""
+
+    mixer: Mixer
+    feed_forward: FeedForward
+    signature: tuple[tuple[str, Any], ...]
+    """The block's modules, shapes and settings, which tell a windowed layer from a global one."""
+
+    @property
+    def sublayers(self) -> tuple[Sublayer, ...]:
+        return self.mixer, self.feed_forward
+
+    @property
+    def static(self) -> bool:
+        return all(part.static for part in self.sublayers)
+
+    @property
+    def decodes_from_shards(self) -> bool:
+        return all(part.decodes_from_shards for part in self.sublayers)
+
+    def tensor_parallel(self, shards: int, grouped_columns: bool) -> list[TensorParallel]:
+        parts = self.sublayers
+        return [p.parallel for p in parts if p.parallel and p.splits(shards, grouped_columns)]
+
+
+def describe_layers(blocks: Sequence[nn.Module], config: Any) -> tuple[LayerSpec, ...]:
+    for module in pkgutil.iter_modules(__path__):
+        import_module(f"{__name__}.{module.name}")
+    return tuple(
+        LayerSpec(
+            _describe(Mixer, block, config),
+            _describe(FeedForward, block, config),
+            tuple(_signature(block, config, index)),
+        )
+        for index, block in enumerate(blocks)
+    )
+
+
+def _describe(role: Any, block: nn.Module, config: Any) -> Any:
+    kinds = role.__subclasses__()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    kinds.sort(key=lambda kind: -kind.precedence)
+    return next(filter(None, (kind.describe(block, config) for kind in kinds)))
+
+
+def _signature(block: nn.Module, config: Any, index: int) -> Iterator[tuple[str, Any]]:
+    """Floats are left out: some families scale each layer by its depth."""
+    if layer_types := getattr(config, "layer_types", None):
+        yield "type", layer_types[index]
+    for name, parameter in block.named_parameters():
+        yield name, tuple(parameter.shape)
+    for name, module in block.named_modules():
+        yield name, type(module).__name__
+        for key, value in vars(module).items():
+            if isinstance(value, int | str) and not _NOT_A_SETTING.match(key):
+                yield f"{name}.{key}", value

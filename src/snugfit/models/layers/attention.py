@@ -1,0 +1,68 @@
+"""Softmax attention, which the stock block computes through our registered function."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import nn
+
+from snugfit.models.attention import AttentionCall
+from snugfit.models.layers import Mixer, TensorParallel
+
+LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
+# In these families, nothing between the colwise layers and the rowwise one mixes heads.
+_PARALLEL = {
+    **dict.fromkeys(LLAMA_LIKE, ("q_proj", "k_proj", "v_proj", "o_proj")),
+    "opt": ("q_proj", "k_proj", "v_proj", "out_proj"),
+}
+
+
+@dataclass(frozen=True)
+class Attention(Mixer):
+    """Taken for any block that no other mixer recognises. `check` refuses a wrong guess."""
+
+    precedence = 0
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+    @classmethod
+    def describe(cls, block: nn.Module, config: Any) -> Self:
+        parallel = TensorParallel.find(block, _PARALLEL.get(config.model_type))
+        return cls(*attention_sizes(config), parallel=parallel)
+
+    def splits(self, shards: int, grouped_columns: bool) -> bool:
+        return self.kv_heads % shards == 0 and super().splits(shards, grouped_columns)
+
+    def cache_shape(
+        self, tokens: int, rows: int, shards: int = 1, rank: int = -1
+    ) -> tuple[int, ...]:
+        own, _ = own_kv_heads(self.kv_heads, shards, rank % shards)
+        return 2, tokens, own.stop - own.start, self.head_dim
+
+    def check(self, calls: Sequence[AttentionCall]) -> None:
+        if len(calls) != 1:
+            raise ValueError("not all of its blocks use the registered attention function once")
+        ((query, key, value, _),) = calls
+        if key.shape != value.shape:
+            raise ValueError("its keys and values differ in width")
+        if (query.shape[1], *key.shape[1::2]) != (self.heads, self.kv_heads, self.head_dim):
+            raise ValueError("its attention does not have the sizes that its config gives")
+
+    def narrow(self, block: nn.Module, shards: int) -> None:
+        for module in block.modules():
+            if hasattr(module, "num_heads"):  # OPT reshapes by this, the others by head width
+                module.num_heads //= shards  # type: ignore[assignment, operator]
+
+
+def own_kv_heads(kv_heads: int, shards: int, rank: int) -> tuple[slice, bool]:
+    """A rank's key heads, and whether its result counts: with few heads, some ranks double up."""
+    start, stop = (index * kv_heads // shards for index in (rank, rank + 1))
+    return slice(start, max(stop, start + 1)), stop > start
+
+
+def attention_sizes(config: Any) -> tuple[int, int, int]:
+    """Query heads, key heads, and the width of one head."""
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return heads, kv_heads, getattr(config, "head_dim", None) or config.hidden_size // heads
