@@ -2,11 +2,13 @@
 
 import copy
 import json
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 from transformers import (
@@ -27,15 +29,19 @@ from snugfit.models.saved_ends import PEFT_PREFIX, UNDER_COPY, UNDER_ROWS
 from snugfit.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from snugfit.models.weights import SCORE_HEAD, TensorFiles
 from snugfit.planner.storage import group_size
+from snugfit.run.files import flush
 from snugfit.run.folder import RunFolder
 from snugfit.run.model_card import CARD, model_card
 from snugfit.run.ownership import Ledger
 from snugfit.run.replacing import replacing
-from snugfit.run.safetensors_writer import write_safetensors
 from snugfit.run.spec import JobSpec
 
 Read = Callable[[str], Tensor]
 """Gives one of the policy's trained tensors, whole, by its name."""
+
+SHARD_BYTES = 5 * 10**9
+_TYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_TYPE_NAMES |= {torch.int64: "I64", torch.bool: "BOOL"}
 
 
 class Export:
@@ -80,10 +86,7 @@ class Export:
         read = self._with_gains(read)
         with replacing(target, Ledger(run.path)) as folder:
             if self._whole:
-                reader = self._whole_reader(read)
-                write_safetensors(
-                    folder / "model.safetensors", self.templates(), reader, split=True
-                )
+                _write_shards(folder, self.templates(), self._whole_reader(read))
                 self._write_configs(folder, renderer)
             else:
                 self._write_adapter(folder / ADAPTER_WEIGHTS, read)
@@ -101,7 +104,7 @@ class Export:
             name = name.removeprefix(PEFT_PREFIX)
             return ends[name] if name in ends else read(self._repeated.get(name, name))
 
-        write_safetensors(path, templates, read_prefixed, split=False)
+        write_safetensors(path, templates, read_prefixed)
 
     def _saved_ends(self) -> dict[str, Tensor]:
         """Those that the adapter came with, by their names in PEFT's model as it is now."""
@@ -221,6 +224,38 @@ class Export:
         return PreTrainedTokenizerFast(
             tokenizer_object=backend, **tokenizer.special_tokens_map, **settings
         )
+
+
+def _write_shards(folder: Path, templates: dict[str, Tensor], read: Read) -> None:
+    split = split_state_dict_into_shards_factory(
+        templates,
+        get_storage_size=lambda template: template.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        write_safetensors(folder / file, {name: templates[name] for name in names}, read)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def write_safetensors(path: Path, templates: Mapping[str, Tensor], read: Read) -> None:
+    """One file, a tensor at a time. `save_file` would hold all of it, which no plan counts."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, template in templates.items():
+        start, end = end, end + template.nbytes
+        kind, shape = _TYPE_NAMES[template.dtype], list(template.shape)
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for name, template in templates.items():
+            tensor = read(name).to("cpu", template.dtype, copy=True).contiguous()
+            file.write(tensor.view(-1).view(torch.uint8).numpy().data)
+    flush(path)
 
 
 def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
