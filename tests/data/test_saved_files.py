@@ -430,8 +430,11 @@ def test_a_choice_is_read_in_any_letter_case(saved):
         ("model: a".encode("utf-16-le"), "line 1: this is not UTF-8"),
         ("model: a\nlr:\xa01\nseed: 1", "no-break space"),
         ("```yaml\nmodel: a\n```", "Markdown code fence"),
+        ("model: " + "[" * 200_000, "line 1: it is nested past 100 levels"),
+        ("model: *a", "line 1 .* undefined alias"),
         ("model: a\nlr: 0,1", "--lr takes a number"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_an_ambiguous_config_is_refused(saved, text, cause):
     with pytest.raises(InputError, match=cause):

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, fields
 from functools import cache
-from operator import ge, gt, le, lt
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -31,7 +30,6 @@ _ONLINE_SECTIONS = ("sampling", "rewards")
 _VARIABLES = "chat_template_kwargs"
 _DIGEST = re.compile(r"<digest [0-9a-f]{16}>")
 _ROUNDS = 100_000  # so that guessing a password from its digest is slow
-_BOUNDS = {"at least": ge, "above": gt, "at most": le, "below": lt}
 
 
 def flag(name: str) -> str:
@@ -183,8 +181,6 @@ def _build(section: type, values: Mapping[str, Any]) -> Any:
             value = [f"{k}={','.join(v) if isinstance(v, list) else v}" for k, v in value.items()]
         elif isinstance(value, Mapping) and field.name == _VARIABLES:
             value = as_assignments(value, flag(field.name))
-        value = converted[field.name] = convert(value, declared, flag(field.name))
-        for word, bound in field.metadata.get("bounds", {}).items():
-            if value is not None and not _BOUNDS[word](value, bound):
-                raise InputError(f"{flag(field.name)} must be {word} {bound}, not {value}.")
+        bounds = field.metadata.get("bounds", {})
+        converted[field.name] = convert(value, declared, flag(field.name), **bounds)
     return section(**converted)

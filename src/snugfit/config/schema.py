@@ -31,8 +31,8 @@ def option(
     below: float | None = None,
 ) -> Any:
     """Declare a field of an options class, with its help text and its bounds."""
-    bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-    given = {word: bound for word, bound in bounds.items() if bound is not None}
+    bounds = {"ge": at_least, "gt": above, "le": at_most, "lt": below}
+    given = {key: bound for key, bound in bounds.items() if bound is not None}
     return field(default=default, metadata={"help": meaning, "bounds": given})
 
 

@@ -1,20 +1,19 @@
 """Turning what a user wrote, as a flag, in YAML or in Python, into a value of a declared type."""
 
 import json
-import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from snugfit.errors import InputError
 
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 _WORDS = {"true": True, "false": False, "null": None}
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -24,15 +23,20 @@ class RowsInMemory:
     """A list of rows or a `datasets.Dataset`, given in Python where a file's name could stand."""
 
     rows: Any
+    __pydantic_config__ = {"strict": True}  # noqa: RUF012 (a mapping is not taken for one)
 
     def __repr__(self) -> str:
         return f"<{len(self.rows)} rows in memory>"
 
 
-def convert(value: Any, declared: Any, name: str) -> Any:
+def convert(value: Any, declared: Any, name: str, **bounds: float) -> Any:
+    """The value as its declared type, checked by pydantic. `bounds` are keys of `BOUNDS`."""
     try:
-        return _convert(value, declared)
-    except (TypeError, ValueError, KeyError, OverflowError):
+        return _validator(declared, **bounds)(_normalised(value, declared))
+    except (TypeError, ValueError, OverflowError) as error:
+        broken = error.errors()[0].get("ctx", {}) if hasattr(error, "errors") else {}
+        for key in broken.keys() & bounds:
+            raise InputError(f"{name} must be {BOUNDS[key]} {bounds[key]}, not {value}.") from None
         raise InputError(f"{name} takes {describe(declared)}, not {value!r:.200}.") from None
 
 
@@ -66,33 +70,32 @@ def _is_rows(value: Any) -> bool:
     return hasattr(value, "features") and hasattr(value, "__len__")
 
 
-def _convert(value: Any, declared: Any) -> Any:
+@cache
+def _validator(declared: Any, **bounds: Any) -> Callable[[Any], Any]:
+    from pydantic import ConfigDict, Field, TypeAdapter  # here, so that --help does not wait
+
+    checked = Annotated[declared, Field(**bounds)]
+    return TypeAdapter(checked, config=ConfigDict(allow_inf_nan=False)).validate_python
+
+
+def _normalised(value: Any, declared: Any) -> Any:
+    """The forms that people write and pydantic does not take, such as one item for a list."""
     origin, members = get_origin(declared), get_args(declared)
-    if origin in (Union, UnionType):
-        if value is None and NoneType in members:
-            return None
-        if callable(value) and any(get_origin(member) is Callable for member in members):
-            return value
-        if RowsInMemory in members and _is_rows(value):
-            return RowsInMemory(value)
-        return _convert(value, members[0])
     if origin is tuple:
-        if RowsInMemory in get_args(members[0]) and _is_rows(value):
-            value = [value]
-        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
-        return tuple(_convert(item, members[0]) for item in items)
-    if origin is Literal:
-        return value if value in members else {m.lower(): m for m in members}[str(value).lower()]
-    if declared is bool:
-        return _TRUTH[str(value).lower()]
-    if isinstance(value, bool):
+        is_list = isinstance(value, list | tuple)
+        is_list = is_list and not (RowsInMemory in get_args(members[0]) and _is_rows(value))
+        items = value if is_list else [] if value is None else [value]
+        return [_normalised(item, members[0]) for item in items]
+    if origin is Literal and value not in members:
+        return {str(member).lower(): member for member in members}.get(str(value).lower(), value)
+    if origin in (Union, UnionType) and value is not None:
+        is_rows = RowsInMemory in members and _is_rows(value)
+        return RowsInMemory(value) if is_rows else _normalised(value, members[0])
+    if isinstance(value, bool) and declared in (int, float, str):
         raise TypeError
-    if declared is str:
+    if declared is str and isinstance(value, int | os.PathLike):
         return str(value) if isinstance(value, int) else os.fspath(value)
-    number = float(value)  # YAML reads 1e-4 as text
-    if not math.isfinite(number) or (declared is int and not number.is_integer()):
-        raise ValueError
-    return value if isinstance(value, int) and declared is int else declared(number)
+    return float(value) if declared is int and isinstance(value, str) else value  # such as 1e3
 
 
 def read_assignments(entries: Iterable[str], flag: str) -> dict[str, Any]:

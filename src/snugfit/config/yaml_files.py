@@ -12,35 +12,14 @@ from snugfit.text import read_text, refuse_code_fence
 
 MAX_ALIASED = 1_000_000
 """Characters that aliases may add to a file. Nested ones multiply at each level."""
+MAX_DEPTH = 100
 
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
-class _AliasLimitError(yaml.MarkedYAMLError):
-    pass
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that stands twice."""
 
-
-class _BoundedLoader(yaml.SafeLoader):
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._sizes: dict[int, int] = {}
-        self._aliased = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event, aliased_before = self.peek_event(), self._aliased
-        node: Any = super().compose_node(parent, index)
-        if not isinstance(event, yaml.AliasEvent):
-            written = node.end_mark.index - node.start_mark.index + 1
-            self._sizes[id(node)] = written + self._aliased - aliased_before
-            return node
-        # A node that has no size yet holds this alias of itself, and so has no end.
-        self._aliased += self._sizes.get(id(node), MAX_ALIASED + 1)
-        if self._aliased > MAX_ALIASED:
-            raise _AliasLimitError(problem_mark=event.start_mark)  # type: ignore[arg-type]
-        return node
-
-
-class _Loader(_BoundedLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
@@ -74,23 +53,39 @@ def read_options(path: Path, *, as_text: bool) -> dict[str, Any]:
     return {_option_name(key): value for key, value in values.items()}
 
 
-def parse_yaml(text: str, name: str, loader: type[_BoundedLoader] = _BoundedLoader) -> Any:
+def parse_yaml(text: str, name: str, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
     try:
+        _check_size(text, name)
         return yaml.load(text, loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
-        if isinstance(error, _AliasLimitError):
-            limit = (
-                f"its aliases stand for more than {MAX_ALIASED:,} characters, which is the limit"
-            )
-            raise InputError(f"{name}{where}: {limit}.") from None
         problem = getattr(error, "problem", None) or first_line(error)
         if "'\\t'" in problem:
             problem = "it has a tab where only spaces may stand"
         elif re.search(r"^\s*[\w-]+:\xa0", text, re.MULTILINE):
             problem = "a no-break space follows a key, where a plain one must"
         raise InputError(f"{name}{where} is not valid YAML: {problem}.") from error
+
+
+def _check_size(text: str, name: str) -> None:
+    sizes: dict[str | None, int] = {}  # by anchor, with the aliases inside expanded
+    nested, aliased = [], 0
+    event: Any
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.AliasEvent):
+            aliased += sizes.get(event.anchor, 0)
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent):
+            nested.append((event.anchor, event.start_mark.index + aliased))
+            sizes[event.anchor] = MAX_ALIASED + 1  # an alias within its own anchor has no end
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
+            anchor, start = nested.pop()
+            sizes[anchor] = event.end_mark.index + aliased - start + 1
+        if aliased > MAX_ALIASED or len(nested) > MAX_DEPTH:
+            cause = f"its aliases stand for more than {MAX_ALIASED:,} characters"
+            cause = cause if aliased > MAX_ALIASED else f"it is nested past {MAX_DEPTH} levels"
+            line = event.start_mark.line + 1
+            raise InputError(f"{name}, line {line}: {cause}, which is the limit.")
 
 
 def _option_name(key: object) -> str:
