@@ -13,12 +13,13 @@ from snugfit.errors import DoesNotFitError, InputError, SnugfitError
 if TYPE_CHECKING:
     from snugfit.api import Result, plan, train
     from snugfit.engine.batch import Batch
-    from snugfit.methods.base import Method
+    from snugfit.methods.base import DeclaredModel, Method
     from snugfit.planner.plan import Plan
 
 __version__ = "0.1.0"
 __all__ = [
     "Batch",
+    "DeclaredModel",
     "DoesNotFitError",
     "Example",
     "InputError",
@@ -35,6 +36,7 @@ __all__ = [
 # These need torch, which takes seconds to import.
 _HOMES = {
     "Batch": "snugfit.engine.batch",
+    "DeclaredModel": "snugfit.methods.base",
     "Method": "snugfit.methods.base",
     "Plan": "snugfit.planner.plan",
     "Result": "snugfit.api",

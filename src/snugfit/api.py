@@ -11,9 +11,9 @@ from snugfit.launch.processes import run_job
 from snugfit.methods.registry import find_method
 from snugfit.planner.plan import Plan
 from snugfit.run.folder import RunFolder
-from snugfit.run.inputs import resolve_for_plan
 from snugfit.run.limits import explained
 from snugfit.run.planning import plan_ahead
+from snugfit.run.prepare import resolve_for_plan
 from snugfit.run.spec import JobSpec
 from snugfit.terminal.progress import TerminalObserver
 

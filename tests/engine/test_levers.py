@@ -54,7 +54,7 @@ def test_parked_and_streamed_weights_really_leave(tiny, tmp_path):
     folder = tiny(num_hidden_layers=3)
     trainer = build_trainer("ppo", folder, tmp_path, **ppo_options(tiny, 0), pin=pins)
     trainer.step(1)
-    models = trainer.assembly.models
+    models = trainer.models
     models["policy"].trunk.use()
     assert weight_bytes(models["reward"]) == weight_bytes(models["critic"]) == 0
     assert weight_bytes(models["reference"]) == 2 * 50 * 48 * 4  # its embedding and head
@@ -66,7 +66,7 @@ def test_a_phase_begins_with_only_the_blocks_that_its_plan_counts(
 ):
     pins = [f"streamed_blocks={packs}", f"generate_streamed_blocks={generation}"]
     trainer = build_trainer("grpo", tiny(num_hidden_layers=6), tmp_path, lora_rank=4, pin=pins)
-    trunk = trainer.assembly.models["policy"].trunk
+    trunk = trainer.models["policy"].trunk
     trainer.step(1)
     for generating, streamed in ((True, generation), (False, packs)):
         trunk.use(generating=generating)

@@ -43,7 +43,7 @@ def test_two_parked_models_take_turns_on_one_host_buffer(tiny, tmp_path):
     trainer = trainer_with(pins, tiny(num_hidden_layers=3), tmp_path, "ppo", **options)
     for role in ("critic", "policy"):
         assert_follows_pytorch(trainer, role=role)
-        trainer.assembly.models["policy"].trunk.use(generating=True)
+        trainer.models["policy"].trunk.use(generating=True)
 
 
 def test_adamw8bit_is_the_same_in_every_placement(tiny, tmp_path):
@@ -70,8 +70,8 @@ def test_a_checkpoint_resumes_on_another_placement(before, after, rule, tiny, tm
     )
     drive(first, range(5))
     store = Checkpoints(tmp_path, first.ranks)
-    store.save(5, first.tensors(), first.numbers())
-    load_tensors(second.tensors(), store.newest().folder, second.ranks)
+    store.save(5, first.state_tensors(), first.state_dict())
+    load_tensors(second.state_tensors(), store.newest().folder, second.ranks)
     for trainer in (first, second):
         drive(trainer, range(5, 10))
     torch.testing.assert_close(masters(second), masters(first), rtol=0, atol=0)
@@ -79,7 +79,7 @@ def test_a_checkpoint_resumes_on_another_placement(before, after, rule, tiny, tm
 
 def test_the_device_gets_no_more_than_its_share_and_a_master_takes_two_bytes(tiny, tmp_path):
     trainer = trainer_with(PLACEMENTS["in shares"], tiny(), tmp_path, precision="bf16")
-    optimizer = trainer.assembly.optimizers["policy"]
+    optimizer = trainer.optimizers["policy"]
     count = sum(weight.numel() for weight in optimizer.parameters.values())
     arrays = optimizer.state._arrays | {"gradient": optimizer.gradients.allocate()}
     expected = {"remainder": (2, 0.3), "exp_avg": (4, 0.5), "exp_avg_sq": (4, 0.5)}

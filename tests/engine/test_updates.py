@@ -25,7 +25,7 @@ def test_three_steps_move_the_weights_as_pytorch_does(rule, tiny, tmp_path):
     options = {"optimizer": rule, "steps": 3, "weight_decay": 0.1, "max_grad_norm": 0.5}
     if rule == "adamw":
         options |= {"adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-4}
-    rows = build_trainer("sft", tiny(), tmp_path, **options).inputs.training
+    rows = build_trainer("sft", tiny(), tmp_path, **options).data.training
     result = train("sft", tiny(), tmp_path, **options)
 
     model, start = stock_model(tiny()), stock_model(tiny()).state_dict()
@@ -61,7 +61,7 @@ def test_stock_peft_loads_an_adapter_and_gives_the_next_steps_loss(family, tiny,
     third = [longer.step(step)[0] for step in (1, 2, 3)][-1]
     result = train("sft", tiny(family), tmp_path, **options)
 
-    examples = longer.inputs.training.of_step(3)
+    examples = longer.data.training.of_step(3)
     adapted = PeftModel.from_pretrained(stock_model(tiny(family)), result.model)
     assert mean_loss(adapted, examples).item() == pytest.approx(third["loss"], rel=1e-5)
     with adapted.disable_adapter():
@@ -69,5 +69,5 @@ def test_stock_peft_loads_an_adapter_and_gives_the_next_steps_loss(family, tiny,
 
 
 def test_with_lora_the_reference_needs_no_second_model(tiny, tmp_path):
-    models = build_trainer("rloo", tiny(), tmp_path, lora_rank=2).assembly.models
+    models = build_trainer("rloo", tiny(), tmp_path, lora_rank=2).models
     assert models["reference"].trunk is models["policy"].trunk

@@ -12,7 +12,6 @@ import torch
 from snugfit.config.load import build_config
 from snugfit.config.methods import RlooOptions
 from snugfit.engine.phantom import phantom_ranks
-from snugfit.run.inputs import read_inputs
 from snugfit.run.observer import Observer
 from snugfit.run.planning import (
     hold_allocator_to,
@@ -66,19 +65,20 @@ def test_rank_0_of_8_takes_a_70b_rloo_step_under_80_gb(tmp_path):
         "reward": lambda completion_ids: [ids[0] % 7 for ids in completion_ids],
         "memory_limit": "74GiB",
     }
-    spec = resolve_job(build_config("rloo", RlooOptions, options))
-    plan = plan_ahead(spec, "8xH100-80GB", None)
+    config = build_config("rloo", RlooOptions, options | {"output": tmp_path / "run"})
+    plan = plan_ahead(resolve_job(config), "8xH100-80GB", None)
     assert plan.fits and plan.choices.generate == "shards"
     use_expandable_segments()
     hold_allocator_to(plan.hardware, local_device())
     try:
         with phantom_ranks(local_device(), 8, 8) as ranks:
-            trainer = Trainer(spec, read_inputs(spec, ranks), plan, ranks, Observer())
+            trainer = Trainer(config, ranks, Observer())
+            trainer.load(plan)
             figures, _ = trainer.step(1)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     print(figures)
-    adapter = trainer.assembly.optimizers["policy"].parameters
+    adapter = trainer.optimizers["policy"].parameters
     assert all(weight.any() for name, weight in adapter.items() if "lora_B" in name)
     assert 0 < figures["grad_norm"] < math.inf
     assert figures["response_tokens"] > 480

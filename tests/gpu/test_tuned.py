@@ -46,10 +46,8 @@ def test_the_tuned_path_gives_the_portable_ones_step(family, tiny, tmp_path):
     assert choices.tuned and choices.compile and choices.graphs
     compiled_by_proof = counters["stats"]["unique_graphs"]
 
-    prompts = tuned.inputs.training.of_step(1)
-    greedy = tuned.assembly.sampler.sample(
-        prompts, 1, SamplingParams(top_k=1), np.random.default_rng(0)
-    )
+    prompts = tuned.data.training.of_step(1)
+    greedy = tuned.sampler.sample(prompts, 1, SamplingParams(top_k=1), np.random.default_rng(0))
     model = stock_model(tiny(family))
     assert [r.ids for r in greedy.responses] == [stock_greedy(model, p.prompt, 40) for p in prompts]
 
@@ -90,7 +88,7 @@ def test_r38_packed_rows_do_not_see_each_other(family, tiny, tmp_path):
     data = write_rows(tmp_path / "long.jsonl", rows)
     limits = {"max_prompt_tokens": 201, "max_response_tokens": 201}
     trainer = build_trainer("sft", tiny(family), tmp_path, data=data, **limits, pin="compile=false")
-    *neighbours, last = trainer.inputs.training.examples
+    *neighbours, last = trainer.data.training.examples
     alone = trainer.method.policy.logprobs(Batch([last]))[0]
     for neighbour in neighbours:
         packed = trainer.method.policy.logprobs(Batch([neighbour, last]))[1]
@@ -131,7 +129,7 @@ def test_in_bf16_sampler_and_trainer_agree_as_two_stock_forwards_do(
 
 def test_graphs_are_captured_again_when_their_memory_moves(tiny, tmp_path):
     trainer = build_trainer("grpo", tiny(), tmp_path, pin="keep_cache=true")
-    sampler, prompts = trainer.assembly.sampler, [Example([5, 6, 7]), Example([9])]
+    sampler, prompts = trainer.sampler, [Example([5, 6, 7]), Example([9])]
 
     def draw():
         batch = sampler.sample(prompts, 2, SamplingParams(top_p=0.9), np.random.default_rng(0))

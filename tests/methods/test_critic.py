@@ -24,7 +24,7 @@ def job(folder, critic_tokenizer, prompt="see", template=None, **options):
     critic = write_with(folder / "critic", critic_tokenizer, "opt", scalar=True, seed=1)
     data = write_rows(folder / "rows.jsonl", [{"prompt": prompt}])
     trainer = build_trainer("ppo", policy, folder, data=data, critic=critic, **PLAIN_STEP | options)
-    (example,) = trainer.inputs.training.of_step(1)
+    (example,) = trainer.data.training.of_step(1)
     responses = (Response(tokenizer.convert_tokens_to_ids(PIECES)), Response([1]))
     batch = Batch([Example(example.prompt, responses, 1, example.columns)])
     return trainer, stock_classifier(critic), batch

@@ -110,7 +110,7 @@ def test_r10_evaluation_memory_does_not_depend_on_the_row_count(tiny, tmp_path, 
         if method == "ppo":
             options["max_response_tokens"] = 2
         trainer = build_trainer(method, tiny(num_hidden_layers=1), tmp_path, **options)
-        assert len(trainer.inputs.held_out) == count
+        assert len(trainer.data.held_out) == count
         with LiveBytes() as live:
             trainer.evaluate()
         planned = trainer.plan.phases["evaluate"]

@@ -87,7 +87,7 @@ def test_r27_sampled_kl_matches_the_exact_value(tiny, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "w3 w4"}])
     options = {"samples_per_prompt": 1500, "max_response_tokens": 1, "temperature": 0.8}
     trainer = build_trainer("rloo", first, tmp_path, data=data, batch_size=1, **options)
-    optimizer = trainer.assembly.optimizers["policy"]
+    optimizer = trainer.optimizers["policy"]
     for name, weight in stock_model(second).state_dict().items():
         optimizer.state.write("master", name, weight)
 
@@ -105,7 +105,7 @@ def test_r27_sampled_kl_matches_the_exact_value(tiny, tmp_path):
 def test_r28_temperature_is_applied_on_every_side(tiny, tmp_path, temperature):
     trainer = build_trainer("ppo", tiny(), tmp_path, temperature=temperature)
     method, model = trainer.method, stock_model(tiny())
-    batch = method.sample(trainer.inputs.training.of_step(1))
+    batch = method.sample(trainer.data.training.of_step(1))
     expected = torch.zeros(batch.mask.shape)
     for row, example in zip(expected, batch.examples, strict=True):
         ids = example.responses[0].ids

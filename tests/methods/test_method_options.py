@@ -114,7 +114,7 @@ def test_the_reward_margin_adds_to_the_column(tiny, tmp_path):
 )
 def test_a_loss_without_a_reference_loads_none(tiny, tmp_path, options):
     trainer = build_trainer("dpo", tiny(), tmp_path, **options)
-    assert [role.name for role in trainer.spec.job.roles] == ["policy"]
+    assert [role.name for role in trainer.job.roles] == ["policy"]
     assert trainer.step(1)[0]["loss"] > trainer.step(1)[0]["loss"]
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 import textwrap
 from pathlib import Path
 
@@ -24,7 +25,8 @@ from support.runs import trainer_on
 from support.stock import gradients_of, sample_logprobs
 from support.tiny import random_rows, stock_model, write_rows
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "reinforce.py"
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "examples" / "reinforce.py"
 REINFORCE = f"{EXAMPLE}:Reinforce"
 
 
@@ -118,6 +120,107 @@ def test_a_preference_loss_must_give_a_value_for_each_pair(tiny, tmp_path):
         train("dpo", tiny(), tmp_path, loss_type=loss)
 
 
+DISTILL = """
+    from dataclasses import dataclass
+
+    @dataclass(frozen=True)
+    class Options(snugfit.MethodOptions):
+        model_options = ("teacher",)
+        teacher: str = snugfit.option("", "The model to imitate.")
+
+    class Distill(snugfit.Method):
+        Options = Options
+
+        @classmethod
+        def declare_models(cls, options):
+            return {"teacher": snugfit.DeclaredModel(options.teacher)}
+
+        def step(self, examples):
+            batch = self.sample(examples)
+            teacher = self.context.language_models["teacher"].logprobs(batch)
+            self.policy.backward(batch, reverse_kl, teacher=teacher)
+            self.policy.step()
+            self.score(batch)
+
+    def reverse_kl(logprobs, teacher):
+        return {"loss": ((logprobs.detach() - teacher) * logprobs).sum()}
+"""
+
+
+@pytest.mark.parametrize("pin", [None, "parked=teacher", "streamed=teacher"])
+def test_a_teacher_is_one_declaration(tiny, tmp_path, pin):
+    method, teacher = own_file(tmp_path, DISTILL, "Distill"), tiny("qwen2")
+    trainer = build_trainer(method, tiny(), tmp_path, teacher=teacher, pin=pin, **PLAIN_STEP)
+    assert (list(trainer.models), list(trainer.optimizers)) == (["policy", "teacher"], ["policy"])
+    _, samples = build_trainer(method, tiny(), tmp_path, teacher=teacher).step(1)
+    _, gradients = step_gradients(trainer)
+    model = stock_model(tiny())
+    both = (sample_logprobs(each, samples) for each in (model, stock_model(teacher)))
+    loss = sum(((own - other).detach() * own).sum() for own, other in zip(*both, strict=True))
+    assert relative_error(gradients, gradients_of(loss, model)) < 1e-4
+
+
+def test_a_teacher_is_planned_and_quantised_like_any_frozen_model(tiny, tmp_path):
+    method = own_file(tmp_path, DISTILL, "Distill")
+    options = {"model": tiny(), "hardware": "1xH100-80GB"}
+    teacher = ROOT / "benchmarks" / "models" / "llama-3.1-8b"
+    plain, quantised = (
+        snugfit.plan(method, teacher=str(teacher), quantize=kind, **options)
+        for kind in (None, "nf4")
+    )
+    assert plain.peak_bytes > 16e9 > 10e9 > quantised.peak_bytes
+
+
+def test_a_run_follows_its_teacher_by_content(tiny, tmp_path):
+    method = own_file(tmp_path, DISTILL, "Distill")
+    train(method, tiny(), tmp_path, teacher=tiny("qwen2"), steps=1)
+    moved = shutil.copytree(tiny("qwen2"), tmp_path / "moved")
+    assert len(train(method, tiny(), tmp_path, teacher=str(moved), steps=2).metrics) == 2
+    with pytest.raises(snugfit.InputError, match="is not the teacher that this run had"):
+        train(method, tiny(), tmp_path, teacher=tiny("qwen3"), steps=3)
+
+
+def test_a_teacher_with_another_vocabulary_is_refused(tiny, tmp_path):
+    method = own_file(tmp_path, DISTILL, "Distill")
+    with pytest.raises(snugfit.InputError, match="teacher reads the policy's tokens"):
+        train(method, tiny(vocab_size=200), tmp_path, teacher=tiny())
+
+
+def test_options_named_beta_and_critic_bring_their_models(tiny, tmp_path):
+    source = """
+        from dataclasses import dataclass
+
+        @dataclass(frozen=True)
+        class Options(snugfit.MethodOptions):
+            beta: float = snugfit.option(0.1, "A weight.")
+            critic: str | None = snugfit.option(None, "A folder.")
+
+        class Own(snugfit.Method):
+            Options = Options
+
+            def step(self, examples):
+                batch = self.sample(examples)
+                self.log_ratios(batch, self.policy.logprobs(batch))
+                self.critic.backward(batch, lambda values: {"loss": -values.sum()})
+                self.critic.step()
+                self.log(value=self.critic.values(batch).sum())
+    """
+    method, pin = own_file(tmp_path, source, "Own"), ["parked=reference", "host_optimizer=critic"]
+    trainer = build_trainer(method, tiny(), tmp_path, critic=tiny("qwen2"), pin=pin)
+    metrics, _ = trainer.step(1)
+    assert metrics["kl"] == 0 and metrics["critic_loss"] == 0 and metrics["value"] > 0
+    assert {key.split("/")[0] for key in trainer.state_tensors()} == {"policy", "critic"}
+    assert trainer.spec.sources["critic"].model.config.model_type == "qwen2"
+
+
+def declaring(models):
+    return f"""
+        class Own(snugfit.Method):
+            declare_models = classmethod(lambda cls, options: {models})
+            def step(self, examples): ...
+    """
+
+
 def stepping(statement):
     return f"""
         class Own(snugfit.Method):
@@ -148,8 +251,11 @@ def stepping(statement):
         (stepping("self.policy.backward(batch, lambda p: p.sum())"), "must return a dictionary"),
         (stepping("self.policy.backward(batch, lambda p: {'loss': p})"), "must be a scalar"),
         (stepping("self.policy.backward(batch, max, x=batch.mask[1:])"), "x has 3 rows for 4"),
+        (declaring("{'reward2': snugfit.DeclaredModel()}"), "cannot declare a model as 'reward2'"),
+        (declaring("{'a/b': snugfit.DeclaredModel()}"), "cannot declare a model as 'a/b'"),
+        (declaring("{'a': snugfit.DeclaredModel(head='lm')}"), "tokens, scalar or values"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_mistake_in_an_own_method_is_named(tiny, tmp_path, source, message):
     with pytest.raises(snugfit.InputError, match=message):

@@ -38,7 +38,7 @@ def test_r35_losses_are_the_same_with_and_without_the_cache(tiny, tmp_path, meth
         build_trainer(method, tiny(), tmp_path, pin=f"reference={kind}", **options)
         for kind in ("live", "cached", "cached")
     )
-    assert "reference" in live.assembly.models and "reference" not in filled.assembly.models
+    assert "reference" in live.models and "reference" not in filled.models
     assert filled.method.reference.computed > 0 and reused.method.reference.computed == 0
     expected = losses(live)
     assert len(set(expected)) == 5

@@ -40,7 +40,7 @@ def test_sft_then_reward_then_ppo(tiny, tmp_path, lora_rank):
     sft = train("sft", tiny(), tmp_path / "sft", lora_rank=lora_rank, lr=0.01)
     reward = train("reward", sft.model, tmp_path / "reward", lr=0.01)
     trainer = build_trainer("ppo", sft.model, tmp_path, reward=None, reward_model=reward.model)
-    models = trainer.assembly.models
+    models = trainer.models
     assert len({id(model.trunk.backbone) for model in models.values()}) == (1 if lora_rank else 4)
     assert_computes_as(models["policy"], sft.model)
     scores = models["reward"].scores(PROBE)
@@ -55,10 +55,10 @@ def test_sft_then_reward_then_ppo(tiny, tmp_path, lora_rank):
 def test_new_adapters_share_their_bases_with_the_frozen_models(tiny, tmp_path):
     options = {"lora_rank": 4, "reward_model": tiny(scalar=True, seed=1)}
     trainer = build_trainer("ppo", tiny(), tmp_path, **options)
-    trunks = {role: model.trunk for role, model in trainer.assembly.models.items()}
+    trunks = {role: model.trunk for role, model in trainer.models.items()}
     assert trunks["policy"] is trunks["reference"] is not trunks["reward"] is trunks["critic"]
     trainer.step(1)
-    assert_computes_as(trainer.assembly.models["reference"], tiny())
+    assert_computes_as(trainer.models["reference"], tiny())
 
 
 def test_a_continued_adapter_keeps_its_rank(tiny, tmp_path):
@@ -71,7 +71,7 @@ def test_r49_a_lora_reward_model_keeps_its_head(tiny, tmp_path):
     trainer = build_trainer("reward", tiny(), tmp_path, lora_rank=4, lr=0.02)
     for step in (1, 2):
         trainer.step(step)
-    examples = trainer.inputs.training.examples[:4]
+    examples = trainer.data.training.examples[:4]
     expected = trainer.method.policy.scores(Batch(examples)).tolist()
     texts = [
         row["prompt"] + row[s] for row in random_rows()["pairs"][:4] for s in ("chosen", "rejected")
@@ -86,7 +86,7 @@ def test_r49_a_lora_reward_model_keeps_its_head(tiny, tmp_path):
             torch.manual_seed(seed)
             assert standalone_scores(folder, texts) == approx(expected, abs=1e-4)
             user = build_trainer("rloo", tiny(), tmp_path, reward_model=folder, seed=seed)
-            ours = user.assembly.models["reward"].scores(Batch(examples))
+            ours = user.models["reward"].scores(Batch(examples))
             assert ours.tolist() == approx(expected, abs=1e-4)
 
 
@@ -132,7 +132,7 @@ def test_a_reward_model_sees_the_same_ids_in_training_and_after_reloading(tiny, 
     data = write_rows(tmp_path / "pairs.jsonl", [row])
     options = {"data": data, "lr": 0, "optimizer": "sgd", "max_response_tokens": 20}
     trainer = build_trainer("reward", model, tmp_path, **options)
-    (example,) = trainer.inputs.training.examples
+    (example,) = trainer.data.training.examples
     trained_on = [[*example.prompt, *response.ids] for response in example.responses]
     texts = [row["prompt"] + row[side] for side in ("chosen", "rejected")]
     assert trained_on == [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in texts]
@@ -146,7 +146,7 @@ def test_a_reward_model_sees_the_same_ids_in_training_and_after_reloading(tiny, 
     assert standalone_scores(folder, texts) == approx(scores, abs=1e-5)
 
     user = build_trainer("rloo", tiny(), tmp_path, reward=None, reward_model=folder, batch_size=1)
-    scoring = user.inputs.renderers["reward"].scoring
+    scoring = user.spec.renderers["reward"].scoring
     assert [scoring(row["prompt"], row[side]) for side in ("chosen", "rejected")] == trained_on
     assert_rewards_are_standalone_scores(user, folder)
 

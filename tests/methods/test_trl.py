@@ -70,7 +70,7 @@ def test_reward(tiny, tmp_path, centring):
 
 def move_away_from_the_reference(trainer, folder, towards):
     """At the start every log-ratio is zero, which hides most mistakes. Returns a stock twin."""
-    optimizer, model = trainer.assembly.optimizers["policy"], stock_model(folder)
+    optimizer, model = trainer.optimizers["policy"], stock_model(folder)
     for name, weight in stock_model(towards).state_dict().items():
         optimizer.state.write(
             "master", name, optimizer.state.read("master", name).lerp_(weight, 0.3)
@@ -103,9 +103,9 @@ def test_kto(tiny, tmp_path):
     settings = {"beta": 0.3, "desirable_weight": 1.5, "undesirable_weight": 0.7}
     ours = our_trainer("kto", tiny(), ROWS["labelled"], tmp_path, **settings)
     model = move_away_from_the_reference(ours, tiny(), tiny(seed=1))
-    examples = ours.inputs.training.of_step(1)
+    examples = ours.data.training.of_step(1)
     ours.method.evaluate(examples)
-    assert ours.assembly.metrics.take()["kl"] > 0.1, "the reference point must take part"
+    assert ours.metrics.take()["kl"] > 0.1, "the reference point must take part"
     rows, reference = [ROWS["labelled"][e.row - 1] for e in examples], stock_model(tiny())
     theirs = trl_step("KTO", model, tiny(), rows, tmp_path, settings, ref_model=reference)
     assert_same_step(ours, 1, *theirs)

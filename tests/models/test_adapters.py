@@ -91,11 +91,11 @@ def test_it_scores_learns_exports_and_merges_as_in_peft(kind, tiny, tmp_path):
     theirs = in_peft(base, adapter, is_trainable=True)
     assert_close(trainer.method.policy.logprobs(BATCH)[0], logprobs(theirs))
     trained = [weight for weight in theirs.parameters() if weight.requires_grad]
-    job = trainer.spec.job
+    job = trainer.job
     counted = (w for n, w in theirs.named_parameters() if w.requires_grad and "lora_" not in n)
     assert job.policy.replaced_weights == sum(map(torch.numel, counted))
 
-    rows = trainer.inputs.training.of_step(1)
+    rows = trainer.data.training.of_step(1)
     tokens = torch.cat([stock_logprobs(theirs, e.prompt, e.responses[0].ids) for e in rows])
     (-tokens.mean()).backward()
     torch.optim.SGD(trained, 0.1).step()
@@ -128,9 +128,7 @@ def test_tokens_that_were_added_to_its_base_come_with_it(family, settings, tiny,
 
 def sampled(ranks, adapter, folder, pins):
     trainer = build_trainer("grpo", adapter, folder, ranks, **PLAIN_STEP, pin=pins)
-    batch = trainer.assembly.sampler.sample(
-        [Example(IDS)], 4, SamplingParams(), np.random.default_rng(0)
-    )
+    batch = trainer.sampler.sample([Example(IDS)], 4, SamplingParams(), np.random.default_rng(0))
     return batch.responses[0].ids, batch.sampled.logprobs[0], step_gradients(trainer)[1]
 
 
@@ -159,7 +157,7 @@ def test_a_reward_model_made_from_it_keeps_its_embeddings(kind, tiny, tmp_path):
     model = train("reward", adapter, tmp_path, steps=1).output / "model"
     assert any("embed_tokens" in name for name in exported(model))
     trainer = build_trainer("rloo", tiny(family), tmp_path, lora_rank=2, reward_model=str(model))
-    models = trainer.assembly.models
+    models = trainer.models
     assert models["reward"].trunk is models["policy"].trunk
     (score,) = models["reward"].scores(Batch([Example(IDS[:1], (Response([*IDS[1:], 1]),))]))
     assert float(score) == pytest.approx(standalone_scores(model, [words(IDS)])[0], abs=1e-5)
@@ -230,7 +228,7 @@ def test_an_adapter_gets_its_base_quantised_as_it_was_trained(tiny, tmp_path, ca
     assert_close(
         trainer.method.policy.logprobs(BATCH)[0], logprobs(stock_model(tmp_path / "merged"))
     )
-    assert trainer.assembly.models["reward"].trunk.spec.quantize is None
+    assert trainer.models["reward"].trunk.spec.quantize is None
 
     second = train("sft", str(first / "model"), tmp_path / "b", steps=1).output
     assert (second / "model" / BASE_RECORD).read_text() == (

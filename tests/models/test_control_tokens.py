@@ -10,7 +10,7 @@ from peft import PeftModel
 
 from snugfit.data.templates import NAMED_TEMPLATES
 from snugfit.run import adapting
-from snugfit.run.inputs import resolve_for_plan
+from snugfit.run.prepare import resolve_for_plan
 from snugfit.run.stored import export_run
 
 from support.jobs import job_options, train

@@ -38,7 +38,7 @@ def our_loss_and_gradients(trainer, examples):
     transposed = trainer.method.policy.trunk.backbone.stored_transposed
     moved = {k.removeprefix("policy/"): before[k] - v for k, v in masters(trainer).items()}
     gradients = {name: value.T if name in transposed else value for name, value in moved.items()}
-    return trainer.assembly.metrics.take()["loss"], gradients
+    return trainer.metrics.take()["loss"], gradients
 
 
 def stock_loss_and_gradients(folder, examples):
@@ -76,9 +76,7 @@ def test_rows_longer_than_a_tile_match_stock(family, tiny, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_match_stock(family, tiny, tmp_path):
     trainer = build_trainer("grpo", tiny(family), tmp_path, max_response_tokens=20)
-    batch = trainer.assembly.sampler.sample(
-        EXAMPLES, 1, SamplingParams(top_k=1), np.random.default_rng(0)
-    )
+    batch = trainer.sampler.sample(EXAMPLES, 1, SamplingParams(top_k=1), np.random.default_rng(0))
     model = stock_model(tiny(family))
     assert [r.ids for r in batch.responses] == [stock_greedy(model, e.prompt, 20) for e in EXAMPLES]
 
@@ -109,9 +107,7 @@ def test_r40_logit_transforms_reach_loss_and_sampler(family, tiny, tmp_path):
     assert_matches_stock(folder, tmp_path, pin=["head_tokens=4"])
 
     trainer = build_trainer("grpo", folder, tmp_path)
-    batch = trainer.assembly.sampler.sample(
-        EXAMPLES, 1, SamplingParams(0.7), np.random.default_rng(0)
-    )
+    batch = trainer.sampler.sample(EXAMPLES, 1, SamplingParams(0.7), np.random.default_rng(0))
     model = stock_model(folder)
     for example, scores in zip(batch.examples, batch.sampled.logprobs, strict=True):
         expected = stock_logprobs(model, example.prompt, example.responses[0].ids, 0.7)

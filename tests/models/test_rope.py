@@ -70,7 +70,7 @@ def test_sampler_and_trainer_both_follow_stock_generation(kind, models, tmp_path
     trainer = build_trainer("grpo", models[kind], tmp_path, pin=["decode_rows=5"])
     prompts = [Example(IDS[:size]) for size in (1, 2, 7, SHORT, SHORT + 1, 16)]
     params = SamplingParams(stop_ids=frozenset(range(5)))
-    batch = trainer.assembly.sampler.sample(prompts, 2, params, np.random.default_rng(0))
+    batch = trainer.sampler.sample(prompts, 2, params, np.random.default_rng(0))
     scored, model = trainer.method.policy.logprobs(batch), stock_model(models[kind])
     torch.testing.assert_close(scored, batch.sampled.logprobs, atol=1e-5, rtol=0)
     for row, owner, response in zip(scored, batch.owners, batch.responses, strict=True):
@@ -80,11 +80,11 @@ def test_sampler_and_trainer_both_follow_stock_generation(kind, models, tmp_path
 
 def test_a_pair_on_both_sides_of_the_short_length_has_the_stock_gradient(models, tmp_path):
     trainer = build_trainer("dpo", models["longrope"], tmp_path, **PLAIN_STEP)
-    model, examples = stock_model(models["longrope"]), trainer.inputs.training.of_step(1)
+    model, examples = stock_model(models["longrope"]), trainer.data.training.of_step(1)
     assert any(len({len(e.prompt) + len(r.ids) > SHORT for r in e.responses}) > 1 for e in examples)
     sums = [stock_logprobs(model, e.prompt, r.ids).sum() for e in examples for r in e.responses]
     margins = torch.stack(sums[::2]) - torch.stack(sums[1::2])
-    beta = trainer.spec.config.algorithm.beta
+    beta = trainer.config.algorithm.beta
     loss = -torch.nn.functional.logsigmoid(beta * (margins - margins.detach())).mean()
     assert relative_error(step_gradients(trainer)[1], gradients_of(loss, model)) < 1e-4
 

@@ -31,7 +31,7 @@ LIMIT = 8
 def greedy(trainer, prompts=PROMPTS, stop_ids=frozenset()):
     examples = [Example(prompt, ()) for prompt in prompts]
     params = SamplingParams(top_k=1, stop_ids=stop_ids)
-    batch = trainer.assembly.sampler.sample(examples, 1, params, np.random.default_rng(0))
+    batch = trainer.sampler.sample(examples, 1, params, np.random.default_rng(0))
     return [list(response.ids) for response in batch.responses]
 
 
@@ -94,7 +94,7 @@ class Exchanges(TorchDispatchMode):
 def watch_generation(ranks, options):
     trainer = trainer_on(ranks, "rloo", options)
     trainer.step(1)
-    view = trainer.assembly.sampler.view
+    view = trainer.sampler.view
     trained, read = view.trunk.backbone.base_tensors(), view.backbone.base_tensors()
     with Exchanges() as exchanges:
         greedy(trainer, [[5]] * 7)
@@ -132,7 +132,7 @@ def test_a_replica_is_gathered_once_for_a_rollout_and_then_freed(tiny, tmp_path)
 def test_ranks_do_not_repeat_each_others_samples(tiny, tmp_path):
     def draw(ranks, options):
         trainer = trainer_on(ranks, "rloo", options)
-        batch = trainer.sample([Example([5, 6], ())] * 2, np.random.default_rng(0))
+        batch = trainer.context.sample([Example([5, 6], ())] * 2, np.random.default_rng(0))
         return [tuple(response.ids) for response in batch.responses]
 
     options = job_options("rloo", tiny(), tmp_path, pin=["shards=1"])
@@ -212,7 +212,7 @@ def as_rank_0_of_4(_, options):
         for phase, run in worst_case_phases(trainer.spec, trainer.plan, ranks):
             run()
             phases.append(phase)
-        head = trainer.assembly.models["policy"].trunk.backbone.language_head.weight
+        head = trainer.models["policy"].trunk.backbone.language_head.weight
         return figures, relative_error(masters(trainer), before), len(head.to_local()), phases
 
 

@@ -10,7 +10,7 @@ from snugfit.data.examples import Example
 from snugfit.engine.sharding import local
 from snugfit.errors import DoesNotFitError
 from snugfit.rollout.sampling import SamplingParams
-from snugfit.run.assembly import Assembly
+from snugfit.run.models import load_models
 from snugfit.run.observer import Observer
 from snugfit.run.planning import plan_run
 from snugfit.run.spec import resolve_job
@@ -37,8 +37,8 @@ def load(ranks, options, tiny_model):
     spec = resolve_job(config_of("sft", options))
     plan = plan_run(spec, ranks, None)
     with footprint() as used:
-        assembly = Assembly(spec, plan.hardware, plan.choices, ranks, {})
-    tensors = assembly.models["policy"].trunk.backbone.base_tensors().values()
+        models = load_models(spec, plan, ranks)
+    tensors = models["policy"].trunk.backbone.base_tensors().values()
     return used, sum(local(tensor).nbytes for tensor in tensors), plan.phases["load"]
 
 
@@ -80,7 +80,7 @@ def generate_under_a_cap(ranks, options, tiny_model, room):
     with footprint() as used:
         trainer = trainer_on(ranks, "rloo", options)
         prompts, rng = [Example([5, 6, 7], ())], np.random.default_rng(0)
-        batch = trainer.assembly.sampler.sample(prompts, 1, SamplingParams(top_k=1), rng)
+        batch = trainer.sampler.sample(prompts, 1, SamplingParams(top_k=1), rng)
     return trainer.plan.choices, used, list(batch.responses[0].ids)
 
 

@@ -34,7 +34,7 @@ _NOT_COMPARED = {"step_seconds", "peak_bytes", "planned_bytes", "accuracy"}
 def gradients(ranks, method, options):
     """For each step: its figures, its samples and its raw gradients, all at the first weights."""
     trainer, steps = trainer_on(ranks, method, options | PLAIN_STEP), []
-    start = [(entry.write, entry.read()) for entry in trainer.tensors().values()]
+    start = [(entry.write, entry.read()) for entry in trainer.state_tensors().values()]
     before = masters(trainer)
     for step in range(1, options["steps"] + 1):
         figures, samples = trainer.step(step)
@@ -233,7 +233,7 @@ def overflowing(updates):
 
 def weights_around_an_overflow(ranks, options):
     trainer = trainer_on(ranks, "sft", options)
-    scale, seen = trainer.assembly.optimizers["policy"].loss_scale, []
+    scale, seen = trainer.optimizers["policy"].loss_scale, []
     with overflowing({2})(ranks):
         for step in (1, 2, 3):
             trainer.step(step)

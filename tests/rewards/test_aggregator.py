@@ -66,7 +66,7 @@ def test_a_failure_does_not_spare_a_completion_the_missing_stop_penalty(tiny, tm
     options = {"batch_size": 1, "samples_per_prompt": 3, "max_response_tokens": 1}
     options |= {"reward": lambda **_: [1, FAILS, 3], "missing_stop_penalty": 5}
     trainer = build_trainer("grpo", tiny(), tmp_path, **options)
-    batch = trainer.method.sample(trainer.inputs.training.of_step(1))
+    batch = trainer.method.sample(trainer.data.training.of_step(1))
     assert trainer.method.score(batch).tolist() == [-4, -3, -2]
 
 
@@ -94,10 +94,10 @@ def test_the_score_is_clipped_then_penalised_but_logged_as_given(tiny, tmp_path,
     options = {"score_clip": 2, "missing_stop_penalty": 0.5, "missing_stop_mode": mode}
     options |= {"samples_per_prompt": 4, "stop_token": ["w20", "w21"]}
     trainer = build_trainer("rloo", tiny(), tmp_path, reward=lambda **_: [9] * 16, **options)
-    batch = trainer.method.sample(trainer.inputs.training.of_step(1))
+    batch = trainer.method.sample(trainer.data.training.of_step(1))
     expected = [2 if r.ids[-1] in (1, 20, 21) else cut_off for r in batch.responses]
     assert trainer.method.score(batch).tolist() == expected and len(set(expected)) == 2
-    assert trainer.assembly.metrics.take()["reward"] == 9
+    assert trainer.metrics.take()["reward"] == 9
 
 
 @pytest.mark.parametrize(("keep", "kept"), [(0, 0), (3, 3), (-1, 8)])
@@ -134,7 +134,7 @@ def test_r32_a_reward_model_with_another_tokenizer_and_template(tmp_path, chat):
     trainer = build_trainer(
         "ppo", policy, tmp_path, reward=None, reward_model=judge, log_samples=-1, **options
     )
-    batch = trainer.method.sample(trainer.inputs.training.of_step(1))
+    batch = trainer.method.sample(trainer.data.training.of_step(1))
     values = trainer.method.critic.values(batch)
 
     def text(prompt, ids):
@@ -166,7 +166,7 @@ def test_a_reward_model_and_its_critic_are_shown_a_rows_tools(tmp_path):
     row = {"prompt": [{"role": "user", "content": "w3"}], "tools": [tool]}
     data = write_rows(tmp_path / "rows.jsonl", [row])
     trainer = build_trainer("ppo", policy, tmp_path, data=data, reward=None, reward_model=judge)
-    batch = trainer.method.sample(trainer.inputs.training.of_step(1))
+    batch = trainer.method.sample(trainer.data.training.of_step(1))
     said = words(token for token in batch.responses[0].ids if token > 2)
     ours = [trainer.method.critic.values(batch)[0, 0].item(), trainer.method.score(batch).item()]
     assert ours == approx(

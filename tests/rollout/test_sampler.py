@@ -18,7 +18,7 @@ PROMPTS = [Example(list(range(3, 19))), Example([9]), Example([7, 30, 4])]
 
 
 def draw(trainer, params, seed=0, samples=3, prompts=PROMPTS):
-    return trainer.assembly.sampler.sample(prompts, samples, params, np.random.default_rng(seed))
+    return trainer.sampler.sample(prompts, samples, params, np.random.default_rng(seed))
 
 
 def ids_of(batch):
@@ -31,8 +31,8 @@ def test_the_seed_alone_decides_the_samples(family, tiny, tmp_path):
         build_trainer("grpo", tiny(family), tmp_path, max_response_tokens=48, pin=pins)
         for pins in ([], ["cache_tokens=128", "decode_rows=5", "pack_tokens=30"])
     )
-    resumed, prefill = [], cramped.assembly.sampler.runner.prefill
-    cramped.assembly.sampler.runner.prefill = lambda *work: (
+    resumed, prefill = [], cramped.sampler.runner.prefill
+    cramped.sampler.runner.prefill = lambda *work: (
         resumed.extend(work[1]),
         prefill(*work),
     )
@@ -92,4 +92,4 @@ def test_r26_the_second_of_two_stop_tokens_ends_a_completion(declared_by, tmp_pa
 def test_the_cache_is_given_back_after_a_rollout(tiny, tmp_path):
     trainer = build_trainer("grpo", tiny(), tmp_path, pin="keep_cache=false")
     draw(trainer, SamplingParams())
-    assert not trainer.assembly.sampler.runner._cache
+    assert not trainer.sampler.runner._cache

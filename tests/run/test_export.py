@@ -61,7 +61,7 @@ def trained_logprobs(ranks, method, options):
     for step in range(1, options["steps"] + 1):
         trainer.step(step)
     batch = Batch([Example(IDS[:1], (Response(IDS[1:]),))])
-    return trainer.assembly.models["policy"].logprobs(batch)[0]
+    return trainer.models["policy"].logprobs(batch)[0]
 
 
 def logprobs(model):
@@ -155,7 +155,7 @@ def test_r50_answers_learnt_with_qlora_survive_the_merge(tiny, tmp_path):
 def test_r50_fifty_rollouts_leave_the_frozen_base_bit_identical(tiny, tmp_path):
     changes = {"lora_rank": 4, "quantize": "nf4", "max_response_tokens": 2, "beta": 0, "steps": 50}
     (trainer,) = on_ranks(1, trainer_on, "rloo", job_options("rloo", tiny(), tmp_path, **changes))
-    backbone = trainer.assembly.models["policy"].trunk.backbone
+    backbone = trainer.models["policy"].trunk.backbone
     before = {name: tensor.clone() for name, tensor in backbone.base_tensors().items()}
     assert torch.uint8 in {tensor.dtype for tensor in before.values()}
     assert sum(trainer.step(step)[0]["grad_norm"] > 0 for step in range(1, 51)) > 25

@@ -74,10 +74,10 @@ def save_and_load(ranks, options, tiny_model):
     trainer = trainer_on(ranks, "sft", options)
     store = Checkpoints(Path(options["output"]), ranks)
     with footprint() as saving:
-        store.save(1, trainer.tensors(), trainer.numbers())
+        store.save(1, trainer.state_tensors(), trainer.state_dict())
     with footprint() as loading:
-        load_tensors(trainer.tensors(), store.newest().folder, ranks)
-    held = sum(local(entry.blank).nbytes for entry in trainer.tensors().values())
+        load_tensors(trainer.state_tensors(), store.newest().folder, ranks)
+    held = sum(local(entry.blank).nbytes for entry in trainer.state_tensors().values())
     return trainer.plan.host_bytes, held, saving, loading
 
 

@@ -125,14 +125,14 @@ def killed_at_file_operation(rank, under, count):
                     left = -1
                     die()
 
-        stock = Trainer.restore
+        stock = Trainer.load_state_dict
 
         def restore(trainer, numbers):  # what comes before only reads
             stock(trainer, numbers)
             if ranks.rank == rank:
                 sys.addaudithook(audit)
 
-        with patch.object(Trainer, "restore", restore):
+        with patch.object(Trainer, "load_state_dict", restore):
             yield
 
     return fault

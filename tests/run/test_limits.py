@@ -10,10 +10,10 @@ import snugfit
 from snugfit import DoesNotFitError, InputError
 from snugfit.cli.main import main
 from snugfit.engine.ranks import Ranks
-from snugfit.run.assembly import Assembly
-from snugfit.run.inputs import read_inputs, resolve_for_plan
+from snugfit.run.observer import Observer
 from snugfit.run.planning import local_device
-from snugfit.run.spec import resolve_job
+from snugfit.run.prepare import resolve_for_plan
+from snugfit.run.trainer import Trainer
 
 from support.jobs import job_options, train
 from support.runs import config_of, run_on
@@ -47,32 +47,32 @@ def read(tiny, tmp_path):
     def read(method, rows, positions=2048, **changes):
         model = changes.pop("model", None) or tiny(max_position_embeddings=positions)
         options = job_options(method, model, tmp_path, data=rows, **UNLIMITED | changes)
-        return read_inputs(resolve_job(config_of(method, options)), Ranks(local_device()))
+        return Trainer(config_of(method, options), Ranks(local_device()), Observer())
 
     return read
 
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(Assembly, "__init__", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(Trainer, "load", lambda *_: pytest.fail("weights were loaded"))
 
 
-def limits(inputs):
-    return inputs.spec.job.prompt_tokens, inputs.spec.job.response_tokens
+def limits(trainer):
+    return trainer.job.prompt_tokens, trainer.job.response_tokens
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "kto"])
 def test_the_longest_training_and_held_out_rows_set_the_limits(method, read):
     rows = [row(600, 3, method), row(2, 5, method)]
-    inputs = read(method, rows, eval_data=[row(4, 700, method)])
-    assert (len(inputs.training.examples), len(inputs.held_out)) == (2, 1)
-    assert limits(inputs) == (600, 700)
+    trainer = read(method, rows, eval_data=[row(4, 700, method)])
+    assert (len(trainer.data.training.examples), len(trainer.data.held_out)) == (2, 1)
+    assert limits(trainer) == (600, 700)
 
 
 def test_whole_texts_and_conversations_are_kept(read):
-    inputs = read("sft", [{"text": text(1500)}, chat(30, 1200)], chat_template=TEMPLATE)
-    assert len(inputs.training.examples) == 2
-    assert sum(limits(inputs)) >= 1501
+    trainer = read("sft", [{"text": text(1500)}, chat(30, 1200)], chat_template=TEMPLATE)
+    assert len(trainer.data.training.examples) == 2
+    assert sum(limits(trainer)) >= 1501
 
 
 @pytest.mark.parametrize(
@@ -92,20 +92,20 @@ def test_sampled_responses_get_512_tokens_or_the_room_that_is_left(
 
 def test_pretraining_rows_are_kept_too(read, tmp_path):
     texts = write_rows(tmp_path / "texts.jsonl", [{"text": text(1400)}, {"text": text(3)}])
-    inputs = read("ppo", [row(2, 0, "")], pretrain_data=texts, max_response_tokens=4)
-    assert len(inputs.texts.examples) == 2
-    assert limits(inputs) == (1397, 4)
+    trainer = read("ppo", [row(2, 0, "")], pretrain_data=texts, max_response_tokens=4)
+    assert len(trainer.data.pretraining.examples) == 2
+    assert limits(trainer) == (1397, 4)
 
 
 def test_one_given_limit_drops_rows_and_the_other_loses_none(read):
-    inputs = read("sft", [row(900, 5), row(3, 20), row(1000, 11)], max_response_tokens=10)
-    assert ([example.row for example in inputs.training.examples], limits(inputs)) == (
+    trainer = read("sft", [row(900, 5), row(3, 20), row(1000, 11)], max_response_tokens=10)
+    assert ([example.row for example in trainer.data.training.examples], limits(trainer)) == (
         [1],
         (900, 10),
     )
     documents = [{"text": text(tokens)} for tokens in (521, 522)]
-    inputs = read("sft", documents, max_response_tokens=10)
-    assert ([example.row for example in inputs.training.examples], limits(inputs)) == (
+    trainer = read("sft", documents, max_response_tokens=10)
+    assert ([example.row for example in trainer.data.training.examples], limits(trainer)) == (
         [1],
         (512, 10),
     )
@@ -145,7 +145,7 @@ def test_a_row_past_the_positions_stops_with_the_choices(method, rows, changes, 
 @pytest.mark.parametrize("overlong", ["keep_start", "keep_end"])
 def test_rows_that_may_be_cut_are_cut_to_the_positions(overlong, read):
     rows = [row(100, 4), row(4, 100), row(100, 100), {"text": text(100)}, row(50, 14)]
-    examples = read("sft", rows, 64, overlong=overlong).training.examples
+    examples = read("sft", rows, 64, overlong=overlong).data.training.examples
     sizes = [(len(example.prompt), len(example.responses[0].ids)) for example in examples]
     assert sizes == [(60, 4), (4, 60), (32, 32), (1, 63), (50, 14)]
     assert limits(read("rloo", [row(100, 0, "")], 64, overlong=overlong)) == (32, 32)
@@ -240,7 +240,7 @@ def test_the_report_and_the_card_count_what_a_given_limit_dropped(tiny, tmp_path
 
 def test_a_key_to_ignore_may_be_in_the_held_out_rows_alone(read):
     held_out = [row(2, 2) | {"loss_weight": 0.5}]
-    assert read("sft", [row(2, 2)], eval_data=held_out, columns="ignore=loss_weight").held_out
+    assert read("sft", [row(2, 2)], eval_data=held_out, columns="ignore=loss_weight").data.held_out
     with pytest.raises(InputError, match="no column 'loss_weight'"):
         read("sft", [row(2, 2)], eval_data=[row(2, 2)], columns="ignore=loss_weight")
 

@@ -89,19 +89,19 @@ def test_a_failed_evaluation_is_redone_without_its_step(tiny, tmp_path):
 
 
 def test_retries_are_bounded_and_each_frees_the_last_ones_weights(tiny, tmp_path, caplog):
-    stock, weights = Trainer.__init__, []
+    stock, weights = Trainer.load, []
 
     def load(trainer, *args):
         assert [weight() for weight in weights] == [None] * len(weights)
         stock(trainer, *args)
-        parameters = trainer.assembly.optimizers["policy"].parameters
+        parameters = trainer.optimizers["policy"].parameters
         weights.append(weakref.ref(next(iter(parameters.values()))))
 
     gc.disable()  # so that only the run's own collection can have freed them
     try:
         with (
             failing(Optimizer, "backward", range(2, 100)),
-            patch.object(Trainer, "__init__", load),
+            patch.object(Trainer, "load", load),
             pytest.raises(DoesNotFitError, match=r"5 times.*carries on from step 2"),
         ):
             train("sft", tiny(), tmp_path, steps=3)

@@ -5,7 +5,6 @@ from unittest.mock import patch
 
 import pytest
 
-from snugfit.run.assembly import Assembly
 from snugfit.run.dry_run import WorstCase
 from snugfit.run.trainer import Trainer
 
@@ -15,19 +14,19 @@ from support.runs import assert_same_run, run_on
 
 def without_training_state():
     """As on a GPU, where the proof is what allocates it."""
-    return patch.object(Assembly, "allocate_training_state")
+    return patch("snugfit.run.trainer.allocate_optimizers")
 
 
 @contextmanager
 def with_proof(_):
-    stock = Trainer.__init__
+    stock = Trainer.load
 
     def proving(trainer, *arguments):
         with without_training_state():
             stock(trainer, *arguments)
-        trainer.prove()
+        trainer.warm_up()
 
-    with patch.object(Trainer, "__init__", proving):
+    with patch.object(Trainer, "load", proving):
         yield
 
 
@@ -43,7 +42,7 @@ def test_the_proof_changes_no_weight_state_or_draw(method, size, tiny, tmp_path)
 def test_r7_every_phase_is_proved_with_optimizer_state_allocated(tiny, tmp_path):
     def noting(phase):
         def run(worst_case, **_):
-            optimizers = worst_case._assembly.optimizers.values()
+            optimizers = trainer.optimizers.values()
             met[phase] = {name.split("/")[0] for each in optimizers for name in each.entries()}
 
         return run
@@ -52,5 +51,5 @@ def test_r7_every_phase_is_proved_with_optimizer_state_allocated(tiny, tmp_path)
     with without_training_state():
         trainer = build_trainer("ppo", tiny(), tmp_path)
     with patch.multiple(WorstCase, **{phase: noting(phase) for phase in phases}):
-        trainer.prove()
+        trainer.warm_up()
     assert met == {phase: {"master", "step", "exp_avg", "exp_avg_sq"} for phase in phases}

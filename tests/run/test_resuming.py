@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from snugfit.engine.sharding import local
 from snugfit.errors import InputError, RewardError
-from snugfit.run import loop
+from snugfit.run import trainer as trainer_module
 from snugfit.run.checkpoints import Checkpoints
 from snugfit.run.folder import RunFolder
 from snugfit.run.tensor_store import load_tensors
@@ -114,17 +114,17 @@ def drift(ranks, method, options, role):
             optimizer.step(0.0)
 
     first = trainer_on(ranks, method, options)
-    optimizer = first.assembly.optimizers[role]
+    optimizer = first.optimizers[role]
     for name, weight in optimizer.parameters.items():
         optimizer.state.write("master", name, torch.ones(local(weight).shape))
     five_hundred_steps(optimizer)
     store = Checkpoints(Path(options["output"]), ranks)
-    store.save(500, first.tensors(), first.numbers())
+    store.save(500, first.state_tensors(), first.state_dict())
 
     second, saved = trainer_on(ranks, method, options), store.newest()
-    load_tensors(second.tensors(), saved.folder, ranks)
-    second.restore(saved.state)
-    optimizer = second.assembly.optimizers[role]
+    load_tensors(second.state_tensors(), saved.folder, ranks)
+    second.load_state_dict(saved.state)
+    optimizer = second.optimizers[role]
     five_hundred_steps(optimizer)
     dtypes = {local(weight).dtype for weight in optimizer.parameters.values()}
     assert dtypes == {{"bf16": torch.bfloat16, "fp16": torch.float16}[options["precision"]]}
@@ -166,7 +166,7 @@ def test_by_default_a_run_saves_every_thirty_minutes(tiny, tmp_path):
         figures, samples = stock(trainer, number)
         return figures | {"step_seconds": 11 * 60}, samples
 
-    with patch.object(Trainer, "step", slow), patch.object(loop, "time") as time:
+    with patch.object(Trainer, "step", slow), patch.object(trainer_module, "time") as time:
         time.monotonic = lambda: clock[0]
         run = interrupted(1, "sft", job_options("sft", tiny(), tmp_path, steps=9), 6)
     assert saved_steps(run) == [2, 4]
@@ -287,4 +287,4 @@ def test_a_method_state_that_cannot_be_saved_is_reported_at_once(tiny, tmp_path)
     trainer = on_ranks(1, trainer_on, "sft", job_options("sft", tiny(), tmp_path))[0]
     trainer.method.state["baseline"] = torch.zeros(())
     with pytest.raises(InputError, match="state of sft cannot be saved"):
-        trainer.settle()
+        trainer.commit()

@@ -13,10 +13,8 @@ from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.sharding import like, whole
 from snugfit.methods.registry import find_method
-from snugfit.run.inputs import read_inputs
 from snugfit.run.observer import Observer
 from snugfit.run.planning import local_device, plan_run
-from snugfit.run.spec import resolve_job
 from snugfit.run.trainer import Trainer
 
 from support.rewards import LOW_WORDS
@@ -54,12 +52,11 @@ def train(method, model, folder, **changes):
 def build_trainer(method, model, folder, ranks=None, **changes):
     options = job_options(method, model, folder, **changes)
     ranks = ranks or Ranks(local_device())
-    spec = resolve_job(build_config(method, find_method(method).Options, options))
-    inputs = read_inputs(spec, ranks)
-    spec = inputs.spec
-    plan = plan_run(spec, ranks, None)
+    trainer = Trainer(build_config(method, find_method(method).Options, options), ranks, Observer())
+    plan = plan_run(trainer.spec, ranks, None)
     assert plan.fits, plan.refusal
-    return Trainer(spec, inputs, plan, ranks, Observer())
+    trainer.load(plan)
+    return trainer
 
 
 def masters(trainer):
@@ -67,7 +64,7 @@ def masters(trainer):
     device = trainer.ranks.device
     return {
         f"{role}/{name}": whole(like(weight, optimizer.state.read("master", name).to(device))).cpu()
-        for role, optimizer in trainer.assembly.optimizers.items()
+        for role, optimizer in trainer.optimizers.items()
         for name, weight in optimizer.parameters.items()
     }
 

@@ -29,10 +29,10 @@ def _drawn(optimizer, step, pack):
 
 def drive(trainer, steps, role="policy"):
     """Every rank adds each gradient once for each copy of its weight. Returns the norms."""
-    optimizer, norms = trainer.assembly.optimizers[role], []
+    optimizer, norms = trainer.optimizers[role], []
     for step in steps:
         for pack in range(_PACKS):
-            trainer.assembly.models[role].trunk.use()
+            trainer.models[role].trunk.use()
             loss = 0
             for name, gradient in _drawn(optimizer, step, pack):
                 weight = optimizer.parameters[name]
@@ -45,7 +45,7 @@ def drive(trainer, steps, role="policy"):
 
 def plain_steps(trainer, start, steps, rule="adamw", role="policy"):
     """The weights and norms that PyTorch makes of the same gradients, from the masters `start`."""
-    optimizer = trainer.assembly.optimizers[role]
+    optimizer = trainer.optimizers[role]
     device, options = trainer.ranks.device, optimizer.options
     weights = {n: start[f"{role}/{n}"].to(device, copy=True) for n in optimizer.parameters}
     groups = [
@@ -74,8 +74,8 @@ def assert_follows_pytorch(trainer, rule="adamw", role="policy", steps=range(20)
         {name: found[name] for name in expected}, expected, rtol=2e-6, atol=2e-7
     )
 
-    optimizer = trainer.assembly.optimizers[role]
-    trainer.assembly.models[role].trunk.use()
+    optimizer = trainer.optimizers[role]
+    trainer.models[role].trunk.use()
     for name, weight in optimizer.parameters.items():
         own = weight.to_local() if hasattr(weight, "to_local") else weight
         master = found[f"{role}/{name}"][local_region(weight)]

@@ -19,9 +19,9 @@ from snugfit.launch.threads import sharing_the_cores
 from snugfit.models.source import ModelSource
 from snugfit.rewards.completions import decode_groups
 from snugfit.rollout.sampling import SamplingParams
-from snugfit.run.assembly import Assembly
-from snugfit.run.inputs import policy_renderer
+from snugfit.run.models import load_models, make_sampler
 from snugfit.run.planning import local_device, plan_ahead
+from snugfit.run.prepare import policy_renderer
 from snugfit.run.spec import resolve_job
 from snugfit.terminal.console import results
 from snugfit.text import printable
@@ -115,7 +115,7 @@ def _answers(options: Keywords) -> list[_Answer]:
     renderer = policy_renderer(spec)
     prompts, _ = load_data(spec.config, renderer)
     plan = plan_ahead(spec, None, None)
-    sampler = Assembly(spec, plan.hardware, plan.choices, Ranks(local_device()), {}).sampler
+    sampler = make_sampler(spec, load_models(spec, plan, Ranks(local_device())))
     assert sampler is not None
     batch = sampler.sample(
         prompts, 1, SamplingParams(stop_ids=renderer.stop_ids), np.random.default_rng(0)

@@ -62,6 +62,10 @@ class PreferenceOptions(MethodOptions):
         return load_function(self.loss_type)
 
     @property
+    def plugin_names(self) -> tuple[str, ...]:
+        return (self.loss_type,)
+
+    @property
     def uses_reference(self) -> bool:
         return not self.reference_free and self.loss_type not in ("simpo", "orpo")
 
@@ -159,7 +163,9 @@ class PpoOptions(ClippedOptions):
     value_clip: float = option(0.2, "Clip a value's change at ± this; 0 is off.", at_least=0)
     whiten_advantages: bool = option(True, "Give advantages mean 0 and variance 1.")
     whiten_rewards: bool = option(False, "Give token rewards variance 1, keeping their mean.")
-    critic: str | None = option(None, "Its start. Default: the reward model, else the policy.")
+    critic: str | None = option(
+        None, "The model that the critic starts from. Default: the reward model, else the policy."
+    )
     critic_lr: float | None = option(None, "Default: the policy's.", at_least=0)
     critic_weight_decay: float | None = option(None, "Default: the policy's.", at_least=0)
     critic_warmup_steps: int = option(0, "First steps, which train only the critic.", at_least=0)

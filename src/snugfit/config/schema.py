@@ -6,7 +6,7 @@ group them by the component that reads them. Nothing slow is imported here, so `
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 from snugfit.config.values import RowsInMemory, as_assignments, read_assignments
 from snugfit.errors import InputError
@@ -231,6 +231,14 @@ class MethodOptions:
     """The least `samples_per_prompt` that the method can learn from."""
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Defaults of the shared options that differ for this method."""
+    model_options: ClassVar[tuple[str, ...]] = ("critic",)
+    """Its options that name a model. A resumed run compares those by content, so they may move."""
+
+    # The trainer reads these. A method makes one a flag by declaring a field of that name.
+    update_epochs = 1
+    mini_batches = 1
+    pretrain_data = tuple[str, ...]()
+    ema_decay = cast(float | None, None)
 
     @property
     def whole_groups(self) -> bool:
@@ -242,8 +250,9 @@ class MethodOptions:
         return getattr(self, "beta", 0) > 0
 
     @property
-    def uses_critic(self) -> bool:
-        return hasattr(self, "critic")
+    def plugin_names(self) -> tuple[str, ...]:
+        """Its options' values that may be FILE.py:NAME, which every rank must then import."""
+        return ()
 
     @property
     def scores_policy(self) -> bool:
@@ -283,7 +292,7 @@ class Config:
                 f"so --samples-per-prompt must be at least {fewest}."
             )
         completions = self.sampling and self.run.batch_size * self.sampling.samples_per_prompt
-        if completions and getattr(self.algorithm, "mini_batches", 1) > completions:
+        if completions and self.algorithm.mini_batches > completions:
             raise InputError(
                 f"--mini-batches is more than the {completions} completions of a step."
             )

@@ -30,7 +30,7 @@ def rows_read_anew(config: Config, renderer: Renderer) -> Iterator[tuple[int, Ro
     """With its number, each row of the training files that is not known to be as it was."""
     renames = parse_renames(config.data.columns)
     yield from _read_anew(config.data.data, config.algorithm.rows, renames, renderer)
-    yield from _read_anew(getattr(config.algorithm, "pretrain_data", ()), "responses", (), renderer)
+    yield from _read_anew(config.algorithm.pretrain_data, "responses", (), renderer)
 
 
 def _read_anew(

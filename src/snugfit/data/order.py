@@ -2,7 +2,12 @@
 
 import math
 import random
-from functools import lru_cache
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from snugfit.data.collection import Examples
+from snugfit.data.examples import Example
 
 
 class BatchOrder:
@@ -19,6 +24,29 @@ class BatchOrder:
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         first = batch * self._batch_size
         return _shuffled(self._row_count, self._seed, epoch)[first : first + self._batch_size]
+
+
+class DataLoader(BatchOrder):
+    """The examples of each step."""
+
+    def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
+        super().__init__(len(examples), batch_size, seed)
+        self.examples = examples
+
+    def of_step(self, step: int) -> list[Example]:
+        return [self.examples[index] for index in self.rows(step)]
+
+    def neighbours(self, step: int) -> list[Example | None]:
+        """For each row of a step, the one before it in its batch of the first epoch, if any."""
+        pairs = ((row, int(self._before[row])) for row in self.rows(step))
+        return [None if other == row else self.examples[other] for row, other in pairs]
+
+    @cached_property
+    def _before(self) -> np.ndarray:
+        indices = np.empty(len(self.examples), np.int64)
+        for rows in map(self.rows, range(1, self.steps_per_epoch + 1)):
+            indices[rows] = np.roll(rows, 1)
+        return indices
 
 
 @lru_cache(maxsize=4)

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from snugfit.config import Config
 from snugfit.engine.ranks import Ranks
 from snugfit.launch.threads import sharing_the_cores
-from snugfit.run.loop import Run
 from snugfit.run.observer import Observer
 from snugfit.run.planning import bound_cpu_kernel_caches, local_device, use_expandable_segments
 from snugfit.run.signals import stop_requests
+from snugfit.run.trainer import Trainer
 
 MakeObserver = Callable[[], Observer]
 
@@ -45,7 +45,7 @@ def run_rank(config: Config, ranks: Ranks, make_observer: MakeObserver) -> None:
         logging.getLogger("snugfit").setLevel(logging.ERROR)
     try:
         with sharing_the_cores(), stop_requests() as stop:
-            Run(config, ranks, observer, stop).execute()
+            Trainer(config, ranks, observer).run(stop)
     finally:
         observer.close()
 

@@ -38,8 +38,7 @@ def deserialize_job(payload: bytes) -> tuple[Config, MakeObserver]:
 
 def _plugins(config: Config) -> list[str]:
     """A user's own method and loss. The pickled options refer to what their files define."""
-    names = (config.method, getattr(config.algorithm, "loss_type", ""))
-    return [name for name in names if isinstance(name, str) and ".py:" in name]
+    return [name for name in (config.method, *config.algorithm.plugin_names) if ".py:" in name]
 
 
 def _unimportable_reward_modules(config: Config) -> Iterator[ModuleType]:

@@ -1,9 +1,9 @@
-"""What a method is given, and what it must do."""
+"""The base class of every method, and how one declares its models."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NoReturn, TypeVar, cast
 
 import numpy as np
 from torch import Tensor
@@ -12,45 +12,44 @@ from snugfit.config import MethodOptions
 from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
 from snugfit.engine.critic import Critic
-from snugfit.engine.metrics import Metrics
 from snugfit.engine.model import LanguageModel
 from snugfit.errors import InputError
+from snugfit.methods.context import MethodContext
 from snugfit.methods.losses import kl_estimate
 
 OptionsT = TypeVar("OptionsT", bound=MethodOptions)
 
 
 @dataclass(frozen=True)
-class Tools:
-    """Those that the method's options do not ask for are None."""
+class DeclaredModel:
+    """A model that a method needs besides its policy. It is planned and placed like any other."""
 
-    policy: Any
-    reference: Any
-    critic: Any
-    sample: Any
-    score: Any
-    texts: Callable[[int], Batch] | None
-    """The pretraining text of a step."""
-    response_limit: int
-    metrics: Metrics
-    row_limit: int
-    """The most tokens that a prompt and its response may have together."""
-    neighbours: Callable[[int], list[Example | None]]
-    """For each row of a step, the one before it in its batch of the first epoch, if any."""
+    source: str | None = None
+    """A hub name or folder. Default: the policy's, and for a critic the first reward model's."""
+    head: Literal["tokens", "scalar", "values"] = "tokens"
+    """What it puts out: log-probabilities, a score, or a critic's value for each token."""
+    trained: bool = False
+    lr: float | None = None
+    """Default: the policy's, as for `weight_decay`."""
+    weight_decay: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.head not in ("tokens", "scalar", "values"):
+            raise InputError(f"A model's head is tokens, scalar or values, not {self.head!r}.")
 
 
 @dataclass(frozen=True)
 class _NotLoaded:
-    """Takes the place of a model that the options did not ask for, and says how to ask."""
+    """Takes the place of a model that was not declared, and says how to ask for it."""
 
     advice: str
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(name) if name.startswith("_") else InputError(self.advice)
 
 
-_NO_REFERENCE: Any = _NotLoaded("To use self.reference, a method's Options need a beta above 0.")
-_NO_CRITIC: Any = _NotLoaded("To use self.critic, a method's Options need a critic option.")
+_NO_REFERENCE = _NotLoaded("To use self.reference, a method's Options need a beta above 0.")
+_NO_CRITIC = _NotLoaded("To use self.critic, a method's Options need a critic option.")
 
 
 class Method(ABC, Generic[OptionsT]):
@@ -67,16 +66,32 @@ class Method(ABC, Generic[OptionsT]):
     """
 
     Options: ClassVar[type[MethodOptions]] = MethodOptions
-    reference_batches: ClassVar[Any] = None
+    reference_batches: ClassVar[Callable[[Sequence[Example]], Sequence[Batch]] | None] = None
     """If they are known before training, a static method from a step's examples to the batches
     that it gives to `reference.sequence_logprobs`. Those scores can then be computed ahead, within
-    `Tools.row_limit`. Later epochs must ask for no response that the first did not."""
+    `context.row_limit`. Later epochs must ask for no response that the first did not."""
 
-    def __init__(self, options: OptionsT, tools: Tools) -> None:
-        self.options, self.tools = options, tools
-        self.policy: LanguageModel = tools.policy
-        self.reference: LanguageModel = tools.reference or _NO_REFERENCE
-        self.critic: Critic = tools.critic or _NO_CRITIC
+    @classmethod
+    def declare_models(cls, options: OptionsT) -> dict[str, DeclaredModel]:
+        """By role, the models to load besides the policy and the reward models.
+
+        By default a `beta` above 0 brings the reference, and an option named `critic` a critic.
+        """
+        models = {"reference": DeclaredModel(head=options.head)} if options.uses_reference else {}
+        if hasattr(options, "critic"):
+            models["critic"] = DeclaredModel(options.critic, "values", trained=True)
+        return models
+
+    @classmethod
+    def check_run(cls, options: OptionsT, steps: int) -> None:
+        """Warn of, or refuse, options that do not suit the run's length, before weights load."""
+
+    def __init__(self, options: OptionsT, context: MethodContext) -> None:
+        self.options, self.context = options, context
+        models = {**context.language_models, **context.scalar_models}
+        self.policy = cast(LanguageModel, models["policy"])
+        self.reference = cast(LanguageModel, models.get("reference", _NO_REFERENCE))
+        self.critic = cast(Critic, context.critics.get("critic", _NO_CRITIC))
         self.state: dict[str, Any] = {}
         """Numbers that must outlast a step. They are saved in checkpoints."""
         self.step_number = 0
@@ -88,7 +103,7 @@ class Method(ABC, Generic[OptionsT]):
         """Learn from one step's rows."""
 
     def evaluate(self, examples: Sequence[Example]) -> float:
-        """Report figures for held-out rows. Returns their weight in the average over all rows."""
+        """Report metrics for held-out rows. Returns their weight in the average over all rows."""
         if self.options.rows == "prompts":
             self.score(self.sample(examples))
         else:
@@ -97,16 +112,16 @@ class Method(ABC, Generic[OptionsT]):
         return len(examples)
 
     def sample(self, prompts: Sequence[Example]) -> Batch:
-        return self.tools.sample(prompts, self.rng)
+        return self.context.sample(prompts, self.rng)
 
     def score(self, batch: Batch) -> Tensor:
         """[responses], with NaN for a completion that has no reward."""
-        return self.tools.score(batch)
+        return self.context.score(batch)
 
-    def log(self, **figures: float | Tensor) -> None:
-        """Add figures to this step's line of metrics."""
-        for name, value in figures.items():
-            self.tools.metrics.mean(name, float(value))
+    def log(self, **metrics: float | Tensor) -> None:
+        """Add metrics to this step's line."""
+        for name, value in metrics.items():
+            self.context.metrics.mean(name, float(value))
 
     def log_ratios(self, batch: Batch, logprobs: Tensor) -> Tensor:
         """[responses, width]: log π - log π_ref. Reports their KL as well."""
@@ -118,7 +133,6 @@ class Method(ABC, Generic[OptionsT]):
         self, batch: Batch, **rows: Tensor | None
     ) -> Iterator[tuple[Batch, dict[str, Any]]]:
         """The mini-batches that the options ask for, each with its part of the tensors."""
-        count = getattr(self.options, "mini_batches", 1)
-        epochs = getattr(self.options, "update_epochs", 1)
+        count, epochs = self.options.mini_batches, self.options.update_epochs
         for part, index in batch.mini_batches(count, epochs, self.rng):
             yield part, {k: None if value is None else value[index] for k, value in rows.items()}

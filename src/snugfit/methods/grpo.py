@@ -25,7 +25,7 @@ class Grpo(Method[GrpoOptions]):
         old = self.policy.logprobs(batch) if options.scores_policy else None
         reference = self.reference.logprobs(batch) if options.beta else None
         for part, rows in self.updates(batch, old=old, reference=reference, advantages=advantages):
-            weights = token_weights(part.mask, options.loss_type, self.tools.response_limit)
+            weights = token_weights(part.mask, options.loss_type, self.context.response_limit)
             tokens = int(part.lengths.sum())
             self.policy.backward(
                 part, grpo_loss, **rows, weights=weights, tokens=tokens, options=options

@@ -21,7 +21,7 @@ class Kto(Method[KtoOptions]):
 
     def step(self, examples: Sequence[Example]) -> None:
         # A row keeps its neighbour of the first epoch, so the reference scores that pair once.
-        self._learn(examples, self.tools.neighbours(self.step_number))
+        self._learn(examples, self.context.training.neighbours(self.step_number))
 
     def evaluate(self, examples: Sequence[Example]) -> float:
         with self.policy.measuring():
@@ -30,7 +30,7 @@ class Kto(Method[KtoOptions]):
 
     def _learn(self, examples: Sequence[Example], neighbours: Sequence[Example | None]) -> None:
         options, batch = self.options, Batch(examples)
-        unrelated = mismatched(examples, neighbours).within(self.tools.row_limit)
+        unrelated = mismatched(examples, neighbours).within(self.context.row_limit)
         reference_point = self._estimate_kl(unrelated)
         self.log(kl=reference_point)
 

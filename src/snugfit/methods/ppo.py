@@ -1,5 +1,6 @@
 """PPO for language models (Schulman et al. 2017; Ziegler et al. 2019; Ouyang et al. 2022)."""
 
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +10,7 @@ from snugfit.config.methods import PpoOptions
 from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
 from snugfit.methods.advantages import generalised_advantages, whiten
-from snugfit.methods.base import Method
+from snugfit.methods.base import DeclaredModel, Method
 from snugfit.methods.losses import (
     clipped_loss,
     kl_estimate,
@@ -18,11 +19,26 @@ from snugfit.methods.losses import (
     value_loss,
 )
 
+log = logging.getLogger(__name__)
+
 _LARGEST_KL_ERROR = 0.2
 
 
 class Ppo(Method[PpoOptions]):
     Options = PpoOptions
+
+    @classmethod
+    def declare_models(cls, options: PpoOptions) -> dict[str, DeclaredModel]:
+        rate, decay = options.critic_lr, options.critic_weight_decay
+        critic = DeclaredModel(options.critic, "values", trained=True, lr=rate, weight_decay=decay)
+        return super().declare_models(options) | {"critic": critic}
+
+    @classmethod
+    def check_run(cls, options: PpoOptions, steps: int) -> None:
+        if options.critic_warmup_steps >= steps:
+            log.warning(
+                "--critic-warmup-steps covers all %d steps, so the policy learns nothing.", steps
+            )
 
     def step(self, examples: Sequence[Example]) -> None:
         options = self.options
@@ -85,8 +101,8 @@ class Ppo(Method[PpoOptions]):
             weights=weights,
             bounds=options.ratio_bounds,
         )
-        if self.tools.texts is not None:
-            texts = self.tools.texts(self.step_number)
+        if self.context.pretraining is not None:
+            texts = Batch(self.context.pretraining.of_step(self.step_number))
             weights = token_weights(texts.mask)
             self.policy.backward(
                 texts, pretraining_loss, weights=weights, factor=options.pretrain_weight

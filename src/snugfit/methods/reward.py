@@ -8,7 +8,6 @@ from torch.nn.functional import logsigmoid
 from snugfit.config.methods import RewardModelOptions
 from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
-from snugfit.engine.model import ScalarModel
 from snugfit.methods.base import Method
 
 
@@ -17,7 +16,7 @@ class Reward(Method[RewardModelOptions]):
 
     def step(self, examples: Sequence[Example]) -> None:
         batch = Batch(examples)
-        model: ScalarModel = self.tools.policy
+        model = self.context.scalar_models["policy"]
         model.backward(
             batch,
             pairwise_loss,

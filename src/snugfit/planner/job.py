@@ -65,7 +65,7 @@ class ModelShape:
 
 @dataclass(frozen=True)
 class Role:
-    """One model of a job: the policy, the reference, the critic or a reward model."""
+    """One model of a job: the policy, a reward model, or one that the method declares."""
 
     name: str
     base: str
@@ -80,6 +80,8 @@ class Role:
     """Those that its adapter has in place of the base's: tokens' rows, and whole modules."""
     stored_quantize: str | None = None
     """How the base was quantised when the adapter that it is loaded with was trained."""
+    is_reference: bool = False
+    """Whether it is the policy as the run found it, frozen."""
 
 
 @dataclass(frozen=True)
@@ -184,14 +186,14 @@ class Job:
 
     @cached_property
     def _trunks(self) -> dict[str, tuple[TrunkSpec, ...]]:
-        without_reference = tuple(role for role in self.roles if role.name != "reference")
+        without_reference = tuple(role for role in self.roles if not role.is_reference)
         return {"live": self._share(self.roles), "cached": self._share(without_reference)}
 
     def _share(self, roles: tuple[Role, ...]) -> tuple[TrunkSpec, ...]:
         groups: dict[tuple[bool, str, str | None], list[Role]] = {}
         for role in roles:
             # The reference must start equal to the policy, so it is quantised only along with it.
-            exact = self.trains_base(self.policy if role.name == "reference" else role)
+            exact = self.trains_base(self.policy if role.is_reference else role)
             key = (True, role.name, None) if exact else (False, role.base, self.quantisation(role))
             groups.setdefault(key, []).append(role)
         trunks = []

@@ -31,7 +31,7 @@ def check_adapters(spec: JobSpec, ranks: Ranks) -> None:
     """The stored ones, each against its settings and its base."""
     for role in spec.job.roles:
         source, adapter = spec.sources[role.name], spec.adapters.get(role.name)
-        if adapter is None or adapter.location is None or role.name == "reference":
+        if adapter is None or adapter.location is None or role.is_reference:
             continue
         adapter.attach(_skeleton(spec, role.name), role.name, 0, torch.device("meta"))
         if source.random_seed is None:

@@ -90,13 +90,13 @@ class Checkpoints:
 
         return self._ranks.on_leader(set_aside)
 
-    def amend(self, facts: Mapping[str, Any]) -> None:
+    def amend(self, metadata: Mapping[str, Any]) -> None:
         """Put these into the state of every checkpoint."""
 
         def amend() -> None:
             for folder in self._folders():
                 if manifest := _manifest(folder):
-                    manifest["state"] |= facts
+                    manifest["state"] |= metadata
                     write_whole(folder / _MANIFEST, json.dumps(manifest, indent=1))
 
         try:

@@ -21,6 +21,7 @@ from torch import Tensor
 from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.engine.metrics import host_peak_bytes
+from snugfit.engine.model import Model
 from snugfit.engine.phantom import phantom_ranks
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
@@ -28,10 +29,12 @@ from snugfit.planner.job import Role
 from snugfit.planner.local import BARE_CUDA_CONTEXT
 from snugfit.planner.memory import NCCL_BUFFERS
 from snugfit.planner.plan import Plan
+from snugfit.planner.sizes import Sizes
 from snugfit.planner.units import format_size
+from snugfit.rollout.sampler import Sampler
 from snugfit.rollout.sampling import SamplingParams
 from snugfit.rollout.scheduler import Prefix, Request
-from snugfit.run.assembly import Assembly
+from snugfit.run.models import Models, allocate_optimizers, load_models, make_sampler, optimizers_of
 from snugfit.run.observer import Observer
 from snugfit.run.planning import hold_allocator_to, local_device, use_expandable_segments
 from snugfit.run.spec import JobSpec
@@ -41,16 +44,17 @@ Phase = tuple[str, Callable[[], None]]
 
 
 class WorstCase:
-    """Running it also compiles every block and captures the largest graph."""
+    """The fullest pass of each phase. It also compiles each block and captures the widest graph."""
 
-    def __init__(self, assembly: Assembly) -> None:
-        self._assembly, self._sizes, self._job = assembly, assembly.sizes, assembly.sizes.job
+    def __init__(self, spec: JobSpec, plan: Plan, models: Models, sampler: Sampler | None) -> None:
+        self._spec, self._plan, self._models, self._sampler = spec, plan, models, sampler
+        self._job, self._sizes = spec.job, Sizes(spec.job, plan.hardware, plan.choices)
         self._rng = np.random.default_rng(0)
 
     def phases(self, *, save_all: bool = False) -> Iterator[Phase]:
         """The first allocates the training state, so that the others meet it as step 2 would."""
         job = self._job
-        yield "optimizer", self._assembly.allocate_training_state
+        yield "optimizer", partial(allocate_optimizers, self._spec, self._plan, self._models)
         if job.online:
             yield "generate", self.generate
         if self._sizes.scored:
@@ -65,8 +69,8 @@ class WorstCase:
 
     def generate(self) -> None:
         """The widest prefill and decode step, and where it costs more, the longest."""
-        job, sizes, sampler = self._job, self._sizes, self._assembly.sampler
-        sampling = self._assembly.spec.config.sampling
+        job, sizes, sampler = self._job, self._sizes, self._sampler
+        sampling = self._spec.config.sampling
         assert sampler is not None and sampling is not None
         params = SamplingParams(sampling.temperature, sampling.top_k, sampling.top_p)
         rows = min(sizes.completions, sizes.choices.decode_rows)
@@ -91,7 +95,7 @@ class WorstCase:
         # Two packs where a step has several: the second meets what the first has left.
         count = 1 + (sizes.step_tokens > sizes.choices.pack_tokens * sizes.hardware.ranks)
         for role, _ in sizes.trained:
-            model = self._assembly.models[role.name]
+            model = self._models[role.name]
             model.backward(self._full_packs(role, count=count), _any_loss)
             model.abandon_update()
 
@@ -101,7 +105,7 @@ class WorstCase:
         Tensors go one at a time, so the largest are enough to reach the peak.
         """
         chosen = list if everything else _largest
-        optimizers = self._assembly.optimizers
+        optimizers = optimizers_of(self._models)
         for entries in (optimizer.entries() for optimizer in optimizers.values()):
             for key in chosen({key: entry.blank for key, entry in entries.items()}):
                 with without_checksums():
@@ -111,11 +115,11 @@ class WorstCase:
             policy.whole_weight(name, "master").cpu()
 
     def _score(self, role: Role) -> None:
-        self._assembly.models[role.name].outputs(self._full_packs(role, count=1))
+        self._models[role.name].outputs(self._full_packs(role, count=1))
 
     def _full_packs(self, role: Role, count: int) -> Batch:
         """The longest sequences, nearly all trained, that fill `count` packs on each rank."""
-        ranks, longest = self._assembly.ranks.size, self._job.longest(role)
+        ranks, longest = self._plan.hardware.ranks, self._job.longest(role)
         room = self._sizes.unpadded_pack_tokens(role)
         sizes = [longest] * (room // longest) + [room % longest] * (room % longest > 1)
         return Batch([self._example(role, size) for size in sizes] * (count * ranks))
@@ -142,6 +146,8 @@ def _any_loss(outputs: Tensor) -> dict[str, Tensor]:
 
 @dataclass
 class DryRun:
+    """What `rehearse` measured, by phase."""
+
     plan: Plan
     phases: dict[str, int] = field(default_factory=dict)
     """Reserved bytes and the context, with the plan's own figure for NCCL, which is not there."""
@@ -170,7 +176,7 @@ class DryRun:
 
 
 def rehearse(spec: JobSpec, plan: Plan, observer: Observer) -> DryRun:
-    """Weights are random, and the allocator is held to the planned card's size."""
+    """Measure rank 0's worst case on random weights, held to the planned card's size."""
     if not torch.cuda.is_available():
         raise InputError("A rehearsal needs a GPU, and this machine has none.")
     use_expandable_segments()
@@ -212,10 +218,15 @@ def rehearse(spec: JobSpec, plan: Plan, observer: Observer) -> DryRun:
 
 def worst_case_phases(spec: JobSpec, plan: Plan, ranks: Ranks) -> Iterator[Phase]:
     """From loading to saving. Each must have run before the next is asked for."""
-    loaded: list[Assembly] = []
-    yield "load", lambda: loaded.append(Assembly(spec, plan.hardware, plan.choices, ranks, {}))
-    (assembly,) = loaded
-    worst_case = WorstCase(assembly)
+    models: dict[str, Model] = {}
+    samplers: list[Sampler | None] = []
+
+    def load() -> None:
+        models.update(load_models(spec, plan, ranks))
+        samplers.append(make_sampler(spec, models))
+
+    yield "load", load
+    worst_case = WorstCase(spec, plan, models, *samplers)
     if "reference" in plan.phases:
         yield "reference", worst_case.score_policy
     yield from worst_case.phases(save_all=True)

@@ -19,23 +19,25 @@ from snugfit.data.earlier import rows_read_anew
 from snugfit.data.rows import Row
 from snugfit.data.splits import held_out_mask
 from snugfit.errors import InputError
-from snugfit.run.inputs import Inputs
+from snugfit.run.prepare import Datasets
+from snugfit.run.spec import JobSpec
 
 
-def could_be_unchanged(inputs: Inputs, earlier: Mapping[str, Any], kept: int) -> bool:
+def could_be_unchanged(
+    spec: JobSpec, data: Datasets, earlier: Mapping[str, Any], kept: int
+) -> bool:
     """`kept` is how many examples the run's old limits leave now."""
-    config, examples = inputs.spec.config, inputs.training.examples
-    trained = filter(None, (inputs.training, inputs.texts))
-    if any(report.remarks for rows in trained for _, report in rows.examples.reports):
+    config, examples = spec.config, data.training.examples
+    if any(report.remarks for rows in data.trained for _, report in rows.reports):
         return True  # a remark may be about lines that were not taken for rows before
-    anew = [*rows_read_anew(config, inputs.renderers["policy"])]
+    anew = [*rows_read_anew(config, spec.renderers["policy"])]
     if not anew:
         return False
     fraction = config.data.eval_fraction
-    if len(examples.reports) == 1 and not inputs.texts:
+    if len(examples.reports) == 1 and not data.pretraining:
         cached = _cached(earlier["data"], fraction)
         if cached is not None:
-            return not _is_edited(*cached, inputs, dict(anew))
+            return not _is_edited(*cached, spec, data, dict(anew))
     each = 2 if config.algorithm.rows == "labelled" else 1  # a pair gives KTO two examples
     most = each * sum(report.read - report.other_stages for _, report in examples.reports)
     # With other rows dropped, other rows are held out.
@@ -58,9 +60,11 @@ def _cached(fingerprint: str, held_out: float | None) -> tuple[pa.Table, int] | 
     return None
 
 
-def _is_edited(cached: pa.Table, read: int, inputs: Inputs, anew: Mapping[int, Row]) -> bool:
+def _is_edited(
+    cached: pa.Table, read: int, spec: JobSpec, data: Datasets, anew: Mapping[int, Row]
+) -> bool:
     """However a row renders, it keeps its prompt's hash, and its words come from somewhere."""
-    examples, tokenizer = inputs.training.examples, inputs.renderers["policy"].tokenizer
+    examples, tokenizer = data.training.examples, spec.renderers["policy"].tokenizer
     if examples.reports[0][1].read != read:
         return True
     places, ranks, digests = _places(examples), examples.numbers("rank"), examples.numbers("digest")

@@ -30,7 +30,7 @@ def check_models(spec: JobSpec, then: Mapping[str, Any], now: Mapping[str, Any])
 
 def check_frozen_weights(spec: JobSpec, state: Mapping[str, Any]) -> None:
     """For an export from the checkpoint with this `state`. Weights that it holds may be gone."""
-    if "models" not in state:
+    if state["models"] is None:
         check_sampled_weights(spec, state)
         return
     for role in spec.job.roles:

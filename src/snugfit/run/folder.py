@@ -139,8 +139,8 @@ class RunFolder:
                     with log.open("r+b") as file:
                         file.truncate(sum(len(line) for line, _ in _lines(log, done)))
 
-    def append(self, figures: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
-        for log, lines in ((self.samples, samples), (self.metrics, [figures])):
+    def append(self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
+        for log, lines in ((self.samples, samples), (self.metrics, [metrics])):
             if lines:
                 with self._writing(), log.open("a", encoding="utf-8") as file:
                     file.writelines(json.dumps(line) + "\n" for line in lines)
@@ -167,17 +167,17 @@ class RunFolder:
         return read_record(self._peaks) or {}
 
     def exported(self) -> dict[str, Any] | None:
-        """The step that `model/` was written after, and the facts of its run."""
+        """The step that `model/` was written after, and the metadata of its run."""
         if not (self._exported.exists() and self.model.exists()):
             return None
-        if facts := read_record(self._exported, "step"):
-            return facts
+        if metadata := read_record(self._exported, "step"):
+            return metadata
         return {"step": max((line["step"] for line in self.read_metrics()), default=0)}
 
-    def earlier_facts(self) -> dict[str, Any]:
+    def stored_metadata(self) -> dict[str, Any]:
         """What earlier starts stored about the data and the models. Empty if there were none."""
-        facts = newest_state(self.checkpoints) or self.exported() or {}
-        return facts if "data" in facts else {}
+        metadata = newest_state(self.checkpoints) or self.exported() or {}
+        return metadata if "data" in metadata else {}
 
     def set_results_aside(self) -> None:
         """Before more steps: `model/` is only ever the result of the run's last step."""
@@ -191,12 +191,12 @@ class RunFolder:
                     result.rename(previous)
             self._exported.unlink(missing_ok=True)
 
-    def announce_export(self, facts: Mapping[str, Any]) -> None:
+    def announce_export(self, metadata: Mapping[str, Any]) -> None:
         """This counts only once `model/` has appeared, so the run finishes in one rename."""
         self.set_results_aside()
         self.flush_logs()
         with self._writing():
-            write_whole(self._exported, json.dumps(facts))
+            write_whole(self._exported, json.dumps(metadata))
 
     def drop_previous_results(self) -> None:
         """What the user kept with a result goes to the one that has taken its place."""
@@ -208,7 +208,7 @@ class RunFolder:
 
     def stored_options(self) -> dict[str, Any] | None:
         if self._has_lost_config():
-            options = self.earlier_facts().get("options")
+            options = self.stored_metadata().get("options")
             return options and {k: v for k, v in options.items() if k != "format_version"}
         is_ours = self.config.is_file() and b"format_version:" in self.config.read_bytes()
         return read_config_file(self.config) if is_ours else None

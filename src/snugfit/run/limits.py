@@ -8,7 +8,6 @@ import numpy as np
 
 from snugfit.config import DEFAULT_TOKEN_LIMIT
 from snugfit.data.collection import Examples
-from snugfit.data.render import Renderer
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.planner.plan import Plan, Suggestion
@@ -47,18 +46,13 @@ def with_data_limits(spec: JobSpec, rows: Sequence[Examples], texts: Examples) -
 
 
 def with_room_to_score(
-    spec: JobSpec,
-    renderers: dict[str, Renderer],
-    rows: Sequence[Examples],
-    ranks: Ranks,
-    *,
-    has_begun: bool = False,
+    spec: JobSpec, rows: Sequence[Examples], ranks: Ranks, *, has_begun: bool = False
 ) -> JobSpec:
     """A reward model must see all of a text, so it too bounds the default for completions."""
     given, job, data = spec.given.max_response_tokens, spec.job, spec.config.data
     judges = (role.shape.positions for role in spec.reward_roles)
     needed = given or min(job.response_tokens, _fewest_sampled(*filter(None, judges)))
-    room = check_scorers(spec, renderers, rows, ranks, 0 if has_begun else needed)
+    room = check_scorers(spec, rows, ranks, 0 if has_begun else needed)
     if given or room is None or room >= job.response_tokens:
         return spec
     log.info("The longest prompt leaves completions %d tokens in the reward model.", room)

@@ -1,12 +1,11 @@
 """Carrying on a run whose checkpoints hold no date and no identities of its models.
 
 The snugfit that wrote those had limits of 512 by default, guessed a file's encoding, and
-read or rendered some rows otherwise. Such a run keeps a `legacy` among its facts from then on.
+read or rendered some rows otherwise. Such a run keeps a `legacy` among its metadata from then on.
 """
 
 import hashlib
 import logging
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,14 +24,20 @@ from snugfit.models.weights import weight_paths
 from snugfit.run.adapting import unlearnt_tokens
 from snugfit.run.earlier_data import could_be_unchanged
 from snugfit.run.folder import RunFolder
-from snugfit.run.inputs import Inputs, read_inputs
-from snugfit.run.recorded import MODEL_NAMES
-from snugfit.run.spec import JobSpec, resolve_job
+from snugfit.run.prepare import Datasets, prepare_job
+from snugfit.run.recorded import model_options
+from snugfit.run.spec import JobSpec
 
 log = logging.getLogger(__name__)
 
 _SAMPLES = 256
 _SAMPLE_BYTES = 4096
+
+
+def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's state, with a value for each key that an earlier snugfit did not write."""
+    absent = dict.fromkeys(("date", "models", "legacy"))
+    return absent | {"trained_tokens": [], "sound_rewards": [], "frozen": {}} | dict(state)
 
 
 def with_legacy(config: Config, legacy: Mapping[str, Any] | None) -> Config:
@@ -50,18 +55,9 @@ def with_legacy(config: Config, legacy: Mapping[str, Any] | None) -> Config:
         **limits,
     )
     algorithm: Any = config.algorithm
-    if texts := getattr(algorithm, "pretrain_data", ()):
+    if texts := algorithm.pretrain_data:
         algorithm = replace(algorithm, pretrain_data=as_first_read(texts))
     return replace(config, data=data, algorithm=algorithm)
-
-
-def with_legacy_steps(inputs: Inputs, legacy: Mapping[str, Any] | None) -> Inputs:
-    """An epoch keeps its length, so that the run ends, and its rate decays, as it would have."""
-    run = inputs.spec.config.run
-    if legacy is None or run.steps:
-        return inputs
-    steps_per_epoch = math.ceil(legacy["rows"] / run.batch_size)
-    return replace(inputs, steps=math.ceil((run.epochs or 1) * steps_per_epoch))
 
 
 class Migration:
@@ -87,30 +83,30 @@ class Migration:
 
     def moved_models(self, spec: JobSpec) -> list[str]:
         """The options that may name another place: its weights can be compared, or it is gone."""
-        is_comparable = spec.sources.keys() == self._earlier.get("frozen", {}).keys()
+        is_comparable = spec.sources.keys() == self._earlier["frozen"].keys()
         if is_comparable and not any(source.model.adapter for source in spec.sources.values()):
-            return list(MODEL_NAMES)
+            return model_options(spec.config)
         old = Path(self._stored["model"])
         return ["model"] if old.is_absolute() and not old.exists() else []
 
-    def check(self, inputs: Inputs) -> bool:
+    def check(self, spec: JobSpec, data: Datasets) -> bool:
         """Whether the data is the same, as far as that can be told. If so, says what changed."""
-        check_sampled_weights(inputs.spec, self._earlier)
-        changes = [*self._kept(inputs)]
-        if inputs.fingerprint() != self._earlier["data"]:
-            if not could_be_unchanged(inputs, self._earlier, self._rows_left):
+        check_sampled_weights(spec, self._earlier)
+        changes = [*self._kept(spec, data)]
+        if data.fingerprint() != self._earlier["data"]:
+            if not could_be_unchanged(spec, data, self._earlier, self._rows_left):
                 return False
             changes.append(
                 "Some of its rows now render differently, and are trained as they render now: "
-                f"{len(inputs.training.examples)} rows, where it had {self._earlier['rows']}. "
+                f"{len(data.training.examples)} rows, where it had {self._earlier['rows']}. "
                 "`snugfit data` shows them. An edit to those rows may go unnoticed this once."
             )
         if changes:
             log.warning("An earlier snugfit began %s. %s", self._folder.path, " ".join(changes))
         return True
 
-    def _kept(self, inputs: Inputs) -> Iterator[str]:
-        given, now, kept = self._config.data, inputs.spec.given, self.legacy["limits"]
+    def _kept(self, spec: JobSpec, data: Datasets) -> Iterator[str]:
+        given, now, kept = self._config.data, spec.given, self.legacy["limits"]
         if kept:
             flags = " and ".join(f"{flag(name)} {size}" for name, size in kept.items())
             yield f"It keeps {flags}, though a new run's limits come from the data."
@@ -122,17 +118,17 @@ class Migration:
             yield f"It goes on reading {', '.join(guessed)}, which a new run must be told."
         if ignored := " ".join(f"{IGNORE}={key}" for key in self.legacy["ignored"]):
             yield f"It goes on as with --columns {ignored}, without which a new run is refused."
-        if unlearnt_tokens(inputs.spec, inputs.renderers["policy"], inputs.training.examples):
+        if unlearnt_tokens(spec, spec.renderers["policy"], data.training.examples):
             yield "Its adapter still leaves the template's control tokens as the base has them."
 
-    def _trial(self, limits: Mapping[str, Any]) -> Inputs | None:
+    def _trial(self, limits: Mapping[str, Any]) -> Datasets | None:
         """Also notes the keys that the run did not read, and that are now refused."""
         ignored = self.legacy["ignored"]
         while True:
             config = with_legacy(self._config, self.legacy | {"limits": limits})
             try:
                 with _silence():
-                    return read_inputs(resolve_job(config), self._ranks, self.day, ())
+                    return prepare_job(config, self._ranks, self.day, ())[1]
             except InputError as error:
                 cause = error.__cause__
                 if not isinstance(cause, RefusedKeyError) or cause.key in ignored:
@@ -143,7 +139,7 @@ class Migration:
 def check_sampled_weights(spec: JobSpec, state: Mapping[str, Any]) -> None:
     """Such a checkpoint has a digest of samples of each frozen role's files."""
     for role in spec.job.roles:
-        if (then := state.get("frozen", {}).get(role.name)) is None:
+        if (then := state["frozen"].get(role.name)) is None:
             continue
         model = spec.sources[role.name].model
         files = weight_paths(model.base)
@@ -167,8 +163,8 @@ def _sampled_digest(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def _has_long_rows(inputs: Inputs) -> bool:
-    reports = (report for _, report in inputs.training.examples.reports)
+def _has_long_rows(data: Datasets) -> bool:
+    reports = (report for _, report in data.training.examples.reports)
     return any("--max-" in reason for one in reports for reason in one.rows.get("dropped", ()))
 
 

@@ -1,4 +1,4 @@
-"""What a run tells whoever watches it. This one shows nothing; the terminal's is in `cli`."""
+"""What a run tells whoever watches it. This one shows nothing; `terminal/` has one that does."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ class Observer:
     def started(self, done: int, steps: int) -> None:
         """Training starts, or carries on after `done` steps."""
 
-    def stepped(self, figures: dict[str, Any]) -> None:
+    def stepped(self, metrics: dict[str, Any]) -> None:
         """A step's line of metrics."""
 
     def close(self) -> None:

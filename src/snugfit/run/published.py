@@ -6,11 +6,13 @@ from pathlib import PurePath
 from typing import Any
 
 from snugfit.config.load import built_in_options, digested, takes_free_text
+from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.config.values import as_assignments, read_assignments
 from snugfit.run.recorded import is_credential
 
 _PLACES = {
-    *("method", "model", "tokenizer", "chat_template", "reward", "reward_model", "critic"),
+    *("method", "model", "tokenizer", "chat_template", "reward", "reward_model"),
+    *(name for kind in METHOD_OPTIONS.values() for name in kind.model_options),
     *("data", "eval_data", "pretrain_data", "loss_type", "output"),
 }
 _WORDS = {"revision", "reward_model_revision", "columns", "stop_token", "pin", "memory_limit"}

@@ -16,8 +16,13 @@ _FREE_TO_CHANGE = {
     *("output", "steps", "epochs", "save_every", "eval_every", "log_samples", "reward_timeout"),
     *("data", "eval_data", "pretrain_data", "track", "format_version"),
 }
-MODEL_NAMES = ("model", "revision", "tokenizer", "reward_model", "reward_model_revision", "critic")
+_MODEL_OPTIONS = ("model", "revision", "tokenizer", "reward_model", "reward_model_revision")
 _SECRET = re.compile(r"(.*_)?(api_?key|secret|password|(hf|hub|api|auth|access)_token)|token")
+
+
+def model_options(config: Config) -> list[str]:
+    """The options that name a model."""
+    return [*_MODEL_OPTIONS, *config.algorithm.model_options]
 
 
 def is_credential(name: str) -> bool:

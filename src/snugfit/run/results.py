@@ -4,38 +4,38 @@ from pathlib import Path
 
 from torch import Tensor
 
+from snugfit.engine.optimizer import Optimizer
+from snugfit.engine.ranks import Ranks
 from snugfit.errors import SnugfitError
+from snugfit.planner.plan import Plan
 from snugfit.run.export import Export
 from snugfit.run.folder import RunFolder
-from snugfit.run.trainer import Trainer
+from snugfit.run.spec import JobSpec
 
 
-def write_results(trainer: Trainer, folder: RunFolder) -> None:
-    """The model comes last, since it marks the run as finished."""
-    optimizer = trainer.assembly.optimizers["policy"]
-    if optimizer.average_decay:
-        _write(trainer, folder, "average", folder.averaged_model)
-    _write(trainer, folder, "master", folder.model)
+def export_live(
+    spec: JobSpec, plan: Plan, policy: Optimizer, folder: RunFolder, ranks: Ranks
+) -> None:
+    """From the running ranks. The leader writes, and its team hands it one tensor at a time."""
 
+    def write(kind: str, target: Path) -> None:
+        def read(name: str) -> Tensor:
+            return policy.whole_weight(ranks.from_leader(name), kind)
 
-def _write(trainer: Trainer, folder: RunFolder, kind: str, target: Path) -> None:
-    ranks, spec = trainer.ranks, trainer.spec
-    optimizer = trainer.assembly.optimizers["policy"]
+        # The others wait for each name on the host, where a slow disk trips no timeout.
+        failure = None
+        if ranks.leads:
+            try:
+                export = Export(spec, plan.choices.precision)
+                export.write(folder, target, read, spec.renderers["policy"])
+            except SnugfitError as error:
+                failure = error
+        while isinstance(message := ranks.from_leader(failure), str):
+            if ranks.rank < plan.choices.shards:
+                policy.whole_weight(message, kind)
+        if message is not None:
+            raise message
 
-    def read(name: str) -> Tensor:
-        return optimizer.whole_weight(ranks.from_leader(name), kind)
-
-    # The others wait for each name on the host, where a slow disk trips no collective's timeout.
-    failure = None
-    if ranks.leads:
-        try:
-            export = Export(spec, trainer.plan.choices.precision)
-            renderer = trainer.inputs.renderers["policy"]
-            export.write(folder, target, read, renderer)
-        except SnugfitError as error:
-            failure = error
-    while isinstance(message := ranks.from_leader(failure), str):
-        if ranks.rank < ranks.shards:
-            optimizer.whole_weight(message, kind)
-    if message is not None:
-        raise message
+    if policy.average_decay:
+        write("average", folder.averaged_model)
+    write("master", folder.model)  # last, since it marks the run as finished

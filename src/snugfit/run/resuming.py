@@ -1,70 +1,89 @@
 """Whether the run in a folder may go on, and from where."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
 from snugfit.config import TOKEN_LIMITS, Config
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
-from snugfit.run.checkpoints import SavedStep
+from snugfit.run.checkpoints import Checkpoints, SavedStep
 from snugfit.run.fingerprints import check_models, model_records
 from snugfit.run.folder import RunFolder
-from snugfit.run.inputs import read_inputs
-from snugfit.run.migration import Migration, with_legacy, with_legacy_steps
-from snugfit.run.recorded import MODEL_NAMES, recorded_options
-from snugfit.run.spec import resolve_job
+from snugfit.run.migration import Migration, upgraded, with_legacy
+from snugfit.run.prepare import Datasets
+from snugfit.run.recorded import model_options, recorded_options
+from snugfit.run.spec import JobSpec
 
 
-class Start:
-    """One start of a run: its inputs, read as its earlier starts read them."""
+class ResumeState:
+    """What a folder's earlier starts stored, and so how this start must read its data."""
 
     def __init__(self, config: Config, folder: RunFolder, ranks: Ranks) -> None:
-        self._folder = folder
-        self._earlier = earlier = ranks.on_leader(folder.earlier_facts)
+        self._folder, self._ranks = folder, ranks
+        stored = ranks.on_leader(folder.stored_metadata)
+        self._stored = stored and upgraded(stored)
         self.migration = None
-        legacy: dict[str, Any] | None
-        if earlier and "date" not in earlier:
-            self.migration = Migration(config, folder, earlier, ranks)
-            day, legacy = self.migration.day, self.migration.legacy
+        self.trained_tokens: list[int] | None = None
+        self._legacy: dict[str, Any] | None = None
+        if not stored:
+            self.day = ranks.from_leader(date.today())
         else:
-            today = ranks.from_leader(date.today())
-            day = date.fromisoformat(earlier["date"]) if earlier else today
-            legacy = earlier.get("legacy")
-        tokens = earlier.get("trained_tokens", ()) if earlier else None
-        inputs = read_inputs(resolve_job(with_legacy(config, legacy)), ranks, day, tokens)
-        self.inputs = with_legacy_steps(inputs, legacy)
-        self.facts: dict[str, Any] = {
-            "data": self.inputs.fingerprint(),
-            "rows": len(self.inputs.training.examples),
-            "date": day.isoformat(),
-            "models": ranks.on_leader(lambda: model_records(self.inputs.spec)),
-            "options": recorded_options(self.inputs.spec.config),
-            "legacy": legacy,
-            "trained_tokens": list(self.inputs.spec.trained_tokens),
-        }
-        """Stored with each checkpoint and export, for later starts."""
+            if self._stored["date"] is None:
+                self.migration = Migration(config, folder, self._stored, ranks)
+                self._stored |= {"date": self.migration.day.isoformat()}
+                self._stored |= {"legacy": self.migration.legacy}
+            self.day = date.fromisoformat(self._stored["date"])
+            self.trained_tokens = self._stored["trained_tokens"]
+            self._legacy = self._stored["legacy"]
+        self.config = with_legacy(config, self._legacy)
 
-    def check_same_run(self) -> None:
+    def total_steps(self, data: Datasets) -> int:
+        """A migrated run's epoch keeps its length, so that its rate decays as it would have."""
+        run = self.config.run
+        rows = self._legacy["rows"] if self._legacy else len(data.training.examples)
+        return run.steps or math.ceil((run.epochs or 1) * math.ceil(rows / run.batch_size))
+
+    def metadata(self, spec: JobSpec, data: Datasets) -> dict[str, Any]:
+        """What each checkpoint and export stores, for later starts to compare."""
+        return {
+            "data": data.fingerprint(),
+            "rows": len(data.training.examples),
+            "date": self.day.isoformat(),
+            "models": self._ranks.on_leader(lambda: model_records(spec)),
+            "options": recorded_options(spec.config),
+            "legacy": self._legacy,
+            "trained_tokens": list(spec.trained_tokens),
+        }
+
+    def check(self, spec: JobSpec, data: Datasets, metadata: Mapping[str, Any]) -> None:
         """Refuse other options, models or data than the folder's results came from."""
-        spec, earlier = self.inputs.spec, self._earlier
+        stored = self._stored
         # Models, and limits that follow from the rows, are compared by content.
         limits = TOKEN_LIMITS[:1] if spec.job.online else TOKEN_LIMITS
         excused = [name for name in limits if getattr(spec.given, name) is None]
-        if (legacy := self.facts["legacy"]) and legacy["ignored"]:
+        if self._legacy and self._legacy["ignored"]:
             excused.append("columns")
         if self.migration is not None:
             excused += self.migration.moved_models(spec)
-        elif earlier:
-            excused += MODEL_NAMES
+        elif stored:
+            excused += model_options(spec.config)
         self._folder.check_same_run(spec.config, excused)
         if self.migration is not None:
-            is_same_data = self.migration.check(self.inputs)
-        elif earlier:
-            check_models(spec, earlier["models"], self.facts["models"])
-            is_same_data = earlier["data"] == self.facts["data"]
-        if earlier and not is_same_data:
-            raise InputError(_other_data(self._folder, earlier, self.facts))
+            is_same_data = self.migration.check(spec, data)
+        elif stored:
+            check_models(spec, stored["models"], metadata["models"])
+            is_same_data = stored["data"] == metadata["data"]
+        if stored and not is_same_data:
+            raise InputError(_other_data(self._folder, stored, metadata))
+
+
+def newest_checkpoint(checkpoints: Checkpoints) -> SavedStep | None:
+    """The newest sound one, with its state in today's form."""
+    saved = checkpoints.newest()
+    return saved and replace(saved, state=upgraded(saved.state))
 
 
 def finished_steps(folder: RunFolder, steps: int) -> int | None:

@@ -28,11 +28,7 @@ def check_ids(spec: JobSpec, renderer: Renderer, rows: Sequence[Examples], ranks
 
 
 def check_scorers(
-    spec: JobSpec,
-    renderers: dict[str, Renderer],
-    prompts: Sequence[Examples],
-    ranks: Ranks,
-    sampled: int,
+    spec: JobSpec, prompts: Sequence[Examples], ranks: Ranks, sampled: int
 ) -> int | None:
     """For reward models and critics, which render each prompt anew.
 
@@ -44,9 +40,9 @@ def check_scorers(
             scorers.setdefault(spec.sources[role.name].model.location, role)
     rooms = []
     for role in scorers.values():
-        model, renderer = spec.sources[role.name].model, renderers[role.name]
+        model, renderer = spec.sources[role.name].model, spec.renderers[role.name]
         # A critic that misses a prompt's start gives a worse baseline, and no wrong reward.
-        positions = None if role.name == "critic" else model.positions
+        positions = None if role in spec.critic_roles else model.positions
         check = partial(_checked_prompt, model, renderer, positions, sampled)
         longest = _check_each(check, prompts, ranks)
         rooms += [positions - longest] if positions else []

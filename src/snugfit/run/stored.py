@@ -20,10 +20,11 @@ from snugfit.run.checkpoints import Checkpoints
 from snugfit.run.export import Export, check_target
 from snugfit.run.fingerprints import check_frozen_weights
 from snugfit.run.folder import RunFolder
-from snugfit.run.inputs import policy_renderer
 from snugfit.run.ownership import RESULTS, Ledger
+from snugfit.run.prepare import policy_renderer
 from snugfit.run.recorded import located
 from snugfit.run.replacing import check_replaceable
+from snugfit.run.resuming import newest_checkpoint
 from snugfit.run.spec import JobSpec, resolve_job
 from snugfit.run.tensor_store import StoredTensors
 
@@ -34,7 +35,7 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
     """Returns the step that was exported."""
     folder, target = RunFolder(run), user_path(target)
     options = folder.require_options()
-    saved = Checkpoints(folder.checkpoints, Ranks(torch.device("cpu"))).newest()
+    saved = newest_checkpoint(Checkpoints(folder.checkpoints, Ranks(torch.device("cpu"))))
     if saved is None and folder.exported() is not None:
         raise InputError(
             f"{folder.path} has finished, and kept no checkpoint. Its result is {folder.model}."
@@ -63,10 +64,10 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
 def _as_trained(spec: JobSpec, state: Mapping[str, Any]) -> JobSpec:
     """An adapter's base is recorded as the run had it, whatever has become of it since."""
     adapter = spec.adapters.get("policy")
-    if adapter and "models" in state and spec.sources["policy"].random_seed is None:
+    if adapter and state["models"] and spec.sources["policy"].random_seed is None:
         base = Identity(**state["models"]["policy"]).of_base()
         spec = spec.with_adapter(replace(adapter, base=base.record()))
-    return with_tokens(spec, state.get("trained_tokens", ()))
+    return with_tokens(spec, state["trained_tokens"])
 
 
 def _check_holds_nothing_else(target: Path, folder: RunFolder) -> None:

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class _Tracker(Protocol):
-    def record(self, step: int, figures: Mapping[str, float]) -> None: ...
+    def record(self, step: int, values: Mapping[str, float]) -> None: ...
 
     def close(self) -> None: ...
 
@@ -24,11 +24,11 @@ class _TensorBoard:
     def __init__(self, folder: RunFolder, options: Mapping[str, Any], logged: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # Steps after the checkpoint run again, so their earlier figures are hidden.
+        # Steps after the checkpoint run again, so their earlier metrics are hidden.
         self._writer = SummaryWriter(str(folder.tensorboard), purge_step=logged + 1)
 
-    def record(self, step: int, figures: Mapping[str, float]) -> None:
-        for name, value in figures.items():
+    def record(self, step: int, values: Mapping[str, float]) -> None:
+        for name, value in values.items():
             self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
@@ -59,8 +59,8 @@ class _WeightsAndBiases:
         # Its own step counter cannot go back, and a resumed run's may.
         self._run.define_metric("*", step_metric="step")
 
-    def record(self, step: int, figures: Mapping[str, float]) -> None:
-        self._run.log({"step": step, **figures})
+    def record(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **values})
 
     def close(self) -> None:
         self._run.finish()
@@ -94,10 +94,10 @@ class Trackers:
                 raise InputError(f"--track {name} could not start. {first_line(error)}") from error
 
     def record(self, line: Mapping[str, Any]) -> None:
-        figures = {k: v for k, v in line.items() if k != "step" and v is not None}
+        values = {k: v for k, v in line.items() if k != "step" and v is not None}
         for name, tracker in list(self._open.items()):
             try:
-                tracker.record(line["step"], figures)
+                tracker.record(line["step"], values)
             except Exception as error:
                 del self._open[name]
                 log.warning("%s gets no more metrics. %s", name, first_line(error))

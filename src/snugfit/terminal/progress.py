@@ -26,7 +26,7 @@ class TerminalObserver(Observer):
         self._last_line = time.monotonic()
         self._bar = Progress(
             BarColumn(bar_width=20),
-            TextColumn("{task.fields[figures]}", markup=False),
+            TextColumn("{task.fields[metrics]}", markup=False),
             TextColumn("{task.description}", style="dim", markup=False),
             console=messages,
             transient=True,
@@ -34,7 +34,7 @@ class TerminalObserver(Observer):
             # Notebooks and CI ask for colour, which rich takes to mean a terminal.
             disable=not (messages.is_terminal and sys.stderr.isatty()),
         )
-        self._task = self._bar.add_task("", total=None, figures="")
+        self._task = self._bar.add_task("", total=None, metrics="")
         self._bar.start()
 
     def planned(self, plan: Plan) -> None:
@@ -51,24 +51,24 @@ class TerminalObserver(Observer):
         self._steps = steps
         self._bar.update(self._task, total=steps, completed=done, description="Learning")
 
-    def stepped(self, figures: dict[str, Any]) -> None:
-        step, seconds = figures["step"], figures["step_seconds"]
+    def stepped(self, metrics: dict[str, Any]) -> None:
+        step, seconds = metrics["step"], metrics["step_seconds"]
         self._seconds.append(seconds)
         left = (self._steps - step) * sum(self._seconds) / len(self._seconds)
         text = "  ".join(
             [
                 f"step {step}/{self._steps}",
                 *(
-                    f"{name} {figures[name]:.3g}"
+                    f"{name} {metrics[name]:.3g}"
                     for name in _SHOWN
-                    if figures.get(name) is not None
+                    if metrics.get(name) is not None
                 ),
-                f"{figures['tokens'] / seconds:,.0f} tokens/s",
+                f"{metrics['tokens'] / seconds:,.0f} tokens/s",
                 f"{timedelta(seconds=round(left))} left",
             ]
         )
-        self._bar.update(self._task, completed=step, figures=text, description="Learning")
-        evaluated = any(name.startswith("eval_") for name in figures)
+        self._bar.update(self._task, completed=step, metrics=text, description="Learning")
+        evaluated = any(name.startswith("eval_") for name in metrics)
         if self._bar.disable or evaluated or step == self._steps:
             self._line(text)
 

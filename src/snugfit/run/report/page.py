@@ -89,7 +89,7 @@ def _series(metrics: Sequence[Line], name: str) -> list[tuple[int, float]]:
 
 
 def _charts(metrics: Sequence[Line]) -> Iterable[Chart]:
-    """The figures that every user knows come first, and then whatever else the method logs."""
+    """The metrics that every user knows come first, and then whatever else the method logs."""
     logged = dict.fromkeys(name.removeprefix("eval_") for line in metrics for name in line)
     parts = {k: f"Reward: {k.partition('/')[2]}" for k in logged if k.startswith("reward/")}
     titles = {"reward": "Reward"} | (parts if len(parts) > 1 else {}) | _CURVES

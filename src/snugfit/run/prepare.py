@@ -1,4 +1,4 @@
-"""Tokenizers, data and rewards: everything that can be wrong before any weight is loaded."""
+"""Preparing a job: its tokenizers, data and rewards, all checked before any weight is loaded."""
 
 import logging
 import math
@@ -7,18 +7,17 @@ from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 
 import torch
-from torch import Tensor
 
 from snugfit.config import Config
 from snugfit.data.collection import Examples
 from snugfit.data.examples import Example
 from snugfit.data.load import load_data, load_examples
-from snugfit.data.order import BatchOrder
+from snugfit.data.order import DataLoader
 from snugfit.data.render import Renderer
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.models.source import ModelSource
-from snugfit.models.weights import stored_score_head, weight_paths
+from snugfit.models.weights import weight_paths
 from snugfit.rewards.checks import check_rows
 from snugfit.rewards.functions import RewardFunction
 from snugfit.run.adapting import check_adapters, settle_adapter, unlearnt_tokens, with_tokens
@@ -31,46 +30,29 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Examples, and the order in which steps take them."""
+class Datasets:
+    """A run's tokenised rows."""
 
-    examples: Examples
-    order: BatchOrder
-
-    def of_step(self, step: int) -> list[Example]:
-        return [self.examples[index] for index in self.order.rows(step)]
-
-
-@dataclass(frozen=True)
-class Inputs:
-    spec: JobSpec
-    """With what the tokenizers and the rows have settled, such as the limits."""
-    renderers: dict[str, Renderer]
-    """By role."""
-    heads: dict[str, Tensor]
-    """The stored heads of reward models and critics, by role."""
-    training: Rows
+    training: DataLoader
     held_out: Examples
-    texts: Rows | None
-    functions: Sequence[RewardFunction]
-    steps: int
+    pretraining: DataLoader | None
     batch_size: int
+    has_eval_files: bool
 
     @property
-    def critic_retokenises(self) -> bool:
-        return _critic_retokenises(self.renderers)
+    def trained(self) -> list[Examples]:
+        return [loader.examples for loader in (self.training, self.pretraining) if loader]
 
     @property
     def all_rows(self) -> list[Examples]:
-        texts = [self.texts.examples] if self.texts else []
-        return [self.training.examples, self.held_out, *texts]
+        return [self.training.examples, self.held_out, *self.trained[1:]]
 
     def account(self) -> list[str]:
         """For each file, how many rows were kept, dropped and cut. It is published."""
         uses = {
             "Training": self.training.examples,
-            "Evaluation": self.held_out if self.spec.given.eval_data else None,
-            "Pretraining": self.texts.examples if self.texts else None,
+            "Evaluation": self.held_out if self.has_eval_files else None,
+            "Pretraining": self.pretraining.examples if self.pretraining else None,
         }
         return [
             report.account(f"{use} data `{short_name(name)}`")
@@ -86,49 +68,45 @@ class Inputs:
 
     def fingerprint(self) -> str:
         """Changes with anything in the data that a step could learn from."""
-        both = filter(None, (self.training, self.texts))
-        return "".join(rows.examples.fingerprint() for rows in both)
+        return "".join(examples.fingerprint() for examples in self.trained)
 
 
-def read_inputs(
-    spec: JobSpec,
+def prepare_job(
+    config: Config,
     ranks: Ranks,
     day: date | None = None,
     trained_tokens: Sequence[int] | None = None,
-) -> Inputs:
-    """A run that goes on gives the `day` that its templates write, and its `trained_tokens`."""
-    config = spec.config
-    algorithm, run = config.algorithm, config.run
+) -> tuple[JobSpec, Datasets, list[RewardFunction]]:
+    """Resolve a job, load its tokenizers, rows and rewards, and check each against the others.
+
+    A run that goes on gives the `day` that its templates write, and its `trained_tokens`.
+    """
+    spec, run = resolve_job(config), config.run
     if not config.data.data:
         raise InputError("--data is required.")
     if run.eval_every and not config.data.holds_out:
         raise InputError("--eval-every needs --eval-data or --eval-fraction.")
     check_adapters(spec, ranks)
     functions = _reward_functions(spec, ranks)
-    renderers = _renderers(spec, day)
-    spec = spec.with_retokenising_critic(_critic_retokenises(renderers))
+    spec = spec.with_renderers(_renderers(spec, day))
+    renderer = spec.renderers["policy"]
 
-    def ordered(examples: Examples) -> Rows:
-        return Rows(examples, BatchOrder(len(examples), run.batch_size, run.seed))
-
-    spec, kept, held_out, text_rows = _read_rows(spec, renderers["policy"], ranks)
+    spec, training, held_out, texts = _read_rows(spec, renderer, ranks)
     has_begun = trained_tokens is not None
-    spec = with_room_to_score(spec, renderers, [kept, held_out], ranks, has_begun=has_begun)
-    training, texts = ordered(kept), ordered(text_rows) if text_rows else None
+    spec = with_room_to_score(spec, [training, held_out], ranks, has_begun=has_begun)
     if config.rewards is not None:
-        for examples in filter(None, (kept, held_out)):
+        for examples in filter(None, (training, held_out)):
             check_rows(examples, functions, config.rewards)
-
-    steps = run.steps or math.ceil((run.epochs or 1) * training.order.steps_per_epoch)
-    if getattr(algorithm, "critic_warmup_steps", 0) >= steps:
-        log.warning(
-            "--critic-warmup-steps covers all %d steps, so the policy learns nothing.", steps
-        )
-    heads = {} if config.model.random_weights else _stored_heads(spec)
-    spec = settle_adapter(spec, renderers["policy"], kept, ranks, trained_tokens)
-    return Inputs(
-        spec, renderers, heads, training, held_out, texts, functions, steps, run.batch_size
+    if not config.model.random_weights:
+        _check_weights(spec)
+    data = Datasets(
+        DataLoader(training, run.batch_size, run.seed),
+        held_out,
+        DataLoader(texts, run.batch_size, run.seed) if texts else None,
+        run.batch_size,
+        has_eval_files=bool(config.data.eval_data),
     )
+    return settle_adapter(spec, renderer, training, ranks, trained_tokens), data, functions
 
 
 def resolve_for_plan(config: Config) -> tuple[JobSpec, list[Examples]]:
@@ -147,7 +125,7 @@ def resolve_for_plan(config: Config) -> tuple[JobSpec, list[Examples]]:
     spec, *rows = _read_rows(spec, renderer, alone)
     sources = spec.sources.values()
     if spec.reward_roles and all(source.model.has_tokenizer for source in sources):
-        spec = with_room_to_score(spec, _renderers(spec, None), rows[:2], alone)
+        spec = with_room_to_score(replace(spec, renderers=_renderers(spec, None)), rows[:2], alone)
     spec = with_tokens(spec, unlearnt_tokens(spec, renderer, rows[0]))
     return spec, [examples for examples in rows if examples]
 
@@ -160,7 +138,7 @@ def _read_rows(
     config = replace(spec.config, data=given)
     training, held_out = load_data(config, renderer, positions=positions)
     texts = Examples([])
-    if text_files := getattr(config.algorithm, "pretrain_data", ()):
+    if text_files := config.algorithm.pretrain_data:
         texts = load_examples(
             text_files,
             "responses",
@@ -183,11 +161,6 @@ def _read_rows(
 def _mean_tokens(examples: Examples) -> tuple[int, int]:
     prompt, response = (examples.numbers(name) for name in ("prompt_tokens", "response_tokens"))
     return math.ceil(prompt.mean()), math.ceil(response.mean())
-
-
-def _critic_retokenises(renderers: dict[str, Renderer]) -> bool:
-    policy, critic = renderers["policy"], renderers.get("critic")
-    return critic is not None and critic.tokenizer.get_vocab() != policy.tokenizer.get_vocab()
 
 
 def _reward_functions(spec: JobSpec, ranks: Ranks) -> list[RewardFunction]:
@@ -252,21 +225,17 @@ def _check_vocabulary(model: ModelSource, renderer: Renderer) -> None:
         raise InputError(f"The tokenizer has {tokens} tokens, but {model.name} knows only {size}.")
 
 
-def _stored_heads(spec: JobSpec) -> dict[str, Tensor]:
-    heads = {}
+def _check_weights(spec: JobSpec) -> None:
+    """Each model has weight files, and a frozen one that scores has a head among them."""
     for role in spec.job.roles:
-        model, adapter = spec.sources[role.name].model, spec.adapters.get(role.name)
+        model = spec.sources[role.name].model
         weight_paths(model.base)
         if role.head != "scalar":
             continue
-        head = adapter.score_head() if adapter else None
-        head = stored_score_head(model.base) if head is None else head
+        head = spec.stored_head(role)
         if head is None and not role.trained:
             raise InputError(
                 f"{model.name} has no reward head. Train one with `snugfit train reward`."
             )
-        if head is not None:
-            if head.shape != (1, role.shape.head_width):
-                raise InputError(f"The head of {model.name} is {list(head.shape)}, not one score.")
-            heads[role.name] = head
-    return heads
+        if head is not None and head.shape != (1, role.shape.head_width):
+            raise InputError(f"The head of {model.name} is {list(head.shape)}, not one score.")
