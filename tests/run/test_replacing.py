@@ -116,6 +116,14 @@ def test_retiring_a_result_hands_the_users_files_on(has_ledger, tmp_path):
     assert not previous.exists()
 
 
+def test_a_merge_that_the_user_saved_beside_an_older_runs_adapter_stays(tmp_path):
+    merged = {"config.json": "mine", "model.safetensors": "mine"}
+    fill(previous := tmp_path / "model-previous", OLD | merged)
+    export(tmp_path, tmp_path / "model", new := dict.fromkeys(OLD, "new"))
+    retire(tmp_path, previous, tmp_path / "model")
+    assert held(tmp_path / "model") == new | merged | {"README.md": "old"}
+
+
 def test_no_run_replaces_what_another_wrote(runs, tmp_path):
     one, other = runs
     export_run(other, tmp_path / "exported", merge=False)

@@ -6,15 +6,18 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from snugfit.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from snugfit.run.files import flush
 from snugfit.run.model_card import CARD, is_our_card
 
 RESULTS = ("model", "model-ema", "model-previous", "model-ema-previous")
-LOADED_FILES = (
-    *("config.json", "generation_config.json", "adapter_config.json", "adapter_model.safetensors"),
+_ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+_WHOLE_FILES = (
+    *("config.json", "generation_config.json"),
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
-    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
 )
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+LOADED_FILES = (*_WHOLE_FILES, *_ADAPTER_FILES, *_TOKENIZER_FILES)
 """What an export may hold, and a stock loader picks up."""
 
 _PIECES = 64
@@ -65,7 +68,9 @@ class Ledger:
             return []
         lines = []
         for folder in (self.run / name for name in RESULTS):
-            files = [file for pattern in LOADED_FILES for file in folder.glob(pattern)]
+            # An export is one or the other, so a model beside an adapter is the user's merge.
+            names = _ADAPTER_FILES if (folder / ADAPTER_CONFIG).exists() else _WHOLE_FILES
+            files = [file for name in (*names, *_TOKENIZER_FILES) for file in folder.glob(name)]
             card = folder / CARD
             if card.is_file() and is_our_card(card) and card.read_bytes().endswith(b"```\n"):
                 files.append(card)
