@@ -1,5 +1,7 @@
 """What a run shows to others holds neither a secret nor the folders of a local path."""
 
+import shutil
+
 import pytest
 import yaml
 
@@ -64,6 +66,18 @@ def test_an_own_methods_text_and_local_folders_are_not_published(job, tmp_path, 
         assert str(tmp_path.parent) not in page
         assert "mine.py:Mine" in page
         assert "rows.jsonl:rows=2" in page
+
+
+def test_a_relative_path_is_not_taken_for_a_hub_name(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny(), "hush/base")
+    write_rows(tmp_path / "hush/rows.jsonl", random_rows()["responses"])
+    run = snugfit.train("sft", model="hush/base", data="hush/rows.jsonl", steps=1, output="run")
+    monkeypatch.chdir("hush/base")
+    folder = RunFolder(tmp_path / run.output)
+    page = write_report(folder).read_text() + (folder.model / "README.md").read_text()
+    assert "hush" not in page
+    assert "rows.jsonl" in page
 
 
 def test_a_digest_tells_a_change_and_never_stands_in_for_the_text(job):

@@ -90,7 +90,8 @@ class Export:
                 (folder / ADAPTER_CONFIG).write_text(json.dumps(self._adapter_config(), indent=2))
                 (folder / BASE_RECORD).write_text(json.dumps(self._base_record(), indent=2))
             _save_tokenizer(self._tokenizer(renderer), folder)
-            card = model_card(self._source.model.base.name, run.described(), self._whole)
+            base = self._source.model.base.name
+            card = model_card(base, run.public_options(), run.read_account(), self._whole)
             (folder / CARD).write_text(card, "utf-8")
 
     def _write_adapter(self, path: Path, read: Read) -> None:

@@ -24,6 +24,7 @@ from snugfit.run.checkpoints import newest_state
 from snugfit.run.files import flush, read_record, write_whole
 from snugfit.run.forks import kept_from_forks
 from snugfit.run.ownership import retire
+from snugfit.run.published import published_options
 from snugfit.run.recorded import differences, recorded_options
 from snugfit.run.shortage import Shortages
 from snugfit.values import user_path
@@ -229,9 +230,9 @@ class RunFolder:
         """For each file of the data, how many rows were kept, dropped and cut."""
         return (read_record(self._rows, "account") or {}).get("account", [])
 
-    def described(self) -> dict[str, Any]:
-        """For a model card: the options, and the account of the data as `rows`."""
-        return self.require_options() | {"rows": self.read_account()}
+    def public_options(self) -> dict[str, Any]:
+        """For the model card, the report and trackers."""
+        return published_options(self.require_options(), self.started_in())
 
     def started_in(self) -> Path:
         """The directory that the paths among the stored options are relative to."""

@@ -15,8 +15,6 @@ from snugfit.run.folder import RunFolder
 from snugfit.run.limits import explained
 from snugfit.run.observer import Observer
 from snugfit.run.planning import hold_allocator_to, plan_run
-from snugfit.run.published import published_options
-from snugfit.run.recorded import recorded_options
 from snugfit.run.report.page import write_report
 from snugfit.run.results import write_results
 from snugfit.run.resuming import Start, check_resumable, finished_steps
@@ -99,7 +97,7 @@ class Run:
             self._checkpoints.amend(self._start.facts)
         account = self._inputs.account()
         self._ranks.on_leader(lambda: self._folder.begin(config, plan, account, logged))
-        options = published_options(recorded_options(config))
+        options = self._ranks.on_leader(self._folder.public_options)
         self._ranks.on_leader(lambda: self._trackers.open(self._folder, options, logged))
         hold_allocator_to(plan.hardware, self._ranks.device)
         return plan

@@ -1,12 +1,10 @@
 """The README that goes with an exported model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
-
-from snugfit.run.published import published_options
 
 CARD = "README.md"
 _LOCAL_SETTINGS = ("format_version", "output", "track", "ranks", "memory_limit", "pin")
@@ -17,10 +15,9 @@ def is_our_card(path: Path) -> bool:
     return _SIGNATURE.encode() in path.read_bytes()
 
 
-def model_card(base: str, described: Mapping[str, Any], whole: bool) -> str:
-    """`described` is what `RunFolder.described` gives."""
-    options = published_options({k: v for k, v in described.items() if k != "rows"})
-    account = "".join(f"- {line}\n" for line in described.get("rows", ()))
+def model_card(base: str, options: Mapping[str, Any], account: Sequence[str], whole: bool) -> str:
+    """`options` are the public ones, and `account` has a line for each file of the data."""
+    rows = "".join(f"- {line}\n" for line in account)
     header = {"library_name": "transformers" if whole else "peft", "tags": ["snugfit"]}
     if Path(base).is_dir():
         base = Path(base).name  # a card gets shared, and the full path may name its user
@@ -37,5 +34,5 @@ def model_card(base: str, described: Mapping[str, Any], whole: bool) -> str:
         f"# {Path(base).name}, after {options['method']}\n\n"
         f"{kind} trained from `{base}` {_SIGNATURE}\n\n"
         f"```yaml\n{yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)}```\n"
-        + (f"\n## Data\n\n{account}" if account else "")
+        + (f"\n## Data\n\n{rows}" if rows else "")
     )

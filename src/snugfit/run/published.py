@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 from snugfit.assignments import as_assignments, read_assignments
@@ -20,19 +20,20 @@ _LEVELS = ("low", "medium", "high")
 _ON_THE_HUB = re.compile(r"\w[\w.-]*/[\w.-]+(:\w+=[^/]*)?")
 
 
-def published_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def published_options(options: Mapping[str, Any], started_in: Path = Path()) -> dict[str, Any]:
     """Text that is not known to be harmless becomes a digest, and a path its last part."""
-    return {name: _safe(name, value) for name, value in options.items() if not is_credential(name)}
+    return {k: _safe(k, value, started_in) for k, value in options.items() if not is_credential(k)}
 
 
-def short_name(place: str) -> str:
+def short_name(place: str, started_in: Path = Path()) -> str:
     """A hub name as it is, and a path without the folders, which may name its user."""
-    return place if _ON_THE_HUB.fullmatch(place) else PurePath(place).name or place
+    is_on_the_hub = _ON_THE_HUB.fullmatch(place) and not (started_in / place.split("/")[0]).is_dir()
+    return place if is_on_the_hub else Path(place).name or place
 
 
-def _safe(name: str, value: Any) -> Any:
+def _safe(name: str, value: Any, started_in: Path) -> Any:
     if isinstance(value, list):
-        return [_safe(name, item) for item in value]
+        return [_safe(name, item, started_in) for item in value]
     if not isinstance(value, str):
         return digested(value, name)
     if name == "chat_template_kwargs":
@@ -41,7 +42,7 @@ def _safe(name: str, value: Any) -> Any:
         return " ".join(as_assignments(shown, name))
     if name in _PLACES:
         is_jinja = "{{" in value or "{%" in value
-        return digested(value, name) if is_jinja else short_name(value)
+        return digested(value, name) if is_jinja else short_name(value, started_in)
     declared = built_in_options().get(name)
     is_choice = declared is not None and not takes_free_text(declared)
     return value if name in _WORDS or is_choice else digested(value, name)

@@ -15,7 +15,6 @@ from snugfit.errors import InputError, SnugfitError, first_line
 from snugfit.planner.units import format_size
 from snugfit.run.files import write_whole
 from snugfit.run.folder import RunFolder
-from snugfit.run.published import published_options
 from snugfit.run.report.charts import Chart, chart
 from snugfit.text import printable
 
@@ -41,7 +40,7 @@ _SAMPLES_A_STEP = 16
 
 
 def write_report(folder: RunFolder) -> Path:
-    options = published_options(folder.require_options())
+    options = folder.public_options()
     try:
         page = _render(folder, options)
     except (OSError, ValueError, LookupError, TypeError, ArithmeticError, TemplateError) as error:
