@@ -36,6 +36,17 @@ def test_a_base_whose_config_has_changed_is_refused(setting, lora_rank, tmp_path
     config.write_text(json.dumps(json.loads(config.read_text()) | setting))
     with pytest.raises(InputError, match=f"its {next(iter(setting))} has changed"):
         train("sft", base, tmp_path, lora_rank=lora_rank)
+    with pytest.raises(InputError, match=f"its {next(iter(setting))} has changed"):
+        export_run(tmp_path / "run", tmp_path / "whole", merge=bool(lora_rank))
+
+
+def test_an_export_says_how_to_follow_a_base_that_has_moved(tmp_path):
+    run = train("sft", base := write_model(tmp_path / "base"), tmp_path, steps=1).output
+    moved, config = shutil.move(base, f"{base}-moved"), run / "config.yaml"
+    with pytest.raises(InputError, match=f"set its new place as `model` in {config}"):
+        export_run(run, tmp_path / "whole", merge=False)
+    config.write_text(config.read_text().replace(base, moved))
+    assert export_run(run, tmp_path / "whole", merge=False) == 1
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])

@@ -43,10 +43,17 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
         raise InputError(f"{folder.path} has no checkpoint yet.")
     tensors = StoredTensors(saved.folder)
     scalar = f"policy/master/{SCORE_HEAD}" in tensors
-    casting = cast_models(_policy_config(options, folder.started_in(), scalar), only_policy=True)
+    config = _policy_config(options, folder.started_in(), scalar)
+    try:
+        casting = cast_models(config, only_policy=True)
+    except InputError as error:
+        raise InputError(
+            f"An export needs the model that the run began with. {error} "
+            f"If it has moved, set its new place as `model` in {folder.config}."
+        ) from error
     if merge and "policy" not in casting.adapters:
         raise InputError(f"{folder.path} trained all weights, so there is no adapter to --merge.")
-    if merge:
+    if merge or "policy" not in casting.adapters:  # a whole model takes the base's config
         check_frozen_weights(casting, saved.state)
     casting = _as_trained(casting, saved.state)
     check_target(target, casting)
