@@ -138,9 +138,9 @@ def test_a_family_that_fails_the_comparison_is_refused_with_the_reason(family, r
 
 
 def test_families_that_overflow_in_fp16_are_marked():
-    families = ("gemma", "gemma2", "gemma3_text", "glm4", "llama", "qwen3")
+    families = ("gemma", "gemma2", "gemma3_text", "glm", "glm4", "llama", "qwen3")
     marked = [name for name in families if measure_shape(tiny_config(name)).overflows_fp16]
-    assert marked == ["gemma2", "gemma3_text", "glm4"]
+    assert marked == ["gemma2", "gemma3_text", "glm", "glm4"]
 
 
 @pytest.mark.parametrize("argument", [{"position_bias": 0.0}, {"novel": 1}, {"is_causal": False}])

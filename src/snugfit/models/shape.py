@@ -16,7 +16,7 @@ from snugfit.planner.job import ModelShape
 _KEPT = {"NewGELUActivation": 3, "FastGELUActivation": 7, "QuickGELUActivation": 1, "ReLU": -1}
 # Families, by how their model types start, whose released weights are known to give infinities.
 _OVERFLOW_FP16 = (
-    *("gemma2", "gemma3", "gemma4", "vaultgemma", "glm4", "glm5", "glm_moe"),
+    *("gemma2", "gemma3", "gemma4", "vaultgemma", "glm"),  # the first GLM-4 is plain "glm"
     *("gpt_oss", "qwen3_5", "qwen3_moe"),
 )
 
