@@ -88,6 +88,16 @@ def test_a_key_that_is_now_refused_stays_unread_and_no_token_gains_trained_rows(
     assert json.loads(Path("new/model/adapter_config.json").read_text())[TOKEN_ROWS]
 
 
+def test_an_answer_that_now_stops_a_run_does_not_strand_it(caplog):
+    method, options = COMMANDS["answers"]
+    with pytest.raises(InputError, match="cannot read the answer"):
+        run_on(1, method, options | {"output": "new"})
+    assert len(metrics(resume("answers"))) == 3
+    assert "a new one would stop: --reward answer cannot read" in caplog.text
+    assert "now reads answers as values" in caplog.text
+    assert len(metrics(resume("answers", steps=4))) == 4
+
+
 def test_a_kill_before_its_next_checkpoint_does_not_strand_it():
     method, options = COMMANDS["reasoning"]
     with pytest.raises(Exception, match="interrupted"):

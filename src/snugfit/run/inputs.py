@@ -95,6 +95,8 @@ def read_inputs(
     ranks: Ranks,
     day: date | None = None,
     trained_tokens: Sequence[int] | None = None,
+    *,
+    is_legacy: bool = False,
 ) -> Inputs:
     """A run that goes on gives the `day` that its templates write, and its `trained_tokens`."""
     config = casting.config
@@ -116,8 +118,14 @@ def read_inputs(
     casting = with_room_to_score(casting, renderers, [kept, held_out], ranks, has_begun=has_begun)
     training, texts = ordered(kept), ordered(text_rows) if text_rows else None
     if config.rewards is not None:
-        for examples in filter(None, (kept, held_out)):
-            check_rows(examples, functions, config.rewards)
+        try:
+            for examples in filter(None, (kept, held_out)):
+                check_rows(examples, functions, config.rewards)
+        except InputError as error:
+            if not is_legacy:
+                raise
+            # It began before these checks, and may change neither its rows nor its rewards.
+            log.warning("This run goes on as it began, though a new one would stop: %s", error)
 
     steps = run.steps or math.ceil((run.epochs or 1) * training.order.steps_per_epoch)
     if getattr(algorithm, "critic_warmup_steps", 0) >= steps:

@@ -96,7 +96,7 @@ class Migration:
     def check(self, inputs: Inputs) -> bool:
         """Whether the data is the same, as far as that can be told. If so, says what changed."""
         check_sampled_weights(inputs.casting, self._earlier)
-        changes = [*self._kept(inputs)]
+        changes = [*self._changes(inputs)]
         if inputs.fingerprint() != self._earlier["data"]:
             if not could_be_unchanged(inputs, self._earlier, self._rows_left):
                 return False
@@ -109,7 +109,7 @@ class Migration:
             log.warning("An earlier snugfit began %s. %s", self._folder.path, " ".join(changes))
         return True
 
-    def _kept(self, inputs: Inputs) -> Iterator[str]:
+    def _changes(self, inputs: Inputs) -> Iterator[str]:
         given, now, kept = self._config.data, inputs.casting.given, self.legacy["limits"]
         if kept:
             flags = " and ".join(f"{flag(name)} {size}" for name, size in kept.items())
@@ -124,6 +124,10 @@ class Migration:
             yield f"It goes on as with --columns {ignored}, without which a new run is refused."
         if unlearnt_tokens(inputs.casting, inputs.renderers["policy"], inputs.training.examples):
             yield "Its adapter still leaves the template's control tokens as the base has them."
+        if self._config.rewards and {"answer", "math"} & set(map(str, self._config.rewards.reward)):
+            yield "Its built-in reward now reads answers as values, and none from reasoning."
+        if self._config.method == "online-dpo":
+            yield "Prompts whose rewards are tied are now left out."
 
     def _trial(self, limits: Mapping[str, Any]) -> Inputs | None:
         """Also notes the keys that the run did not read, and that are now refused."""
@@ -132,7 +136,8 @@ class Migration:
             config = with_legacy(self._config, self.legacy | {"limits": limits})
             try:
                 with _silence():
-                    return read_inputs(cast_models(config), self._ranks, self.day, ())
+                    casting = cast_models(config)
+                    return read_inputs(casting, self._ranks, self.day, (), is_legacy=True)
             except InputError as error:
                 cause = error.__cause__
                 if not isinstance(cause, RefusedKeyError) or cause.key in ignored:

@@ -32,7 +32,8 @@ class Start:
             day = date.fromisoformat(earlier["date"]) if earlier else today
             legacy = earlier.get("legacy")
         tokens = earlier.get("trained_tokens", ()) if earlier else None
-        inputs = read_inputs(cast_models(with_legacy(config, legacy)), ranks, day, tokens)
+        casting = cast_models(with_legacy(config, legacy))
+        inputs = read_inputs(casting, ranks, day, tokens, is_legacy=legacy is not None)
         self.inputs = with_legacy_steps(inputs, legacy)
         self.facts: dict[str, Any] = {
             "data": self.inputs.fingerprint(),

@@ -14,6 +14,10 @@ ADAPTER = SHARED | {"lora_rank": 1, "steps": 3}
 COMMANDS = {
     "long": ("sft", ADAPTER | {"data": "long.jsonl"}),
     "sampled": ("rloo", ADAPTER | {"data": "long.jsonl", "reward": "reward.py:odd"}),
+    "answers": (
+        "rloo",
+        ADAPTER | {"data": "answers.jsonl", "reward": "answer", "max_response_tokens": 4},
+    ),
     "western": ("sft", ADAPTER | {"data": "western.csv"}),
     "dated": (
         "sft",
@@ -67,6 +71,8 @@ def write_inputs():
     write_rows(Path("reasoning.jsonl"), [chat(n, reply) for n, reply in enumerate(replies)])
     weights = enumerate([1, 0.5, 0, 1, 1, 1, 1])
     write_rows(Path("weighted.jsonl"), [chat(n, "No.") | {"loss_weight": w} for n, w in weights])
+    answers = ["2", "4", "x + 1", "8", "10", "12"]
+    write_rows(Path("answers.jsonl"), [{"prompt": f"Say {a}.", "answer": a} for a in answers])
     table = "prompt,completion\n" + "".join(f"Café {n}, crème\n" for n in range(6))
     Path("western.csv").write_text(table, "cp1252")
     Path("reward.py").write_text(
