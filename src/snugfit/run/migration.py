@@ -92,7 +92,7 @@ class Migration:
     def check(self, spec: JobSpec, data: Datasets) -> bool:
         """Whether the data is the same, as far as that can be told. If so, says what changed."""
         check_sampled_weights(spec, self._earlier)
-        changes = [*self._kept(spec, data)]
+        changes = [*self._changes(spec, data)]
         if data.fingerprint() != self._earlier["data"]:
             if not could_be_unchanged(spec, data, self._earlier, self._rows_left):
                 return False
@@ -105,7 +105,7 @@ class Migration:
             log.warning("An earlier snugfit began %s. %s", self._folder.path, " ".join(changes))
         return True
 
-    def _kept(self, spec: JobSpec, data: Datasets) -> Iterator[str]:
+    def _changes(self, spec: JobSpec, data: Datasets) -> Iterator[str]:
         given, now, kept = self._config.data, spec.given, self.legacy["limits"]
         if kept:
             flags = " and ".join(f"{flag(name)} {size}" for name, size in kept.items())
@@ -120,6 +120,10 @@ class Migration:
             yield f"It goes on as with --columns {ignored}, without which a new run is refused."
         if unlearnt_tokens(spec, spec.renderers["policy"], data.training.examples):
             yield "Its adapter still leaves the template's control tokens as the base has them."
+        if self._config.rewards and {"answer", "math"} & set(map(str, self._config.rewards.reward)):
+            yield "Its built-in reward now reads answers as values, and none from reasoning."
+        if self._config.method == "online-dpo":
+            yield "Prompts whose rewards are tied are now left out."
 
     def _trial(self, limits: Mapping[str, Any]) -> Datasets | None:
         """Also notes the keys that the run did not read, and that are now refused."""
@@ -128,7 +132,7 @@ class Migration:
             config = with_legacy(self._config, self.legacy | {"limits": limits})
             try:
                 with _silence():
-                    return prepare_job(config, self._ranks, self.day, ())[1]
+                    return prepare_job(config, self._ranks, self.day, (), is_legacy=True)[1]
             except InputError as error:
                 cause = error.__cause__
                 if not isinstance(cause, RefusedKeyError) or cause.key in ignored:

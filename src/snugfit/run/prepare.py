@@ -76,6 +76,8 @@ def prepare_job(
     ranks: Ranks,
     day: date | None = None,
     trained_tokens: Sequence[int] | None = None,
+    *,
+    is_legacy: bool = False,
 ) -> tuple[JobSpec, Datasets, list[RewardFunction]]:
     """Resolve a job, load its tokenizers, rows and rewards, and check each against the others.
 
@@ -95,8 +97,14 @@ def prepare_job(
     has_begun = trained_tokens is not None
     spec = with_room_to_score(spec, [training, held_out], ranks, has_begun=has_begun)
     if config.rewards is not None:
-        for examples in filter(None, (training, held_out)):
-            check_rows(examples, functions, config.rewards)
+        try:
+            for examples in filter(None, (training, held_out)):
+                check_rows(examples, functions, config.rewards)
+        except InputError as error:
+            if not is_legacy:
+                raise
+            # It began before these checks, and may change neither its rows nor its rewards.
+            log.warning("This run goes on as it began, though a new one would stop: %s", error)
     if not config.model.random_weights:
         _check_weights(spec)
     data = Datasets(

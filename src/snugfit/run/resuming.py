@@ -27,7 +27,7 @@ class ResumeState:
         self._stored = stored and upgraded(stored)
         self.migration = None
         self.trained_tokens: list[int] | None = None
-        self._legacy: dict[str, Any] | None = None
+        self.legacy: dict[str, Any] | None = None
         if not stored:
             self.day = ranks.from_leader(date.today())
         else:
@@ -37,13 +37,13 @@ class ResumeState:
                 self._stored |= {"legacy": self.migration.legacy}
             self.day = date.fromisoformat(self._stored["date"])
             self.trained_tokens = self._stored["trained_tokens"]
-            self._legacy = self._stored["legacy"]
-        self.config = with_legacy(config, self._legacy)
+            self.legacy = self._stored["legacy"]
+        self.config = with_legacy(config, self.legacy)
 
     def total_steps(self, data: Datasets) -> int:
         """A migrated run's epoch keeps its length, so that its rate decays as it would have."""
         run = self.config.run
-        rows = self._legacy["rows"] if self._legacy else len(data.training.examples)
+        rows = self.legacy["rows"] if self.legacy else len(data.training.examples)
         return run.steps or math.ceil((run.epochs or 1) * math.ceil(rows / run.batch_size))
 
     def metadata(self, spec: JobSpec, data: Datasets) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class ResumeState:
             "date": self.day.isoformat(),
             "models": self._ranks.on_leader(lambda: model_records(spec)),
             "options": recorded_options(spec.config),
-            "legacy": self._legacy,
+            "legacy": self.legacy,
             "trained_tokens": list(spec.trained_tokens),
         }
 
@@ -64,7 +64,7 @@ class ResumeState:
         # Models, and limits that follow from the rows, are compared by content.
         limits = TOKEN_LIMITS[:1] if spec.job.online else TOKEN_LIMITS
         excused = [name for name in limits if getattr(spec.given, name) is None]
-        if self._legacy and self._legacy["ignored"]:
+        if self.legacy and self.legacy["ignored"]:
             excused.append("columns")
         if self.migration is not None:
             excused += self.migration.moved_models(spec)

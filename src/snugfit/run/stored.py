@@ -44,10 +44,17 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
         raise InputError(f"{folder.path} has no checkpoint yet.")
     tensors = StoredTensors(saved.folder)
     scalar = f"policy/master/{SCORE_HEAD}" in tensors
-    spec = resolve_job(_policy_config(options, folder.started_in(), scalar), only_policy=True)
+    config = _policy_config(options, folder.started_in(), scalar)
+    try:
+        spec = resolve_job(config, only_policy=True)
+    except InputError as error:
+        raise InputError(
+            f"An export needs the model that the run began with. {error} "
+            f"If it has moved, set its new place as `model` in {folder.config}."
+        ) from error
     if merge and "policy" not in spec.adapters:
         raise InputError(f"{folder.path} trained all weights, so there is no adapter to --merge.")
-    if merge:
+    if merge or "policy" not in spec.adapters:  # a whole model takes the base's config
         check_frozen_weights(spec, saved.state)
     spec = _as_trained(spec, saved.state)
     check_target(target, spec)

@@ -46,8 +46,6 @@ from snugfit.run.observer import Observer
 from snugfit.run.oom import is_out_of_memory
 from snugfit.run.planning import hold_allocator_to, plan_run
 from snugfit.run.prepare import prepare_job
-from snugfit.run.published import published_options
-from snugfit.run.recorded import recorded_options
 from snugfit.run.report.page import write_report
 from snugfit.run.results import export_live
 from snugfit.run.resuming import ResumeState, check_resumable, finished_steps, newest_checkpoint
@@ -79,7 +77,7 @@ class Trainer:
         observer.doing("Reading the models and the data")
         self._resume = resume = ResumeState(config, self.folder, ranks)
         self.spec, self.data, self._functions = prepare_job(
-            resume.config, ranks, resume.day, resume.trained_tokens
+            resume.config, ranks, resume.day, resume.trained_tokens, is_legacy=bool(resume.legacy)
         )
         self.config, self.job = self.spec.config, self.spec.job
         self.steps = resume.total_steps(self.data)
@@ -152,7 +150,7 @@ class Trainer:
             self._checkpoints.amend(self._metadata)
         logged, account = self._done - (self._unlogged is not None), self.data.account()
         ranks.on_leader(lambda: folder.begin(self.config, plan, account, logged))
-        options = published_options(recorded_options(self.config))
+        options = ranks.on_leader(folder.public_options)
         ranks.on_leader(lambda: self._trackers.open(folder, options, logged))
         hold_allocator_to(plan.hardware, ranks.device)
         return plan
