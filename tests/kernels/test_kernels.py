@@ -6,15 +6,15 @@ from functools import partial
 import pytest
 import torch
 
-from snugfit.kernels.gating import ACTIVATIONS
+from snugfit.kernels import ops
+from snugfit.kernels.attention import PAGE_TOKENS, padded_length
+from snugfit.kernels.formats import weight_format
 from snugfit.kernels.logits import LogitTransform
-from snugfit.kernels.mlp import adapted_mlp
+from snugfit.kernels.mlp import ACTIVATIONS, adapted_mlp
 from snugfit.kernels.products import LoRAWeights, adapted_products
-from snugfit.kernels.quantised import levels, quantise
 from snugfit.kernels.select import PORTABLE, select_kernels
 from snugfit.models.attention import TritonAttention
 from snugfit.models.rows import PackedSequence, Tree
-from snugfit.planner.storage import PAGE_TOKENS, group_size, padded_length
 
 pytest.importorskip("triton")
 
@@ -204,11 +204,11 @@ def test_a_row_of_nan_still_gives_a_token_of_the_vocabulary(tuned):
 def test_quantised_weights_come_back(tuned, dtype, kind, error, columns):
     weight = torch.randn(70, columns, device=DEVICE).to(dtype)
     weight[0] = 0
-    stored = quantise(weight, kind, group_size(columns))
-    restored = PORTABLE.dequantise(*stored, kind)
+    stored = weight_format(kind).pack(weight, columns)
+    restored = weight_format(kind).unpack(stored, dtype)
     assert (restored - weight).float().norm() < error * weight.float().norm()
     assert not restored[0].any()
-    assert torch.equal(tuned.dequantise(*stored, kind), restored)
+    assert torch.equal(weight_format(kind).unpack(stored, dtype, triton=True), restored)
 
 
 def layers(rows, depth, widths, ranks, dtype):
@@ -276,7 +276,7 @@ def test_a_fused_mlp_has_the_gradients_of_its_layers(
     tuned, monkeypatch, hopper, dtype, rows, depth, width, ranks, activation
 ):
     if not hopper:
-        monkeypatch.setattr("snugfit.kernels.gating_triton.is_hopper", lambda device: False)
+        monkeypatch.setattr("snugfit.kernels.mlp_triton.is_hopper", lambda device: False)
     inputs, weights, updates = layers(rows, depth, [width] * 2, ranks[:2], dtype)
     _, last_weight, last_update = layers(1, width, [depth], ranks[2:], dtype)
     inputs, weights, updates = inputs * depth**0.5, weights + last_weight, updates + last_update
@@ -297,7 +297,7 @@ def test_a_fused_mlp_has_the_gradients_of_its_layers(
         leaves = [start, *(matrix for u in own if u for matrix in u[:2])]
         return output, *torch.autograd.grad(output, leaves, slopes.to(dtype))
 
-    fused = partial(adapted_mlp, gate=tuned.gate, activation=activation)
+    fused = partial(adapted_mlp, gate=ops.gate, activation=activation)
     for pair in zip(results(fused, dtype), results(layer_by_layer, torch.float64), strict=True):
         close(*pair, dtype)
 
@@ -307,14 +307,14 @@ def test_a_fused_mlp_has_the_gradients_of_its_layers(
 def test_the_gate_stays_finite_on_huge_inputs(tuned, activation):
     gates = torch.tensor([[-1e6, -200, -30, 0, 30, 200, 1e6]], device=DEVICE, requires_grad=True)
     others = torch.ones_like(gates), gates.new_zeros(1, 32), gates.new_zeros(3, 7, 16)
-    states, _ = tuned.gate(gates, *others, activation)
+    states, _ = ops.gate(gates, *others, activation)
     torch.testing.assert_close(states, gates.relu())
     slopes = torch.autograd.grad(states.sum(), gates)[0]
     torch.testing.assert_close(slopes, (gates.sign() + 1) / 2)
 
 
 def test_nf4_has_the_published_levels():
-    steps = levels("nf4", torch.device("cpu"))
+    steps = weight_format("nf4").levels(torch.device("cpu"))
     assert len(steps) == 16
     assert steps[[0, 1, 7, 8, 14, 15]].tolist() == pytest.approx(
         [-1, -0.6961928, 0, 0.0795803, 0.7229568, 1], abs=1e-6

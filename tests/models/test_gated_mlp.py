@@ -5,7 +5,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from snugfit.kernels.select import PORTABLE, select_kernels
+from snugfit.kernels import KernelPlan
 from snugfit.models.backbone import Backbone
 from snugfit.models.layers.mlp import GatedMlp
 
@@ -61,7 +61,7 @@ def test_fusing_changes_no_sample_and_no_gradient(family, lora_rank, tiny, tmp_p
     plain, fused = (build_trainer("grpo", tiny(family), tmp_path, **options) for _ in range(2))
     backbone = fused.method.policy.trunk.backbone
     names = list(backbone.state_dict())
-    backbone.fuse_mlps(PORTABLE)
+    backbone.use_kernels(KernelPlan(fused_mlp=("policy", None)))
     assert all(isinstance(block.mlp, GatedMlp) for block in backbone.blocks)
     assert list(backbone.state_dict()) == names
     assert_same_online_steps(fused, plain)
@@ -71,7 +71,7 @@ def test_a_fused_mlp_keeps_two_wide_tensors_as_the_plan_counts(tiny, tmp_path):
     pytest.importorskip("triton")
     trainer = build_trainer("sft", tiny(), tmp_path, lora_rank=4, **UNFUSED)
     backbone = trainer.method.policy.trunk.backbone
-    backbone.fuse_mlps(select_kernels(tuned=True))
+    backbone.use_kernels(KernelPlan(triton=True, fused_mlp=("policy", None)))
     backbone.context.adapter = "policy"
     mlp, shapes = backbone.blocks[0].mlp, []
     width, hidden = mlp.up_proj.weight.shape
@@ -85,7 +85,7 @@ def test_in_16_bits_a_new_adapter_changes_no_bit(family, tiny, tmp_path):
     pytest.importorskip("triton")
     trainer = build_trainer("sft", tiny(family), tmp_path, lora_rank=4, **UNFUSED)
     backbone = trainer.method.policy.trunk.backbone.half()
-    backbone.fuse_mlps(select_kernels(tuned=True))
+    backbone.use_kernels(KernelPlan(triton=True, fused_mlp=("policy", None)))
     mlp = backbone.blocks[0].mlp
     hidden = torch.randn(1, 70, mlp.up_proj.in_features).to(mlp.up_proj.weight)
     backbone.context.adapter = "policy"

@@ -256,3 +256,18 @@ def test_generating_from_the_shards_of_a_replicated_model_is_refused():
     pins = read_pins(["shards=1", "generate=shards"])
     with pytest.raises(InputError, match="no shards to generate from"):
         search(example_job("70b-rloo"), named_hardware("8xH100"), pins)
+
+
+@pytest.mark.parametrize(
+    ("changes", "pins", "expected"),
+    [
+        ({"lora_rank": 32}, {}, (True, True, ("policy", None), True)),
+        ({"lora_rank": 64}, {}, (True, True, (), True)),
+        ({"lora_rank": 128}, {}, (True, True, (), False)),
+        ({"lora_rank": 16, "quantize": "nf4"}, {}, (True, False, (), False)),
+        ({"lora_rank": 16}, {"compile": False}, (True, False, (), False)),
+    ],
+)
+def test_a_plan_names_its_kernels(changes, pins, expected):
+    plan = search(replace(example_job("70b-rloo"), **changes), named_hardware("1x400GB"), pins)
+    assert plan.kernels["policy"] == expected

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snugfit.planner.storage import PAGE_TOKENS
+from snugfit.kernels.attention import PAGE_TOKENS
 from snugfit.rollout.kv_cache import slots_of
 from snugfit.rollout.scheduler import SCRATCH_PAGE, Prefix, Request, Scheduler, pages_for
 

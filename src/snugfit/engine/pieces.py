@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from snugfit.engine.sharding import local
-from snugfit.planner.storage import group_size
+from snugfit.kernels import group_size
 
 
 class Span(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor
 from snugfit.engine.host import HostBuffer
 from snugfit.engine.pieces import Pieces, Span
 from snugfit.engine.staging import Operand
-from snugfit.planner.storage import round_up
+from snugfit.kernels import round_up
 
 _ALIGNMENT = 16
 

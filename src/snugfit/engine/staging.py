@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from snugfit.planner.storage import STAGING_SLOTS, round_up
+from snugfit.kernels import round_up
+from snugfit.planner.sizes import STAGING_SLOTS
 
 _ALIGNMENT = 128
 

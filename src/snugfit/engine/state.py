@@ -12,9 +12,9 @@ from snugfit.engine.placement import PlacedArray
 from snugfit.engine.sharding import local
 from snugfit.engine.staging import Operand, Staging
 from snugfit.engine.trunk import Trunk
+from snugfit.kernels import group_size
 from snugfit.kernels.updates import read_master, write_master
 from snugfit.planner.plan import HostShares
-from snugfit.planner.storage import group_size
 
 MOMENTS: Mapping[str, Mapping[str, torch.dtype]] = {
     "adamw": {"exp_avg": torch.float32, "exp_avg_sq": torch.float32},

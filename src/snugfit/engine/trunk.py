@@ -10,19 +10,20 @@ from torch import Tensor
 
 from snugfit.engine import levers, sharding
 from snugfit.engine.host import Movable
-from snugfit.engine.loading import load_weights
 from snugfit.engine.ranks import Ranks
 from snugfit.engine.residence import BlockStream, Residence
+from snugfit.kernels import KernelPlan, group_size
+from snugfit.kernels.attention import padded_length
 from snugfit.kernels.logits import LogitTransform
 from snugfit.kernels.select import select_kernels
 from snugfit.models.attention import TorchAttention, TritonAttention
 from snugfit.models.backbone import Backbone, block_matrices
+from snugfit.models.linear import LoRALinear
 from snugfit.models.rows import PackedSequence, Tree
 from snugfit.models.source import ModelSource
-from snugfit.models.weights import Checkpoint, RandomWeights, Weights
+from snugfit.models.weights import Checkpoint, RandomWeights, Region, Weights
 from snugfit.planner.job import TrunkSpec
 from snugfit.planner.plan import Choices
-from snugfit.planner.storage import padded_length
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -47,12 +48,13 @@ class Trunk:
         spec: TrunkSpec,
         source: TrunkSource,
         choices: Choices,
+        kernel_plan: KernelPlan,
         ranks: Ranks,
         residence: Residence,
     ) -> None:
         self.spec, self.source, self.choices, self.ranks = spec, source, choices, ranks
         self.device = ranks.device
-        self.kernels = select_kernels(choices.tuned)
+        self.kernel_plan, self.kernels = kernel_plan, select_kernels(kernel_plan.triton)
         self.residence = residence
         self._parked: list[Movable] = []
         self._blocks = BlockStream(residence, spec.shape.layers, choices.streamed_counts(spec.name))
@@ -86,14 +88,16 @@ class Trunk:
 
     def _bare_skeleton(self) -> Backbone:
         config, dtype = self.source.model.config, DTYPES[self.choices.precision]
-        backbone = Backbone(config, dtype, language_head=self.spec.language_head)
-        backbone.grouped_columns = self.spec.grouped_columns
-        for _, projection in backbone.linears() if self.spec.quantize else ():
-            projection.make_quantised(str(self.spec.quantize), self.choices.tuned)
-        if self.choices.compile:
-            backbone.fuse_linears(self.kernels)
-            if not self.spec.trained and not self.spec.quantize:
-                backbone.fuse_mlps(self.kernels)
+        spec = self.spec
+        backbone = Backbone(
+            config,
+            dtype,
+            language_head=spec.language_head,
+            quantize=spec.quantize,
+            kernels=self.kernel_plan,
+        )
+        if spec.grouped_state:
+            backbone.group_size = group_size
         return backbone
 
     def _send_away(self, index: int) -> None:
@@ -113,7 +117,7 @@ class Trunk:
     def lay_out(
         self, trees: Sequence[Tree]
     ) -> tuple[PackedSequence, TorchAttention | TritonAttention]:
-        if not self.choices.tuned:
+        if not self.kernel_plan.triton:
             row = PackedSequence.of(trees, length=1)
             return row, TorchAttention(row, self.device)
         row = PackedSequence.of(trees, padded_length(sum(tree.size for tree in trees)))
@@ -134,3 +138,49 @@ class Trunk:
 
     def upload(self, values: Any) -> Tensor:
         return torch.as_tensor(values).to(self.device, non_blocking=True)
+
+
+def load_weights(
+    backbone: Backbone, weights: Weights, device: torch.device, after_block: Callable[[int], None]
+) -> None:
+    """Fill a skeleton with this rank's slices of the weights, quantised as they arrive.
+
+    `after_block` may send a block away again, so the whole model need never be on the device.
+    """
+    names = {tensor: name for name, tensor in backbone.base_tensors().items()}
+
+    def read(name: str, shape: torch.Size, region: Region) -> Tensor:
+        if name in backbone.stored_transposed:
+            return weights.read(name, torch.Size(shape[::-1]), region[::-1]).T
+        return weights.read(name, shape, region)
+
+    def load(tensor: Tensor) -> None:
+        # Allocated before it is read: random weights are made on the device, and each would leave
+        # a hole behind it that later tensors fill only in part.
+        region = sharding.local_region(tensor)
+        part = torch.empty([s.stop - s.start for s in region], dtype=tensor.dtype, device=device)
+        sharding.fill(tensor, part.copy_(read(names.pop(tensor), tensor.shape, region)))
+
+    def load_quantised(layer: LoRALinear) -> None:
+        rows, own = sharding.local_region(layer.weight)
+        per_code = layer.in_features // layer.weight.shape[1]
+        region = rows, slice(own.start * per_code, own.stop * per_code)
+        shape = torch.Size((layer.out_features, layer.in_features))
+        weight = read(names[layer.weight], shape, region).to(device, backbone.dtype)
+        packed = layer.format.pack(weight, layer.in_features)
+        for tensor, part in zip(layer.stored(), packed, strict=True):
+            del names[tensor]
+            sharding.fill(tensor, part)
+
+    for index, block in enumerate(backbone.blocks):
+        for layer in block.modules():
+            if isinstance(layer, LoRALinear) and layer.format.name:
+                load_quantised(layer)
+        for parameter in block.parameters():
+            if parameter in names:
+                load(parameter)
+        after_block(index)
+    for tensor in list(names):
+        load(tensor)
+    # Moves the buffers, and lets FSDP2 pad its uneven shards before anyone aliases them.
+    backbone.to(device)

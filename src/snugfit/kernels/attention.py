@@ -1,10 +1,25 @@
-"""Masked attention in plain PyTorch, and one decode step over a paged cache."""
+"""Attention in plain PyTorch: over a packed sequence, and for a decode step over a paged cache."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from snugfit.planner.storage import PAGE_TOKENS
+from snugfit.kernels import round_up
+
+PAGE_TOKENS = 16
+TUNED_TILE_TOKENS = 128
+PORTABLE_TILE_TOKENS = 256
+_FEW_KEY_HEADS = 4
+
+
+def padded_length(tokens: int) -> int:
+    """Whole tiles, and two at least: the compiler treats a size of one as a case of its own."""
+    return max(2 * TUNED_TILE_TOKENS, round_up(tokens, TUNED_TILE_TOKENS))
+
+
+def key_gradient_copies(heads: int, kv_heads: int) -> int:
+    """A few key heads cannot keep a GPU busy, so each query head then makes its own share."""
+    return heads // kv_heads if kv_heads < _FEW_KEY_HEADS else 1
 
 
 def masked_attention(
@@ -64,3 +79,27 @@ def decode_attention(
     keys, values = cache[:, slots].transpose(2, 3)
     output = masked_attention(query[:, :, None], keys, values, visible[:, None], scale, softcap)
     return output[:, :, 0]
+
+
+def row_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sight: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor:
+    """The query and the result are [tokens, heads, dim]; key and value [tokens, kv_heads, dim].
+
+    Tokens come in whole tiles. `sight` [5, tokens] holds the row's `reach`, `positions`, `starts`
+    and `roots`. Its last line begins with the tiles' numbers, those with the longest reach first.
+    This reference needs only the first two lines, and is quadratic in memory.
+    """
+    reach, positions = sight[:2]
+    index = torch.arange(len(query), device=query.device)
+    visible = (index <= index[:, None]) & (index[:, None] < reach)
+    if window is not None:
+        visible &= positions[:, None] - positions < window
+    states = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    return masked_attention(*states, visible[None], scale, softcap)[0].transpose(0, 1)  # type: ignore[call-arg, arg-type]

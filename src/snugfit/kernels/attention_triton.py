@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugfit.kernels.attention import PAGE_TOKENS
 from snugfit.kernels.common_triton import dot_size, tanh
-from snugfit.planner.storage import PAGE_TOKENS
 
 # A row's keys are split among programs until there are about this many, to fill the GPU.
 WANTED_PROGRAMS = 256

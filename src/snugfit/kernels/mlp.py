@@ -1,14 +1,29 @@
 """A gated MLP with frozen weights and LoRA, whose updates never pass over a wide tensor alone."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import gelu, pad, silu
 
 from snugfit.kernels.products import LoRAWeights, sum_of_products
-from snugfit.planner.storage import padded_rank
+
+HIGHEST_GATE_RANK = 32
+"""Above this, the kernel's gradient overflows the registers, and separate matmuls are faster."""
+GATE_TILE_WIDTH = 64
+GATE_SPAN = 1024
+_SMALLEST_PADDED_RANK = 16
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": silu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+}
+
+
+def padded_rank(rank: int) -> int:
+    """A power of two that a tile's matmul takes."""
+    return max(_SMALLEST_PADDED_RANK, 1 << (rank - 1).bit_length())
 
 
 def adapted_mlp(
@@ -74,3 +89,17 @@ class _Closing(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         narrow, up, weight = ctx.saved_tensors
         return grad @ up, grad @ weight, grad.T @ narrow, None
+
+
+def gate(
+    gates: Tensor, values: Tensor, narrow: Tensor, wide: Tensor, activation: str
+) -> tuple[Tensor, Tensor]:
+    """The MLP's states [rows, width], and the narrow product [rows, rank] of the last update.
+
+    `gates` and `values` [rows, width] lack their updates, whose narrow products lie side by side in
+    `narrow` [rows, 2 · rank]. `wide` [3, width, rank] holds their `up`, then the last one's `down`.
+    """
+    for_gates, for_values = narrow.chunk(2, 1)
+    gates, values = gates + for_gates @ wide[0].T, values + for_values @ wide[1].T
+    states = ACTIVATIONS[activation](gates) * values
+    return states, states @ wide[2]

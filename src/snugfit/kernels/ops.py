@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.planner.storage import GATE_SPAN, GATE_TILE_WIDTH, ceil_div, key_gradient_copies
+from snugfit.kernels import ceil_div
+from snugfit.kernels.attention import key_gradient_copies
+from snugfit.kernels.mlp import GATE_SPAN, GATE_TILE_WIDTH
 
 WORKSPACES: dict[str, Callable[..., list[int]]] = {}
 """By operator: from its arguments, the bytes of each buffer that it holds only while it runs."""
@@ -91,8 +93,8 @@ WORKSPACES["snugfit::row_attention_backward"] = lambda *args: [args[5].nbytes]  
 def gate(
     gates: Tensor, values: Tensor, narrow: Tensor, wide: Tensor, activation: str
 ) -> tuple[Tensor, Tensor]:
-    """`gating.gate`. The rank must be a power of two, and 16 at least."""
-    from snugfit.kernels.gating_triton import forward
+    """`mlp.gate`. The rank must be a power of two, and 16 at least."""
+    from snugfit.kernels.mlp_triton import forward
 
     return forward(gates, values, narrow, wide, activation)
 
@@ -105,7 +107,7 @@ def _(gates: Tensor, values: Tensor, narrow: Tensor, wide: Tensor, _: str) -> tu
 @torch.library.custom_op("snugfit::gate_backward", mutates_args=[])
 def _gate_backward(tensors: list[Tensor], activation: str) -> list[Tensor]:
     """Of the four inputs of `gate`, given those and the gradients of its two outputs."""
-    from snugfit.kernels.gating_triton import backward
+    from snugfit.kernels.mlp_triton import backward
 
     return backward(tensors, activation)
 

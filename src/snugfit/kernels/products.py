@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+HIGHEST_FUSED_RANK = 64
+"""Above this, an adapter is too much work to repeat in every tile of the decode kernel."""
+
 
 class LoRAWeights(NamedTuple):
     """The update `scale · up @ down`, with `down` [rank, in] and `up` [out, rank]."""

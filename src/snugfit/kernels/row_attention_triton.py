@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugfit.kernels.attention import TUNED_TILE_TOKENS
 from snugfit.kernels.common_triton import LOG2E, NOTHING, dot, dot_size, is_hopper, rough_tanh, tanh
-from snugfit.planner.storage import TUNED_TILE_TOKENS
 
 _WIDEST_NARROW = tl.constexpr(128)
 """Of a wider head, whole rows of a key's and a value's gradient overflow a warp's registers."""

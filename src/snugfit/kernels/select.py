@@ -5,16 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from snugfit.kernels import (
-    attention,
-    gating,
-    logits,
-    ops,
-    products,
-    quantised,
-    row_attention,
-    updates,
-)
+from snugfit.kernels import attention, logits, ops, products, updates
 
 
 class Kernels(NamedTuple):
@@ -23,22 +14,18 @@ class Kernels(NamedTuple):
     target_logprobs: Callable[..., tuple[Tensor, Tensor]]
     logprob_backward_: Callable[..., None]
     sample: Callable[..., tuple[Tensor, Tensor]]
-    dequantise: Callable[..., Tensor]
     products: Callable[..., list[Tensor]]
-    gate: Callable[..., tuple[Tensor, Tensor]]
     accumulate: Callable[..., None]
     update: Callable[..., None]
 
 
 PORTABLE = Kernels(
-    row_attention.row_attention,
+    attention.row_attention,
     attention.decode_attention,
     logits.target_logprobs,
     logits.logprob_backward_,
     logits.sample,
-    quantised.dequantise,
     products.products,
-    gating.gate,
     updates.accumulate,
     updates.update,
 )
@@ -47,13 +34,7 @@ PORTABLE = Kernels(
 def select_kernels(tuned: bool) -> Kernels:
     if not tuned:
         return PORTABLE
-    from snugfit.kernels import (
-        attention_triton,
-        logits_triton,
-        products_triton,
-        quantised_triton,
-        updates_triton,
-    )
+    from snugfit.kernels import attention_triton, logits_triton, products_triton, updates_triton
 
     return Kernels(
         ops.row_attention,
@@ -61,9 +42,7 @@ def select_kernels(tuned: bool) -> Kernels:
         logits_triton.target_logprobs,
         logits_triton.logprob_backward_,
         logits_triton.sample,
-        quantised_triton.dequantise,
         products_triton.products,
-        ops.gate,
         updates_triton.accumulate,
         updates_triton.update,
     )

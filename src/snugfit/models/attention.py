@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from snugfit.kernels.attention import masked_attention
+from snugfit.kernels.attention import PORTABLE_TILE_TOKENS, TUNED_TILE_TOKENS, masked_attention
 from snugfit.models.compiling import varying
 from snugfit.models.rows import PackedSequence
-from snugfit.planner.storage import PORTABLE_TILE_TOKENS, TUNED_TILE_TOKENS
 
 IMPLEMENTATION = "snugfit"
 

@@ -11,10 +11,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from snugfit.kernels.select import Kernels
+from snugfit.kernels import KernelPlan
+from snugfit.kernels.formats import weight_format
 from snugfit.models.attention import IMPLEMENTATION, AttentionMetadata
 from snugfit.models.heads import Head
-from snugfit.models.layers import describe_layers
+from snugfit.models.layers import GroupSize, describe_layers
 from snugfit.models.linear import ForwardContext, FusedLinearGroup, LoRALinear
 from snugfit.models.replacements import Replacement, amplified, replace_output
 from snugfit.models.rope import short_positions, switch_frequencies
@@ -26,7 +27,15 @@ class Backbone(nn.Module):
     It stays in evaluation mode while it trains, which turns every dropout off.
     """
 
-    def __init__(self, config: Any, dtype: torch.dtype, *, language_head: bool = True) -> None:
+    def __init__(
+        self,
+        config: Any,
+        dtype: torch.dtype,
+        *,
+        language_head: bool = True,
+        quantize: str | None = None,
+        kernels: KernelPlan | None = None,
+    ) -> None:
         super().__init__()
         with register_module_parameter_registration_hook(_matrix_to_meta):  # type: ignore[arg-type]
             self.stock: Any = AutoModelForCausalLM.from_config(
@@ -44,9 +53,8 @@ class Backbone(nn.Module):
         self.head_width: int = head.weight.shape[1]
         if not language_head:
             self.stock.set_output_embeddings(None)
-        self.context = ForwardContext()
-        self.grouped_columns = False
-        """Whether numbers along a row share scales, which no shard may then split."""
+        self.context = ForwardContext(KernelPlan())
+        self.group_size: GroupSize = weight_format(quantize).group_size
         self.blocks: tuple[Any, ...] = tuple(_find_blocks(self.stock))
         self.stored_transposed: set[str] = set()
         """Weights that checkpoints hold as [in, out], as GPT-2's do."""
@@ -59,6 +67,9 @@ class Backbone(nn.Module):
         self._replace_linear_layers()
         self.layers = describe_layers(self.blocks, self.stock.config)
         """The description of each block."""
+        for _, linear in self.linears():
+            linear.store_as(weight_format(quantize))
+        self.use_kernels(kernels or KernelPlan())
         for index, block in enumerate(self.blocks):
             block.register_forward_pre_hook(partial(_enter_block, index), with_kwargs=True)
         self.eval().requires_grad_(False)
@@ -120,24 +131,20 @@ class Backbone(nn.Module):
         return {
             block.get_submodule(name): "rowwise" if name == split.rowwise else "colwise"
             for block, layer in zip(self.blocks, self.layers, strict=True)
-            for split in layer.tensor_parallel(shards, self.grouped_columns)
+            for split in layer.tensor_parallel(shards, self.group_size)
             for name in (*split.colwise, split.rowwise)
         }
 
-    def fuse_linears(self, kernels: Kernels) -> None:
-        """Every unquantised linear layer joins a group, if only one of its own."""
+    def use_kernels(self, kernels: KernelPlan) -> None:
+        self.context.kernels = kernels
         for block, layer in zip(self.blocks, self.layers, strict=True):
-            for names in (part.parallel.colwise for part in layer.sublayers if part.parallel):
-                members = list(map(block.get_submodule, names))
-                if all(member.quantisation is None for member in members):
-                    FusedLinearGroup(members, kernels)
-        for _, linear in self.linears():
-            if linear.fused is None and linear.quantisation is None:
-                FusedLinearGroup([linear], kernels)
-
-    def fuse_mlps(self, kernels: Kernels) -> None:
-        for block, layer in zip(self.blocks, self.layers, strict=True):
-            layer.feed_forward.install(block, kernels)
+            for part in layer.sublayers:
+                if kernels.fused_linears and part.parallel:
+                    FusedLinearGroup([block.get_submodule(name) for name in part.parallel.colwise])
+                part.install(block, kernels)
+        for _, linear in self.linears() if kernels.fused_linears else ():
+            if linear.fused is None:
+                FusedLinearGroup([linear])
 
     def large_matrices(self) -> set[nn.Parameter]:
         """The weights worth sharding: the blocks' matrices, the token embedding and the head."""

@@ -3,24 +3,24 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
+from snugfit.kernels import KernelPlan
+from snugfit.kernels.formats import WeightFormat, weight_format
 from snugfit.kernels.products import LoRAWeights, adapted_products
-from snugfit.kernels.select import Kernels, select_kernels
-from snugfit.planner.storage import CODES_PER_BYTE, HIGHEST_FUSED_RANK, group_size
 
 
 @dataclass
 class ForwardContext:
     """How all of a backbone's layers are to run."""
 
+    kernels: KernelPlan
     adapter: str | None = None
     decoding: bool = False
     """Rows are few, and need no gradients."""
+    decode_matmul: Callable[..., Sequence[Tensor]] | None = None
+    """The kernel for a group of linear layers while decoding, if the plan names one."""
     long_rope: bool = False
     """With LongRoPE, whether the pass takes the frequencies for long sequences."""
 
@@ -33,7 +33,8 @@ class LoRALinear(nn.Module):
         self.out_features, self.in_features = weight.shape
         self.weight = nn.Parameter(weight)
         self.bias = bias
-        self.quantisation: str | None = None
+        self.format: WeightFormat = weight_format(None)
+        self._stored_names: tuple[str, ...] = ("weight",)
         self.lora_A = nn.ParameterDict()
         self.lora_B = nn.ParameterDict()
         self.lora_scales: dict[str, float] = {}
@@ -43,19 +44,19 @@ class LoRALinear(nn.Module):
         self.exchange: Callable[[Tensor], Tensor] | None = None
         """Combines the ranks' outputs, where the weight is one shard of a matrix."""
 
-    def can_quantise(self, kind: str) -> bool:
-        return self.in_features % CODES_PER_BYTE[kind] == 0
+    def store_as(self, wanted: WeightFormat) -> None:
+        """Turn a skeleton's weight into the tensors of that format, if its shape allows."""
+        shape = self.weight.shape
+        self.format = wanted.for_shape(shape)
+        shapes = self.format.stored_shapes(shape)
+        self._stored_names = tuple(shapes)
+        # They take their own types as they load: before torch 2.13, FSDP2 shards only floats.
+        for name, size in shapes.items() if self.format.name else ():
+            setattr(self, name, nn.Parameter(self.weight.new_empty(size), False))
 
-    def make_quantised(self, kind: str, tuned: bool) -> None:
-        """Turn a skeleton's weight into codes and scales, if its width allows."""
-        if not self.can_quantise(kind):
-            return
-        self.quantisation, self.tuned = kind, tuned
-        # The codes become bytes as they load: before torch 2.13, FSDP2 shards only floats.
-        self.weight, self.scales = (
-            nn.Parameter(self.weight.new_empty(self.out_features, self.in_features // per), False)
-            for per in (CODES_PER_BYTE[kind], group_size(self.in_features))
-        )
+    def stored(self) -> list[Tensor]:
+        """The tensors in which its format holds the weight."""
+        return [getattr(self, name) for name in self._stored_names]
 
     def add_adapter(self, name: str, down: Tensor, up: Tensor, scale: float) -> None:
         """Attach the update `scale · up @ down`, with `down` [rank, in] and `up` [out, rank]."""
@@ -74,45 +75,9 @@ class LoRALinear(nn.Module):
         return outputs if self.exchange is None else self.exchange(outputs)
 
     def unfused(self, inputs: Tensor) -> Tensor:
-        if self.quantisation is None:
-            outputs = linear(inputs, self.weight, self.bias)
-        else:
-            outputs = _product(
-                inputs, self.weight, self.scales, self.quantisation, self.tuned, True
-            )
-            outputs = outputs if self.bias is None else outputs + self.bias
+        outputs = self.format.linear(inputs, self.stored(), self.bias, self.context.kernels.triton)
         update = self.active_update()
         return outputs if update is None else outputs + update.apply(inputs)
-
-
-# One opaque operator, so that neither autograd nor the compiler keeps the unpacked weight.
-@torch.library.custom_op("snugfit::quantised_product", mutates_args=[])
-def _product(
-    inputs: Tensor, codes: Tensor, scales: Tensor, kind: str, tuned: bool, transposed: bool
-) -> Tensor:
-    weight = select_kernels(tuned).dequantise(codes, scales, kind)
-    return inputs @ (weight.T if transposed else weight)
-
-
-@_product.register_fake
-def _(
-    inputs: Tensor, codes: Tensor, scales: Tensor, kind: str, tuned: bool, transposed: bool
-) -> Tensor:
-    width = len(codes) if transposed else codes.shape[1] * CODES_PER_BYTE[kind]
-    return inputs.new_empty((*inputs.shape[:-1], width))
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, codes, scales, ctx.kind, ctx.tuned, ctx.transposed = inputs
-    ctx.save_for_backward(codes, scales)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    codes, scales = ctx.saved_tensors
-    return _product(grad, codes, scales, ctx.kind, ctx.tuned, not ctx.transposed), *[None] * 5
-
-
-_product.register_autograd(_backward, setup_context=_remember)
 
 
 class FusedLinearGroup:
@@ -121,11 +86,12 @@ class FusedLinearGroup:
     The stock block still calls each member. The first call computes the outputs of all.
     """
 
-    def __init__(self, members: Sequence[LoRALinear], kernels: Kernels) -> None:
-        self._members, self._decode_products = tuple(members), kernels.products
+    def __init__(self, members: Sequence[LoRALinear]) -> None:
+        self._members = tuple(members)
         self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
         """By place: an input, and the output that the member has not yet asked for."""
         for place, member in enumerate(members):
+            assert member.format.name is None, "the fused kernels read unquantised weights"
             member.fused = partial(self.output, place)
 
     def output(self, place: int, inputs: Tensor) -> Tensor:
@@ -139,8 +105,9 @@ class FusedLinearGroup:
         weights = [member.weight for member in members]
         updates = [member.active_update() for member in members]
         present = [update for update in updates if update is not None]
-        if members[0].context.decoding and all(len(u.down) <= HIGHEST_FUSED_RANK for u in present):
-            products: Sequence[Tensor] = self._decode_products(rows, weights, updates)
+        context = members[0].context
+        if context.decoding and context.decode_matmul is not None:
+            products = context.decode_matmul(rows, weights, updates)
         elif len(present) == len(members) and not weights[0].requires_grad:
             products = adapted_products(rows, weights, present)
         else:

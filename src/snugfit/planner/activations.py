@@ -3,16 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from snugfit.kernels import ceil_div
+from snugfit.kernels.attention import PORTABLE_TILE_TOKENS, key_gradient_copies
+from snugfit.kernels.mlp import GATE_SPAN, GATE_TILE_WIDTH, padded_rank
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.sizes import FP32, Sizes
-from snugfit.planner.storage import (
-    GATE_SPAN,
-    GATE_TILE_WIDTH,
-    PORTABLE_TILE_TOKENS,
-    ceil_div,
-    key_gradient_copies,
-    padded_rank,
-)
 
 # fp32 copies of a chunk of logits, or of a tile's scores, that plain PyTorch holds at one time.
 _PLAIN_TEMPORARIES = 3

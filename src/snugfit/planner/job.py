@@ -91,8 +91,8 @@ class TrunkSpec:
     roles: tuple[Role, ...]
     trained: bool
     quantize: str | None
-    grouped_columns: bool
-    """Whether its weights or their optimizer state are stored in groups that share a scale."""
+    grouped_state: bool
+    """Whether its optimizer state is stored in groups that share a scale."""
 
     @property
     def name(self) -> str:
@@ -199,6 +199,6 @@ class Job:
         trunks = []
         for (_, _, quantize), group in groups.items():
             trained = self.trains_base(group[0])
-            grouped = self.optimizer == "adamw8bit" if trained else quantize is not None
+            grouped = trained and self.optimizer == "adamw8bit"
             trunks.append(TrunkSpec(tuple(group), trained, quantize, grouped))
         return tuple(trunks)

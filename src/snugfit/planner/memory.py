@@ -9,8 +9,7 @@ from typing import TypeVar
 from snugfit.planner.activations import Pass
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.plan import Parts
-from snugfit.planner.sizes import FP32, MOMENT_BYTES, Sizes, StateLayout
-from snugfit.planner.storage import STAGING_SLOTS
+from snugfit.planner.sizes import FP32, MOMENT_BYTES, STAGING_SLOTS, Sizes, StateLayout
 from snugfit.planner.units import GIB, MIB
 
 CUDA_CONTEXT = 832 * MIB

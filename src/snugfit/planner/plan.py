@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple
 
+from snugfit.kernels import KernelPlan
 from snugfit.planner.hardware import Hardware
 
 Parts = Mapping[str, int]
@@ -98,6 +99,8 @@ class Plan:
 
     hardware: Hardware
     choices: Choices
+    kernels: Mapping[str, KernelPlan]
+    """By base model. They follow from the choices."""
     phases: Mapping[str, Parts]
     host_parts: Parts
     """Per machine."""
@@ -158,6 +161,7 @@ class Plan:
             "phases": {phase: dict(parts) for phase, parts in self.phases.items()},
             "host_parts": dict(self.host_parts),
             "choices": {k: list(v) if isinstance(v, tuple) else v for k, v in choices.items()},
+            "kernels": {name: kernels._asdict() for name, kernels in self.kernels.items()},
             "notes": list(self.notes),
             "suggestions": [asdict(suggestion) for suggestion in self.suggestions],
         }

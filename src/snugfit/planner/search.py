@@ -8,6 +8,8 @@ from itertools import chain, product, takewhile
 from typing import Any
 
 from snugfit.errors import InputError
+from snugfit.kernels import ceil_div
+from snugfit.kernels.attention import PAGE_TOKENS
 from snugfit.planner.hardware import Hardware
 from snugfit.planner.job import Job
 from snugfit.planner.memory import Memory
@@ -16,7 +18,6 @@ from snugfit.planner.placements import base_choices, placements
 from snugfit.planner.plan import SHARE_LEVERS, Choices, Plan
 from snugfit.planner.shares import Shares, last_true
 from snugfit.planner.sizes import Sizes
-from snugfit.planner.storage import PAGE_TOKENS, ceil_div
 from snugfit.planner.timing import Timing
 
 # Larger packs and decode batches than these gain nothing measurable.
@@ -50,9 +51,13 @@ def leanest_plans(job: Job, hardware: Hardware, pins: Pins) -> Iterator[Plan]:
 
 
 def evaluate(job: Job, hardware: Hardware, choices: Choices) -> Plan:
-    memory, seconds = Memory(Sizes(job, hardware, choices)), _seconds(job, hardware, choices)
+    sizes = Sizes(job, hardware, choices)
+    memory, seconds = Memory(sizes), _seconds(job, hardware, choices)
+    kernels = {trunk.name: sizes.kernels(trunk) for trunk in sizes.trunks}
     at: Any = "mean" if job.mean_tokens else "longest"
-    return Plan(hardware, choices, memory.phases(), memory.host(), memory.disk(), seconds, at)
+    return Plan(
+        hardware, choices, kernels, memory.phases(), memory.host(), memory.disk(), seconds, at
+    )
 
 
 def _seconds(job: Job, hardware: Hardware, choices: Choices) -> dict[str, float]:

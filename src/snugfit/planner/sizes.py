@@ -1,28 +1,30 @@
 """The sizes that follow from a job and a set of choices, for both the memory and the time model."""
 
+import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
+from snugfit.kernels import LARGEST_GROUP, KernelPlan, ceil_div, round_up
+from snugfit.kernels.attention import PAGE_TOKENS, padded_length
+from snugfit.kernels.formats import weight_format
+from snugfit.kernels.mlp import HIGHEST_GATE_RANK
+from snugfit.kernels.products import HIGHEST_FUSED_RANK
 from snugfit.planner.hardware import Hardware
 from snugfit.planner.job import Job, Role, TrunkSpec
 from snugfit.planner.plan import Choices, HostShares
-from snugfit.planner.storage import (
-    CODES_PER_BYTE,
-    HIGHEST_GATE_RANK,
-    PAGE_TOKENS,
-    ceil_div,
-    group_size,
-    padded_length,
-    piece_size,
-    round_up,
-    slot_bytes,
-)
 
 FP32 = 4
 MASTER_BYTES = {"bf16": 2, "fp16": 4, "fp32": 0}
 """What an fp32 master takes beside its weight."""
 MOMENT_BYTES = {"adamw": 8.0, "adamw8bit": 2.125, "rmsprop": 4.0, "sgd": 0.0}
+STAGING_SLOTS = 4
+"""One being filled, one worked on, one being emptied, and one to spare."""
+_STAGED_BYTES_A_WEIGHT = 20
+"""The most that one weight's gradient and state take together."""
+_LARGEST_PIECE = {"gpu": 1 << 24, "cpu": 1 << 20}  # on a CPU, small enough for its cache
+_FEWEST_PIECES = 16
+_LARGEST_SLOT = 64 << 20
 
 
 class StateLayout(NamedTuple):
@@ -30,6 +32,7 @@ class StateLayout(NamedTuple):
 
     weights: float
     piece: int
+    """How many of those are placed and updated as one."""
     on_host: HostShares
     backlog_bytes: int
     """Of gradients that may wait for the host link: one block's."""
@@ -65,12 +68,22 @@ class Sizes:
         splits_groups = job.whole_groups and self.trees_of_a_group(job.policy) > 1
         return self.roles if job.scores_policy or splits_groups else self.roles[1:]
 
+    def kernels(self, trunk: TrunkSpec) -> KernelPlan:
+        fuses = self.choices.compile and trunk.quantize is None
+        adapters = ((role.name, self.job.adapter_rank(role)) for role in trunk.roles)
+        ranks: dict[str | None, int] = {name: rank for name, rank in adapters if rank}
+        if ranks:  # the base rounds as its adapters do, so a new one starts equal to its reference
+            ranks[None] = max(ranks.values())
+        ranks = ranks if fuses and trunk.shape.plain_gate else {}
+        fused_mlp = tuple(name for name, rank in ranks.items() if rank <= HIGHEST_GATE_RANK)
+        policy = self.job.policy
+        decodes = self.job.online and trunk.name == policy.name
+        fused_decode = fuses and decodes and self.job.adapter_rank(policy) <= HIGHEST_FUSED_RANK
+        return KernelPlan(self.choices.tuned, fuses, fused_mlp, fused_decode)
+
     def fuses_mlp(self, role: Role) -> bool:
         """Whether a role's MLPs run as a whole with its adapter, and so keep no states."""
-        if not (self.choices.compile and role.shape.plain_gate):
-            return False
-        quantised = any(trunk.quantize and own.name == role.name for own, trunk in self.roles)
-        return not quantised and 0 < self.job.adapter_rank(role) <= HIGHEST_GATE_RANK
+        return any(role.name in self.kernels(trunk).fused_mlp for trunk in self.trunks)
 
     def trees_of_a_group(self, role: Role) -> int:
         """Into how many parts a prompt's responses are split, at their limits."""
@@ -80,12 +93,8 @@ class Sizes:
     def block_bytes(self, trunk: TrunkSpec) -> float:
         """One whole block's matrices, as they rest."""
         shape = trunk.shape
-        if trunk.quantize is None:
-            return shape.block_weights * self.element
-        linear = sum(outputs * inputs for outputs, inputs in shape.linears)
-        scales = sum(outputs * inputs // group_size(inputs) for outputs, inputs in shape.linears)
-        unquantised = scales + shape.block_weights - linear
-        return linear / CODES_PER_BYTE[trunk.quantize] + unquantised * self.element
+        linear, stored = _linear_sizes(shape.linears, trunk.quantize, self.element)
+        return stored + (shape.block_weights - linear) * self.element
 
     def sharded_bytes(self, trunk: TrunkSpec) -> float:
         """All that is divided among a team's ranks."""
@@ -107,7 +116,8 @@ class Sizes:
         weights = self.trained_weights(role, trunk)
         block = role.shape.block_weights / self.choices.shards
         backlog = block if trunk.trained else weights / role.shape.layers
-        piece = piece_size(weights, self.hardware.is_gpu)
+        piece = round_up(math.ceil(weights / _FEWEST_PIECES), LARGEST_GROUP)
+        piece = min(piece, _LARGEST_PIECE["gpu" if self.hardware.is_gpu else "cpu"])
         shares = self.choices.host_shares(role.name)
         return StateLayout(weights, piece, shares, int(backlog * self.element))
 
@@ -131,10 +141,11 @@ class Sizes:
 
     @cached_property
     def slot_bytes(self) -> int:
-        """Zero where no state passes between the host and the device."""
+        """Room for a piece's gradients and some of its state. Zero if none visits the host."""
         layouts = self.state_layouts
         stages = self.job.averages_weights or any(any(layout.on_host) for layout in layouts)
-        return slot_bytes(max(layout.piece for layout in layouts)) * stages
+        piece = max(layout.piece for layout in layouts)
+        return min(_LARGEST_SLOT, 2 * piece * _STAGED_BYTES_A_WEIGHT) * stages
 
     def movable_bytes(self, trunk: TrunkSpec) -> float:
         """Of this rank's weights, those that are on the host while the model is idle."""
@@ -208,3 +219,12 @@ class Sizes:
             + completions * round_up(job.response_tokens, PAGE_TOKENS)
             + PAGE_TOKENS
         )
+
+
+@cache
+def _linear_sizes(
+    shapes: tuple[tuple[int, int], ...], quantize: str | None, dtype_bytes: int
+) -> tuple[int, int]:
+    """The weights of linear layers, and their bytes in that format."""
+    stored = (weight_format(quantize).for_shape(s).nbytes(s, dtype_bytes) for s in shapes)
+    return sum(map(math.prod, shapes)), sum(stored)

@@ -7,12 +7,12 @@ from itertools import chain
 from typing import Any
 
 from snugfit.errors import InputError
+from snugfit.kernels import ceil_div
 from snugfit.planner.hardware import GPUS_PER_MACHINE, Hardware, ranks_per_machine
 from snugfit.planner.job import Job
 from snugfit.planner.pins import Pins
 from snugfit.planner.plan import Plan, Suggestion
 from snugfit.planner.search import leanest_plans
-from snugfit.planner.storage import ceil_div
 from snugfit.planner.units import GIB, UNLIMITED
 
 _SUGGESTED_LORA_RANK = 16

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from snugfit.kernels import ceil_div
+from snugfit.kernels.formats import weight_format
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.sizes import FP32, Sizes
-from snugfit.planner.storage import HIGHEST_FUSED_RANK, ceil_div
 
 # Shares of the card's best rate that whole passes reach.
 COMPILED_EFFICIENCY = 0.72
@@ -197,7 +198,7 @@ class Timing:
         rows = sizes.completions / waves
 
         weights = shape.layers * sizes.block_bytes(trunk) + shape.embedding * sizes.element
-        if trunk.quantize is not None:
+        if weight_format(trunk.quantize).unpacks(rows):
             weights += 2 * shape.layers * shape.block_weights * sizes.element
         history = rows * (job.prompt_tokens + job.response_tokens / 2) * sizes.cache_token_bytes
         reading = weights / team + history * (1 if choices.tuned else 3)
@@ -205,8 +206,8 @@ class Timing:
             reading / (self._memory_rate * DECODE_EFFICIENCY),
             (self._blocks(role, rows) + 2 * rows * shape.embedding / self._flops) / team,
         )
-        fused_rank = HIGHEST_FUSED_RANK if choices.compile and trunk.quantize is None else 0
-        launch = GRAPHED_BLOCK + GRAPHED_ADAPTERS * (job.adapter_rank(role) > fused_rank)
+        unfused = job.adapter_rank(role) > 0 and not sizes.kernels(trunk).fused_decode
+        launch = GRAPHED_BLOCK + GRAPHED_ADAPTERS * unfused
         step += shape.layers * (launch if choices.graphs else BLOCK_LAUNCH)
         if team > 1:
             exchanged = 2 * rows * shape.hidden * sizes.element / self._peer_rate(team)

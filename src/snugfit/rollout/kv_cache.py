@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from snugfit.kernels.attention import PAGE_TOKENS
 from snugfit.models.attention import AttentionMetadata, AttentionParams
-from snugfit.planner.storage import PAGE_TOKENS
 
 Cache = Sequence[Tensor]
 """For each block, what its mixer caches. Attention's is [2, slots, kv_heads, dim]."""

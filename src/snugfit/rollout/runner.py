@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from snugfit.engine.packs import balance
+from snugfit.kernels.attention import PAGE_TOKENS
 from snugfit.models.compiling import varying
 from snugfit.models.rows import Tree
-from snugfit.planner.storage import PAGE_TOKENS
 from snugfit.rollout.kv_cache import Decode, Prefill, slots_of
 from snugfit.rollout.sampling import SamplingParams, logit_thresholds
 from snugfit.rollout.scheduler import SCRATCH_PAGE, Prefix, Request, pages_for
@@ -54,6 +54,8 @@ class ModelRunner:
         self._table_width = pages_for(longest) + 1  # the prefix's last page may be partly empty
         self._cache: list[Tensor] = []
         self._graph_rows: dict[int, _DecodeBuffers] = {}
+        if view.trunk.kernel_plan.fused_decode:
+            view.backbone.context.decode_matmul = view.trunk.kernels.products
         self.pages = self._choices.cache_tokens // PAGE_TOKENS
         self.graphs = CudaGraphs() if self._choices.graphs else None
 

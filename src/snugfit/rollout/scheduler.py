@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from snugfit.planner.storage import PAGE_TOKENS, ceil_div
+from snugfit.kernels import ceil_div
+from snugfit.kernels.attention import PAGE_TOKENS
 
 SCRATCH_PAGE = 0
 """Takes the writes of filler tokens, and belongs to no one."""

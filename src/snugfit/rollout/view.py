@@ -124,8 +124,8 @@ class ShardView(WeightView):
             _narrow_linear(layer, source, styles.get(source), team)
         self._narrow_embedding()
 
-        layers, grouped = self.backbone.layers, self.backbone.grouped_columns
-        self._split = tuple(layer.mixer.splits(team.size, grouped) for layer in layers)
+        layers, group_size = self.backbone.layers, self.backbone.group_size
+        self._split = tuple(layer.mixer.splits(team.size, group_size) for layer in layers)
         for block, layer, is_split in zip(self.backbone.blocks, layers, self._split, strict=True):
             if is_split:
                 layer.mixer.narrow(block, team.size)

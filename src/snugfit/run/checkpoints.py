@@ -14,8 +14,8 @@ from snugfit.config.load import FORMAT_VERSION
 from snugfit.engine.optimizer import Entry
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError, SnugfitError
-from snugfit.planner.storage import KEPT_CHECKPOINTS
 from snugfit.run.files import flush, write_whole
+from snugfit.run.spec import KEPT_CHECKPOINTS
 from snugfit.run.tensor_store import save_tensors
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,7 @@ from transformers import (
 from snugfit.data.render import Renderer
 from snugfit.engine.trunk import DTYPES
 from snugfit.errors import InputError
-from snugfit.kernels.quantised import dequantise, quantise
+from snugfit.kernels.formats import weight_format
 from snugfit.models.adapter_parts import part_settings
 from snugfit.models.backbone import Backbone
 from snugfit.models.identity import BASE_RECORD
@@ -28,7 +28,6 @@ from snugfit.models.linear import LoRALinear
 from snugfit.models.saved_ends import PEFT_PREFIX, UNDER_COPY, UNDER_ROWS
 from snugfit.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from snugfit.models.weights import SCORE_HEAD, TensorFiles
-from snugfit.planner.storage import group_size
 from snugfit.run.files import flush
 from snugfit.run.folder import RunFolder
 from snugfit.run.model_card import CARD, model_card
@@ -154,9 +153,13 @@ class Export:
 
     def _merged(self, weight: Tensor, name: str, layer: LoRALinear, read: Read) -> Tensor:
         """Onto the base as training saw it: an adapter also makes up for quantisation's error."""
-        weight, kind = weight.to(self._dtype).contiguous(), self._quantize
-        if kind is not None and layer.can_quantise(kind):
-            weight = dequantise(*quantise(weight, kind, group_size(layer.in_features)), kind)
+        weight, stored_as = (
+            weight.to(self._dtype),
+            weight_format(self._quantize).for_shape(weight.shape),
+        )
+        weight = stored_as.unpack(
+            stored_as.pack(weight.contiguous(), layer.in_features), self._dtype
+        )
         if "policy" not in layer.lora_scales:
             return weight
         down, up = (read(f"{name}.lora_{side}.weight").float() for side in "AB")

@@ -64,7 +64,8 @@ def load_models(
     models = {}
     with profiler.span("load"):
         for base in spec.job.trunks(choices.reference):
-            trunk = Trunk(base, spec.sources[base.name], choices, ranks, residence)
+            source, kernels = spec.sources[base.name], plan.kernels[base.name]
+            trunk = Trunk(base, source, choices, kernels, ranks, residence)
             models |= {role.name: in_role(role, trunk) for role in base.roles}
     return models
 

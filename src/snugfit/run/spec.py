@@ -21,7 +21,8 @@ from snugfit.models.shape import measure_shape
 from snugfit.models.source import Location, ModelSource
 from snugfit.models.weights import stored_score_head
 from snugfit.planner.job import Job, ModelShape, Role
-from snugfit.planner.storage import KEPT_CHECKPOINTS
+
+KEPT_CHECKPOINTS = 2
 
 _REWARD_MODEL = DeclaredModel(head="scalar")
 

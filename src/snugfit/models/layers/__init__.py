@@ -7,17 +7,19 @@ A new kind of mixer or feed-forward part is one more module in this package, wit
 import pkgutil
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
 from torch import nn
 
-from snugfit.kernels.select import Kernels
+from snugfit.kernels import KernelPlan
 from snugfit.models.attention import AttentionCall
 from snugfit.models.linear import LoRALinear
-from snugfit.planner.storage import group_size
+
+GroupSize = Callable[[int], int]
+"""From the columns of a matrix, how many neighbours share a scale."""
 
 _NOT_A_SETTING = re.compile(r"_|training$|(.*_)?layer_(idx|index|id|num|number)$")
 
@@ -60,15 +62,15 @@ class Sublayer(ABC):
     def describe(cls, block: nn.Module, config: Any) -> Self | None:
         """This part of a stock block, or None if the block has another kind."""
 
-    def install(self, block: nn.Module, kernels: Kernels) -> None:  # noqa: B027
-        """Swap our modules into the block, keeping its parameters' names."""
+    def install(self, block: nn.Module, kernels: KernelPlan) -> None:  # noqa: B027
+        """Swap in the modules that the plan names, keeping the block's parameter names."""
 
-    def splits(self, shards: int, grouped_columns: bool) -> bool:
+    def splits(self, shards: int, group_size: GroupSize) -> bool:
         """Whether `parallel` applies to this many shards. None may split a scale's group."""
         if self.parallel is None:
             return False
         width = self.parallel.width
-        return width % (shards * (group_size(width) if grouped_columns else 1)) == 0
+        return width % (shards * group_size(width)) == 0
 
 
 class Mixer(Sublayer):
@@ -120,9 +122,9 @@ class LayerSpec:
     def decodes_from_shards(self) -> bool:
         return all(part.decodes_from_shards for part in self.sublayers)
 
-    def tensor_parallel(self, shards: int, grouped_columns: bool) -> list[TensorParallel]:
+    def tensor_parallel(self, shards: int, group_size: GroupSize) -> list[TensorParallel]:
         parts = self.sublayers
-        return [p.parallel for p in parts if p.parallel and p.splits(shards, grouped_columns)]
+        return [p.parallel for p in parts if p.parallel and p.splits(shards, group_size)]
 
 
 def describe_layers(blocks: Sequence[nn.Module], config: Any) -> tuple[LayerSpec, ...]:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from torch import nn
 
 from snugfit.models.attention import AttentionCall
-from snugfit.models.layers import Mixer, TensorParallel
+from snugfit.models.layers import GroupSize, Mixer, TensorParallel
 
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
 # In these families, nothing between the colwise layers and the rowwise one mixes heads.
@@ -31,8 +31,8 @@ class Attention(Mixer):
         parallel = TensorParallel.find(block, _PARALLEL.get(config.model_type))
         return cls(*attention_sizes(config), parallel=parallel)
 
-    def splits(self, shards: int, grouped_columns: bool) -> bool:
-        return self.kv_heads % shards == 0 and super().splits(shards, grouped_columns)
+    def splits(self, shards: int, group_size: GroupSize) -> bool:
+        return self.kv_heads % shards == 0 and super().splits(shards, group_size)
 
     def cache_shape(
         self, tokens: int, rows: int, shards: int = 1, rank: int = -1

@@ -1,6 +1,7 @@
 """The dense MLP, which runs as a whole where it is the usual gated one and has an adapter."""
 
 import copy
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import itemgetter
@@ -9,13 +10,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from snugfit.kernels.gating import ACTIVATIONS
-from snugfit.kernels.mlp import adapted_mlp, unadapted_mlp
-from snugfit.kernels.select import Kernels
+from snugfit.kernels import KernelPlan, ops
+from snugfit.kernels.mlp import ACTIVATIONS, adapted_mlp, gate, unadapted_mlp
 from snugfit.models.layers import FeedForward, TensorParallel
 from snugfit.models.layers.attention import LLAMA_LIKE
 from snugfit.models.linear import LoRALinear
-from snugfit.planner.storage import HIGHEST_GATE_RANK
 
 _LAYERS = ("gate_proj", "up_proj", "down_proj")
 # In these families, nothing between the colwise layers and the rowwise one mixes channels.
@@ -43,9 +42,9 @@ class MLP(FeedForward):
             parallel=TensorParallel.find(block, _PARALLEL.get(config.model_type)),
         )
 
-    def install(self, block: Any, kernels: Kernels) -> None:
-        if self.activation:
-            block.mlp = GatedMlp(block.mlp, self.activation, kernels)
+    def install(self, block: Any, kernels: KernelPlan) -> None:
+        if self.activation and kernels.fused_mlp:
+            block.mlp = GatedMlp(block.mlp, self.activation, ops.gate if kernels.triton else gate)
 
 
 def _gate_activation(block: Any) -> str | None:
@@ -78,24 +77,21 @@ class GatedMlp(nn.Module):
     down_proj: LoRALinear
     act_fn: nn.Module
 
-    def __init__(self, stock: nn.Module, activation: str, kernels: Kernels) -> None:
+    def __init__(self, stock: nn.Module, activation: str, kernel: Callable[..., Any]) -> None:
         super().__init__()
         for name, part in stock.named_children():
             self.add_module(name, part)
-        self._activation, self._gate = activation, kernels.gate
+        self._activation, self._gate = activation, kernel
 
     def forward(self, hidden: Tensor) -> Tensor:
         layers = (self.gate_proj, self.up_proj, self.down_proj)
-        updates = [layer.active_update() for layer in layers]
-        active = [update.down for update in updates if update is not None]
-        downs = active or [down for layer in layers for down in layer.lora_A.values()]
-        is_fusable = 0 < max([0, *map(len, downs)]) <= HIGHEST_GATE_RANK
-        is_whole = all(layer.exchange is None for layer in layers)
-        if self.down_proj.context.decoding or not (is_fusable and is_whole):
+        context, is_shard = self.down_proj.context, self.down_proj.exchange is not None
+        if context.decoding or is_shard or context.adapter not in context.kernels.fused_mlp:
             return self.down_proj(self.act_fn(self.gate_proj(hidden)) * self.up_proj(hidden))
 
         rows, weights = hidden.flatten(0, -2), [layer.weight for layer in layers]
-        if active:
+        updates = [layer.active_update() for layer in layers]
+        if any(update is not None for update in updates):
             outputs = adapted_mlp(rows, weights, updates, self._gate, self._activation)
         else:
             outputs = unadapted_mlp(rows, weights, self._gate, self._activation)

@@ -1,11 +1,8 @@
-"""`quantised.dequantise` in one pass."""
+"""`Codebook.dequantise` in one pass."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
-
-from snugfit.kernels.quantised import levels
-from snugfit.planner.storage import CODES_PER_BYTE
 
 _BLOCK_BYTES = 2048
 
@@ -14,7 +11,7 @@ _BLOCK_BYTES = 2048
 def _dequantise(
     codes,
     scales,
-    steps,
+    levels,
     weights,
     size,
     PAIRED: tl.constexpr,
@@ -28,25 +25,23 @@ def _dequantise(
     scale = tl.load(scales + place // GROUP, mask=inside, other=0.0).to(tl.float32)
     if PAIRED:
         pairs = tl.interleave(
-            tl.load(steps + (code & 15)) * scale, tl.load(steps + (code >> 4)) * scale
+            tl.load(levels + (code & 15)) * scale, tl.load(levels + (code >> 4)) * scale
         )
         target = 2 * start + tl.arange(0, 2 * BLOCK)
         tl.store(weights + target, pairs.to(weights.dtype.element_ty), mask=target < 2 * size)
     else:
-        value = tl.load(steps + code) * scale
+        value = tl.load(levels + code) * scale
         tl.store(weights + place, value.to(weights.dtype.element_ty), mask=inside)
 
 
-def dequantise(codes: Tensor, scales: Tensor, kind: str) -> Tensor:
-    weight = scales.new_empty(len(codes), codes.shape[1] * CODES_PER_BYTE[kind])
+def dequantise(codes: Tensor, scales: Tensor, levels: Tensor, out: Tensor) -> None:
     _dequantise[(triton.cdiv(codes.numel(), _BLOCK_BYTES),)](
         codes,
         scales,
-        levels(kind, codes.device),
-        weight,
+        levels,
+        out,
         codes.numel(),
-        PAIRED=kind == "nf4",
+        PAIRED=out.shape[1] > codes.shape[1],
         GROUP=codes.shape[1] // scales.shape[1],
         BLOCK=_BLOCK_BYTES,
     )
-    return weight

@@ -1,4 +1,4 @@
-"""`gating.gate` and its gradient, each in one pass over the wide tensors.
+"""`mlp.gate` and its gradient, each in one pass over the wide tensors.
 
 A sum that spans programs is stored in shares and added afterwards, since atomic sums would vary in
 their order. The gradient computes the states again, so they are not kept.
@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugfit.kernels import ceil_div
 from snugfit.kernels.common_triton import LOG2E, dot, is_hopper
-from snugfit.planner.storage import GATE_SPAN, GATE_TILE_WIDTH, ceil_div
+from snugfit.kernels.mlp import GATE_SPAN, GATE_TILE_WIDTH
 
 # GELU's tanh form is x · sigmoid(x · (linear + cubic · x²)).
 _GELU_LINEAR = tl.constexpr(1.5957691216057308)
