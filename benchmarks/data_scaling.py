@@ -14,12 +14,13 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 WORDS = ("sun", "rain", "river", "stone", "green", "quiet", "walks", "under", "seven", "light")
-SECONDS_BETWEEN_SAMPLES = 0.05
+SECONDS_BETWEEN_SAMPLES = 0.5
 
 
 def write_rows(path: Path, count: int) -> None:
@@ -33,8 +34,18 @@ def write_rows(path: Path, count: int) -> None:
 
 def private_bytes() -> int:
     """Resident pages that no file backs. Mapped tokens are shared, and the system can drop them."""
-    memory = psutil.Process().memory_info()
-    return memory.rss - memory.shared
+    process = psutil.Process()
+    memory = process.memory_info()
+    total = memory.rss - memory.shared
+    for worker in process.children():
+        with suppress(psutil.Error):
+            total += worker.memory_full_info().uss
+    return total
+
+
+def cpu_seconds() -> float:
+    """With those of the workers that have ended."""
+    return sum(os.times()[:4])
 
 
 def measure(path: str, tokenizer_name: str) -> dict[str, float]:
@@ -61,16 +72,16 @@ def measure(path: str, tokenizer_name: str) -> dict[str, float]:
         return len(examples)
 
     threading.Thread(target=watch, daemon=True).start()
-    wall, cpu = time.perf_counter(), time.process_time()
+    wall, cpu = time.perf_counter(), cpu_seconds()
     rows = prepare_first_step()
-    wall, cold = time.perf_counter() - wall, time.process_time()
+    wall, cold = time.perf_counter() - wall, cpu_seconds()
     prepare_first_step()
     done.set()
     return {
         "rows": rows,
         "wall_seconds": wall,
         "cpu_seconds": cold - cpu,
-        "cached_cpu_seconds": time.process_time() - cold,
+        "cached_cpu_seconds": cpu_seconds() - cold,
         "private_mib_before": before / 2**20,
         "private_mib_peak": max(peak, private_bytes()) / 2**20,
     }

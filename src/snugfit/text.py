@@ -36,7 +36,9 @@ def decoded(file: IO[bytes], encoding: str | None = None) -> io.TextIOWrapper:
 
 def undecoded(text: str) -> int | None:
     """Where the first bytes are that did not decode. A NUL counts, since UTF-16 is full of them."""
-    return min((place for place in map(text.find, (UNDECODED, "\0")) if place >= 0), default=None)
+    if UNDECODED not in text and "\0" not in text:
+        return None
+    return min(place for place in map(text.find, (UNDECODED, "\0")) if place >= 0)
 
 
 def read_text(path: Path, name: str) -> str:

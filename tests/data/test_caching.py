@@ -3,11 +3,12 @@ import logging
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 from snugfit.cache import cache_folder
-from snugfit.data import store, tokenising
+from snugfit.data import caching
 from snugfit.data.render import Renderer
 from snugfit.errors import InputError
 
@@ -27,7 +28,7 @@ def cached_files():
 
 def test_a_hit_tokenises_nothing_and_repeats_the_report(file, examples_of, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "snugfit")
-    monkeypatch.setattr(store, "_BATCH_ROWS", 2)
+    monkeypatch.setattr(caching, "CHUNK_ROWS", 2)
     first, report = list(examples_of(file)), caplog.messages[-2:]
     assert [example.row for example in first] == [2, 3, 4, 5, 6, 7]
     assert "dropped 1 of 7 rows (row 1)" in report[1]
@@ -63,11 +64,18 @@ def test_the_fingerprint_follows_the_rows_and_not_their_source(file, examples_of
     )
 
 
-def test_loaders_that_start_together_leave_one_whole_file(file, examples_of, make_tokenizer):
+@pytest.mark.parametrize("can_lock", [True, False])
+def test_loaders_that_start_together_leave_one_whole_file(
+    file, examples_of, make_tokenizer, monkeypatch, can_lock
+):
+    monkeypatch.setattr(caching, "write_store", writes := Mock(wraps=caching.write_store))
+    if not can_lock:
+        monkeypatch.setattr(caching.fcntl, "flock", Mock(side_effect=OSError))
     tokenizers = [make_tokenizer("bytes", "chatml") for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
         loaded = list(pool.map(lambda one: list(examples_of(file, tokenizer=one)), tokenizers))
     assert len(loaded[0]) == 6 and loaded == [loaded[0]] * 4
+    assert writes.call_count == 1 or not can_lock
     assert cached_files() == [".arrow"]
 
 
@@ -90,7 +98,8 @@ def test_an_unwritable_cache_only_costs_time(file, examples_of, monkeypatch, cap
 
 def test_slow_tokenising_shows_progress(file, examples_of, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "snugfit")
-    monkeypatch.setattr(tokenising, "SECONDS_BEFORE_PROGRESS", 0)
+    monkeypatch.setattr(caching, "SECONDS_BEFORE_PROGRESS", 0)
+    monkeypatch.setattr(caching, "CHUNK_ROWS", 1)
     examples_of(file)
     assert "rows.jsonl: tokenised 1 rows so far" in caplog.text
 
@@ -101,7 +110,7 @@ import sys, pathlib, snugfit.data.load
 from snugfit.data import collection, examples, reading, report, store
 path = pathlib.Path(sys.argv[2])
 rows = [(examples.Example([1], (), n, row), 0) for n, row in reading.read_rows(sys.argv[1])]
-store.write_store(path, rows, report.Report())
+store.write_store(path, [store.record_batch(rows)], report.Report())
 stored = collection.Examples([("", store.Store(path))])
 assert len(list(stored)) == 7 and stored.fingerprint()
 print({"torch", "datasets", "pandas", "openpyxl", "transformers"} & set(sys.modules))

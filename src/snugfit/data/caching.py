@@ -1,24 +1,38 @@
-"""Keeping tokenised files between runs."""
+"""Tokenising a file on all cores, and keeping its tokens between runs."""
 
+import fcntl
 import hashlib
 import logging
+import pickle
 import tempfile
+import time
 import uuid
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 
+import snugfit
 from snugfit.cache import cache_folder
 from snugfit.data.render import Renderer
+from snugfit.data.report import Report
+from snugfit.data.rows import NumberedRows, Row
 from snugfit.data.sources import Part
-from snugfit.data.store import Store, write_store
+from snugfit.data.store import Store, record_batch, write_store
 from snugfit.data.tokenising import Recipe, Tokenising
-from snugfit.errors import SnugfitError
+from snugfit.data.workers import parallel_map
+from snugfit.errors import InputError, SnugfitError
 
 logger = logging.getLogger(__name__)
+
+CHUNK_ROWS, CHUNK_BYTES = 4096, 2 << 20
+SECONDS_BEFORE_PROGRESS, _SECONDS_BETWEEN_PROGRESS = 2.0, 10.0
+
+_Chunk = list[tuple[int, Row]]
 
 
 def tokenised(part: Part, most_rows: int | None, recipe: Recipe, renderer: Renderer) -> Store:
@@ -27,12 +41,12 @@ def tokenised(part: Part, most_rows: int | None, recipe: Recipe, renderer: Rende
     name = hashlib.sha256(described.encode()).hexdigest()[:32] + ".arrow"
 
     def build(path: Path) -> Store:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Every rank may be writing these rows at once. Each renames a whole file of its own.
-        draft = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+        # Where files cannot be locked, ranks write at once. Each renames a whole file of its own.
+        draft, report = path.with_suffix(f".{uuid.uuid4().hex}.partial"), Report()
+        rows = islice(part.rows(recipe.known_columns, report.remarks.append), most_rows)
         try:
-            tokenising = Tokenising(recipe, renderer)
-            write_store(draft, tokenising.examples(part, most_rows), tokenising.report)
+            with closing(_batches(rows, part.name, recipe, renderer, report)) as batches:
+                write_store(draft, batches, report)
             if (store := _open(path)) is not None:
                 return store
             draft.replace(path)
@@ -42,9 +56,12 @@ def tokenised(part: Part, most_rows: int | None, recipe: Recipe, renderer: Rende
                 draft.unlink()
 
     path = cache_folder() / "data" / name
+    if (store := _open(path)) is not None:
+        return store
     try:
-        store = _open(path)
-        return build(path) if store is None else store
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(cache_folder() / "locks" / path.stem, part.name):
+            return build(path) if (store := _open(path)) is None else store
     except OSError as error:
         logger.warning("Tokens are not kept in %s: %s.", path.parent, error.strerror or error)
     try:
@@ -57,6 +74,55 @@ def tokenised(part: Part, most_rows: int | None, recipe: Recipe, renderer: Rende
         ) from error
 
 
+def _batches(
+    rows: NumberedRows, name: str, recipe: Recipe, renderer: Renderer, report: Report
+) -> Generator[pa.RecordBatch, None, None]:
+    """This process reads the rows, and workers tokenise them a chunk at a time."""
+    unreadable: list[InputError] = []
+
+    def chunks() -> Iterator[_Chunk]:
+        chunk, size = [], 0
+        try:
+            for row in rows:
+                chunk.append(row)
+                size += len(pickle.dumps(row))
+                if len(chunk) == CHUNK_ROWS or size > CHUNK_BYTES:
+                    yield chunk
+                    chunk, size = [], 0
+        except InputError as error:
+            unreadable.append(error)  # a fault in an earlier row is to be named first
+        yield chunk
+
+    def tokenise(chunk: _Chunk) -> tuple[pa.RecordBatch, Report]:
+        tokenising = Tokenising(recipe, renderer)
+        return record_batch(tokenising.examples(chunk, name)), tokenising.report
+
+    due = time.monotonic() + SECONDS_BEFORE_PROGRESS
+    for batch, account in parallel_map(tokenise, chunks()):
+        report.merge(account)
+        yield batch
+        if time.monotonic() >= due:
+            logger.info("%s: tokenised %s rows so far.", name, f"{report.read:,}")
+            due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS
+    if unreadable:
+        raise unreadable[0]
+
+
+@contextmanager
+def _locked(path: Path, name: str) -> Iterator[None]:
+    """So that one rank tokenises while the others wait. Without a lock, each does."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            path.parent.mkdir(exist_ok=True)
+            lock = stack.enter_context(path.open("w"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                logger.info("%s: waiting for another process to tokenise it.", name)
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def _open(path: Path) -> Store | None:
     """Nothing, if the file is missing or a crash has damaged it."""
     try:
@@ -67,8 +133,8 @@ def _open(path: Path) -> Store | None:
 
 @cache
 def _code_identity() -> str:
-    """A change to this package or to the libraries that render may change the tokens."""
+    """A change to snugfit or to the libraries that render may change the tokens."""
     digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
-    for file in sorted(Path(__file__).parent.rglob("*.py")):
+    for file in sorted(Path(snugfit.__file__).parent.rglob("*.py")):
         digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -15,15 +15,15 @@ class Cautions:
         self._support = renderer.template.tool_support
 
     def about(self, record: Record) -> Iterator[str]:
-        turns = list(record.messages())
         if record.prompt is not None and not record.request():
             yield "the prompt is empty"
         if any(map(looks_like_messages, record.strings())):
             yield "a string spells out messages, and is used as the plain text that it is"
         if any(map(is_blank, record.completions)):
             yield "a response is empty"
-        if not turns:
+        if not record.is_chat:
             return  # A plain string may be a conversation that is rendered already.
+        turns = list(record.messages())
         for token in filter(None, map(self._renderer.controls.spelt_in, turns)):
             yield f"a message spells the control token {token}, which is read as plain text"
         if self._renderer.template.moves_system(turns):

@@ -30,7 +30,9 @@ def is_assistant(message: Message) -> bool:
 
 
 def is_blank(response: Text) -> bool:
-    turns = filter(is_assistant, as_messages(response, "assistant"))
+    if isinstance(response, str):
+        return not response.strip()
+    turns = filter(is_assistant, response)
     said = ("content", "tool_calls", "function_calls", *REASONING_KEYS)
     return not any(str(turn.get(key) or "").strip() for turn in turns for key in said)
 

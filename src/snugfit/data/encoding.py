@@ -4,8 +4,8 @@ import copy
 import re
 import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Set
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Set
+from functools import cached_property, partial
 from itertools import accumulate, takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -30,8 +30,13 @@ _WORD_END = re.compile(r"(?<=\S)\s")
 
 
 class Tokens(NamedTuple):
+    """The part of `tokenizers.Encoding` that is used here."""
+
     ids: list[int]
-    spans: list[Span]
+    offsets: list[Span]
+
+    def token_to_chars(self, index: int) -> Span:
+        return self.offsets[index]
 
 
 class Encoder:
@@ -56,6 +61,7 @@ class Encoder:
         self._backend = tokenizer.backend_tokenizer
         self._controls = frozenset(map(self._backend.token_to_id, controls))
         self._unknown_id = tokenizer.unk_token_id
+        self._prefetched: dict[str, Tokens] = {}
 
     def within(self, ceiling: int) -> "Encoder":
         """An encoder that breaks off soon after a text has passed `ceiling` tokens."""
@@ -63,8 +69,19 @@ class Encoder:
         encoder.ceiling = ceiling
         return encoder
 
+    def prefetch(self, texts: Iterable[str]) -> None:
+        """Encodes a batch of short texts ahead of their use, which is faster than one by one.
+
+        Not with `encode_batch`, whose threads would only compete with the other workers.
+        """
+        short = (text for text in texts if len(text) <= _REACH and ESCAPE not in text)
+        encode = partial(self._backend.encode, add_special_tokens=False)
+        self._prefetched = {text: encode(text) for text in dict.fromkeys(short)}
+
     def tokens(self, text: str) -> list[int]:
         """The tokens of `text` and no others."""
+        if len(text) <= _WINDOW:
+            return self._encode(text).ids
         return [token for ids, _ in self.pieces(None, text) for token in ids]
 
     def opening(self, text: str) -> list[int]:
@@ -76,6 +93,8 @@ class Encoder:
 
     def continuation(self, context: str, text: str) -> list[int]:
         """The tokens of `text` where it follows `context`."""
+        if len(text) <= _WINDOW:
+            return self._joined(context[-_REACH:], text)[0]
         return [token for ids, _ in self.pieces(context, text) for token in ids]
 
     def aligned(self, context: str, text: str) -> tuple[list[int], list[int]]:
@@ -101,7 +120,8 @@ class Encoder:
         while count <= self.ceiling:
             window = text[done : done + _WINDOW]
             if context is None:
-                ids, spans = self._encode(window)
+                encoded = self._encode(window)
+                ids, spans = encoded.ids, encoded.offsets
             else:
                 ids, spans = self._following(context[-_REACH:], window)
             is_last = done + _WINDOW >= len(text)
@@ -121,7 +141,13 @@ class Encoder:
                 yield ids, done
 
     def _following(self, context: str, text: str) -> Tokens:
-        """The tokens of `text` after `context`, with spans counted within `text`.
+        """The tokens of `text` after `context`, with spans counted within `text`."""
+        ids, encoded, shift = self._joined(context, text)
+        spans = encoded.offsets[len(encoded.ids) - len(ids) :]
+        return Tokens(ids, [(max(start - shift, 0), max(end - shift, 0)) for start, end in spans])
+
+    def _joined(self, context: str, text: str) -> tuple[list[int], Tokens, int]:
+        """The ids of `text` after `context`, the encoding that they end, and where `text` starts.
 
         They are those of the joined text, unless a token lies across the join. Then `text` is
         tokenised after a neutral context; alone, it might gain a leading space marker.
@@ -130,23 +156,22 @@ class Encoder:
             "the sun" + "flower"   ▁the ▁sun | flower     not ▁sunflower, and not ▁flower
         """
         for before in (context, *_NEUTRAL_CONTEXTS):
-            head = self._encode(before).ids
-            ids, spans = self._encode(before + text)
-            cut, shift = len(head), len(before)
+            head, encoded = self._encode(before).ids, self._encode(before + text)
+            ids, cut, shift = encoded.ids, len(head), len(before)
             # An unknown-word token can swallow the join without changing its id.
-            if ids[:cut] == head and (cut == 0 or spans[cut - 1][1] <= shift):
-                if cut == 0:
-                    cut = self._leading_starts(ids)
-                moved = [(max(start - shift, 0), max(end - shift, 0)) for start, end in spans[cut:]]
-                return Tokens(ids[cut:], moved)
-        return self._encode(text)
+            if ids[:cut] == head and (cut == 0 or encoded.token_to_chars(cut - 1)[1] <= shift):
+                return ids[cut or self._leading_starts(ids) :], encoded, shift
+        encoded = self._encode(text)
+        return encoded.ids, encoded, 0
 
     def _encode(self, text: str) -> Tokens:
         """Calls the backend, since the wrapper costs more than a short text does."""
+        if (encoded := self._prefetched.get(text)) is not None:
+            return encoded
         plain = text.replace(ESCAPE, "")
         encoded = self._backend.encode(plain, add_special_tokens=False)
         if len(plain) == len(text):
-            return Tokens(encoded.ids, encoded.offsets)
+            return encoded  # which builds its offsets only if they are asked for
         escapes, size = _escapes(text), len(ESCAPE)
         ids, spans = self._spelt_out(plain, Tokens(encoded.ids, encoded.offsets), escapes)
         moved = [
@@ -168,9 +193,9 @@ class Encoder:
             if bisect_right(escapes, done) < bisect_right(escapes, start):
                 run = self._as_text(text, done, start)
             else:
-                run = Tokens(tokens.ids[first:place], tokens.spans[first:place])
+                run = Tokens(tokens.ids[first:place], tokens.offsets[first:place])
             result.ids.extend([*run.ids, *tokens.ids[place : place + 1]])
-            result.spans.extend([*run.spans, *tokens.spans[place : place + 1]])
+            result.offsets.extend([*run.offsets, *tokens.offsets[place : place + 1]])
             first, done = place + 1, end
         return result
 
@@ -185,9 +210,9 @@ class Encoder:
                 # The vocabulary itself holds the token, as in Unigram models.
                 halves = (a + shift, a + shift + 1), (a + shift + 1, b + shift)
                 ids = [one for i, j in halves for one in self._textual.encode(text[i:j]).ids]
-                parts = Tokens(ids, parts.spans * len(ids))
+                parts = Tokens(ids, parts.offsets * len(ids))
             result.ids.extend(parts.ids)
-            result.spans.extend(parts.spans)
+            result.offsets.extend(parts.offsets)
         return result
 
     @cached_property

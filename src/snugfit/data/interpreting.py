@@ -28,7 +28,7 @@ _USUAL_LAYOUTS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Reading:
     """A row, its values under our names, and the layout that they are in."""
 
@@ -53,8 +53,9 @@ class Reading:
                 f"{_USUAL_LAYOUTS[kind]}. Name yours with --columns NAME=COLUMN."
             )
         # In a table of mixed layouts, each row has the others' columns as nulls.
-        filled = (one for one in fitting if all(values[c] is not None for c in one.columns))
-        return cls(row, values, next(filled, fitting[0]), kind, renames)
+        if len(fitting) > 1:
+            fitting.sort(key=lambda one: any(values[column] is None for column in one.columns))
+        return cls(row, values, fitting[0], kind, renames)
 
     def content(self, has_template: bool) -> Record:
         """What the layout's own columns hold."""
@@ -63,9 +64,12 @@ class Reading:
     def completed(self, record: Record, template_reads: Set[str]) -> Record:
         """The content, with all that the row's other columns and its messages' keys ask for."""
         values, prompt = self.values, record.prompt
+        others = _others(tuple(self.row), self.renames, (*self.layout.columns, *self.layout.extras))
+        if len(values) == len(self.layout.columns) and not (others or record.is_chat):
+            return record  # It has no other columns, and no messages.
         if self.layout.columns[0] == "question":
             prompt = self._with_context(prompt)
-        if any(record.messages()):
+        if record.is_chat:
             assert prompt is not None
             if columns.is_given(values, "system"):
                 prompt = messages.with_system(values, as_messages(prompt, "user"))
@@ -77,7 +81,6 @@ class Reading:
         if self.kind == "prompts":
             return record  # Nothing of the row is trained, and its keys may be for the rewards.
         keys = column_keys(tuple(self.row), self.renames)
-        others = _others(tuple(self.row), self.renames, (*self.layout.columns, *self.layout.extras))
         if prompt is not None and (key := next(self.unread(record), None)):
             cause = f"seems to be part of the prompt, but {self.layout.name} has no place for it"
             raise row_keys.refusal(key, cause)
@@ -105,14 +108,15 @@ class Reading:
 
     def request(self, record: Record, has_template: bool) -> str:
         """The same for any tokenizer, since each stage of RLHF may have another."""
-        if not has_template and not any(record.messages()):
+        # A `prompt` column is read in the same way with a template as without.
+        if not (has_template or record.is_chat or self.layout.columns[0] == "prompt"):
             record = self.content(has_template=True)
         return record.request() or repr(record.completions[:1])
 
     def unread(self, record: Record) -> Iterator[str]:
         """Columns that seem to belong to the prompt, and whose text is nowhere in the record."""
         for column in _CONTEXT:
-            if column in (*self.layout.columns, *self.layout.extras):
+            if column not in self.values or column in (*self.layout.columns, *self.layout.extras):
                 continue
             passages = [*_passages(self.values.get(column))]
             if passages and not holds("\n".join(record.texts()), passages):
@@ -130,7 +134,9 @@ class Reading:
                 raise UnusableRowError("its label is false")
             if is_blank(record.completions[0]):
                 raise UnusableRowError("no response text to train on")
-            return [replace(record, completions=record.completions[:1], columns={})]
+            return [
+                Record(record.prompt, record.completions[:1], {}, record.tools, record.variables)
+            ]
         if is_pair and record.completions[0] == record.completions[1]:
             raise UnusableRowError("chosen and rejected are the same")
         if self.kind == "pairs":
@@ -143,6 +149,8 @@ class Reading:
 
     def _is_unwanted(self) -> bool:
         """A 0 may be a class of another task, but only an unwanted response is labelled false."""
+        if "label" not in self.values:  # which a kto_tag is too
+            return False
         if columns.is_given(self.values, "kto_tag"):
             return not columns.boolean(self.values, "kto_tag")
         label = self.values.get("label")

@@ -36,7 +36,7 @@ class Limits:
 
     def excess(self, row: Fitted, *, has_own_prompt: bool) -> str | None:
         """Why the row is too long, if it is."""
-        longest = max((response.length for response in row.responses), default=0)
+        longest = max([0] + [response.length for response in row.responses])
         if has_own_prompt and self.prompt and len(row.prompt) > self.prompt:
             return f"prompt longer than {self.prompt} tokens; raise --max-prompt-tokens"
         if has_own_prompt and self.response and longest > self.response:

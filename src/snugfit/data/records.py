@@ -20,9 +20,9 @@ class RefusedKeyError(InputError):
         self.key = key
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Record:
-    """A document has no prompt."""
+    """A row's prompt and completions, as text or messages. A document has no prompt."""
 
     prompt: Text | None
     completions: tuple[Text, ...] = ()
@@ -30,6 +30,10 @@ class Record:
     tools: Tools = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template."""
+    is_chat: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.is_chat = list in map(type, filter(None, (self.prompt, *self.completions)))
 
     def messages(self) -> Iterator[Message]:
         for part in (self.prompt, *self.completions):

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import chain, pairwise
@@ -93,6 +93,14 @@ class Renderer:
         renderer._encoder = self._encoder.within(ceiling)
         return renderer
 
+    def prefetch(self, rows: Iterable[tuple[Text | None, Sequence[Text]]]) -> None:
+        """Speeds up the plain strings among the prompts and completions that are to come."""
+        texts = []
+        for prompt, completions in rows:
+            if isinstance(prompt, str):
+                texts += [prompt, *[prompt + text for text in completions if isinstance(text, str)]]
+        self._encoder.prefetch(texts)
+
     def prompt(self, prompt: Text) -> list[int]:
         """The ids to sample from."""
         return self._or_stop(self._encoder.opening(self._prompt_text(prompt)))
@@ -107,8 +115,10 @@ class Renderer:
         """
         plain = [completion for completion in completions if isinstance(completion, str)]
         if isinstance(prompt, str) and len(plain) == len(completions):
-            responses = (self._encoder.continuation(prompt, self._trimmed(text)) for text in plain)
-            return self.prompt(prompt), tuple(Response(self._stopped(ids)) for ids in responses)
+            ids, after = self.prompt(prompt), self._encoder.continuation
+            return ids, tuple(
+                [Response(self._stopped(after(prompt, self._trimmed(t)))) for t in plain]
+            )
         asked, replies = self._from_first_prompt(
             as_messages(prompt, "user"), [as_messages(text, "assistant") for text in completions]
         )

@@ -29,10 +29,26 @@ class Report:
     remarks: list[str] = field(default_factory=list)
 
     def count(self, outcome: str, reason: str, row: int) -> None:
-        tally = self.rows.setdefault(outcome, {}).setdefault(reason, {"count": 0, "first": []})
+        tally = self._tally(outcome, reason)
         tally["count"] += 1
         if len(tally["first"]) < MOST_ROWS_NAMED:
             tally["first"].append(row)
+
+    def merge(self, later: "Report") -> None:
+        """Adds the account of the rows that follow."""
+        for name, value in vars(later).items():
+            if isinstance(value, int):
+                setattr(self, name, getattr(self, name) + value)
+            elif isinstance(value, list):
+                extend_unique(getattr(self, name), value)
+        for outcome, reasons in later.rows.items():
+            for reason, more in reasons.items():
+                tally = self._tally(outcome, reason)
+                tally["count"] += more["count"]
+                tally["first"] = (tally["first"] + more["first"])[:MOST_ROWS_NAMED]
+
+    def _tally(self, outcome: str, reason: str) -> dict[str, Any]:
+        return self.rows.setdefault(outcome, {}).setdefault(reason, {"count": 0, "first": []})
 
     def account(self, name: str) -> str:
         """What became of the rows, without their numbers."""
@@ -56,3 +72,7 @@ class Report:
                 named = ", ".join(map(str, first)) + (", …" if count > len(first) else "")
                 noun = "row" if count == 1 else "rows"
                 yield f"{name}: {outcome} {count} of {self.read} rows ({noun} {named}): {reason}."
+
+
+def extend_unique(names: list[str], more: list[str]) -> None:
+    names += [name for name in dict.fromkeys(more) if name not in names]

@@ -1,11 +1,9 @@
 """From one file's rows to examples that fit the limits, with an account of every row."""
 
-import logging
 import sys
-import time
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
-from itertools import islice
+from typing import NamedTuple
 
 from snugfit.config import RowKind
 from snugfit.data.cautions import Cautions
@@ -19,18 +17,14 @@ from snugfit.data.overlong import Fitted, Limits
 from snugfit.data.prefix import shared_length
 from snugfit.data.records import Record, UnusableRowError
 from snugfit.data.render import Renderer
-from snugfit.data.report import Report
+from snugfit.data.report import Report, extend_unique
 from snugfit.data.row_keys import refusal
 from snugfit.data.rows import Row, row_error
-from snugfit.data.sources import Part
 from snugfit.data.splits import prompt_hashes
 from snugfit.data.tools import odd_arguments
 from snugfit.errors import InputError
 
-logger = logging.getLogger(__name__)
-
-SECONDS_BEFORE_PROGRESS = 2.0
-_SECONDS_BETWEEN_PROGRESS = 10.0
+_BATCH_ROWS = 256
 _BESIDE_ANY = ("system", "tools", "kto_tag", "chat_template_kwargs", "enable_thinking", "documents")
 
 
@@ -49,8 +43,15 @@ class Recipe:
         return KNOWN_COLUMNS | {folded(theirs) for _, theirs in self.renames}
 
 
+class _Parsed(NamedTuple):
+    reading: Reading
+    content: Record
+    records: list[Record]
+    rank: int
+
+
 class Tokenising:
-    """One pass over a part. `report` is complete once `examples` is exhausted."""
+    """Turns rows into examples, and accounts for each in `report`."""
 
     def __init__(self, recipe: Recipe, renderer: Renderer) -> None:
         self.report = Report()
@@ -59,24 +60,34 @@ class Tokenising:
         self._cautions = Cautions(renderer)
         self._seen: set[tuple[int, tuple[str, ...]]] = set()
 
-    def examples(self, part: Part, most_rows: int | None) -> Iterator[tuple[Example, int]]:
+    def examples(self, rows: Sequence[tuple[int, Row]], name: str) -> list[tuple[Example, int]]:
         """Each comes with its prompt's rank for holding out."""
-        report = self.report
-        due = time.monotonic() + SECONDS_BEFORE_PROGRESS
-        rows = part.rows(self._recipe.known_columns, report.remarks.append)
-        for number, row in islice(rows, most_rows):
-            report.read += 1
-            try:
-                yield from self._examples_of(number, row)
-            except UnusableRowError as reason:
-                report.count("dropped", str(reason), number)
-            except InputError as error:
-                raise row_error(part.name, number, error) from error
-            if time.monotonic() >= due:
-                logger.info("%s: tokenised %s rows so far.", part.name, f"{report.read:,}")
-                due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS
+        examples: list[tuple[Example, int]] = []
+        self.report.read += len(rows)
+        for start in range(0, len(rows), _BATCH_ROWS):
+            # A fault waits for its row's turn, so that the first is the one that is named.
+            batch: list[tuple[int, _Parsed | Exception]] = []
+            for number, row in rows[start : start + _BATCH_ROWS]:
+                try:
+                    if (parsed := self._parse(row)) is not None:
+                        batch.append((number, parsed))
+                except (UnusableRowError, InputError) as error:
+                    batch.append((number, error))
+            records = (r for _, one in batch if isinstance(one, _Parsed) for r in one.records)
+            self._renderer.prefetch([(record.prompt, record.completions) for record in records])
+            for number, one in batch:
+                try:
+                    if isinstance(one, Exception):
+                        raise one
+                    examples += self._examples_of(number, *one)
+                except UnusableRowError as reason:
+                    self.report.count("dropped", str(reason), number)
+                except InputError as error:
+                    raise row_error(name, number, error) from error
+        return examples
 
-    def _examples_of(self, number: int, row: Row) -> list[tuple[Example, int]]:
+    def _parse(self, row: Row) -> _Parsed | None:
+        """None if the row is for another stage."""
         recipe, report = self._recipe, self.report
         reading = Reading.of(row, recipe.kind, recipe.renames)
         self._note_layout(reading)
@@ -85,29 +96,39 @@ class Tokenising:
         place, rank = prompt_hashes(reading.request(content, has_template))
         if not recipe.stage[0] <= place < recipe.stage[1]:
             report.other_stages += 1
-            return []
+            return None
         if self._ignored:
             keys = (key for message in content.messages() for key in message)
-            _extend(report.columns, [key for key in keys if folded(key) in self._ignored])
+            extend_unique(report.columns, [key for key in keys if folded(key) in self._ignored])
         content = reading.completed(content, self._renderer.names_read)
-        self._check_variables(content)
-        self._check_messages(content)
-        records = reading.for_method(content)
-        fitted = [self._fit(record, reading.layout) for record in records]
+        if content.is_chat:
+            self._check_variables(content)
+            self._check_messages(content)
+        return _Parsed(reading, content, reading.for_method(content), rank)
+
+    def _examples_of(
+        self, number: int, reading: Reading, content: Record, records: list[Record], rank: int
+    ) -> list[tuple[Example, int]]:
+        report = self.report
+        examples, cuts, cautions = [], [], []
+        for record in records:
+            fitted = self._fit(record, reading.layout)
+            examples.append(
+                (Example(fitted.prompt, fitted.responses, number, record.columns), rank)
+            )
+            cuts += fitted.cuts
+            cautions += self._cautions.about(record)
         report.kept += 1
-        report.conversations += any(content.messages())
-        for cut in dict.fromkeys(cut for one in fitted for cut in one.cuts):
-            report.count("cut", cut, number)
-        for caution in dict.fromkeys(c for record in records for c in self._cautions.about(record)):
-            report.count("check", caution, number)
-        if len(responses := fitted[0].responses) == 2 and responses[0] == responses[1]:
-            report.count("check", "chosen and rejected have the same tokens", number)
+        report.conversations += content.is_chat
+        if len(responses := examples[0][0].responses) == 2 and responses[0] == responses[1]:
+            cautions.append("chosen and rejected have the same tokens")
         for column in reading.unread(content):
-            report.count("check", f"the column {column!r} is not part of the prompt", number)
-        return [
-            (Example(one.prompt, one.responses, number, record.columns), rank)
-            for one, record in zip(fitted, records, strict=True)
-        ]
+            cautions.append(f"the column {column!r} is not part of the prompt")
+        if cuts or cautions:
+            for outcome, reasons in (("cut", cuts), ("check", cautions)):
+                for reason in dict.fromkeys(reasons):
+                    report.count(outcome, reason, number)
+        return examples
 
     def _note_layout(self, reading: Reading) -> None:
         layout, report = reading.layout, self.report
@@ -117,10 +138,12 @@ class Tokenising:
         used = [n for n in (*layout.columns, *layout.extras, *_BESIDE_ANY) if n in reading.values]
         if reading.kind == "prompts":
             used = list(reading.values)
-            _extend(report.passed_on, [*(key.strip() for key in reading.row), *used, "prompt"])
-        _extend(report.layouts, [layout.name])
-        _extend(report.columns, list(reading.row))
-        _extend(report.used, [*used, IGNORE])
+            extend_unique(
+                report.passed_on, [*(key.strip() for key in reading.row), *used, "prompt"]
+            )
+        extend_unique(report.layouts, [layout.name])
+        extend_unique(report.columns, list(reading.row))
+        extend_unique(report.used, [*used, IGNORE])
 
     def _check_variables(self, record: Record) -> None:
         """A switch that the template lacks loses nothing, but any other value would be lost."""
@@ -153,7 +176,7 @@ class Tokenising:
             raise UnusableRowError(excess)
         if record.prompt is None:
             return limits.cut_document(row, renderer.start_id)
-        ending = renderer.prompt_ending if any(record.messages()) else []
+        ending = renderer.prompt_ending if record.is_chat else []
         return limits.cut(row, renderer.start_id, ending, has_own_prompt=layout.has_own_prompt)
 
     def _tokenise(self, record: Record) -> Fitted:
@@ -185,7 +208,3 @@ def _as_scored(prompt: Text, completions: Sequence[Text], renderer: Renderer) ->
     if not cut:
         raise UnusableRowError("chosen and rejected share no first token; give them a prompt")
     return Fitted(texts[0][:cut], tuple(Response(ids[cut:]) for ids in texts))
-
-
-def _extend(names: list[str], more: list[str]) -> None:
-    names += [name for name in dict.fromkeys(more) if name not in names]
