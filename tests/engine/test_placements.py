@@ -5,7 +5,7 @@ import torch
 
 from snugfit.engine.host import HostPool
 from snugfit.engine.staging import Operand, Staging
-from snugfit.run.checkpoints import Checkpoints
+from snugfit.run.checkpoints import CheckpointManager
 from snugfit.run.planning import local_device
 from snugfit.run.tensor_store import load_tensors
 
@@ -69,7 +69,7 @@ def test_a_checkpoint_resumes_on_another_placement(before, after, rule, tiny, tm
         trainer_with(PLACEMENTS[name], tiny(), tmp_path, **options) for name in (before, after)
     )
     drive(first, range(5))
-    store = Checkpoints(tmp_path, first.ranks)
+    store = CheckpointManager(tmp_path, first.ranks)
     store.save(5, first.state_tensors(), first.state_dict())
     load_tensors(second.state_tensors(), store.newest().folder, second.ranks)
     for trainer in (first, second):

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, GPTNeoXTokenizer
 import snugfit
 from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
-from snugfit.run.stored import export_run
+from snugfit.run.results import export_run
 
 from support.jobs import ONLINE, build_trainer, masters, train
 from support.stock import standalone_scores, stock_classifier

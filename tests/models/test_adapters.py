@@ -13,8 +13,8 @@ from snugfit.engine.batch import Batch
 from snugfit.errors import InputError
 from snugfit.models.identity import BASE_RECORD
 from snugfit.rollout.sampling import SamplingParams
+from snugfit.run.results import export_run
 from snugfit.run.spec import resolve_job
-from snugfit.run.stored import export_run
 
 from support.groups import on_ranks
 from support.jobs import PLAIN_STEP, build_trainer, job_options, step_gradients, train

@@ -11,7 +11,7 @@ from peft import PeftModel
 from snugfit.data.templates import NAMED_TEMPLATES
 from snugfit.run import adapting
 from snugfit.run.prepare import resolve_for_plan
-from snugfit.run.stored import export_run
+from snugfit.run.results import export_run
 
 from support.jobs import job_options, train
 from support.runs import (

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from snugfit import InputError, SnugfitError
-from snugfit.run.stored import export_run
+from snugfit.run.results import export_run
 
 from support.jobs import train
 from support.rewards import low_words

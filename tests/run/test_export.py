@@ -16,7 +16,7 @@ from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.errors import InputError
 from snugfit.run import export
-from snugfit.run.stored import export_run
+from snugfit.run.results import export_run
 
 from support import faulty
 from support.groups import on_ranks

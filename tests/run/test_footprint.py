@@ -7,10 +7,10 @@ from unittest.mock import patch
 import pytest
 
 from snugfit.engine.sharding import local
-from snugfit.run.checkpoints import Checkpoints
+from snugfit.run.checkpoints import CheckpointManager
 from snugfit.run.planning import plan_run
+from snugfit.run.results import export_run
 from snugfit.run.spec import resolve_job
-from snugfit.run.stored import export_run
 from snugfit.run.tensor_store import load_tensors
 
 from support.footprint import MIB, footprint, needs_glibc, unmap_large_blocks, write_wide_model
@@ -38,14 +38,14 @@ def warm_up(ranks, options, tiny_model):
 def save_five_times_and_merge(ranks, options, tiny_model):
     export_run(warm_up(ranks, options, tiny_model), options["output"] + "-warm", merge=True)
     cap = int(plan_run(resolve_job(config_of("sft", options)), ranks, None).peak_bytes / 0.9)
-    stock, saves = Checkpoints.save, []
+    stock, saves = CheckpointManager.save, []
 
     def measured(*args):
         with footprint() as used:
             stock(*args)
         saves.append(used)
 
-    with patch.object(Checkpoints, "save", measured):
+    with patch.object(CheckpointManager, "save", measured):
         assert attempt(ranks, "sft", options | {"memory_limit": f"{cap // MIB}MiB"}) is None
     with footprint() as merging:
         export_run(options["output"], options["output"] + "-merged", merge=True)
@@ -72,7 +72,7 @@ def test_r8_five_saves_and_a_merge_under_a_nearly_full_cap(tiny, folder):
 def save_and_load(ranks, options, tiny_model):
     warm_up(ranks, options, tiny_model)
     trainer = trainer_on(ranks, "sft", options)
-    store = Checkpoints(Path(options["output"]), ranks)
+    store = CheckpointManager(Path(options["output"]), ranks)
     with footprint() as saving:
         store.save(1, trainer.state_tensors(), trainer.state_dict())
     with footprint() as loading:

@@ -9,9 +9,9 @@ import snugfit
 from snugfit import InputError
 from snugfit.run import tracking
 from snugfit.run.folder import RunFolder
-from snugfit.run.published import published_options
-from snugfit.run.report.page import write_report
-from snugfit.run.stored import export_run
+from snugfit.run.recorded import published_options
+from snugfit.run.report import write_report
+from snugfit.run.results import export_run
 
 from support.jobs import job_options
 from support.runs import contents, run_on

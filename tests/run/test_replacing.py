@@ -10,8 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 from snugfit.errors import InputError, SnugfitError
 from snugfit.run import replacing
-from snugfit.run.ownership import Ledger, retire
-from snugfit.run.stored import export_run
+from snugfit.run.replacing import Ledger, retire
+from snugfit.run.results import export_run
 
 from support.jobs import train
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from snugfit.engine.sharding import local
 from snugfit.errors import InputError, RewardError
 from snugfit.run import trainer as trainer_module
-from snugfit.run.checkpoints import Checkpoints
+from snugfit.run.checkpoints import CheckpointManager
 from snugfit.run.folder import RunFolder
 from snugfit.run.tensor_store import load_tensors
 from snugfit.run.trainer import Trainer
@@ -118,7 +118,7 @@ def drift(ranks, method, options, role):
     for name, weight in optimizer.parameters.items():
         optimizer.state.write("master", name, torch.ones(local(weight).shape))
     five_hundred_steps(optimizer)
-    store = Checkpoints(Path(options["output"]), ranks)
+    store = CheckpointManager(Path(options["output"]), ranks)
     store.save(500, first.state_tensors(), first.state_dict())
 
     second, saved = trainer_on(ranks, method, options), store.newest()

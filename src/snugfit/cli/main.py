@@ -89,7 +89,7 @@ def export(arguments: Sequence[str]) -> None:
     parser.add_argument("--merge", action="store_true", default=False, help="Fold the adapter in.")
     given = parser.parse_args(arguments)
     with importing_torch():
-        from snugfit.run.stored import export_run
+        from snugfit.run.results import export_run
 
     step = export_run(given.run, given.to, merge=given.merge)
     results.print(f"The model of step {step} is in {given.to}")
@@ -102,7 +102,7 @@ def report(arguments: Sequence[str]) -> None:
     given = parser.parse_args(arguments)
     with importing_torch():
         from snugfit.run.folder import RunFolder
-        from snugfit.run.report.page import write_report
+        from snugfit.run.report import write_report
 
     results.print(f"The report is in {write_report(RunFolder(given.run))}")
 

@@ -28,7 +28,7 @@ _ROWS_AT_A_TIME = 4096
 
 
 def check_adapters(spec: JobSpec, ranks: Ranks) -> None:
-    """The stored ones, each against its settings and its base."""
+    """Check each stored adapter against its settings and its base."""
     for role in spec.job.roles:
         source, adapter = spec.sources[role.name], spec.adapters.get(role.name)
         if adapter is None or adapter.location is None or role.is_reference:
@@ -54,7 +54,7 @@ def check_adapters(spec: JobSpec, ranks: Ranks) -> None:
 def settle_adapter(
     spec: JobSpec, renderer: Renderer, rows: Examples, ranks: Ranks, tokens: Sequence[int] | None
 ) -> JobSpec:
-    """The policy's, as a run trains it. `tokens` are those of the run's earlier starts, if any."""
+    """With the policy's adapter as a run trains it. `tokens` are its earlier starts', if any."""
     source = spec.sources["policy"]
     if "policy" not in spec.adapters or source.random_seed is not None:
         return spec

@@ -33,8 +33,8 @@ class SavedStep:
     """What is not a tensor."""
 
 
-class Checkpoints:
-    """All ranks call each method, and must see the same folder."""
+class CheckpointManager:
+    """A run's checkpoints. All ranks call each method, and must see the same folder."""
 
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         self._folder, self._ranks = folder, ranks
@@ -58,7 +58,7 @@ class Checkpoints:
             ) from error
 
     def newest(self) -> SavedStep | None:
-        """The newest that is whole. None if there is none at all; an error if all are damaged."""
+        """The newest sound checkpoint. None if there is none; an error if all are damaged."""
         damaged = []
         for folder in reversed(self._ranks.from_leader(self._folders())):
             try:
@@ -91,7 +91,7 @@ class Checkpoints:
         return self._ranks.on_leader(set_aside)
 
     def amend(self, metadata: Mapping[str, Any]) -> None:
-        """Put these into the state of every checkpoint."""
+        """Put this metadata into the state of every checkpoint."""
 
         def amend() -> None:
             for folder in self._folders():
@@ -150,7 +150,7 @@ class Checkpoints:
 
 
 def newest_state(checkpoints: Path) -> dict[str, Any]:
-    """Of the newest checkpoint whose manifest can be read. Its tensors are not verified."""
+    """The state in the newest manifest that can be read. Its tensors are not verified."""
     manifests = filter(None, map(_manifest, reversed(_numbered(checkpoints))))
     return next((manifest["state"] for manifest in manifests), {})
 

@@ -217,7 +217,7 @@ def rehearse(spec: JobSpec, plan: Plan, observer: Observer) -> DryRun:
 
 
 def worst_case_phases(spec: JobSpec, plan: Plan, ranks: Ranks) -> Iterator[Phase]:
-    """From loading to saving. Each must have run before the next is asked for."""
+    """The phases from loading to saving. Each must have run before the next is asked for."""
     models: dict[str, Model] = {}
     samplers: list[Sampler | None] = []
 

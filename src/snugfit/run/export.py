@@ -31,8 +31,7 @@ from snugfit.models.weights import SCORE_HEAD, TensorFiles
 from snugfit.run.files import flush
 from snugfit.run.folder import RunFolder
 from snugfit.run.model_card import CARD, model_card
-from snugfit.run.ownership import Ledger
-from snugfit.run.replacing import replacing
+from snugfit.run.replacing import Ledger, replacing
 from snugfit.run.spec import JobSpec
 
 Read = Callable[[str], Tensor]

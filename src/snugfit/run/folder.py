@@ -23,11 +23,10 @@ from snugfit.planner.plan import Plan
 from snugfit.planner.units import format_size
 from snugfit.run.checkpoints import newest_state
 from snugfit.run.files import flush, read_record, write_whole
-from snugfit.run.forks import kept_from_forks
 from snugfit.run.oom import OomRetries
-from snugfit.run.ownership import retire
-from snugfit.run.published import published_options
-from snugfit.run.recorded import differences, recorded_options
+from snugfit.run.recorded import differences, published_options, recorded_options
+from snugfit.run.replacing import retire
+from snugfit.run.signals import kept_from_forks
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,8 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from snugfit.data.examples import Example, Response
+from snugfit.engine.batch import Batch
 from snugfit.engine.critic import Critic, TokenAligner
 from snugfit.engine.host import HostPool
 from snugfit.engine.metrics import Metrics, PhaseProfiler
@@ -100,6 +102,15 @@ def allocate_optimizers(spec: JobSpec, plan: Plan, models: Models) -> None:
 
 def optimizers_of(models: Models) -> dict[str, Optimizer]:
     return {role: model.optimizer for role, model in models.items() if model.optimizer}
+
+
+def has_diverged(model: Model) -> bool:
+    """Whether a trained model's weights are not finite, or overflow a loss on a harmless row."""
+    assert model.optimizer is not None
+    is_finite, ranks = model.optimizer.weights_are_finite(), model.trunk.ranks
+    with torch.compiler.set_stance("force_eager"):  # one short row is not worth a compilation
+        outputs = model.outputs(Batch([Example([0, 1], (Response([1, 0]),))]))
+    return not all(ranks.gather(is_finite and bool(outputs.square().isfinite().all())))
 
 
 def make_sampler(spec: JobSpec, models: Models, metrics: Metrics | None = None) -> Sampler | None:

@@ -20,7 +20,7 @@ _SIGNS = re.compile(
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Also if a library has wrapped that in an error of its own, as torch's compiler does."""
+    """Whether memory ran out, also if a library such as torch's compiler wrapped the error."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     if not isinstance(error, RuntimeError):
@@ -30,7 +30,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class OomRetries:
-    """Those since the run last got as far as a regular checkpoint."""
+    """The count of retries since the run last got as far as a regular checkpoint."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

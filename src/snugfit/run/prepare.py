@@ -22,7 +22,7 @@ from snugfit.rewards.checks import check_rows
 from snugfit.rewards.functions import RewardFunction
 from snugfit.run.adapting import check_adapters, settle_adapter, unlearnt_tokens, with_tokens
 from snugfit.run.limits import with_data_limits, with_room_to_score
-from snugfit.run.published import short_name
+from snugfit.run.recorded import short_name
 from snugfit.run.row_checks import check_ids
 from snugfit.run.spec import JobSpec, resolve_job
 

@@ -1,4 +1,4 @@
-"""Whether the run in a folder may go on, and from where."""
+"""Whether the run in a folder may go on, with the same options, models and data, and from where."""
 
 import math
 from collections.abc import Mapping
@@ -9,10 +9,10 @@ from typing import Any
 from snugfit.config import TOKEN_LIMITS, Config
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
-from snugfit.run.checkpoints import Checkpoints, SavedStep
-from snugfit.run.fingerprints import check_models, model_records
+from snugfit.models.identity import Identity, identify
+from snugfit.run.checkpoints import CheckpointManager, SavedStep
 from snugfit.run.folder import RunFolder
-from snugfit.run.migration import Migration, upgraded, with_legacy
+from snugfit.run.migration import Migration, check_sampled_weights, upgraded, with_legacy
 from snugfit.run.prepare import Datasets
 from snugfit.run.recorded import model_options, recorded_options
 from snugfit.run.spec import JobSpec
@@ -80,7 +80,7 @@ class ResumeState:
             raise InputError(_other_data(self._folder, stored, metadata))
 
 
-def newest_checkpoint(checkpoints: Checkpoints) -> SavedStep | None:
+def newest_checkpoint(checkpoints: CheckpointManager) -> SavedStep | None:
     """The newest sound one, with its state in today's form."""
     saved = checkpoints.newest()
     return saved and replace(saved, state=upgraded(saved.state))
@@ -108,3 +108,44 @@ def _other_data(folder: RunFolder, then: Mapping[str, Any], now: Mapping[str, An
         f"changed ({then['rows']} rows then, {now['rows']} now). "
         "Restore it and any token limits that were given, or use another --output."
     )
+
+
+def model_records(spec: JobSpec) -> dict[str, dict[str, Any]]:
+    """The models' identities by role, to be stored with a checkpoint."""
+    return {
+        role: identify(source.model, weights=source.random_seed is None).record()
+        for role, source in spec.sources.items()
+    }
+
+
+def check_models(spec: JobSpec, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Refuse a model that has changed between two `model_records`."""
+    if then.keys() != now.keys():
+        raise InputError(
+            f"This run's models were {', '.join(then)}, and are now {', '.join(now)}. "
+            "Give the same ones, or start another run."
+        )
+    for role, record in now.items():
+        _check(spec, role, Identity(**record), then[role])
+
+
+def check_frozen_weights(spec: JobSpec, state: Mapping[str, Any]) -> None:
+    """For an export from the checkpoint with this `state`. Weights that it holds may be gone."""
+    if state["models"] is None:
+        check_sampled_weights(spec, state)
+        return
+    for role in spec.job.roles:
+        source, then = spec.sources[role.name], state["models"][role.name]
+        if spec.job.trains_base(role):
+            now = Identity(then["weights"], identify(source.model, weights=False).settings)
+        else:
+            now = identify(source.model, weights=source.random_seed is None)
+        _check(spec, role.name, now, then)
+
+
+def _check(spec: JobSpec, role: str, now: Identity, then: Mapping[str, Any]) -> None:
+    if change := now.change_since(then):
+        raise InputError(
+            f"{spec.sources[role].model.name} is not the {role} that this run had: {change} "
+            "since the run began. Restore it, or start another run."
+        )

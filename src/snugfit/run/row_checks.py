@@ -15,7 +15,7 @@ from snugfit.run.spec import JobSpec
 
 
 def check_ids(spec: JobSpec, renderer: Renderer, rows: Sequence[Examples], ranks: Ranks) -> None:
-    """For the models that read the policy's ids. None of them knows fewer than it does."""
+    """Refuse an id that the policy lacks. No model that reads its ids knows fewer."""
     policy = spec.sources["policy"].model
     if max(*renderer.tokenizer.get_vocab().values(), *renderer.stop_ids) < policy.config.vocab_size:
         return
@@ -30,7 +30,7 @@ def check_ids(spec: JobSpec, renderer: Renderer, rows: Sequence[Examples], ranks
 def check_scorers(
     spec: JobSpec, prompts: Sequence[Examples], ranks: Ranks, sampled: int
 ) -> int | None:
-    """For reward models and critics, which render each prompt anew.
+    """Refuse a prompt that a reward model or critic, which renders it anew, cannot read.
 
     `sampled` tokens must fit after each. Returns how many do, if a reward model sets a bound.
     """

@@ -1,14 +1,22 @@
-"""Turning SIGTERM, SIGUSR1 and Ctrl-C into a request to save and stop."""
+"""Turning SIGTERM, SIGUSR1 and Ctrl-C into a request to stop, and keeping that out of forks."""
 
+import ctypes
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import IO, Any
 
 from snugfit.errors import StoppedError
-from snugfit.run.forks import undone_in_forks
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+
+_undoings: list[Callable[[], None]] = []
+_forking = threading.local()
 
 
 @contextmanager
@@ -38,7 +46,7 @@ class _StopNow(BaseException):
 
 
 class StopRequest:
-    """It waits only while there is something to save, and never after a second Ctrl-C."""
+    """A request to stop. It waits while there is something to save, until a second Ctrl-C."""
 
     def __init__(self, *, can_wait: bool = False) -> None:
         self.made = False
@@ -62,3 +70,44 @@ def stop_requests() -> Iterator[StopRequest]:
             yield request
     except _StopNow:
         raise StoppedError("Stopped before training began. The same command carries on.") from None
+
+
+@contextmanager
+def undone_in_forks(undo: Callable[[], None]) -> Iterator[None]:
+    """A process that is forked within this calls `undo` first, and ends when its parent does."""
+    _undoings.append(undo)
+    try:
+        yield
+    finally:
+        if undo in _undoings:
+            _undoings.remove(undo)
+
+
+@contextmanager
+def kept_from_forks(file: IO[Any]) -> Iterator[None]:
+    """A lock on a file lasts until every process has closed it."""
+    with undone_in_forks(file.close):
+        yield
+
+
+def _before() -> None:
+    # A pool may end a worker at once, and a signal that met our handler there would be lost.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM} if _undoings else ())
+    _forking.is_main = threading.current_thread() is threading.main_thread()
+
+
+def _in_parent() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    # An orphan would keep the GPU's memory. The kernel goes by the thread that forked, and only
+    # the main one lasts as long as the process.
+    if _undoings and _prctl and _forking.is_main:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    while _undoings:
+        _undoings.pop()()
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -48,7 +48,7 @@ class JobSpec:
 
     @property
     def shortest_model(self) -> ModelSource:
-        """Of those that read a row's own ids, the one with the fewest positions."""
+        """The model with the fewest positions, among those that read a row's own ids."""
         roles = (role for role in self.job.roles if not role.retokenises)
         return min(
             (self.sources[role.name].model for role in roles),
@@ -60,7 +60,7 @@ class JobSpec:
         return self.shortest_model.positions
 
     def with_default_limits(self) -> "JobSpec":
-        """Those that were not given are as for a plan without data."""
+        """With the token limits of a plan without data, for those that were not given."""
         data = self.given.with_limits(self.positions)
         assert data.max_prompt_tokens and data.max_response_tokens
         job = replace(

@@ -80,7 +80,7 @@ def check_installed(names: Sequence[str]) -> None:
 
 
 class Trackers:
-    """One that cannot start is an error. One that fails later is dropped, and the run goes on."""
+    """A run's trackers. One that cannot start is an error; one that fails later is dropped."""
 
     def __init__(self) -> None:
         self._open: dict[str, _Tracker] = {}

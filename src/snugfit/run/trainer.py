@@ -15,8 +15,6 @@ import numpy as np
 import torch
 
 from snugfit.config import Config
-from snugfit.data.examples import Example, Response
-from snugfit.engine.batch import Batch
 from snugfit.engine.loss_scale import MOST_SKIPS, LossScale
 from snugfit.engine.metrics import STEP, Metrics, PhaseProfiler
 from snugfit.engine.model import LanguageModel, ScalarModel
@@ -28,7 +26,7 @@ from snugfit.methods.context import MethodContext
 from snugfit.planner.plan import Plan
 from snugfit.rewards.aggregator import RewardAggregator
 from snugfit.rewards.progress import Progress
-from snugfit.run.checkpoints import Checkpoints, SavedStep
+from snugfit.run.checkpoints import CheckpointManager, SavedStep
 from snugfit.run.dry_run import WorstCase
 from snugfit.run.export import check_target
 from snugfit.run.folder import RunFolder
@@ -36,6 +34,7 @@ from snugfit.run.limits import explained
 from snugfit.run.models import (
     allocate_optimizers,
     cache_reference,
+    has_diverged,
     load_models,
     make_critic,
     make_reward_models,
@@ -46,7 +45,7 @@ from snugfit.run.observer import Observer
 from snugfit.run.oom import is_out_of_memory
 from snugfit.run.planning import hold_allocator_to, plan_run
 from snugfit.run.prepare import prepare_job
-from snugfit.run.report.page import write_report
+from snugfit.run.report import write_report
 from snugfit.run.results import export_live
 from snugfit.run.resuming import ResumeState, check_resumable, finished_steps, newest_checkpoint
 from snugfit.run.signals import StopRequest
@@ -85,7 +84,8 @@ class Trainer:
         check_target(self.folder.model, self.spec)
 
         self.metrics, self.profiler = Metrics(), PhaseProfiler(ranks.device)
-        self._checkpoints, self._trackers = Checkpoints(self.folder.checkpoints, ranks), Trackers()
+        self._checkpoints = CheckpointManager(self.folder.checkpoints, ranks)
+        self._trackers = Trackers()
         self._done = self._saved = 0
         self._unlogged: tuple[Line, list[Line]] | None = None
         """The metrics and samples of the last step, while its evaluation is still to come."""
@@ -384,7 +384,7 @@ class Trainer:
         """The next step would show divergence, but too late if we are `keeping` these weights."""
         for role, optimizer in self.optimizers.items():
             skipped = optimizer.skipped_last_step
-            if (skipped or keeping) and self._has_diverged(role):
+            if (skipped or keeping) and has_diverged(self.models[role]):
                 sound = self._checkpoints.set_aside_from(self._done - skipped)
                 start = f"`snugfit export` the checkpoint of step {sound}" if sound else "Go back"
                 raise SnugfitError(
@@ -400,14 +400,6 @@ class Trainer:
                     "of them. Look for extreme rewards, or `snugfit export` it and train on from "
                     "there with a lower --lr, or with --precision bf16 or fp32."
                 )
-
-    def _has_diverged(self, role: str) -> bool:
-        """Whether a model's weights are not finite, or overflow a loss even on a harmless row."""
-        is_finite = self.optimizers[role].weights_are_finite()
-        row = Example([0, 1], (Response([1, 0]),))
-        with torch.compiler.set_stance("force_eager"):  # one short row is not worth a compilation
-            outputs = self.models[role].outputs(Batch([row]))
-        return not all(self.ranks.gather(is_finite and bool(outputs.square().isfinite().all())))
 
     # Checkpoints
 

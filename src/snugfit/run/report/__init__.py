@@ -1,1 +1,0 @@
-"""A run as one HTML page, which needs no script and no other file."""
