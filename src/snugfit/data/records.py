@@ -30,7 +30,7 @@ class Record:
     tools: Tools = ()
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template."""
-    is_chat: bool = field(init=False)
+    is_chat: bool = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         self.is_chat = list in map(type, filter(None, (self.prompt, *self.completions)))

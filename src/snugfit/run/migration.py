@@ -11,6 +11,7 @@ import json
 import logging
 import re
 import zlib
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -267,7 +268,8 @@ def _is_edited(
             return True
         ids = [[*examples[i].prompt, *r.ids] for i in now for r in examples[i].responses]
         sources = [*map(tokenizer.decode, ids), anew[then["row"]], tokenizer.chat_template]
-        if not _are_in(tokenizer.decode(then["ids"][then["prompt_tokens"] :]), sources):
+        old = array("i", then["ids"]).tolist()  # a cache holds them as a list or as bytes
+        if not _are_in(tokenizer.decode(old[then["prompt_tokens"] :]), sources):
             return True
     return False
 
