@@ -10,8 +10,8 @@ from snugfit.kernels import ops
 from snugfit.kernels.attention import PAGE_TOKENS, padded_length
 from snugfit.kernels.formats import weight_format
 from snugfit.kernels.logits import LogitTransform
+from snugfit.kernels.matmul import LoRAWeights, fused_lora_matmul
 from snugfit.kernels.mlp import ACTIVATIONS, adapted_mlp
-from snugfit.kernels.products import LoRAWeights, adapted_products
 from snugfit.kernels.select import PORTABLE, select_kernels
 from snugfit.models.attention import TritonAttention
 from snugfit.models.rows import PackedSequence, Tree
@@ -35,7 +35,7 @@ def seeded():
 
 @pytest.fixture(scope="module")
 def tuned():
-    return select_kernels(tuned=True)
+    return select_kernels(triton=True)
 
 
 def check_row_attention(tuned, dtype, lengths, heads, kv_heads, dim, window, softcap):
@@ -236,18 +236,18 @@ def layers(rows, depth, widths, ranks, dtype):
 )
 def test_decode_products(tuned, dtype, rows, depth, widths, ranks):
     arguments = layers(rows, depth, widths, ranks, dtype)
-    for pair in zip(tuned.products(*arguments), PORTABLE.products(*arguments), strict=True):
+    for pair in zip(tuned.lora_matmul(*arguments), PORTABLE.lora_matmul(*arguments), strict=True):
         close(*pair, dtype)
 
 
 def test_decode_products_take_an_adapter_stored_by_columns(tuned):
     inputs, weights, (update,) = layers(3, 24, [40], [4], torch.float32)
-    arguments = inputs, weights, [update._replace(down=update.down.T.contiguous().T)]
-    close(*tuned.products(*arguments), *PORTABLE.products(*arguments), torch.float32)
+    arguments = inputs, weights, [update._replace(lora_A=update.lora_A.T.contiguous().T)]
+    close(*tuned.lora_matmul(*arguments), *PORTABLE.lora_matmul(*arguments), torch.float32)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_adapted_products_have_the_gradients_of_plain_ones(dtype):
+def test_fused_lora_matmul_have_the_gradients_of_plain_ones(dtype):
     inputs, weights, updates = layers(33, 24, [40, 8], [4, 6], dtype)
     leaves = [leaf.requires_grad_() for leaf in (inputs, *updates[0][:2], *updates[1][:2])]
     slopes = [torch.randn(33, width, device=DEVICE, dtype=dtype) for width in (40, 8)]
@@ -256,7 +256,7 @@ def test_adapted_products_have_the_gradients_of_plain_ones(dtype):
         outputs = function(inputs, weights, updates)
         return [*outputs, *torch.autograd.grad(outputs, leaves, slopes)]
 
-    for pair in zip(results(adapted_products), results(PORTABLE.products), strict=True):
+    for pair in zip(results(fused_lora_matmul), results(PORTABLE.lora_matmul), strict=True):
         close(*pair, dtype)
 
 
@@ -283,16 +283,16 @@ def test_a_fused_mlp_has_the_gradients_of_its_layers(
     slopes = torch.randn_like(inputs)
 
     def layer_by_layer(inputs, weights, updates):
-        gates, values = PORTABLE.products(inputs, weights[:2], updates[:2])
+        gates, values = PORTABLE.lora_matmul(inputs, weights[:2], updates[:2])
         states = ACTIVATIONS[activation](gates) * values
-        return PORTABLE.products(states, weights[2:], updates[2:])[0]
+        return PORTABLE.lora_matmul(states, weights[2:], updates[2:])[0]
 
     def results(function, dtype):
         def leaf(tensor):
             return tensor.to(dtype, copy=True).requires_grad_()
 
         start = leaf(inputs)
-        own = [u and LoRAWeights(leaf(u.down), leaf(u.up), u.scale) for u in updates]
+        own = [u and LoRAWeights(leaf(u.lora_A), leaf(u.lora_B), u.scale) for u in updates]
         output = function(start, [weight.to(dtype) for weight in weights], own)
         leaves = [start, *(matrix for u in own if u for matrix in u[:2])]
         return output, *torch.autograd.grad(output, leaves, slopes.to(dtype))

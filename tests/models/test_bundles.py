@@ -15,5 +15,5 @@ def test_bundles_change_no_sample_and_no_gradient(family, lora_rank, tiny, tmp_p
     plain, bundled = (build_trainer("grpo", tiny(family), tmp_path, **options) for _ in range(2))
     backbone = bundled.method.policy.trunk.backbone
     backbone.use_kernels(backbone.context.kernels._replace(fused_linears=True))
-    backbone.context.decode_matmul = PORTABLE.products
+    backbone.context.decode_matmul = PORTABLE.lora_matmul
     assert_same_online_steps(bundled, plain)

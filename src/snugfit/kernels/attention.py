@@ -85,21 +85,21 @@ def row_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    sight: Tensor,
+    mask_info: Tensor,
     scale: float,
     window: int | None,
     softcap: float | None,
 ) -> Tensor:
-    """The query and the result are [tokens, heads, dim]; key and value [tokens, kv_heads, dim].
+    """Attention over a `PackedSequence`, in whole tiles. This reference is quadratic in memory.
 
-    Tokens come in whole tiles. `sight` [5, tokens] holds the row's `reach`, `positions`, `starts`
-    and `roots`. Its last line begins with the tiles' numbers, those with the longest reach first.
-    This reference needs only the first two lines, and is quadratic in memory.
+    The query and the result are [tokens, heads, dim]; key and value [tokens, kv_heads, dim].
+    `mask_info` [5, tokens] holds the sequence's `visible_until`, `depths`, `starts` and `roots`.
+    Its last line begins with the tiles' numbers, those that are visible for longest first.
     """
-    reach, positions = sight[:2]
+    visible_until, depths = mask_info[:2]
     index = torch.arange(len(query), device=query.device)
-    visible = (index <= index[:, None]) & (index[:, None] < reach)
+    visible = (index <= index[:, None]) & (index[:, None] < visible_until)
     if window is not None:
-        visible &= positions[:, None] - positions < window
+        visible &= depths[:, None] - depths < window
     states = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
     return masked_attention(*states, visible[None], scale, softcap)[0].transpose(0, 1)  # type: ignore[call-arg, arg-type]

@@ -75,9 +75,9 @@ def _attend(
         tl.store(value_cache + target, new_value, mask=in_dim)
 
     own_score = tl.sum(query.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale
-    top = tl.where(first, _capped(own_score, SOFTCAP), -float("inf"))
-    total = tl.zeros([BLOCK_GROUP], tl.float32) + tl.where(first, 1.0, 0.0)
-    output = total[:, None] * new_value.to(tl.float32)[None, :]
+    row_max = tl.where(first, _capped(own_score, SOFTCAP), -float("inf"))
+    row_sum = tl.zeros([BLOCK_GROUP], tl.float32) + tl.where(first, 1.0, 0.0)
+    output = row_sum[:, None] * new_value.to(tl.float32)[None, :]
 
     oldest = 0
     if WINDOW is not None:
@@ -96,19 +96,19 @@ def _attend(
 
         scores = _capped(tl.dot(query, tl.trans(key), input_precision="ieee") * scale, SOFTCAP)
         scores = tl.where(in_span[None, :], scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights = tl.exp(scores - new_top[:, None])
-        decay = tl.exp(top - new_top)
-        total = total * decay + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp(scores - new_max[:, None])
+        decay = tl.exp(row_max - new_max)
+        row_sum = row_sum * decay + tl.sum(weights, 1)
         output = output * decay[:, None]
         output += tl.dot(weights.to(value.dtype), value, input_precision="ieee")
-        top = new_top
+        row_max = new_max
 
-    total = tl.maximum(total, 1.0)  # only a split without keys has less
+    row_sum = tl.maximum(row_sum, 1.0)  # only a split without keys has less
     place = head * splits + split
-    output = (output / total[:, None]).to(outputs.dtype.element_ty)
+    output = (output / row_sum[:, None]).to(outputs.dtype.element_ty)
     tl.store(outputs + place[:, None] * DIM + channel[None, :], output, mask=in_query)
-    tl.store(lse + place, top + tl.log(total), mask=member < GROUP)
+    tl.store(lse + place, row_max + tl.log(row_sum), mask=member < GROUP)
 
 
 @triton.jit
@@ -125,8 +125,8 @@ def _merge(
     head = tl.program_id(0)
     split, channel = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
     place = head * splits + split
-    log_total = tl.load(lse + place, mask=split < splits, other=-float("inf"))
-    weights = tl.exp(log_total - tl.max(log_total, 0))
+    split_lse = tl.load(lse + place, mask=split < splits, other=-float("inf"))
+    weights = tl.exp(split_lse - tl.max(split_lse, 0))
     mask = (split < splits)[:, None] & (channel < DIM)[None, :]
     partial = tl.load(partials + place[:, None] * DIM + channel[None, :], mask=mask, other=0.0)
     output = tl.sum(partial * weights[:, None], 0) / tl.sum(weights, 0)

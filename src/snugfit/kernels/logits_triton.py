@@ -13,19 +13,19 @@ WARPS = 4
 
 
 @triton.jit
-def _logits(raw, scale, temperature, CAP: tl.constexpr):
-    logits = raw.to(tl.float32) * scale
+def _transform(logits, scale, temperature, CAP: tl.constexpr):
+    scaled = logits.to(tl.float32) * scale
     if CAP is not None:
-        if raw.dtype == tl.float32:
-            logits = CAP * tanh(logits * (1 / CAP))
+        if logits.dtype == tl.float32:
+            scaled = CAP * tanh(scaled * (1 / CAP))
         else:  # the closed form is quicker, and its error is far below that of 16 bits
-            logits = 2 * CAP * tl.sigmoid(logits * (2 / CAP)) - CAP
-    return logits * (1 / temperature)
+            scaled = 2 * CAP * tl.sigmoid(scaled * (2 / CAP)) - CAP
+    return scaled * (1 / temperature)
 
 
 @triton.jit
 def _target_logprobs(
-    raws,
+    logits_ptr,
     targets,
     logprobs,
     lse,
@@ -36,25 +36,25 @@ def _target_logprobs(
     BLOCK: tl.constexpr,
 ):
     index = tl.program_id(0).to(tl.int64)
-    row = raws + index * width
-    top = tl.full([], NOTHING, tl.float32)
+    row = logits_ptr + index * width
+    row_max = tl.full([], NOTHING, tl.float32)
     totals = tl.zeros([BLOCK], tl.float32)
     for start in range(0, width, BLOCK):
         token = start + tl.arange(0, BLOCK)
-        logits = _logits(tl.load(row + token, token < width, 0.0), scale, temperature, CAP)
-        logits = tl.where(token < width, logits, -float("inf"))
-        new_top = tl.maximum(top, tl.max(logits, 0))
-        totals = totals * tl.exp(top - new_top) + tl.exp(logits - new_top)
-        top = new_top
-    log_total = top + tl.log(tl.sum(totals, 0))
-    logit = _logits(tl.load(row + tl.load(targets + index)), scale, temperature, CAP)
-    tl.store(logprobs + index, logit - log_total)
-    tl.store(lse + index, log_total)
+        scaled = _transform(tl.load(row + token, token < width, 0.0), scale, temperature, CAP)
+        scaled = tl.where(token < width, scaled, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scaled, 0))
+        totals = totals * tl.exp(row_max - new_max) + tl.exp(scaled - new_max)
+        row_max = new_max
+    row_lse = row_max + tl.log(tl.sum(totals, 0))
+    logit = _transform(tl.load(row + tl.load(targets + index)), scale, temperature, CAP)
+    tl.store(logprobs + index, logit - row_lse)
+    tl.store(lse + index, row_lse)
 
 
 @triton.jit
-def _write_slopes(
-    raws,
+def _logprob_backward(
+    logits_ptr,
     targets,
     lse,
     weights,
@@ -66,21 +66,21 @@ def _write_slopes(
 ):
     index = tl.program_id(0).to(tl.int64)
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    places = raws + index * width + token
-    logits = _logits(tl.load(places, mask=token < width, other=0.0), scale, temperature, CAP)
+    places = logits_ptr + index * width + token
+    scaled = _transform(tl.load(places, mask=token < width, other=0.0), scale, temperature, CAP)
     is_target = tl.where(token == tl.load(targets + index), 1.0, 0.0)
-    slopes = is_target - tl.exp(logits - tl.load(lse + index))
+    grads = is_target - tl.exp(scaled - tl.load(lse + index))
     if CAP is not None:
-        squashed = logits * (temperature / CAP)
-        slopes *= 1 - squashed * squashed
-    slopes *= tl.load(weights + index) * (scale / temperature)
-    tl.store(places, slopes.to(raws.dtype.element_ty), mask=token < width)
+        squashed = scaled * (temperature / CAP)
+        grads *= 1 - squashed * squashed
+    grads *= tl.load(weights + index) * (scale / temperature)
+    tl.store(places, grads.to(logits_ptr.dtype.element_ty), mask=token < width)
 
 
 @triton.jit
-def _log_sum(logs):
-    top = tl.maximum(tl.max(logs, 0), NOTHING)
-    return top + tl.log(tl.sum(tl.exp(logs - top), 0))
+def _logsumexp(logs):
+    row_max = tl.maximum(tl.max(logs, 0), NOTHING)
+    return row_max + tl.log(tl.sum(tl.exp(logs - row_max), 0))
 
 
 @triton.jit
@@ -98,25 +98,25 @@ def _pick(shares, number, SIZE: tl.constexpr):
 
 @triton.jit
 def _block_logits(
-    raws, floors, block, width, scale, temperature, CAP: tl.constexpr, BLOCK: tl.constexpr
+    logits_ptr, thresholds, block, width, scale, temperature, CAP: tl.constexpr, BLOCK: tl.constexpr
 ):
     """One block of this program's row: all of its logits, and those that may be drawn."""
     index = tl.program_id(0).to(tl.int64)
     token = block * BLOCK + tl.arange(0, BLOCK)
-    raw = tl.load(raws + index * width + token, token < width, 0.0)
-    logits = tl.where(token < width, _logits(raw, scale, temperature, CAP), -float("inf"))
-    kept = logits
-    if floors is not None:
-        kept = tl.where(raw < tl.load(floors + index), -float("inf"), logits)
-    return logits, kept
+    logits = tl.load(logits_ptr + index * width + token, token < width, 0.0)
+    scaled = tl.where(token < width, _transform(logits, scale, temperature, CAP), -float("inf"))
+    kept = scaled
+    if thresholds is not None:
+        kept = tl.where(logits < tl.load(thresholds + index), -float("inf"), scaled)
+    return scaled, kept
 
 
 @triton.jit
 def _weigh_blocks(
-    raws,
-    floors,
-    block_totals,
-    kept_totals,
+    logits_ptr,
+    thresholds,
+    block_lse,
+    kept_lse,
     width,
     scale,
     temperature,
@@ -124,19 +124,21 @@ def _weigh_blocks(
     BLOCK: tl.constexpr,
 ):
     block = tl.program_id(1)
-    logits, kept = _block_logits(raws, floors, block, width, scale, temperature, CAP, BLOCK)
+    scaled, kept = _block_logits(
+        logits_ptr, thresholds, block, width, scale, temperature, CAP, BLOCK
+    )
     place = tl.program_id(0) * tl.num_programs(1) + block
-    tl.store(block_totals + place, _log_sum(logits))
-    if floors is not None:
-        tl.store(kept_totals + place, _log_sum(kept))
+    tl.store(block_lse + place, _logsumexp(scaled))
+    if thresholds is not None:
+        tl.store(kept_lse + place, _logsumexp(kept))
 
 
 @triton.jit
 def _draw(
-    raws,
-    floors,
-    block_totals,
-    kept_totals,
+    logits_ptr,
+    thresholds,
+    block_lse,
+    kept_lse,
     uniforms,
     tokens,
     logprobs,
@@ -150,21 +152,23 @@ def _draw(
     """First a block, by the blocks' log-sum-exps, and then a token in it."""
     index, blocks = tl.program_id(0), tl.cdiv(width, BLOCK)
     each = tl.arange(0, MOST_BLOCKS)
-    totals = tl.load(block_totals + index * blocks + each, each < blocks, -float("inf"))
-    drawable = tl.load(kept_totals + index * blocks + each, each < blocks, -float("inf"))
-    log_kept = _log_sum(drawable)
+    totals = tl.load(block_lse + index * blocks + each, each < blocks, -float("inf"))
+    drawable = tl.load(kept_lse + index * blocks + each, each < blocks, -float("inf"))
+    log_kept = _logsumexp(drawable)
     block, left = _pick(tl.exp(drawable - log_kept), tl.load(uniforms + index), MOST_BLOCKS)
 
-    logits, kept = _block_logits(raws, floors, block, width, scale, temperature, CAP, BLOCK)
+    scaled, kept = _block_logits(
+        logits_ptr, thresholds, block, width, scale, temperature, CAP, BLOCK
+    )
     place, _ = _pick(tl.exp(kept - log_kept), left, BLOCK)
-    logit = tl.sum(tl.where(tl.arange(0, BLOCK) == place, logits, 0.0), 0)
+    logit = tl.sum(tl.where(tl.arange(0, BLOCK) == place, scaled, 0.0), 0)
     tl.store(tokens + index, block * BLOCK + place)
-    tl.store(logprobs + index, logit - _log_sum(totals))
+    tl.store(logprobs + index, logit - _logsumexp(totals))
 
 
-def _shared_arguments(raw: Tensor, transform: LogitTransform) -> dict[str, object]:
+def _shared_arguments(logits: Tensor, transform: LogitTransform) -> dict[str, object]:
     return {
-        "width": raw.shape[1],
+        "width": logits.shape[1],
         "scale": transform.scale,
         "temperature": transform.temperature,
         "CAP": transform.cap,
@@ -174,31 +178,36 @@ def _shared_arguments(raw: Tensor, transform: LogitTransform) -> dict[str, objec
 
 
 def target_logprobs(
-    raw: Tensor, targets: Tensor, transform: LogitTransform
+    logits: Tensor, targets: Tensor, transform: LogitTransform
 ) -> tuple[Tensor, Tensor]:
     logprobs = torch.empty_like(targets, dtype=torch.float32)
     lse = torch.empty_like(logprobs)
-    arguments = _shared_arguments(raw, transform)
-    _target_logprobs[(len(raw),)](raw, targets, logprobs, lse, **arguments)
+    arguments = _shared_arguments(logits, transform)
+    _target_logprobs[(len(logits),)](logits, targets, logprobs, lse, **arguments)
     return logprobs, lse
 
 
 def logprob_backward_(
-    raw: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, transform: LogitTransform
+    logits: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, transform: LogitTransform
 ) -> None:
-    grid = (len(raw), triton.cdiv(raw.shape[1], BLOCK))
-    _write_slopes[grid](raw, targets, lse, weights, **_shared_arguments(raw, transform))
+    grid = (len(logits), triton.cdiv(logits.shape[1], BLOCK))
+    _logprob_backward[grid](logits, targets, lse, weights, **_shared_arguments(logits, transform))
 
 
 def sample(
-    raw: Tensor, uniforms: Tensor, floors: Tensor | None, transform: LogitTransform
+    logits: Tensor, uniforms: Tensor, thresholds: Tensor | None, transform: LogitTransform
 ) -> tuple[Tensor, Tensor]:
     tokens = torch.empty_like(uniforms, dtype=torch.int64)
     logprobs = torch.empty_like(uniforms)
-    arguments = _shared_arguments(raw, transform)
-    rows, blocks = len(raw), triton.cdiv(raw.shape[1], BLOCK)
+    arguments = _shared_arguments(logits, transform)
+    rows, blocks = len(logits), triton.cdiv(logits.shape[1], BLOCK)
     totals = logprobs.new_empty(rows, blocks)
-    shared = (raw, floors, totals, totals if floors is None else torch.empty_like(totals))
+    shared = (
+        logits,
+        thresholds,
+        totals,
+        totals if thresholds is None else torch.empty_like(totals),
+    )
     _weigh_blocks[rows, blocks](*shared, **arguments)
     arguments["MOST_BLOCKS"] = triton.next_power_of_2(blocks)
     _draw[(rows,)](*shared, uniforms, tokens, logprobs, **arguments)

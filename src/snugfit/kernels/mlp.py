@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad, silu
 
-from snugfit.kernels.products import LoRAWeights, sum_of_products
+from snugfit.kernels.matmul import LoRAWeights, sum_of_matmuls
 
 HIGHEST_GATE_RANK = 32
 """Above this, the kernel's gradient overflows the registers, and separate matmuls are faster."""
@@ -33,13 +33,13 @@ def adapted_mlp(
     gate: Callable[..., tuple[Tensor, Tensor]],
     activation: str,
 ) -> Tensor:
-    """`inputs` [rows, in] through the layers that make gates and values, and the last one."""
-    rank = padded_rank(max(len(update.down) for update in updates if update is not None))
-    downs, ups = zip(*map(_factors, weights, updates, [rank] * 3), strict=True)
-    narrow, gates, values = _Opening.apply(inputs, torch.cat(downs[:2]), weights[0], weights[1])
-    wide = torch.stack((ups[0], ups[1], downs[2].T))
-    states, narrow = gate(gates, values, narrow, wide, activation)
-    return _Closing.apply(narrow, states, ups[2], weights[2])
+    """`inputs` [rows, in] through the gate, up and down projections."""
+    rank = padded_rank(max(len(update.lora_A) for update in updates if update is not None))
+    lora_As, lora_Bs = zip(*map(_factors, weights, updates, [rank] * 3), strict=True)
+    lora_hidden, gates, ups = _GateUp.apply(inputs, torch.cat(lora_As[:2]), weights[0], weights[1])
+    lora_weights = torch.stack((lora_Bs[0], lora_Bs[1], lora_As[2].T))
+    states, lora_hidden = gate(gates, ups, lora_hidden, lora_weights, activation)
+    return _Down.apply(lora_hidden, states, lora_Bs[2], weights[2])
 
 
 def unadapted_mlp(
@@ -56,50 +56,52 @@ def unadapted_mlp(
 
 
 def _factors(weight: Tensor, update: LoRAWeights | None, rank: int) -> tuple[Tensor, Tensor]:
-    """The scaled `down` and the `up`, filled with zeros to that rank."""
+    """The scaled `lora_A` and the `lora_B`, filled with zeros to that rank."""
     if update is None:
         return weight.new_zeros(rank, weight.shape[1]), weight.new_zeros(len(weight), rank)
-    missing = rank - len(update.down)
-    return pad(update.down * update.scale, (0, 0, 0, missing)), pad(update.up, (0, missing))
+    missing = rank - len(update.lora_A)
+    return pad(update.lora_A * update.scale, (0, 0, 0, missing)), pad(update.lora_B, (0, missing))
 
 
-class _Opening(torch.autograd.Function):
-    """Three products with one input, whose gradient is summed inside the products."""
+class _GateUp(torch.autograd.Function):
+    """Three matmuls with one input, whose gradient is summed inside the matmuls."""
 
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, down: Tensor, gate_weight: Tensor, value_weight: Tensor
+        ctx: Any, inputs: Tensor, lora_A: Tensor, gate_weight: Tensor, up_weight: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.save_for_backward(inputs, down, gate_weight, value_weight)
-        return inputs @ down.T, inputs @ gate_weight.T, inputs @ value_weight.T
+        ctx.save_for_backward(inputs, lora_A, gate_weight, up_weight)
+        return inputs @ lora_A.T, inputs @ gate_weight.T, inputs @ up_weight.T
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         inputs, *matrices = ctx.saved_tensors
-        return sum_of_products(list(grads), matrices), grads[0].T @ inputs, None, None
+        return sum_of_matmuls(list(grads), matrices), grads[0].T @ inputs, None, None
 
 
-class _Closing(torch.autograd.Function):
+class _Down(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, narrow: Tensor, states: Tensor, up: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(narrow, up, weight)
-        return sum_of_products([narrow, states], [up.T, weight.T])
+    def forward(
+        ctx: Any, lora_hidden: Tensor, states: Tensor, lora_B: Tensor, weight: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(lora_hidden, lora_B, weight)
+        return sum_of_matmuls([lora_hidden, states], [lora_B.T, weight.T])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        narrow, up, weight = ctx.saved_tensors
-        return grad @ up, grad @ weight, grad.T @ narrow, None
+        lora_hidden, lora_B, weight = ctx.saved_tensors
+        return grad @ lora_B, grad @ weight, grad.T @ lora_hidden, None
 
 
 def gate(
-    gates: Tensor, values: Tensor, narrow: Tensor, wide: Tensor, activation: str
+    gates: Tensor, ups: Tensor, lora_hidden: Tensor, lora_weights: Tensor, activation: str
 ) -> tuple[Tensor, Tensor]:
-    """The MLP's states [rows, width], and the narrow product [rows, rank] of the last update.
+    """The MLP's states [rows, width], and the down projection's LoRA hidden states [rows, rank].
 
-    `gates` and `values` [rows, width] lack their updates, whose narrow products lie side by side in
-    `narrow` [rows, 2 · rank]. `wide` [3, width, rank] holds their `up`, then the last one's `down`.
+    `gates` and `ups` [rows, width] lack their LoRA updates, whose hidden states lie side by side in
+    `lora_hidden` [rows, 2 · rank]. `lora_weights` [3, width, rank] holds their B, then down's A.
     """
-    for_gates, for_values = narrow.chunk(2, 1)
-    gates, values = gates + for_gates @ wide[0].T, values + for_values @ wide[1].T
-    states = ACTIVATIONS[activation](gates) * values
-    return states, states @ wide[2]
+    gate_hidden, up_hidden = lora_hidden.chunk(2, 1)
+    gates, ups = gates + gate_hidden @ lora_weights[0].T, ups + up_hidden @ lora_weights[1].T
+    states = ACTIVATIONS[activation](gates) * ups
+    return states, states @ lora_weights[2]

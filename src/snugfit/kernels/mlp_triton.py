@@ -28,7 +28,7 @@ def _sigmoid(x):
 
 @triton.jit
 def _activate(x, ACTIVATION: tl.constexpr):
-    """The activation and its slope."""
+    """The activation and its derivative."""
     if ACTIVATION == "silu":
         opened, growth = _sigmoid(x), x
     else:
@@ -54,7 +54,7 @@ def _store_wide(matrix, tile, numbers):
 
 
 @triton.jit
-def _narrow_places(matrix, first, stop, SIZE: tl.constexpr, RANK: tl.constexpr, STRIDE):
+def _lora_places(matrix, first, stop, SIZE: tl.constexpr, RANK: tl.constexpr, STRIDE):
     line = first + tl.arange(0, SIZE)[:, None]
     return matrix + line * STRIDE + tl.arange(0, RANK)[None, :], line < stop
 
@@ -62,21 +62,21 @@ def _narrow_places(matrix, first, stop, SIZE: tl.constexpr, RANK: tl.constexpr, 
 @triton.jit
 def _load_rows(matrix, first, rows, PARTS: tl.constexpr, SHAPE: tl.constexpr, TILE: tl.constexpr):
     """From one part of [rows, PARTS · rank]."""
-    places, real = _narrow_places(matrix, first, rows, TILE.rows, SHAPE.rank, PARTS * SHAPE.rank)
+    places, real = _lora_places(matrix, first, rows, TILE.rows, SHAPE.rank, PARTS * SHAPE.rank)
     return tl.load(places, real, 0.0)
 
 
 @triton.jit
 def _store_rows(matrix, tile, first, rows, PARTS: tl.constexpr):
     RANK: tl.constexpr = tile.shape[1]
-    places, real = _narrow_places(matrix, first, rows, tile.shape[0], RANK, PARTS * RANK)
+    places, real = _lora_places(matrix, first, rows, tile.shape[0], RANK, PARTS * RANK)
     tl.store(places, tile, real)
 
 
 @triton.jit
-def _load_columns(wide, part, start, SHAPE: tl.constexpr, TILE: tl.constexpr):
-    matrix = wide + part * SHAPE.width * SHAPE.rank
-    places, real = _narrow_places(matrix, start, SHAPE.width, TILE.columns, SHAPE.rank, SHAPE.rank)
+def _load_columns(lora_weights, part, start, SHAPE: tl.constexpr, TILE: tl.constexpr):
+    matrix = lora_weights + part * SHAPE.width * SHAPE.rank
+    places, real = _lora_places(matrix, start, SHAPE.width, TILE.columns, SHAPE.rank, SHAPE.rank)
     return tl.load(places, real, 0.0)
 
 
@@ -96,11 +96,11 @@ def _steps(span, extent, STEP: tl.constexpr, TILE: tl.constexpr):
 @triton.jit(do_not_specialize=["rows"])
 def _gate(
     gates,
-    values,
-    narrow,
-    wide,
+    ups,
+    lora_hidden,
+    lora_weights,
     states,
-    narrow_shares,
+    hidden_shares,
     rows,
     ACTIVATION: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -108,33 +108,35 @@ def _gate(
 ):
     """One tile of rows, over a span of the columns."""
     span, first = tl.program_id(0), tl.program_id(1) * TILE.rows
-    for_gates = _load_rows(narrow, first, rows, 2, SHAPE, TILE)
-    for_values = _load_rows(narrow + SHAPE.rank, first, rows, 2, SHAPE, TILE)
+    gate_hidden = _load_rows(lora_hidden, first, rows, 2, SHAPE, TILE)
+    up_hidden = _load_rows(lora_hidden + SHAPE.rank, first, rows, 2, SHAPE, TILE)
 
     share = tl.zeros([TILE.rows, SHAPE.rank], tl.float32)
     for step in tl.range(_steps(span, SHAPE.width, TILE.columns, TILE), num_stages=TILE.stages):
         start = span * TILE.span + step * TILE.columns
         tile = _wide_tile(first, start, rows, SHAPE, TILE)
-        gate = _updated(gates, tile, for_gates, _load_columns(wide, 0, start, SHAPE, TILE))
-        value = _updated(values, tile, for_values, _load_columns(wide, 1, start, SHAPE, TILE))
-        state = (_activate(gate, ACTIVATION)[0] * value).to(for_gates.dtype)
+        gate = _updated(
+            gates, tile, gate_hidden, _load_columns(lora_weights, 0, start, SHAPE, TILE)
+        )
+        up = _updated(ups, tile, up_hidden, _load_columns(lora_weights, 1, start, SHAPE, TILE))
+        state = (_activate(gate, ACTIVATION)[0] * up).to(gate_hidden.dtype)
         _store_wide(states, tile, state)
-        share = dot(state, _load_columns(wide, 2, start, SHAPE, TILE), share)
-    _store_rows(narrow_shares + span.to(tl.int64) * rows * SHAPE.rank, share, first, rows, 1)
+        share = dot(state, _load_columns(lora_weights, 2, start, SHAPE, TILE), share)
+    _store_rows(hidden_shares + span.to(tl.int64) * rows * SHAPE.rank, share, first, rows, 1)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _gate_gradients(
     gates,
-    values,
-    narrow,
-    wide,
+    ups,
+    lora_hidden,
+    lora_weights,
     state_grads,
     last_grads,
     gate_grads,
-    value_grads,
-    narrow_shares,
-    wide_shares,
+    up_grads,
+    hidden_shares,
+    weight_shares,
     rows,
     ACTIVATION: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -142,39 +144,39 @@ def _gate_gradients(
 ):
     """One tile of columns, over a span of the rows."""
     start, span = tl.program_id(0) * TILE.columns, tl.program_id(1)
-    gate_up = _load_columns(wide, 0, start, SHAPE, TILE)
-    value_up = _load_columns(wide, 1, start, SHAPE, TILE)
-    last_down = _load_columns(wide, 2, start, SHAPE, TILE)
-    narrow_shares += tl.program_id(0).to(tl.int64) * rows * (2 * SHAPE.rank)
+    gate_B = _load_columns(lora_weights, 0, start, SHAPE, TILE)
+    up_B = _load_columns(lora_weights, 1, start, SHAPE, TILE)
+    down_A = _load_columns(lora_weights, 2, start, SHAPE, TILE)
+    hidden_shares += tl.program_id(0).to(tl.int64) * rows * (2 * SHAPE.rank)
 
     gate_share = tl.zeros([TILE.columns, SHAPE.rank], tl.float32)
-    value_share, last_share = tl.zeros_like(gate_share), tl.zeros_like(gate_share)
+    up_share, down_share = tl.zeros_like(gate_share), tl.zeros_like(gate_share)
     for step in tl.range(_steps(span, rows, TILE.rows, TILE), num_stages=TILE.stages):
         first = span * TILE.span + step * TILE.rows
         tile = _wide_tile(first, start, rows, SHAPE, TILE)
-        for_gates = _load_rows(narrow, first, rows, 2, SHAPE, TILE)
-        for_values = _load_rows(narrow + SHAPE.rank, first, rows, 2, SHAPE, TILE)
+        gate_hidden = _load_rows(lora_hidden, first, rows, 2, SHAPE, TILE)
+        up_hidden = _load_rows(lora_hidden + SHAPE.rank, first, rows, 2, SHAPE, TILE)
         last_grad = _load_rows(last_grads, first, rows, 1, SHAPE, TILE)
-        active, slope = _activate(_updated(gates, tile, for_gates, gate_up), ACTIVATION)
-        value = _updated(values, tile, for_values, value_up)
-        state_grad = _updated(state_grads, tile, last_grad, last_down)
+        active, derivative = _activate(_updated(gates, tile, gate_hidden, gate_B), ACTIVATION)
+        up = _updated(ups, tile, up_hidden, up_B)
+        state_grad = _updated(state_grads, tile, last_grad, down_A)
 
-        state = (active * value).to(gate_up.dtype)
-        gate_grad = (state_grad * value * slope).to(gate_up.dtype)
-        value_grad = (state_grad * active).to(gate_up.dtype)
+        state = (active * up).to(gate_B.dtype)
+        gate_grad = (state_grad * up * derivative).to(gate_B.dtype)
+        up_grad = (state_grad * active).to(gate_B.dtype)
         _store_wide(gate_grads, tile, gate_grad)
-        _store_wide(value_grads, tile, value_grad)
-        gate_share = dot(tl.trans(gate_grad), for_gates, gate_share)
-        value_share = dot(tl.trans(value_grad), for_values, value_share)
-        last_share = dot(tl.trans(state), last_grad, last_share)
-        _store_rows(narrow_shares, dot(gate_grad, gate_up), first, rows, 2)
-        _store_rows(narrow_shares + SHAPE.rank, dot(value_grad, value_up), first, rows, 2)
+        _store_wide(up_grads, tile, up_grad)
+        gate_share = dot(tl.trans(gate_grad), gate_hidden, gate_share)
+        up_share = dot(tl.trans(up_grad), up_hidden, up_share)
+        down_share = dot(tl.trans(state), last_grad, down_share)
+        _store_rows(hidden_shares, dot(gate_grad, gate_B), first, rows, 2)
+        _store_rows(hidden_shares + SHAPE.rank, dot(up_grad, up_B), first, rows, 2)
 
     PART: tl.constexpr = SHAPE.width * SHAPE.rank
-    wide_shares += span.to(tl.int64) * (3 * PART)
-    _store_rows(wide_shares, gate_share, start, SHAPE.width, 1)
-    _store_rows(wide_shares + PART, value_share, start, SHAPE.width, 1)
-    _store_rows(wide_shares + 2 * PART, last_share, start, SHAPE.width, 1)
+    weight_shares += span.to(tl.int64) * (3 * PART)
+    _store_rows(weight_shares, gate_share, start, SHAPE.width, 1)
+    _store_rows(weight_shares + PART, up_share, start, SHAPE.width, 1)
+    _store_rows(weight_shares + 2 * PART, down_share, start, SHAPE.width, 1)
 
 
 class Shape(NamedTuple):
@@ -197,32 +199,40 @@ def _tile_for(gates: Tensor) -> Tile:
     return Tile(64, GATE_TILE_WIDTH, GATE_SPAN, 3 if is_hopper(gates.device) else 2)
 
 
-def _settings(gates: Tensor, wide: Tensor, activation: str, tile: Tile) -> dict[str, Any]:
+def _settings(gates: Tensor, lora_weights: Tensor, activation: str, tile: Tile) -> dict[str, Any]:
     return {
         "rows": len(gates),
         "ACTIVATION": activation,
-        "SHAPE": Shape(*map(tl.constexpr, wide.shape[1:])),
+        "SHAPE": Shape(*map(tl.constexpr, lora_weights.shape[1:])),
         "TILE": Tile(*map(tl.constexpr, tile)),  # Triton 3.6 does not wrap the fields itself
     }
 
 
 def forward(
-    gates: Tensor, values: Tensor, narrow: Tensor, wide: Tensor, activation: str
+    gates: Tensor, ups: Tensor, lora_hidden: Tensor, lora_weights: Tensor, activation: str
 ) -> tuple[Tensor, Tensor]:
     (rows, width), tile = gates.shape, _tile_for(gates)
-    inputs = [tensor.contiguous() for tensor in (gates, values, narrow, wide)]
+    inputs = [tensor.contiguous() for tensor in (gates, ups, lora_hidden, lora_weights)]
     grid = ceil_div(width, tile.span), ceil_div(rows, tile.rows)
-    states, shares = gates.new_empty(rows, width), gates.new_empty(grid[0], rows, wide.shape[2])
-    _gate[grid](*inputs, states, shares, **_settings(gates, wide, activation, tile))
+    states, shares = (
+        gates.new_empty(rows, width),
+        gates.new_empty(grid[0], rows, lora_weights.shape[2]),
+    )
+    _gate[grid](*inputs, states, shares, **_settings(gates, lora_weights, activation, tile))
     return states, shares.sum(0)
 
 
 def backward(tensors: list[Tensor], activation: str) -> list[Tensor]:
-    gates, _, narrow, wide = tensors[:4]
+    gates, _, lora_hidden, lora_weights = tensors[:4]
     (rows, width), tile = gates.shape, _tile_for(gates)
     grid = ceil_div(width, tile.columns), ceil_div(rows, tile.span)
     grads = [gates.new_empty(rows, width) for _ in range(2)]
-    shares = gates.new_empty(grid[0], *narrow.shape), gates.new_empty(grid[1], *wide.shape)
+    shares = (
+        gates.new_empty(grid[0], *lora_hidden.shape),
+        gates.new_empty(grid[1], *lora_weights.shape),
+    )
     inputs = [tensor.contiguous() for tensor in tensors]
-    _gate_gradients[grid](*inputs, *grads, *shares, **_settings(gates, wide, activation, tile))
+    _gate_gradients[grid](
+        *inputs, *grads, *shares, **_settings(gates, lora_weights, activation, tile)
+    )
     return [*grads, *(each.sum(0) for each in shares)]

@@ -18,7 +18,7 @@ WORKSPACES: dict[str, Callable[..., list[int]]] = {}
 
 
 def row_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
-    """Takes the arguments of `row_attention.row_attention`."""
+    """Takes the arguments of `attention.row_attention`."""
     return _attention(query.contiguous(), key.contiguous(), value.contiguous(), *rest)[0]
 
 
@@ -27,7 +27,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    sight: Tensor,
+    mask_info: Tensor,
     scale: float,
     window: int | None,
     softcap: float | None,
@@ -35,7 +35,7 @@ def _attention(
     from snugfit.kernels.row_attention_triton import forward
 
     results = _empty_attention(query)
-    forward((query, key, value, sight), results, (scale, window, softcap))
+    forward((query, key, value, mask_info), results, (scale, window, softcap))
     return results
 
 
@@ -50,7 +50,7 @@ def _attention_backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    sight: Tensor,
+    mask_info: Tensor,
     output: Tensor,
     lse: Tensor,
     output_grad: Tensor,
@@ -62,7 +62,9 @@ def _attention_backward(
     from snugfit.kernels.row_attention_triton import backward
 
     grads = _empty_attention_grads(query, key)
-    backward((query, key, value, sight, output, lse, output_grad), grads, (scale, window, softcap))
+    backward(
+        (query, key, value, mask_info, output, lse, output_grad), grads, (scale, window, softcap)
+    )
     return grads
 
 
@@ -91,17 +93,19 @@ WORKSPACES["snugfit::row_attention_backward"] = lambda *args: [args[5].nbytes]  
 
 @torch.library.custom_op("snugfit::gate", mutates_args=[])
 def gate(
-    gates: Tensor, values: Tensor, narrow: Tensor, wide: Tensor, activation: str
+    gates: Tensor, ups: Tensor, lora_hidden: Tensor, lora_weights: Tensor, activation: str
 ) -> tuple[Tensor, Tensor]:
     """`mlp.gate`. The rank must be a power of two, and 16 at least."""
     from snugfit.kernels.mlp_triton import forward
 
-    return forward(gates, values, narrow, wide, activation)
+    return forward(gates, ups, lora_hidden, lora_weights, activation)
 
 
 @gate.register_fake
-def _(gates: Tensor, values: Tensor, narrow: Tensor, wide: Tensor, _: str) -> tuple[Tensor, Tensor]:
-    return gates.new_empty(gates.shape), gates.new_empty(gates.shape[0], wide.shape[2])
+def _(
+    gates: Tensor, ups: Tensor, lora_hidden: Tensor, lora_weights: Tensor, _: str
+) -> tuple[Tensor, Tensor]:
+    return gates.new_empty(gates.shape), gates.new_empty(gates.shape[0], lora_weights.shape[2])
 
 
 @torch.library.custom_op("snugfit::gate_backward", mutates_args=[])
@@ -128,8 +132,8 @@ def _gate_grads(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
 
 gate.register_autograd(_gate_grads, setup_context=_save_gate)
 # Each is the partial sums that programs store before they are added.
-WORKSPACES["snugfit::gate"] = lambda gates, _, narrow, *__: [
-    ceil_div(gates.shape[1], GATE_SPAN) * narrow.nbytes // 2
+WORKSPACES["snugfit::gate"] = lambda gates, _, lora_hidden, *__: [
+    ceil_div(gates.shape[1], GATE_SPAN) * lora_hidden.nbytes // 2
 ]
 WORKSPACES["snugfit::gate_backward"] = lambda tensors, _: [
     ceil_div(tensors[0].shape[1], GATE_TILE_WIDTH) * tensors[2].nbytes,

@@ -1,7 +1,7 @@
-"""`row_attention.row_attention` and its gradient, after FlashAttention-2 (Dao 2023).
+"""`attention.row_attention` and its gradient, after FlashAttention-2 (Dao 2023).
 
-A tile of queries visits two spans of keys: the stem of its first token's tree, and everything from
-the start of that token's own branch. Scores and their log-sum-exps are kept in base 2.
+A tile of queries visits two spans of keys: the prefix of its first token's tree, and all from the
+start of that token's own branch. Scores and their log-sum-exps are kept in base 2.
 """
 
 from collections.abc import Sequence
@@ -41,59 +41,59 @@ def _store(states, tile, start, head, HEADS: tl.constexpr, SHAPE: tl.constexpr):
 
 @triton.jit
 def _scores(left, right, scale, SOFTCAP: tl.constexpr):
-    """Each of `left` with each of `right`, and the slope of the cap there."""
-    products = dot(left, tl.trans(right))
+    """Each of `left` with each of `right`, and the derivative of the cap there."""
+    dots = dot(left, tl.trans(right))
     if SOFTCAP is None:
-        return products * (scale * LOG2E), 1.0
+        return dots * (scale * LOG2E), 1.0
     else:
         if left.dtype == tl.bfloat16:
-            squashed = rough_tanh(products * (scale / SOFTCAP))
+            squashed = rough_tanh(dots * (scale / SOFTCAP))
         else:
-            squashed = tanh(products * (scale / SOFTCAP))
+            squashed = tanh(dots * (scale / SOFTCAP))
         return squashed * (SOFTCAP * LOG2E), 1 - squashed * squashed
 
 
 @triton.jit
-def _visible(query, key, reach, positions, tokens, WINDOW: tl.constexpr):
-    visible = (key <= query) & (query < reach)
+def _visible(query, key, visible_until, depths, tokens, WINDOW: tl.constexpr):
+    visible = (key <= query) & (query < visible_until)
     if WINDOW is not None:
-        oldest = tl.load(positions + query) - WINDOW
-        visible &= tl.load(positions + key, key < tokens, 0) > oldest
+        oldest = tl.load(depths + query) - WINDOW
+        visible &= tl.load(depths + key, key < tokens, 0) > oldest
     return visible
 
 
 @triton.jit
-def _key_spans(sight, tokens, first, WINDOW: tl.constexpr, TILE: tl.constexpr):
-    """For the queries from `first`: their steps, those in the stem, and both spans.
+def _key_spans(mask_info, tokens, first, WINDOW: tl.constexpr, TILE: tl.constexpr):
+    """For the queries from `first`: their steps, those in the prefix, and both spans.
 
     A span is its start, its end, and the end of those keys that reach every one of the queries.
     """
-    positions, end = sight + tokens, first + TILE.queries
-    own, stem = tl.load(sight + 2 * tokens + first), tl.load(sight + 3 * tokens + first)
-    stem_end = stem + tl.load(positions + own)
-    stem_clear = tl.where(tl.load(sight + stem) >= end, stem_end, 0)
-    own_clear = tl.where(tl.load(sight + own) >= end, first, 0)
+    depths, end = mask_info + tokens, first + TILE.queries
+    own, prefix = tl.load(mask_info + 2 * tokens + first), tl.load(mask_info + 3 * tokens + first)
+    prefix_end = prefix + tl.load(depths + own)
+    prefix_clear = tl.where(tl.load(mask_info + prefix) >= end, prefix_end, 0)
+    own_clear = tl.where(tl.load(mask_info + own) >= end, first, 0)
     if WINDOW is not None:
-        earliest = tl.min(tl.load(positions + first + tl.arange(0, TILE.queries)), 0)
-        stem += tl.maximum(earliest - WINDOW + 1, 0)
+        earliest = tl.min(tl.load(depths + first + tl.arange(0, TILE.queries)), 0)
+        prefix += tl.maximum(earliest - WINDOW + 1, 0)
         own = tl.maximum(own, first - WINDOW + 1)
-    stem_steps = tl.cdiv(tl.maximum(stem_end - stem, 0), TILE.keys)
+    prefix_steps = tl.cdiv(tl.maximum(prefix_end - prefix, 0), TILE.keys)
     # Unless the compiler can see that a loop runs, it makes the products wait for one another.
-    steps = tl.maximum(stem_steps + tl.cdiv(end - own, TILE.keys), 1)
-    return steps, (stem_steps, stem, stem_end, stem_clear, own, end, own_clear)
+    steps = tl.maximum(prefix_steps + tl.cdiv(end - own, TILE.keys), 1)
+    return steps, (prefix_steps, prefix, prefix_end, prefix_clear, own, end, own_clear)
 
 
 @triton.jit
 def _key_tile(spans, step, TILE: tl.constexpr):
     """What is left of a span at this step."""
-    stem_steps, stem, stem_end, stem_clear, own, end, own_clear = spans
-    in_stem = step < stem_steps
-    start = tl.where(in_stem, stem, own - stem_steps * TILE.keys) + step * TILE.keys
-    return start, tl.where(in_stem, stem_end, end), tl.where(in_stem, stem_clear, own_clear)
+    prefix_steps, prefix, prefix_end, prefix_clear, own, end, own_clear = spans
+    in_prefix = step < prefix_steps
+    start = tl.where(in_prefix, prefix, own - prefix_steps * TILE.keys) + step * TILE.keys
+    return start, tl.where(in_prefix, prefix_end, end), tl.where(in_prefix, prefix_clear, own_clear)
 
 
 @triton.jit
-def _mask_keys(scores, sight, tokens, first, start, stop, clear, WINDOW: tl.constexpr):
+def _mask_keys(scores, mask_info, tokens, first, start, stop, clear, WINDOW: tl.constexpr):
     """[queries, keys]. Most tiles of a long row are seen whole, and are left as they are."""
     partly_hidden = start + scores.shape[1] > clear
     if WINDOW is not None:
@@ -101,8 +101,8 @@ def _mask_keys(scores, sight, tokens, first, start, stop, clear, WINDOW: tl.cons
     if partly_hidden:
         query = first + tl.arange(0, scores.shape[0])[:, None]
         key = start + tl.arange(0, scores.shape[1])[None, :]
-        reach = tl.load(sight + key, key < stop, 0)
-        visible = _visible(query, key, reach, sight + tokens, tokens, WINDOW)
+        visible_until = tl.load(mask_info + key, key < stop, 0)
+        visible = _visible(query, key, visible_until, mask_info + tokens, tokens, WINDOW)
         scores = tl.where(visible, scores, -float("inf"))
     return scores
 
@@ -112,9 +112,9 @@ def _forward(
     queries,
     keys,
     values,
-    sight,
+    mask_info,
     outputs,
-    log_totals,
+    lse,
     tokens,
     scale,
     WINDOW: tl.constexpr,
@@ -127,24 +127,24 @@ def _forward(
     first = tokens - (tl.program_id(1) + 1) * TILE.queries  # the last see the most, so go first
     query = _load(queries, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
 
-    top = tl.full([TILE.queries], NOTHING, tl.float32)
-    total = tl.zeros([TILE.queries], tl.float32)
+    row_max = tl.full([TILE.queries], NOTHING, tl.float32)
+    row_sum = tl.zeros([TILE.queries], tl.float32)
     output = tl.zeros([TILE.queries, SHAPE.padded_dim], tl.float32)
-    steps, spans = _key_spans(sight, tokens, first, WINDOW, TILE)
+    steps, spans = _key_spans(mask_info, tokens, first, WINDOW, TILE)
     for step in range(steps):
         start, stop, clear = _key_tile(spans, step, TILE)
         key = _load(keys, start, stop, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
         value = _load(values, start, stop, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
         scores, _ = _scores(query, key, scale, SOFTCAP)
-        scores = _mask_keys(scores, sight, tokens, first, start, stop, clear, WINDOW)
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        total = total * decay + tl.sum(weights, 1)
+        scores = _mask_keys(scores, mask_info, tokens, first, start, stop, clear, WINDOW)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_sum = row_sum * decay + tl.sum(weights, 1)
         output = dot(weights, value, output * decay[:, None])
-        top = new_top
+        row_max = new_max
 
-    _store(outputs, output / total[:, None], first, head, SHAPE.heads, SHAPE)
-    tl.store(log_totals + head * tokens + first + tl.arange(0, TILE.queries), top + tl.log2(total))
+    _store(outputs, output / row_sum[:, None], first, head, SHAPE.heads, SHAPE)
+    tl.store(lse + head * tokens + first + tl.arange(0, TILE.queries), row_max + tl.log2(row_sum))
 
 
 @triton.jit
@@ -152,11 +152,11 @@ def _query_gradients(
     queries,
     keys,
     values,
-    sight,
+    mask_info,
     outputs,
-    log_totals,
+    lse,
     output_grads,
-    mean_slopes,
+    deltas,
     query_grads,
     tokens,
     scale,
@@ -165,7 +165,7 @@ def _query_gradients(
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """Also writes `mean_slopes`: each query's slopes at its weights, averaged by those weights."""
+    """Also writes `deltas`: each query's output times its gradient, summed."""
     head = tl.program_id(0)
     kv_head = head // (SHAPE.heads // SHAPE.kv_heads)
     first = tokens - (tl.program_id(1) + 1) * TILE.queries
@@ -173,21 +173,21 @@ def _query_gradients(
     output = _load(outputs, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
     output_grad = _load(output_grads, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
     each = head * tokens + first + tl.arange(0, TILE.queries)
-    log_total = tl.load(log_totals + each)
-    mean_slope = tl.sum(output.to(tl.float32) * output_grad.to(tl.float32), 1)
-    tl.store(mean_slopes + each, mean_slope)
+    row_lse = tl.load(lse + each)
+    delta = tl.sum(output.to(tl.float32) * output_grad.to(tl.float32), 1)
+    tl.store(deltas + each, delta)
 
     query_grad = tl.zeros([TILE.queries, SHAPE.padded_dim], tl.float32)
-    steps, spans = _key_spans(sight, tokens, first, WINDOW, TILE)
+    steps, spans = _key_spans(mask_info, tokens, first, WINDOW, TILE)
     for step in range(steps):
         start, stop, clear = _key_tile(spans, step, TILE)
         key = _load(keys, start, stop, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
         value = _load(values, start, stop, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
-        scores, cap_slopes = _scores(query, key, scale, SOFTCAP)
-        scores = _mask_keys(scores, sight, tokens, first, start, stop, clear, WINDOW)
-        weights = tl.exp2(scores - log_total[:, None])
-        slopes = dot(output_grad, tl.trans(value)) - mean_slope[:, None]
-        query_grad = dot(weights * slopes * cap_slopes, key, query_grad)
+        scores, cap_grads = _scores(query, key, scale, SOFTCAP)
+        scores = _mask_keys(scores, mask_info, tokens, first, start, stop, clear, WINDOW)
+        weights = tl.exp2(scores - row_lse[:, None])
+        grads = dot(output_grad, tl.trans(value)) - delta[:, None]
+        query_grad = dot(weights * grads * cap_grads, key, query_grad)
     _store(query_grads, query_grad * scale, first, head, SHAPE.heads, SHAPE)
 
 
@@ -196,10 +196,10 @@ def _key_gradients(
     queries,
     keys,
     values,
-    sight,
-    log_totals,
+    mask_info,
+    lse,
     output_grads,
-    mean_slopes,
+    deltas,
     key_grads,
     value_grads,
     tokens,
@@ -216,20 +216,20 @@ def _key_gradients(
     SHARES: tl.constexpr = SHAPE.heads // MEMBERS
     share = tl.program_id(0)
     kv_head = share // (SHARES // SHAPE.kv_heads)
-    start = tl.load(sight + 4 * tokens + tl.program_id(1) // PARTS) * ROW_TILE
+    start = tl.load(mask_info + 4 * tokens + tl.program_id(1) // PARTS) * ROW_TILE
     start += tl.program_id(1) % PARTS * TILE.keys
     key = _load(keys, start, tokens, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
     value = _load(values, start, tokens, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
 
-    positions, index = sight + tokens, start + tl.arange(0, TILE.keys)
-    reach = tl.load(sight + index)
-    seen_whole_until = tl.min(reach, 0)
+    depths, index = mask_info + tokens, start + tl.arange(0, TILE.keys)
+    visible_until = tl.load(mask_info + index)
+    seen_whole_until = tl.min(visible_until, 0)
     if WINDOW is not None:
         seen_whole_until = tl.minimum(seen_whole_until, start + WINDOW)
-        # A key's last branch ends its reach, and the tail of that may be too far away.
-        distance = tl.load(positions + reach - 1) - tl.load(positions + index)
-        reach -= tl.maximum(distance - WINDOW + 1, 0)
-    steps = tl.maximum(tl.cdiv(tl.max(reach, 0) - start, TILE.queries) * MEMBERS, 1)
+        # The tail of the last branch that sees a key may be too far away.
+        distance = tl.load(depths + visible_until - 1) - tl.load(depths + index)
+        visible_until -= tl.maximum(distance - WINDOW + 1, 0)
+    steps = tl.maximum(tl.cdiv(tl.max(visible_until, 0) - start, TILE.queries) * MEMBERS, 1)
 
     key_grad = tl.zeros([TILE.keys, SHAPE.padded_dim], tl.float32)
     value_grad = tl.zeros([TILE.keys, SHAPE.padded_dim], tl.float32)
@@ -238,32 +238,36 @@ def _key_gradients(
         query = _load(queries, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
         output_grad = _load(output_grads, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
         each = first + tl.arange(0, TILE.queries)[None, :]
-        log_total = tl.load(log_totals + head * tokens + each)
+        row_lse = tl.load(lse + head * tokens + each)
         if SHAPE.dim > _WIDEST_NARROW:
             # On Hopper, two groups of warps each hold half of both gradients. The mask comes last
             # so that both products pass through its branch: Triton then splits them between the
             # groups, where each group would repeat a product that fed the next one directly.
-            mean_slope = tl.load(mean_slopes + head * tokens + each)
-            slopes = dot(value, tl.trans(output_grad))
-            scores, cap_slopes = _scores(key, query, scale, SOFTCAP)
-            weights = tl.exp2(scores - log_total)
-            slopes = (weights * (slopes - mean_slope) * cap_slopes).to(query.dtype)
+            delta = tl.load(deltas + head * tokens + each)
+            grads = dot(value, tl.trans(output_grad))
+            scores, cap_grads = _scores(key, query, scale, SOFTCAP)
+            weights = tl.exp2(scores - row_lse)
+            grads = (weights * (grads - delta) * cap_grads).to(query.dtype)
             weights = weights.to(query.dtype)
             if (first < start + TILE.keys) | (first + TILE.queries > seen_whole_until):
-                visible = _visible(each, index[:, None], reach[:, None], positions, tokens, WINDOW)
-                weights, slopes = tl.where(visible, weights, 0.0), tl.where(visible, slopes, 0.0)
+                visible = _visible(
+                    each, index[:, None], visible_until[:, None], depths, tokens, WINDOW
+                )
+                weights, grads = tl.where(visible, weights, 0.0), tl.where(visible, grads, 0.0)
             value_grad = dot(weights, output_grad, value_grad)
-            key_grad = dot(slopes, query, key_grad)
+            key_grad = dot(grads, query, key_grad)
         else:
-            scores, cap_slopes = _scores(key, query, scale, SOFTCAP)
+            scores, cap_grads = _scores(key, query, scale, SOFTCAP)
             if (first < start + TILE.keys) | (first + TILE.queries > seen_whole_until):
-                visible = _visible(each, index[:, None], reach[:, None], positions, tokens, WINDOW)
+                visible = _visible(
+                    each, index[:, None], visible_until[:, None], depths, tokens, WINDOW
+                )
                 scores = tl.where(visible, scores, -float("inf"))
-            weights = tl.exp2(scores - log_total)
+            weights = tl.exp2(scores - row_lse)
             value_grad = dot(weights, output_grad, value_grad)
-            mean_slope = tl.load(mean_slopes + head * tokens + each)
-            slopes = dot(value, tl.trans(output_grad)) - mean_slope
-            key_grad = dot(weights * slopes * cap_slopes, query, key_grad)
+            delta = tl.load(deltas + head * tokens + each)
+            grads = dot(value, tl.trans(output_grad)) - delta
+            key_grad = dot(weights * grads * cap_grads, query, key_grad)
     _store(value_grads, value_grad, start, share, SHARES, SHAPE)
     _store(key_grads, key_grad * scale, start, share, SHARES, SHAPE)
 
@@ -331,18 +335,18 @@ def forward(inputs: Sequence[Tensor], results: Sequence[Tensor], params: tuple[A
 
 
 def backward(tensors: Sequence[Tensor], grads: Sequence[Tensor], params: tuple[Any, ...]) -> None:
-    *inputs, output, log_totals, output_grad = tensors
+    *inputs, output, lse, output_grad = tensors
     (query, key), (query_grad, key_grad, value_grad) = inputs[:2], grads
     (tokens, heads, _), tiles = query.shape, tiles_for(query)
-    slopes = output_grad, torch.empty_like(log_totals)
+    upstream = output_grad, torch.empty_like(lse)
 
     tile = tiles.query_gradients
     settings = _settings(query, key, *params, tile)
     grid = heads, tokens // tile.queries
-    _query_gradients[grid](*inputs, output, log_totals, *slopes, query_grad, **settings)
+    _query_gradients[grid](*inputs, output, lse, *upstream, query_grad, **settings)
 
     tile, shares = tiles.key_gradients, key_grad.shape[1]
     settings = _settings(query, key, *params, tile)
     settings |= {"MEMBERS": heads // shares, "ROW_TILE": TUNED_TILE_TOKENS}
     grid = shares, tokens // tile.keys
-    _key_gradients[grid](*inputs, log_totals, *slopes, key_grad, value_grad, **settings)
+    _key_gradients[grid](*inputs, lse, *upstream, key_grad, value_grad, **settings)

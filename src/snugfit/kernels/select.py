@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from snugfit.kernels import attention, logits, ops, products, updates
+from snugfit.kernels import attention, logits, matmul, ops, updates
 
 
 class Kernels(NamedTuple):
@@ -14,7 +14,7 @@ class Kernels(NamedTuple):
     target_logprobs: Callable[..., tuple[Tensor, Tensor]]
     logprob_backward_: Callable[..., None]
     sample: Callable[..., tuple[Tensor, Tensor]]
-    products: Callable[..., list[Tensor]]
+    lora_matmul: Callable[..., list[Tensor]]
     accumulate: Callable[..., None]
     update: Callable[..., None]
 
@@ -25,16 +25,16 @@ PORTABLE = Kernels(
     logits.target_logprobs,
     logits.logprob_backward_,
     logits.sample,
-    products.products,
+    matmul.lora_matmul,
     updates.accumulate,
     updates.update,
 )
 
 
-def select_kernels(tuned: bool) -> Kernels:
-    if not tuned:
+def select_kernels(triton: bool) -> Kernels:
+    if not triton:
         return PORTABLE
-    from snugfit.kernels import attention_triton, logits_triton, products_triton, updates_triton
+    from snugfit.kernels import attention_triton, logits_triton, matmul_triton, updates_triton
 
     return Kernels(
         ops.row_attention,
@@ -42,7 +42,7 @@ def select_kernels(tuned: bool) -> Kernels:
         logits_triton.target_logprobs,
         logits_triton.logprob_backward_,
         logits_triton.sample,
-        products_triton.products,
+        matmul_triton.lora_matmul,
         updates_triton.accumulate,
         updates_triton.update,
     )

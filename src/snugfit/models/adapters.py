@@ -15,7 +15,7 @@ from snugfit.errors import InputError
 from snugfit.models.adapter_parts import Part, read_parts, rows_part
 from snugfit.models.backbone import Backbone
 from snugfit.models.linear import LoRALinear
-from snugfit.models.replacements import Replacement, Rows, stored_name
+from snugfit.models.replacements import Replacement, TokenRows, stored_name
 from snugfit.models.saved_ends import PEFT_PREFIX, is_end
 from snugfit.models.source import ADAPTER_CONFIG, Location, ModelSource
 from snugfit.models.weights import SCORE_HEAD, TensorFiles, Weights, adapter_path, named_generator
@@ -108,8 +108,8 @@ class Adapter:
     def attach(self, backbone: Backbone, name: str, seed: int, device: torch.device) -> None:
         layers = self._read(backbone) if self.location else self._draw(backbone, seed)
         for layer, linear, *matrices in layers:
-            down, up = (m.to(device, backbone.dtype, copy=True) for m in matrices)
-            linear.add_adapter(name, down, up, self.scale(layer, len(down)))
+            lora_A, lora_B = (m.to(device, backbone.dtype, copy=True) for m in matrices)
+            linear.add_adapter(name, lora_A, lora_B, self.scale(layer, len(lora_A)))
         for part in self.parts:
             weights = {
                 key: nn.Parameter(value.to(device, backbone.dtype, copy=True), requires_grad=False)
@@ -118,7 +118,7 @@ class Adapter:
             rows = None
             if part.ids is not None:
                 gains = part.gains.to(device, backbone.dtype)
-                rows = Rows(torch.tensor(part.ids, device=device), gains)
+                rows = TokenRows(torch.tensor(part.ids, device=device), gains)
             for module in part.modules:
                 stock = backbone.stock.get_submodule(module)
                 backbone.replace(module, name, Replacement(stock, part.modules[0], weights, rows))
@@ -140,9 +140,9 @@ class Adapter:
     def _draw(self, backbone: Backbone, seed: int) -> Iterator[_Layer]:
         for layer, linear in backbone.linears():
             bound = linear.in_features**-0.5
-            down = torch.empty(self.rank, linear.in_features)
-            down.uniform_(-bound, bound, generator=named_generator(seed, layer))
-            yield layer, linear, down, torch.zeros(linear.out_features, self.rank)
+            lora_A = torch.empty(self.rank, linear.in_features)
+            lora_A.uniform_(-bound, bound, generator=named_generator(seed, layer))
+            yield layer, linear, lora_A, torch.zeros(linear.out_features, self.rank)
 
     def _values(self, part: Part) -> Iterator[tuple[str, Tensor]]:
         new = [] if part.new_rows is None else [part.new_rows]
@@ -179,10 +179,10 @@ class Adapter:
             names = [f"{PEFT_PREFIX}{layer}.lora_{side}.weight" for side in "AB"]
             if unused.issuperset(names):
                 unused.difference_update(names)
-                down, up = files.read(names[0]), files.read(names[1])
-                if (len(up), down.shape[1]) != (linear.out_features, linear.in_features):
+                lora_A, lora_B = files.read(names[0]), files.read(names[1])
+                if (len(lora_B), lora_A.shape[1]) != (linear.out_features, linear.in_features):
                     raise InputError(f"{layer} of {self.location.name} does not fit its base.")
-                yield layer, linear, down, up
+                yield layer, linear, lora_A, lora_B
         if unused:
             raise InputError(
                 f"The adapter {self.location.name} holds {min(unused)}, which is neither LoRA on "

@@ -87,7 +87,7 @@ class Backbone(nn.Module):
         """
         output = self.stock.base_model(
             input_ids=tokens[None],
-            position_ids=positions[None],
+            position_ids=positions.unsqueeze(-2),
             use_cache=False,
             attn_metadata=attn_metadata,
         )

@@ -76,7 +76,7 @@ def _compare(config: Any) -> LogitTransform:
     row = PackedSequence.of(_TREES)
     attn_metadata = _RecordingAttention(row)
     tokens, positions = torch.from_numpy(row.tokens), torch.from_numpy(row.position_ids)
-    raw = backbone(tokens, positions, attn_metadata, backbone.language_head)
+    logits = backbone(tokens, positions, attn_metadata, backbone.language_head)
     for layer, calls in zip(backbone.layers, attn_metadata.calls, strict=True):
         layer.mixer.check(calls)
         if {params.window for *_, params in calls} - {None, _WINDOW}:
@@ -88,7 +88,7 @@ def _compare(config: Any) -> LogitTransform:
         expected = stock(torch.tensor([[*prefix, *branch]]), use_cache=False).logits[
             0, len(prefix) :
         ]
-        ours = transform.apply(raw[start : start + len(branch)])
+        ours = transform.apply(logits[start : start + len(branch)])
         error = float((ours - expected).norm() / expected.norm())
         if not error < _TOLERANCE:
             raise ValueError(
@@ -127,8 +127,8 @@ def _read_transform(stock: Any) -> LogitTransform:
     """Feed the stock model a tiny and a huge raw logit: one shows the scale, the other the cap."""
     tiny, huge = 2.0**-14, 2.0**40
 
-    def plant(head: Any, inputs: Any, raw: Tensor) -> None:
-        raw[..., 0], raw[..., 1] = tiny, huge
+    def plant(head: Any, inputs: Any, logits: Tensor) -> None:
+        logits[..., 0], logits[..., 1] = tiny, huge
 
     with stock.get_output_embeddings().register_forward_hook(plant):
         low, high = stock(torch.tensor([[1]]), use_cache=False).logits[0, 0, :2].tolist()

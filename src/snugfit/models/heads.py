@@ -26,11 +26,11 @@ class Head(NamedTuple):
             return None
         return linear(hidden, self.rows, None if self.bias is None else self.bias[self.ids])
 
-    def with_rows(self, raw: Tensor, row_logits: Tensor | None) -> Tensor:
-        """Changes `raw` [tokens, vocabulary] in place."""
+    def with_rows(self, logits: Tensor, row_logits: Tensor | None) -> Tensor:
+        """Changes `logits` [tokens, vocabulary] in place."""
         if self.ids is None or row_logits is None:
-            return raw
-        return raw.index_copy_(1, self.ids, row_logits)
+            return logits
+        return logits.index_copy_(1, self.ids, row_logits)
 
 
 @dataclass(frozen=True)
@@ -55,31 +55,31 @@ class ChunkedHead:
         head: Head,
         row_logits: Tensor | None = None,
         jacobian: Tensor | None = None,
-        row_slopes: Tensor | None = None,
+        row_grads: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Log-probabilities and log-sum-exps.
 
-        Fills `jacobian` with d logprob / d hidden, and `row_slopes` with d logprob / d row_logits.
+        Fills `jacobian` with d logprob / d hidden, and `row_grads` with d logprob / d row_logits.
         """
         logprobs = torch.empty_like(targets, dtype=torch.float32)
         lse = torch.empty_like(logprobs)
         for start in range(0, len(hidden), self.chunk_tokens):
             chunk = slice(start, start + self.chunk_tokens)
-            raw = linear(hidden[chunk], head.weight, head.bias)
-            head.with_rows(raw, None if row_logits is None else row_logits[chunk])
+            logits = linear(hidden[chunk], head.weight, head.bias)
+            head.with_rows(logits, None if row_logits is None else row_logits[chunk])
             logprobs[chunk], lse[chunk] = self.kernels.target_logprobs(
-                raw, targets[chunk], self.transform
+                logits, targets[chunk], self.transform
             )
             if jacobian is not None:
                 ones = torch.ones_like(logprobs[chunk])
                 self.kernels.logprob_backward_(
-                    raw, targets[chunk], lse[chunk], ones, self.transform
+                    logits, targets[chunk], lse[chunk], ones, self.transform
                 )
-                if row_slopes is not None and head.ids is not None:
-                    row_slopes[chunk] = raw[:, head.ids]
-                    raw.index_fill_(1, head.ids, 0)
-                torch.mm(raw, head.weight, out=jacobian[chunk])
-            del raw
+                if row_grads is not None and head.ids is not None:
+                    row_grads[chunk] = logits[:, head.ids]
+                    logits.index_fill_(1, head.ids, 0)
+                torch.mm(logits, head.weight, out=jacobian[chunk])
+            del logits
         return logprobs, lse
 
 
@@ -96,16 +96,16 @@ class _FrozenHead(torch.autograd.Function):
         chunked: ChunkedHead,
     ) -> Tensor:
         jacobian = torch.empty_like(hidden)
-        row_slopes = None if row_logits is None else torch.empty_like(row_logits)
-        logprobs, _ = chunked._forward(hidden, targets, head, row_logits, jacobian, row_slopes)
-        ctx.save_for_backward(jacobian, row_slopes)
+        row_grads = None if row_logits is None else torch.empty_like(row_logits)
+        logprobs, _ = chunked._forward(hidden, targets, head, row_logits, jacobian, row_grads)
+        ctx.save_for_backward(jacobian, row_grads)
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        jacobian, row_slopes = ctx.saved_tensors
+        jacobian, row_grads = ctx.saved_tensors
         hidden_grad = torch.mul(jacobian, grad[:, None], out=torch.empty_like(jacobian))
-        row_grad = None if row_slopes is None else (row_slopes * grad[:, None]).to(row_slopes)
+        row_grad = None if row_grads is None else (row_grads * grad[:, None]).to(row_grads)
         return hidden_grad, row_grad, None, None, None
 
 
@@ -139,11 +139,11 @@ class _TrainedHead(torch.autograd.Function):
         width = _SPAN_MULTIPLE * max(1, width // _SPAN_MULTIPLE)
         for start in range(0, len(weight), width):
             span = slice(start, start + width)
-            slopes = linear(hidden, weight[span], None if bias is None else bias[span])
-            head.kernels.logprob_backward_(slopes, targets - start, lse, grad, head.transform)
-            hidden_grad += slopes @ weight[span]
-            torch.mm(slopes.T, hidden, out=weight_grad[span])
+            grads = linear(hidden, weight[span], None if bias is None else bias[span])
+            head.kernels.logprob_backward_(grads, targets - start, lse, grad, head.transform)
+            hidden_grad += grads @ weight[span]
+            torch.mm(grads.T, hidden, out=weight_grad[span])
             if bias_grad is not None:
-                bias_grad[span] = slopes.sum(0)
-            del slopes
+                bias_grad[span] = grads.sum(0)
+            del grads
         return hidden_grad.to(hidden.dtype), None, weight_grad, bias_grad, None

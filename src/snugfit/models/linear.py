@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from snugfit.kernels import KernelPlan
 from snugfit.kernels.formats import WeightFormat, weight_format
-from snugfit.kernels.products import LoRAWeights, adapted_products
+from snugfit.kernels.matmul import LoRAWeights, fused_lora_matmul
 
 
 @dataclass
@@ -41,7 +41,7 @@ class LoRALinear(nn.Module):
         self.context = context
         self.fused: Callable[[Tensor], Tensor] | None = None
         """A faster way to the outputs of `unfused`."""
-        self.exchange: Callable[[Tensor], Tensor] | None = None
+        self.collective: Callable[[Tensor], Tensor] | None = None
         """Combines the ranks' outputs, where the weight is one shard of a matrix."""
 
     def store_as(self, wanted: WeightFormat) -> None:
@@ -58,10 +58,10 @@ class LoRALinear(nn.Module):
         """The tensors in which its format holds the weight."""
         return [getattr(self, name) for name in self._stored_names]
 
-    def add_adapter(self, name: str, down: Tensor, up: Tensor, scale: float) -> None:
-        """Attach the update `scale · up @ down`, with `down` [rank, in] and `up` [out, rank]."""
-        self.lora_A[name] = nn.Parameter(down, requires_grad=False)
-        self.lora_B[name] = nn.Parameter(up, requires_grad=False)
+    def add_adapter(self, name: str, lora_A: Tensor, lora_B: Tensor, scale: float) -> None:
+        """Attach the update `scale · B @ A`, with A [rank, in] and B [out, rank]."""
+        self.lora_A[name] = nn.Parameter(lora_A, requires_grad=False)
+        self.lora_B[name] = nn.Parameter(lora_B, requires_grad=False)
         self.lora_scales[name] = scale
 
     def active_update(self) -> LoRAWeights | None:
@@ -72,7 +72,7 @@ class LoRALinear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = self.unfused(inputs) if self.fused is None else self.fused(inputs)
-        return outputs if self.exchange is None else self.exchange(outputs)
+        return outputs if self.collective is None else self.collective(outputs)
 
     def unfused(self, inputs: Tensor) -> Tensor:
         outputs = self.format.linear(inputs, self.stored(), self.bias, self.context.kernels.triton)
@@ -107,12 +107,12 @@ class FusedLinearGroup:
         present = [update for update in updates if update is not None]
         context = members[0].context
         if context.decoding and context.decode_matmul is not None:
-            products = context.decode_matmul(rows, weights, updates)
+            outputs = context.decode_matmul(rows, weights, updates)
         elif len(present) == len(members) and not weights[0].requires_grad:
-            products = adapted_products(rows, weights, present)
+            outputs = fused_lora_matmul(rows, weights, present)
         else:
             return [member.unfused(inputs) for member in members]
         return [
-            (product if member.bias is None else product + member.bias).view(*inputs.shape[:-1], -1)
-            for member, product in zip(members, products, strict=True)
+            (output if member.bias is None else output + member.bias).view(*inputs.shape[:-1], -1)
+            for member, output in zip(members, outputs, strict=True)
         ]

@@ -19,7 +19,7 @@ def stored_name(module: str, parameter: str, is_rows: bool) -> str:
     return f"{module}.{'token_adapter.trainable_tokens_delta' if is_rows else parameter}"
 
 
-class Rows(NamedTuple):
+class TokenRows(NamedTuple):
     ids: Tensor
     gains: Tensor
     """[ids, 1]: how much faster each learns. Its parameter is the row divided by this."""
@@ -29,7 +29,11 @@ class Replacement(nn.Module):
     """With `rows`, the module is an embedding or a head, and "weight" holds those tokens' rows."""
 
     def __init__(
-        self, module: nn.Module, owner: str, weights: Mapping[str, nn.Parameter], rows: Rows | None
+        self,
+        module: nn.Module,
+        owner: str,
+        weights: Mapping[str, nn.Parameter],
+        rows: TokenRows | None,
     ) -> None:
         """`owner` is the module's name, or the embedding's for a head that is tied to it."""
         super().__init__()

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from snugfit.kernels import LARGEST_GROUP, KernelPlan, ceil_div, round_up
 from snugfit.kernels.attention import PAGE_TOKENS, padded_length
 from snugfit.kernels.formats import weight_format
+from snugfit.kernels.matmul import HIGHEST_FUSED_RANK
 from snugfit.kernels.mlp import HIGHEST_GATE_RANK
-from snugfit.kernels.products import HIGHEST_FUSED_RANK
 from snugfit.planner.hardware import Hardware
 from snugfit.planner.job import Job, Role, TrunkSpec
 from snugfit.planner.plan import Choices, HostShares

@@ -55,7 +55,7 @@ class ModelRunner:
         self._cache: list[Tensor] = []
         self._graph_rows: dict[int, _DecodeBuffers] = {}
         if view.trunk.kernel_plan.fused_decode:
-            view.backbone.context.decode_matmul = view.trunk.kernels.products
+            view.backbone.context.decode_matmul = view.trunk.kernels.lora_matmul
         self.pages = self._choices.cache_tokens // PAGE_TOKENS
         self.graphs = CudaGraphs() if self._choices.graphs else None
 

@@ -131,7 +131,7 @@ class ShardView(WeightView):
                 layer.mixer.narrow(block, team.size)
 
     def hidden(self, tokens: Tensor, positions: Tensor, attn_metadata: AttentionMetadata) -> Tensor:
-        attn_metadata = _SomeHeads(attn_metadata, self._team, self._split)
+        attn_metadata = _HeadParallelAttention(attn_metadata, self._team, self._split)
         return super().hidden(tokens, positions, attn_metadata)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -164,25 +164,25 @@ def _narrow_linear(
 ) -> None:
     """Cut the bias and the adapters, which are whole on each rank, to match the weight's shard."""
     outputs = inputs = slice(None)
-    exchange: Callable[[Tensor], Tensor] | None = None
+    collective: Callable[[Tensor], Tensor] | None = None
     if style == "rowwise":
         inputs = span(source.in_features, team.index, team.size)
-        exchange = team.all_reduce
+        collective = team.all_reduce
     else:
         outputs = span(source.out_features, team.index, team.size)
         if style is None:
-            exchange = partial(team.all_gather, width=source.out_features)
-    layer.exchange = exchange
+            collective = partial(team.all_gather, width=source.out_features)
+    layer.collective = collective
     if source.bias is not None:
         added_elsewhere = style == "rowwise" and team.index > 0
         layer.bias = None if added_elsewhere else nn.Parameter(source.bias.data[outputs], False)
     for name, scale in source.lora_scales.items():
-        down, up = source.lora_A[name].data[:, inputs], source.lora_B[name].data[outputs]
-        layer.add_adapter(name, down, up, scale)
+        lora_A, lora_B = source.lora_A[name].data[:, inputs], source.lora_B[name].data[outputs]
+        layer.add_adapter(name, lora_A, lora_B, scale)
 
 
 @dataclass(frozen=True)
-class _SomeHeads:
+class _HeadParallelAttention:
     """Where the projections give every rank all heads, each caches and attends with only some."""
 
     inner: AttentionMetadata
@@ -192,7 +192,7 @@ class _SomeHeads:
 
     def at_block(self, index: int) -> AttentionMetadata:
         inner = self.inner.at_block(index)
-        return inner if self.split[index] else _SomeHeads(inner, self.team)
+        return inner if self.split[index] else _HeadParallelAttention(inner, self.team)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         own, counts = own_kv_heads(key.shape[1], self.team.size, self.team.index)

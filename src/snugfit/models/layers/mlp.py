@@ -85,7 +85,7 @@ class GatedMlp(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         layers = (self.gate_proj, self.up_proj, self.down_proj)
-        context, is_shard = self.down_proj.context, self.down_proj.exchange is not None
+        context, is_shard = self.down_proj.context, self.down_proj.collective is not None
         if context.decoding or is_shard or context.adapter not in context.kernels.fused_mlp:
             return self.down_proj(self.act_fn(self.gate_proj(hidden)) * self.up_proj(hidden))
 

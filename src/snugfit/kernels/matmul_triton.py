@@ -1,4 +1,4 @@
-"""`products.products` in one launch, for the few rows of a decode step."""
+"""`matmul.lora_matmul` in one launch, for the few rows of a decode step."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugfit.kernels.common_triton import dot_size, shared_memory
-from snugfit.kernels.products import LoRAWeights
+from snugfit.kernels.matmul import LoRAWeights
 
 _ROWS = 64
 _MULTIPROCESSORS = 128
@@ -27,15 +27,15 @@ class Tiling(NamedTuple):
 def _tile(
     inputs,
     weight,
-    down,
-    up,
+    lora_A,
+    lora_B,
     outputs,
     scale,
     tile,
     rows,
     depth,
     width,
-    down_stride,
+    lora_A_stride,
     output_stride,
     RANK: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
@@ -45,7 +45,7 @@ def _tile(
 ):
     """One tile of one layer's outputs, from one span of the inputs.
 
-    Each tile makes the update's narrow product anew, which costs less than a launch of its own.
+    Each tile makes LoRA's hidden states anew, which costs less than a launch of its own.
     """
     row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     column = tile * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
@@ -55,7 +55,7 @@ def _tile(
     begin = tl.program_id(2) * span
 
     total = tl.zeros([BLOCK_ROWS, BLOCK_OUT], tl.float32)
-    narrow = tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
+    lora_hidden = tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
     for start in range(begin, tl.minimum(begin + span, depth), BLOCK_IN):
         channel = start + tl.arange(0, BLOCK_IN)
         across, along = channel[None, :], channel[:, None]
@@ -64,29 +64,29 @@ def _tile(
         total = tl.dot(states, part, total, input_precision="ieee")
         if RANK > 0:
             inside = (rank < RANK)[None, :] & (along < depth)
-            part = tl.load(down + rank[None, :] * down_stride + along, inside, 0.0)
-            narrow = tl.dot(states, part, narrow, input_precision="ieee")
+            part = tl.load(lora_A + rank[None, :] * lora_A_stride + along, inside, 0.0)
+            lora_hidden = tl.dot(states, part, lora_hidden, input_precision="ieee")
     if RANK > 0:
         inside = (rank < RANK)[:, None] & in_width
-        part = tl.load(up + column[None, :] * RANK + rank[:, None], inside, 0.0)
-        total = tl.dot((narrow * scale).to(part.dtype), part, total, input_precision="ieee")
+        part = tl.load(lora_B + column[None, :] * RANK + rank[:, None], inside, 0.0)
+        total = tl.dot((lora_hidden * scale).to(part.dtype), part, total, input_precision="ieee")
 
     places = (tl.program_id(2) * rows + row)[:, None] * output_stride + column[None, :]
     tl.store(outputs + places, total.to(outputs.dtype.element_ty), in_rows & in_width)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _products(
+def _lora_matmul(
     inputs,
     weights,
-    downs,
-    ups,
+    lora_As,
+    lora_Bs,
     outputs,
     scales,
     rows,
     depth,
     widths,
-    down_strides,
+    lora_A_strides,
     output_stride,
     RANKS: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
@@ -102,15 +102,15 @@ def _products(
             _tile(
                 inputs,
                 weights[layer],
-                downs[layer],
-                ups[layer],
+                lora_As[layer],
+                lora_Bs[layer],
                 outputs,
                 scales[layer],
                 tile,
                 rows,
                 depth,
                 widths[layer],
-                down_strides[layer],
+                lora_A_strides[layer],
                 output_stride,
                 RANKS[layer],
                 BLOCK_RANK,
@@ -135,34 +135,34 @@ def _tiling(inputs: Tensor, weights: Sequence[Tensor]) -> Tiling:
     return Tiling(64, 128, min(splits, _MOST_SPLITS), 3)
 
 
-@torch.library.custom_op("snugfit::partial_products", mutates_args=[])
-def _partial_products(
+@torch.library.custom_op("snugfit::partial_matmuls", mutates_args=[])
+def _partial_matmuls(
     inputs: Tensor,
     weights: list[Tensor],
-    downs: list[Tensor],
-    ups: list[Tensor],
+    lora_As: list[Tensor],
+    lora_Bs: list[Tensor],
     scales: list[float],
 ) -> Tensor:
     """[splits, rows, all layers' outputs]. A layer without an update has one of rank 0."""
     tiling, (rows, depth) = _tiling(inputs, weights), inputs.shape
-    widths, ranks = (tuple(map(len, matrices)) for matrices in (weights, downs))
-    # A shard's slice of `down` is read in place, but a file may have stored it by columns.
-    downs = [down if down.stride(1) == 1 else down.contiguous() for down in downs]
+    widths, ranks = (tuple(map(len, matrices)) for matrices in (weights, lora_As))
+    # A shard's slice of `lora_A` is read in place, but a file may have stored it by columns.
+    lora_As = [lora_A if lora_A.stride(1) == 1 else lora_A.contiguous() for lora_A in lora_As]
     outputs = _empty_outputs(inputs, weights)
     tiles = sum(triton.cdiv(width, tiling.outputs) for width in widths)
     block_rank = dot_size(max(ranks))
     stage_bytes = (_ROWS + tiling.outputs + block_rank) * tiling.inputs * inputs.element_size()
-    _products[triton.cdiv(rows, _ROWS), tiles, tiling.splits](
+    _lora_matmul[triton.cdiv(rows, _ROWS), tiles, tiling.splits](
         inputs.contiguous(),
         tuple(weight.contiguous() for weight in weights),
-        tuple(downs),
-        tuple(up.contiguous() for up in ups),
+        tuple(lora_As),
+        tuple(lora_B.contiguous() for lora_B in lora_Bs),
         outputs,
         tuple(scales),
         rows,
         depth,
         widths,
-        tuple(down.stride(0) for down in downs),
+        tuple(lora_A.stride(0) for lora_A in lora_As),
         sum(widths),
         RANKS=ranks,
         BLOCK_RANK=block_rank,
@@ -174,21 +174,21 @@ def _partial_products(
     return outputs
 
 
-@_partial_products.register_fake
+@_partial_matmuls.register_fake
 def _empty_outputs(inputs: Tensor, weights: list[Tensor], *_: object) -> Tensor:
     splits = _tiling(inputs, weights).splits
     shape = (splits, inputs.shape[0], sum(len(weight) for weight in weights))
     return inputs.new_empty(shape, dtype=inputs.dtype if splits == 1 else torch.float32)
 
 
-def products(
+def lora_matmul(
     inputs: Tensor, weights: Sequence[Tensor], updates: Sequence[LoRAWeights | None]
 ) -> list[Tensor]:
     filled = [
         LoRAWeights(weight[:0], weight[:, :0], 0.0) if update is None else update
         for weight, update in zip(weights, updates, strict=True)
     ]
-    partials = _partial_products(inputs, list(weights), *map(list, zip(*filled, strict=True)))
+    partials = _partial_matmuls(inputs, list(weights), *map(list, zip(*filled, strict=True)))
     # Written as plain additions, the sum over splits is compiled into whatever reads it.
     return [
         sum(layer[1:].unbind(), layer[0]).to(inputs.dtype)
