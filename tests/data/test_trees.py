@@ -64,8 +64,8 @@ def test_no_pack_of_trees_is_larger_than_one_of_unforked_rows_could_be():
         lengths = [len(e.prompt) + e.responses[0].length for e in examples]
         budget = rng.choice([max(lengths), 10_000])
         packs = pack_batch(Batch(examples), budget, 1)
-        assert max(sum(tree.size for tree in p.trees) for p in packs) <= min(budget, sum(lengths))
-        assert sum(len(p.origins) for p in packs) == sum(
+        assert max(sum(tree.size for tree in p.trees()) for p in packs) <= min(budget, sum(lengths))
+        assert sum(len(p.branches) for p in packs) == sum(
             len(e.responses[0].branches) for e in examples
         )
 

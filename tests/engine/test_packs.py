@@ -1,3 +1,6 @@
+import heapq
+from unittest.mock import patch
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -5,7 +8,7 @@ from hypothesis import strategies as st
 from snugfit.config import OptimizerOptions
 from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
-from snugfit.engine.packs import pack_batch, splits_a_group
+from snugfit.engine.packs import balance, is_split, pack_batch
 from snugfit.engine.schedule import scheduled_rate
 from snugfit.models.rows import PackedSequence, Tree
 
@@ -32,22 +35,46 @@ def test_packs_hold_every_response_once_within_the_budget(sizes, budget, ranks):
     assert len(packs) % ranks == 0
     assert sorted(row for pack in packs for row in pack.rows) == list(range(len(batch)))
     for pack in packs:
-        sequences = [[*tree.prefix, *branch] for tree in pack.trees for branch in tree.branches]
+        sequences = [[*tree.prefix, *branch] for tree in pack.trees() for branch in tree.branches]
         assert sequences == [
             [*batch.examples[batch.owners[row]].prompt, *batch.responses[row].ids]
             for row in pack.rows
         ]
-        if sum(tree.size for tree in pack.trees) > budget:
+        if sum(tree.size for tree in pack.trees()) > budget:
             assert len(pack.rows) == 1
     too_long = any(len(rs) > 1 and p - 1 + sum(rs) + len(rs) > budget for p, rs in sizes)
-    assert splits_a_group(batch, budget) == too_long
-    assert (sum(len(pack.trees) for pack in packs) > len(batch.examples)) == too_long
+    assert is_split(batch, budget, None, groups=True) == too_long
+    assert (sum(len(pack.trees()) for pack in packs) > len(batch.examples)) == too_long
+
+
+@SEEDED
+@given(st.lists(st.integers(1, 40), max_size=60), st.integers(1, 70), st.integers(1, 3))
+def test_balance_takes_the_fewest_bins_in_which_largest_first_fits(sizes, budget, multiple):
+    def load(members):
+        return sum(sizes[index] for index in members)
+
+    count = multiple * -(-sum(min(size, budget) for size in sizes) // (budget * multiple))
+    while True:
+        bins = [[] for _ in range(count)]
+        for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+            min(bins, key=lambda members: (load(members), members)).append(index)
+        if all(len(members) < 2 or load(members) <= budget for members in bins):
+            break
+        count += multiple
+    bins.sort(key=lambda members: (load(members), members), reverse=True)
+    assert [own.tolist() for own in balance(sizes, budget, multiple)] == [*map(sorted, bins)]
+
+
+def test_packing_long_rows_does_not_start_again_for_each_bin():
+    with patch("heapq.heapreplace", wraps=heapq.heapreplace) as place:
+        assert len(balance([51] * 1000, 100)) == 1000
+    assert place.call_count < 20 * 1000
 
 
 def test_a_prompt_is_computed_once_for_its_group():
     example = Example([1] * 100, (Response([2] * 10),) * 8)
     (pack,) = pack_batch(Batch([example]), 1000, 1)
-    assert sum(tree.size for tree in pack.trees) == 99 + 8 * 11
+    assert sum(tree.size for tree in pack.trees()) == 99 + 8 * 11
 
 
 def test_a_row_is_laid_out_as_its_picture_shows():

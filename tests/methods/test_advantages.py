@@ -59,11 +59,19 @@ def test_rewards_that_differ_only_by_rounding_are_tied():
     assert flat(best_and_worst(tensor([[summed, 0.7], [-summed, -0.7], [0, 1e-9]]))) == [5, 4]
 
 
+def test_gae_steps_over_given_tokens():
+    mask = tensor([[False, True, False, False, True, False]])
+    rewards, values = tensor([[9.0, 1, 9, 9, 2, 9]]), tensor([[9.0, 2, 9, 9, 0.5, 9]])
+    first = 1 + 0.9 * 0.5 - 2 + 0.45 * 1.5
+    advantages = generalised_advantages(rewards, values, mask, 0.9, 0.5)
+    assert flat(advantages) == approx([0, first, 0, 0, 1.5, 0])
+
+
 def test_gae():
     rewards, values = tensor([[0.0, 1, 2], [3, 0, 0]]), tensor([[1.0, 2, 0.5], [1, 0, 0]])
     errors = [0 + 0.9 * 2 - 1, 1 + 0.9 * 0.5 - 2, 2 - 0.5]
     second = errors[1] + 0.45 * errors[2]
-    assert flat(generalised_advantages(rewards, values, 0.9, 0.5)) == approx(
+    assert flat(generalised_advantages(rewards, values, values > 0, 0.9, 0.5)) == approx(
         [errors[0] + 0.45 * second, second, errors[2], 2, 0, 0], abs=1e-6
     )
 

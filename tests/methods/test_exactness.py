@@ -59,7 +59,7 @@ def test_r18_splitting_a_batch_changes_no_gradient(tiny, tmp_path, method, monke
 
         def split(batch, _budget, _ranks, *more, packs=packs):
             made = pack_batch(batch, 10_000, packs, *more)
-            pack_counts[-1].append(sum(bool(pack.rows) for pack in made))
+            pack_counts[-1].append(sum(len(pack.rows) > 0 for pack in made))
             return made
 
         monkeypatch.setattr("snugfit.engine.model.pack_batch", split)
@@ -117,7 +117,7 @@ def test_r28_temperature_is_applied_on_every_side(tiny, tmp_path, temperature):
         return {"loss": logprobs.sum()}
 
     method.policy.backward(batch, watch, old=old)
-    for logprobs in (batch.sampled.logprobs, old, method.reference.logprobs(batch)):
+    for logprobs in (batch.sampler_logprobs, old, method.reference.logprobs(batch)):
         torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(torch.cat(ratios), torch.ones_like(old), atol=1e-5, rtol=0)
 

@@ -129,7 +129,7 @@ def test_tokens_that_were_added_to_its_base_come_with_it(family, settings, tiny,
 def sampled(ranks, adapter, folder, pins):
     trainer = build_trainer("grpo", adapter, folder, ranks, **PLAIN_STEP, pin=pins)
     batch = trainer.sampler.sample([Example(IDS)], 4, SamplingParams(), np.random.default_rng(0))
-    return batch.responses[0].ids, batch.sampled.logprobs[0], step_gradients(trainer)[1]
+    return batch.responses[0].ids, batch.sampler_logprobs[0], step_gradients(trainer)[1]
 
 
 @pytest.mark.parametrize(

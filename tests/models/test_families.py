@@ -109,7 +109,7 @@ def test_r40_logit_transforms_reach_loss_and_sampler(family, tiny, tmp_path):
     trainer = build_trainer("grpo", folder, tmp_path)
     batch = trainer.sampler.sample(EXAMPLES, 1, SamplingParams(0.7), np.random.default_rng(0))
     model = stock_model(folder)
-    for example, scores in zip(batch.examples, batch.sampled.logprobs, strict=True):
+    for example, scores in zip(batch.examples, batch.sampler_logprobs, strict=True):
         expected = stock_logprobs(model, example.prompt, example.responses[0].ids, 0.7)
         torch.testing.assert_close(scores, expected, atol=1e-4, rtol=0)
 

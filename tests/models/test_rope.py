@@ -72,7 +72,7 @@ def test_sampler_and_trainer_both_follow_stock_generation(kind, models, tmp_path
     params = SamplingParams(stop_ids=frozenset(range(5)))
     batch = trainer.sampler.sample(prompts, 2, params, np.random.default_rng(0))
     scored, model = trainer.method.policy.logprobs(batch), stock_model(models[kind])
-    torch.testing.assert_close(scored, batch.sampled.logprobs, atol=1e-5, rtol=0)
+    torch.testing.assert_close(scored, batch.sampler_logprobs, atol=1e-5, rtol=0)
     for row, owner, response in zip(scored, batch.owners, batch.responses, strict=True):
         expected = drawn_logprobs(model, prompts[owner].prompt, response.ids)
         torch.testing.assert_close(row[: len(expected)], expected, atol=1e-5, rtol=0)

@@ -47,9 +47,9 @@ def gradients(ranks, method, options):
 
 def assert_one_rank_gradients(size, pins, method, options):
     (expected,) = on_ranks(1, gradients, method, options)
-    for found in on_ranks(size, gradients, method, options | {"pin": pins}):
+    for rank, found in enumerate(on_ranks(size, gradients, method, options | {"pin": pins})):
         for (figures, samples, ours), (alone, drawn, theirs) in zip(found, expected, strict=True):
-            assert samples == drawn
+            assert samples == ([] if rank else drawn)
             names = {name for name in (*figures, *alone) if not name.startswith("seconds/")}
             for name in names - _NOT_COMPARED:
                 if (figures[name], alone[name]) != (None, None):
@@ -266,9 +266,9 @@ def test_r37_repeated_overflows_stop_with_advice_and_a_good_checkpoint(precision
 def tokens_run(ranks, options):
     trainer, forward, sizes = trainer_on(ranks, "sft", options), Model._forward, []
 
-    def counting(model, batch, pack):
-        sizes.append(sum(len(t.prefix) + sum(map(len, t.branches)) for t in pack.trees))
-        return forward(model, batch, pack)
+    def counting(model, pack):
+        sizes.append(sum(len(t.prefix) + sum(map(len, t.branches)) for t in pack.trees()))
+        return forward(model, pack)
 
     with patch.object(Model, "_forward", counting):
         trainer.step(1)

@@ -40,7 +40,7 @@ def test_the_seed_alone_decides_the_samples(family, tiny, tmp_path):
     assert resumed
     assert ids_of(first) == ids_of(second) != ids_of(draw(roomy, SamplingParams(), seed=1))
     assert len(set(map(tuple, ids_of(first)))) == len(first)
-    torch.testing.assert_close(first.sampled.logprobs, second.sampled.logprobs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(first.sampler_logprobs, second.sampler_logprobs, atol=1e-4, rtol=0)
 
 
 def test_tokens_follow_the_softmax_at_the_temperature(tiny, tmp_path):

@@ -1,6 +1,7 @@
 """The scheduler alone, with a scripted model and a dictionary for the cache."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -96,6 +97,13 @@ def test_a_finished_completions_place_is_taken_at_once():
     assert scheduler.next_round().running == [first, second]
     scheduler.record([[STOP], [5]], [[0.0], [0.0]], {STOP})
     assert scheduler.next_round().running == [second, third]
+
+
+def test_requests_are_taken_as_there_is_room_and_admitted_in_linear_time():
+    requests = (Request(Prefix([]), 0, [0.0] * 99, row) for row in range(10**9))
+    with patch("snugfit.rollout.scheduler.pages_for", wraps=pages_for) as counted:
+        assert len(Scheduler(requests, 9999, 500, 1).next_round().running) == 500
+    assert counted.call_count < 5 * 500 and next(requests).row == 501
 
 
 def test_a_cache_too_small_for_one_completion_is_an_error_and_not_a_hang():

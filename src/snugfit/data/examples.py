@@ -94,3 +94,11 @@ class Example:
     """Where it stands in its file, from 1."""
     columns: Mapping[str, Any] = field(default_factory=dict)
     """What methods and rewards read besides tokens, such as `prompt`, `label` or `answer`."""
+
+    @property
+    def prefix(self) -> Sequence[int]:
+        """What its responses share in a pack and in the cache: the prompt less its last token.
+
+        Each response reads that token itself, so that all its tokens are predicted in its branch.
+        """
+        return self.prompt[:-1]

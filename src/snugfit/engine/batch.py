@@ -1,95 +1,116 @@
-"""The examples of one step, as methods see them."""
+"""The batch: one step's prompts and responses, as methods see them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from snugfit.data.examples import Example, Response
+from snugfit.engine.trajectories import Indices, Trajectories, padded
 
 
 @dataclass(frozen=True)
 class Sampled:
     """What the sampler knows about a rollout."""
 
-    logprobs: Tensor
-    """[responses, width]"""
     finished: Tensor
     """[responses]: whether it ended on a stop token, and not at the limit."""
+    width: int
+    """Of the whole rollout, so that its tensors fit any part of it."""
     temperature: float
     policy_updates: int
     """How often the policy had been updated when it sampled."""
 
 
-@dataclass(frozen=True)
 class Batch:
-    """A whole step's prompts and responses. Every rank holds all of it, on the host.
+    """A whole step's prompts and responses, on the host.
 
     Tensors that go with a batch have one row per response, in the order of the examples. Those
     with a value per token are [responses, width], and zero where `mask` is false.
     """
 
-    examples: Sequence[Example]
-    sampled: Sampled | None = None
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        trajectories: Trajectories | None = None,
+        owners: Indices | None = None,
+        sampled: Sampled | None = None,
+    ) -> None:
+        """`trajectories` take the place of the examples' responses. `owners` say whose each is."""
+        if trajectories is None or owners is None:
+            trajectories = Trajectories.of([r for example in examples for r in example.responses])
+            counts = np.array([len(example.responses) for example in examples], np.int64)
+            owners = np.arange(len(examples)).repeat(counts)
+        self.prompts, self.trajectories = examples, trajectories
+        self.owners, self.sampled = owners, sampled
+        self.sizes = trajectories.tokens.sizes
+        """[responses]: the tokens of each, given ones too."""
+        self.width = sampled.width if sampled else int(self.sizes.max(initial=0))
 
     def __len__(self) -> int:
-        return len(self.responses)
-
-    @cached_property
-    def responses(self) -> list[Response]:
-        return [response for example in self.examples for response in example.responses]
-
-    @cached_property
-    def owners(self) -> list[int]:
-        """For each response, the index of its example."""
-        return [index for index, example in enumerate(self.examples) for _ in example.responses]
-
-    @cached_property
-    def width(self) -> int:
-        if self.sampled is not None:
-            return self.sampled.logprobs.shape[1]
-        return max((len(response.ids) for response in self.responses), default=0)
+        return len(self.owners)
 
     @cached_property
     def mask(self) -> Tensor:
         """[responses, width]: the trained tokens."""
-        mask = np.zeros((len(self), self.width), bool)
-        for row, response in zip(mask, self.responses, strict=True):
-            row[: len(response.ids)] = True if response.trained is None else response.trained
-        return torch.from_numpy(mask)
+        return torch.from_numpy(self.trajectories.mask(self.width))
 
     @cached_property
     def lengths(self) -> Tensor:
         """[responses]: how many tokens of each are trained."""
-        return self.mask.sum(1)
+        return torch.from_numpy(np.count_nonzero(self.mask.numpy(), 1))
+
+    @property
+    def token_count(self) -> int:
+        """With each prompt counted once."""
+        return sum(len(example.prompt) for example in self.prompts) + int(self.sizes.sum())
 
     @property
     def temperature(self) -> float:
         return 1.0 if self.sampled is None else self.sampled.temperature
 
+    @cached_property
+    def responses(self) -> list[Response]:
+        """As Python objects. This brings all of a rollout's tokens to every rank."""
+        return self.trajectories.fetch(np.arange(len(self))).responses()
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        """The prompts with their `responses`."""
+        responses, counts = iter(self.responses), np.bincount(self.owners, None, len(self.prompts))
+        pairs = zip(self.prompts, counts.tolist(), strict=True)
+        return [replace(one, responses=tuple(islice(responses, count))) for one, count in pairs]
+
+    @cached_property
+    def sampler_logprobs(self) -> Tensor:
+        """[responses, width]. Like `responses`, it needs all the tokens."""
+        tokens = self.trajectories.fetch(np.arange(len(self))).tokens
+        return torch.from_numpy(padded(tokens.flat()["logprob"], self.sizes, self.width))
+
     def column(self, name: str, default: float = 0.0) -> Tensor:
         """[responses]: a numeric column of the data."""
-        values = (self.examples[owner].columns.get(name) for owner in self.owners)
-        return torch.tensor([default if value is None else float(value) for value in values])
+        values = (example.columns.get(name) for example in self.prompts)
+        return torch.tensor([default if v is None else float(v) for v in values])[self.owners]
 
     def by_prompt(self, values: Tensor) -> Tensor:
         """[responses] as [prompts, responses per prompt]."""
-        return values.view(len(self.examples), -1)
+        return values.view(len(self.prompts), -1)
 
-    def select(self, rows: Tensor) -> "Batch":
-        """These responses in this order. Neighbours with one prompt go on sharing it."""
-        examples = [
-            replace(self.examples[owner], responses=tuple(self.responses[row] for row in group))
-            for owner, group in groupby(rows.tolist(), self.owners.__getitem__)
-        ]
-        sampled = self.sampled and replace(
-            self.sampled, logprobs=self.sampled.logprobs[rows], finished=self.sampled.finished[rows]
-        )
-        return Batch(examples, sampled)
+    def select(self, rows: Tensor | Indices, *, fetch: bool = False) -> "Batch":
+        """These responses in this order. Neighbours with one prompt go on sharing it.
+
+        To `fetch` their tokens, all ranks call this together, each with its own rows.
+        """
+        rows = np.asarray(rows, np.int64)
+        opens = np.diff(self.owners[rows], prepend=-1) != 0
+        prompts = [self.prompts[owner] for owner in self.owners[rows[opens]].tolist()]
+        trajectories = self.trajectories.fetch(rows) if fetch else self.trajectories.take(rows)
+        sampled = self.sampled and replace(self.sampled, finished=self.sampled.finished[rows])
+        return Batch(prompts, trajectories, opens.cumsum() - 1, sampled)
 
     def within(self, limit: int) -> "Batch":
         """With each response cut to end within `limit` tokens, and without any left untrained."""
@@ -105,11 +126,42 @@ class Batch:
         self, count: int, epochs: int, rng: np.random.Generator
     ) -> Iterator[tuple["Batch", Tensor]]:
         """Shuffled parts of the batch, each with the rows that it holds."""
-        size = len(self.examples)
+        size = len(self.prompts)
         for _ in range(epochs):
             # A whole batch keeps its order: packed as when it was scored, it rounds the same way.
-            turns = torch.from_numpy(rng.permutation(size) if count > 1 else np.arange(size))
-            order = turns[self.owners].argsort(stable=True)
+            turns = rng.permutation(size) if count > 1 else np.arange(size)
+            order = torch.from_numpy(turns[self.owners].argsort(kind="stable"))
             for rows in order.tensor_split(count):
                 if len(rows):
                     yield self.select(rows), rows
+
+    def own_examples(self) -> list[Example]:
+        """This rank's share, for work on text. A rollout's prompts are dealt out like cards."""
+        return self.select(self._own_rows, fetch=True).examples
+
+    def gathered(self, values: Tensor) -> Tensor:
+        """A row for each response, from a row for each of those of `own_examples`."""
+        if (ranks := self.trajectories.ranks) is None:
+            return values
+        rows, parts = zip(*ranks.gather((self._own_rows, values.numpy())), strict=True)
+        return torch.from_numpy(np.concatenate(parts)[np.concatenate(rows).argsort()])
+
+    def retokenised(self, examples: Sequence[Example], kept: Tensor | None = None) -> "Batch":
+        """The `kept` responses in other tokens. Each rank gives those of its `own_examples`."""
+        own, rows, ranks = Batch(examples), self._own_rows, self.trajectories.ranks
+        if ranks is None:
+            return own
+        if kept is not None:
+            rows = (kept.numpy().cumsum() - 1)[rows[kept.numpy()[rows]]]
+        firsts = rows[own.owners.searchsorted(np.arange(len(examples)))].tolist()
+        prompts = {row: Example(one.prompt) for row, one in zip(firsts, examples, strict=True)}
+        prompts = dict(sorted(item for some in ranks.gather(prompts) for item in some.items()))
+        pool = own.trajectories.pooled(ranks).take(np.concatenate(ranks.gather(rows)).argsort())
+        owners = np.searchsorted([*prompts], np.arange(len(pool.holders)), "right") - 1
+        return Batch([*prompts.values()], pool, owners)
+
+    @property
+    def _own_rows(self) -> Indices:
+        if (ranks := self.trajectories.ranks) is None:
+            return np.arange(len(self))
+        return np.flatnonzero(self.owners % ranks.size == ranks.rank)

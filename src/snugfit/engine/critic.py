@@ -33,9 +33,10 @@ class TokenAligner:
 
     def __call__(self, batch: Batch) -> tuple[Batch, Tensor]:
         """The critic's batch, and for each policy token the place at which its value is read."""
-        examples, places = [], torch.zeros(len(batch), batch.width, dtype=torch.int64)
-        rows = iter(places)
-        for example in batch.examples:
+        examples, own = [], batch.own_examples()
+        places = torch.zeros(sum(len(e.responses) for e in own), batch.width, dtype=torch.int64)
+        rows = iter(places.numpy())
+        for example in own:
             prompt: list[int] = []
             responses = []
             critic = renderer_for(example, self.critic)
@@ -46,10 +47,10 @@ class TokenAligner:
                 ids = ids[: self.limit - len(prompt)]
                 starts = self.policy.completion_offsets(example.prompt, response.ids)
                 seen = [bisect_right(ends, start, hi=len(ids)) if start else 0 for start in starts]
-                next(rows)[: len(seen)] = torch.tensor(seen)
+                next(rows)[: len(seen)] = seen
                 responses.append(Response(ids))
             examples.append(Example(prompt, tuple(responses)))
-        return Batch(examples), places
+        return batch.retokenised(examples), batch.gathered(places)
 
 
 class Critic:

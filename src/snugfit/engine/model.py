@@ -1,10 +1,11 @@
-"""The verbs that methods use. Packs, devices and ranks stay behind them."""
+"""Models as methods use them. Packs, devices and ranks stay behind them."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from itertools import chain
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,19 +15,23 @@ from torch.nn.functional import linear
 from snugfit.engine.batch import Batch
 from snugfit.engine.metrics import Metrics, PhaseProfiler
 from snugfit.engine.optimizer import Optimizer
-from snugfit.engine.packs import Pack, forked_after, pack_batch, splits_a_group, splits_a_response
+from snugfit.engine.packs import Pack, forked_after, is_split, pack_batch, with_tokens
+from snugfit.engine.trajectories import Indices, padded
 from snugfit.engine.trunk import Trunk
 from snugfit.errors import InputError
 from snugfit.models.heads import ChunkedHead
 from snugfit.models.rows import PackedSequence
 
 Loss = Callable[..., Mapping[str, Tensor]]
-"""Takes a model's outputs for some responses. Returns "loss" and any other figures, each as those
+"""Takes a model's outputs for some responses. Returns "loss" and any other metrics, each as those
 responses' share of the whole step, so that shares add up however the step is split."""
 
 
 class Model(ABC):
     """A trunk, perhaps with an adapter, in one role. A subclass says what it puts out."""
+
+    _extra_outputs: ClassVar[int] = 0
+    """For each response, beyond one for each token."""
 
     def __init__(
         self,
@@ -45,7 +50,7 @@ class Model(ABC):
         """Called after each pass over a batch, with the packs that ran here and their outputs."""
         self._metrics, self._profiler, self._whole_groups = metrics, profiler, whole_groups
         self._metric_prefix, self._learning = metric_prefix, True
-        self._figures: defaultdict[str, float] = defaultdict(float)
+        self._logged: defaultdict[str, float] = defaultdict(float)
 
     def own_parameters(self) -> dict[str, nn.Parameter]:
         """What training this model changes."""
@@ -64,10 +69,9 @@ class Model(ABC):
         for name, value in arguments.items():
             if isinstance(value, Tensor) and value.ndim and len(value) != len(batch):
                 raise InputError(f"{name} has {len(value)} rows for {len(batch)} responses.")
-        splits = splits_a_group if self._whole_groups else splits_a_response
         as_run, short = self._as_run(batch)
-        if splits(as_run, self.trunk.choices.pack_tokens, short):
-            loss, arguments = _along_slopes, {"slopes": self._slopes(batch, loss, arguments)}
+        if is_split(as_run, self.trunk.choices.pack_tokens, short, groups=self._whole_groups):
+            loss, arguments = _with_gradient, {"grads": self._output_grads(batch, loss, arguments)}
             if not self._learning:
                 return
         with self._profiler.phase("update"):
@@ -79,20 +83,20 @@ class Model(ABC):
         if self._learning:
             self.updates += 1  # first, so that a step that fails halfway counts as a change
             with self._profiler.phase("optimizer"):
-                self._figures["grad_norm"] = self.optimizer.step(self._figures.get("loss", 0.0))
-        for name, value in self._figures.items():
+                self._logged["grad_norm"] = self.optimizer.step(self._logged.get("loss", 0.0))
+        for name, value in self._logged.items():
             self._metrics.mean(self._metric_prefix + name, value)
-        self._figures.clear()
+        self._logged.clear()
 
     def abandon_update(self) -> None:
         """Forget the backward passes since the last step."""
-        self._figures.clear()
+        self._logged.clear()
         if self.optimizer is not None:
             self.optimizer.discard_gradients()
 
     @contextmanager
     def measuring(self, only: bool = True) -> Iterator[None]:
-        """Within this, `backward` and `step` report their figures and change nothing."""
+        """Within this, `backward` and `step` report their metrics and change nothing."""
         before, self._learning = self._learning, self._learning and not only
         try:
             yield
@@ -103,16 +107,17 @@ class Model(ABC):
     def outputs(self, batch: Batch) -> Tensor:
         """What a loss would be given, for the whole batch and without gradients."""
         with self._profiler.phase("score"):
-            outputs = [(pack, self._forward(batch, pack)) for pack in self._own_packs(batch)]
+            outputs = [(pack, self._forward(pack)) for pack in self._own_packs(batch)]
         for hook in self.forward_hooks:
             hook(batch, outputs)
-        gathered = torch.zeros(len(batch), self._width(batch))
-        for part in self.trunk.ranks.gather([(p.rows, out.cpu().numpy()) for p, out in outputs]):
-            for rows, output in part:
-                gathered[list(rows)] += torch.from_numpy(output)
+        own = [(p.rows, out.cpu().numpy()[self._present(batch, p.rows)]) for p, out in outputs]
+        extra = self._extra_outputs
+        gathered = torch.zeros(len(batch), batch.width + extra)
+        for rows, values in chain(*self.trunk.ranks.gather(own)):
+            gathered.numpy()[rows] += padded(values, batch.sizes[rows] + extra, batch.width + extra)
         return gathered
 
-    def _slopes(self, batch: Batch, loss: Loss, arguments: Mapping[str, Any]) -> Tensor:
+    def _output_grads(self, batch: Batch, loss: Loss, arguments: Mapping[str, Any]) -> Tensor:
         """d loss / d outputs, from a pass ahead of the update (Gao et al. 2021, gradient caching).
 
         Given those, each response can run its backward pass alone, whatever else the loss reads.
@@ -121,7 +126,7 @@ class Model(ABC):
         with torch.enable_grad():
             share = _checked(loss(outputs, **arguments))
         for name, value in share.items():
-            self._figures[name] += float(value.detach())
+            self._logged[name] += float(value.detach())
         return torch.autograd.grad(share["loss"], outputs)[0]
 
     def _run_packs(self, batch: Batch, loss: Loss, arguments: Mapping[str, Any]) -> None:
@@ -129,8 +134,8 @@ class Model(ABC):
         shares, outputs = [], []
         for pack in self._own_packs(batch):
             with torch.set_grad_enabled(self._learning):
-                output = self._forward(batch, pack)
-                if pack.rows:
+                output = self._forward(pack)
+                if len(pack.rows):
                     own = {name: self._cut(value, pack) for name, value in arguments.items()}
                     share = _checked(loss(output, **own))
                 else:  # an idle rank still takes part in its team's gathers and reductions
@@ -139,9 +144,8 @@ class Model(ABC):
                 self.optimizer.backward(share["loss"])
             shares += [(name, value.detach()) for name, value in share.items()]
             outputs.append((pack, output.detach()))
-        for part in self.trunk.ranks.gather([(name, float(value)) for name, value in shares]):
-            for name, value in part:
-                self._figures[name] += value
+        for name, value in chain(*self.trunk.ranks.gather([(k, float(v)) for k, v in shares])):
+            self._logged[name] += value
         for hook in self.forward_hooks:
             hook(batch, outputs)
 
@@ -149,39 +153,42 @@ class Model(ABC):
         ranks = self.trunk.ranks
         as_run, short = self._as_run(batch)
         packs = pack_batch(as_run, self.trunk.choices.pack_tokens, ranks.size, short)
-        return [pack for pack in ranks.share(packs) if pack.rows or ranks.shards > 1]
+        return with_tokens(
+            as_run, [p for p in ranks.share(packs) if len(p.rows) or ranks.shards > 1]
+        )
 
     def _as_run(self, batch: Batch) -> tuple[Batch, int | None]:
         """What is packed, and the longest sequence that takes LongRoPE's short frequencies."""
         return batch, self.trunk.backbone.short_positions
 
-    def _forward(self, batch: Batch, pack: Pack) -> Tensor:
+    def _forward(self, pack: Pack) -> Tensor:
         self.trunk.backbone.context.long_rope = pack.is_long
         return self.trunk.run(
-            pack.trees, self.adapter, lambda row, hidden: self._read(batch, pack, row, hidden)
+            pack.trees(), self.adapter, lambda row, hidden: self._read(pack, row, hidden)
         )
 
     def _cut(self, value: Any, pack: Pack) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return self.trunk.upload(value[list(pack.rows)] if value.ndim else value)
+        return self.trunk.upload(value[pack.rows] if value.ndim else value)
 
     def _spread(self, values: Tensor, places: np.ndarray) -> Tensor:
         """Put values where the mask `places` is true, in a tensor of zeros."""
         index = self.trunk.upload(np.flatnonzero(places))
         return values.new_zeros(places.size).index_copy(0, index, values).view(places.shape)
 
-    def _width(self, batch: Batch) -> int:
-        return batch.width
+    def _present(self, batch: Batch, rows: Indices) -> np.ndarray:
+        """Where these responses have outputs, and not padding."""
+        return np.arange(-self._extra_outputs, batch.width) < batch.sizes[rows, None]
 
     @abstractmethod
-    def _read(self, batch: Batch, pack: Pack, row: PackedSequence, hidden: Tensor) -> Tensor:
+    def _read(self, pack: Pack, row: PackedSequence, hidden: Tensor) -> Tensor:
         """The fp32 outputs for a pack's responses, from its last hidden states."""
 
 
-def _along_slopes(outputs: Tensor, slopes: Tensor) -> dict[str, Tensor]:
-    """Zero, with `slopes` as its gradient."""
-    return {"loss": ((outputs - outputs.detach()) * slopes).sum()}
+def _with_gradient(outputs: Tensor, grads: Tensor) -> dict[str, Tensor]:
+    """Zero, with `grads` as its gradient."""
+    return {"loss": ((outputs - outputs.detach()) * grads).sum()}
 
 
 def _checked(share: Any) -> Mapping[str, Tensor]:
@@ -209,12 +216,12 @@ class LanguageModel(Model):
             return batch, short
         return forked_after(batch, short + 1), short + 1
 
-    def _read(self, batch: Batch, pack: Pack, row: PackedSequence, hidden: Tensor) -> Tensor:
+    def _read(self, pack: Pack, row: PackedSequence, hidden: Tensor) -> Tensor:
         trunk = self.trunk
-        states = pack.states(row.branch_starts, batch.width)
-        trained = batch.mask.numpy()[pack.rows] & (states >= 0)
+        states = pack.states(row.branch_starts)
+        trained = states >= 0
         states = states[trained]
-        transform = trunk.source.transform._replace(temperature=batch.temperature)
+        transform = trunk.source.transform._replace(temperature=pack.batch.temperature)
         logprobs = ChunkedHead(transform, trunk.choices.head_tokens, trunk.kernels).logprobs(
             hidden.index_select(0, trunk.upload(states)),
             trunk.upload(row.tokens[states + 1]),
@@ -227,6 +234,8 @@ class ScalarModel(Model):
     """A reward model or a critic. Outputs are [responses, width + 1]: the one at i has seen the
     first i tokens of the response."""
 
+    _extra_outputs = 1
+
     def __init__(self, *args: Any, head: Tensor, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         weight = head.to(self.trunk.device, self.trunk.backbone.dtype, copy=True)
@@ -238,22 +247,16 @@ class ScalarModel(Model):
 
     def score_places(self, batch: Batch) -> Tensor:
         """[responses, 1]: the output that stock transformers takes, at the last non-pad token."""
-        pad = self.pad_id
-        places = [
-            np.flatnonzero(np.array(r.ids) != pad).max(initial=-1) + 1 for r in batch.responses
-        ]
-        return torch.tensor(places, dtype=torch.int64)[:, None]
+        own = (np.array(r.ids) for example in batch.own_examples() for r in example.responses)
+        places = [np.flatnonzero(ids != self.pad_id).max(initial=-1) + 1 for ids in own]
+        return batch.gathered(torch.tensor(places, dtype=torch.int64))[:, None]
 
     def scores(self, batch: Batch) -> Tensor:
         """[responses]"""
         return self.outputs(batch).gather(1, self.score_places(batch))[:, 0]
 
-    def _width(self, batch: Batch) -> int:
-        return batch.width + 1
-
-    def _read(self, batch: Batch, pack: Pack, row: PackedSequence, hidden: Tensor) -> Tensor:
-        lengths = np.array([len(batch.responses[i].ids) for i in pack.rows], np.int64)
-        present = np.arange(batch.width + 1) <= lengths[:, None]
+    def _read(self, pack: Pack, row: PackedSequence, hidden: Tensor) -> Tensor:
+        present = self._present(pack.batch, pack.rows)
         branch, offset = np.nonzero(present)
         states = self.trunk.upload(row.branch_starts[branch] + offset)
         return self._spread(linear(hidden.float(), self.head.float())[states, 0], present)

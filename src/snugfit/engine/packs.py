@@ -1,132 +1,165 @@
-"""Dividing a batch into packs of at most a token budget, and dealing them to ranks."""
+"""Sequence packing: dividing a batch into packs of at most a token budget."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from snugfit.data.examples import Branch, Response
 from snugfit.engine.batch import Batch
+from snugfit.engine.trajectories import Indices, Ragged, Trajectories
 from snugfit.models.rows import Tree
-
-_Origin = tuple[int, Branch]
-"""A response's row in the batch, and one of its branches."""
-
-
-class _Group(NamedTuple):
-    tree: Tree
-    origins: list[_Origin]
-    is_long: bool
 
 
 @dataclass(frozen=True)
 class Pack:
-    """What one forward pass runs: trees, and where in the batch each of their branches is from.
+    """What one forward pass runs: some of a batch's responses, as trees.
 
-    A prefix is a prompt less its last token, and a branch is that token and then a response. So
-    state i of a branch predicts token i of its response, and the last state has seen all of it.
+    A tree is an example's `prefix`, with branches that are the prompt's last token and then a
+    response. So state i of a branch predicts token i, and the last state has seen all of them.
     """
 
-    trees: Sequence[Tree]
-    origins: Sequence[_Origin]
-    is_long: bool = False
+    batch: Batch
+    rows: Indices
+    """Each once, though a response that forks has several branches."""
+    trajectories: Trajectories
+    """Of `rows`."""
+    branches: Indices
+    """[branches, 3]: its tree, its response's index in `rows`, and which of that one's it is."""
+    is_long: bool
     """Whether its sequences take LongRoPE's long frequencies."""
 
-    @cached_property
-    def rows(self) -> list[int]:
-        """Each once, though a response that forks has several branches."""
-        return list(dict.fromkeys(row for row, _ in self.origins))
+    def trees(self) -> list[Tree]:
+        examples = [self.batch.prompts[owner] for owner in self.batch.owners[self.rows].tolist()]
+        pairs = zip(examples, self.trajectories.responses(), strict=True)
+        sequences = [list(response.sequences(one.prompt[-1:])) for one, response in pairs]
+        trees = (list(own) for _, own in groupby(self.branches.tolist(), lambda each: each[0]))
+        return [
+            Tree(examples[own[0][1]].prefix, [sequences[row][which] for _, row, which in own])
+            for own in trees
+        ]
 
-    def states(self, branch_starts: NDArray[np.int64], width: int) -> NDArray[np.int64]:
-        """[rows, width]: the state that predicts each token, or -1 if this pack has none."""
-        states = np.full((len(self.rows), width), -1)
-        own = dict(zip(self.rows, states, strict=True))
-        for (row, (start, stop, kept)), first in zip(self.origins, branch_starts, strict=True):
-            own[row][start:stop] = first + kept + np.arange(stop - start)
-        return states
+    def states(self, branch_starts: Indices | int = 0) -> Indices:
+        """[rows, width]: the state that predicts each trained token, or -1 if it has none here."""
+        _, rows, which = self.branches.T
+        branches = self.trajectories.branches
+        start, stop, kept = branches.values[branches.offsets[rows] + which].T
+        tokens = Ragged(np.arange(self.batch.width), start, stop - start)
+        branch, token = tokens.owners(), tokens.flat()
+        states = np.full((len(self.rows), self.batch.width), -1)
+        states[rows[branch], token] = (branch_starts + kept - start)[branch] + token
+        return np.where(self.trajectories.mask(self.batch.width), states, -1)
+
+
+class _Forest(NamedTuple):
+    """The tree of each branch of a batch, and each tree's size and kind."""
+
+    trees: Indices
+    sizes: Indices
+    is_long: NDArray[np.bool_]
+    budget: int
 
 
 def pack_batch(batch: Batch, budget: int, ranks: int, short: int | None = None) -> list[Pack]:
     """Packs of about equal size, as many as a multiple of `ranks`; some may be empty.
 
-    Sequences of more than `short` tokens share no pack with the others.
+    Sequences of more than `short` tokens share no pack with the others. It reads only sizes.
     """
-    budget = _bounded(batch, budget)
-    all_groups, packs = list(_groups(batch, budget, short)), []
+    forest, branches, packs = _forest(batch, budget, short), batch.trajectories.branches, []
+    owners, firsts = branches.owners(), branches.sizes.cumsum() - branches.sizes
+    members = Ragged.of(forest.trees.argsort(kind="stable"), np.bincount(forest.trees))
     for is_long in (False, True):
-        groups = [group for group in all_groups if group.is_long == is_long]
-        for members in balance([group.tree.size for group in groups], budget, ranks):
-            origins = [origin for i in members for origin in groups[i].origins]
-            packs.append(Pack([groups[i].tree for i in members], origins, is_long))
+        alike = np.flatnonzero(forest.is_long == is_long)
+        for trees in balance(forest.sizes[alike], forest.budget, ranks):
+            own = members.take(alike[trees]).flat()
+            _, first, inverse = np.unique(owners[own], return_index=True, return_inverse=True)
+            rows, places = owners[own[np.sort(first)]], first.argsort().argsort()[inverse]
+            table = np.stack((forest.trees[own], places, own - firsts[owners[own]]), 1)
+            packs.append(Pack(batch, rows, batch.trajectories.take(rows), table, is_long))
     return packs
+
+
+def with_tokens(batch: Batch, packs: Sequence[Pack]) -> list[Pack]:
+    """A rank's packs, once it has fetched their tokens. All ranks call this together."""
+    held = batch.trajectories.fetch(np.concatenate([np.arange(0), *(p.rows for p in packs)]))
+    ends = zip(packs, accumulate(len(pack.rows) for pack in packs), strict=True)
+    return [replace(p, trajectories=held.take(slice(end - len(p.rows), end))) for p, end in ends]
 
 
 def forked_after(batch: Batch, tokens: int) -> Batch:
     """A sampled batch in which a sequence's first `tokens` are read apart from those after them."""
-
-    def forked(response: Response, room: int) -> Response:
-        return replace(response, forks=((room, room),)) if 0 < room < response.length else response
-
-    examples = [
-        replace(one, responses=tuple(forked(r, tokens - len(one.prompt)) for r in one.responses))
-        for one in batch.examples
-    ]
-    return replace(batch, examples=examples)
+    room = tokens - np.array([len(one.prompt) for one in batch.prompts], np.int64)[batch.owners]
+    forks, zeros = (room > 0) & (room < batch.sizes), np.zeros_like(room)
+    both = np.stack((zeros, np.where(forks, room, batch.sizes), zeros, room, batch.sizes, room), 1)
+    branches = Ragged(both.reshape(-1, 3), 2 * np.arange(len(batch)), 1 + forks)
+    trajectories = replace(batch.trajectories, branches=branches)
+    return Batch(batch.prompts, trajectories, batch.owners, batch.sampled)
 
 
-def splits_a_group(batch: Batch, budget: int, short: int | None = None) -> bool:
-    """Whether some prompt's responses are too long to share a pack."""
-    return sum(1 for _ in _groups(batch, _bounded(batch, budget), short)) > len(batch.examples)
+def is_split(batch: Batch, budget: int, short: int | None, *, groups: bool) -> bool:
+    """Whether some response, or with `groups` some prompt's responses, take several trees."""
+    rows = batch.trajectories.branches.owners()
+    units = batch.owners[rows] if groups else rows
+    return bool(np.diff(_forest(batch, budget, short).trees)[np.diff(units) == 0].any())
 
 
-def splits_a_response(batch: Batch, budget: int, short: int | None = None) -> bool:
-    """Whether the sequences of some response that forks do not share a pack."""
-    if not any(response.forks for response in batch.responses):
-        return False
-    groups = _groups(batch, _bounded(batch, budget), short)
-    return sum(len({row for row, _ in group.origins}) for group in groups) > len(batch)
+def balance(sizes: ArrayLike, budget: int, multiple: int = 1) -> list[Indices]:
+    """Indices in bins, fullest first. Only an item that is over the budget alone exceeds it.
+
+    The largest item left goes to the emptiest bin, of as few bins as allow that.
+    """
+    items = np.asarray(sizes, np.int64)
+    largest_first = (-items).argsort(kind="stable")
+    fewest = -(-int(items.clip(max=budget).sum()) // (budget * multiple))
+
+    @cache
+    def filled(more: int) -> Ragged | None:
+        bins = [(0, -1)] * ((fewest + more) * multiple)  # a load, and the item that opened it
+        openers = np.empty_like(items)
+        for index, size in zip(largest_first.tolist(), items[largest_first].tolist(), strict=True):
+            load, opener = bins[0]
+            if opener >= 0 and load + size > budget:
+                return None
+            openers[index] = opener = index if opener < 0 else opener
+            heapq.heapreplace(bins, (load + size, opener))
+        members = Ragged.of(
+            openers.argsort(kind="stable"), np.bincount(openers, None, len(items) + 1)
+        )
+        return members.take(np.array([opener for _, opener in sorted(bins)[::-1]], np.int64))
+
+    # A further bin never makes it fail, so the count is found by doubling and then bisecting.
+    enough = 0
+    while not filled(enough):
+        enough = 2 * enough + 1
+    best = filled(bisect_left(range(enough), True, enough // 2, key=lambda n: bool(filled(n))))
+    assert best is not None
+    return [best.values[at : at + size] for at, size in zip(best.offsets, best.sizes, strict=True)]
 
 
-def balance(sizes: Sequence[int], budget: int, multiple: int = 1) -> list[list[int]]:
-    """Indices in bins, fullest first. Only an item that is over the budget alone exceeds it."""
-    largest_first = sorted(range(len(sizes)), key=lambda index: -sizes[index])
-    count = multiple * -(-sum(min(size, budget) for size in sizes) // (budget * multiple))
-    while True:
-        bins: list[tuple[int, list[int]]] = [(0, []) for _ in range(count)]
-        for index in largest_first:
-            load, members = bins[0]
-            if members and load + sizes[index] > budget:
-                break
-            heapq.heapreplace(bins, (load + sizes[index], [*members, index]))
-        else:
-            return [sorted(members) for _, members in sorted(bins, reverse=True)]
-        count += multiple
-
-
-def _bounded(batch: Batch, budget: int) -> int:
-    """The plan allows for no pack larger than a batch with one sequence for each response."""
-    if not any(response.forks for response in batch.responses):
-        return budget
-    prefixes = sum(len(example.prompt) - 1 for example in batch.examples)
-    return min(budget, prefixes + sum(response.length + 1 for response in batch.responses))
-
-
-def _groups(batch: Batch, budget: int, short: int | None) -> Iterator[_Group]:
+def _forest(batch: Batch, budget: int, short: int | None) -> _Forest:
     """Each example as a tree, or as several with the same prefix if it is over the budget."""
-    first_row = 0
-    for example in batch.examples:
-        *prefix, last = example.prompt
-        rows = list(enumerate(example.responses, first_row))
-        origins = [(row, branch) for row, response in rows for branch in response.branches]
-        branches = [ids for _, response in rows for ids in response.sequences([last])]
-        kinds = [short is not None and len(prefix) + len(branch) > short for branch in branches]
-        for is_long in sorted(set(kinds)):
-            alike = [index for index, kind in enumerate(kinds) if kind == is_long]
-            for part in balance([len(branches[i]) for i in alike], max(1, budget - len(prefix))):
-                tree = Tree(prefix, [branches[alike[i]] for i in part])
-                yield _Group(tree, [origins[alike[i]] for i in part], is_long)
-        first_row += len(rows)
+    branches = batch.trajectories.branches
+    start, stop, kept = branches.flat().T
+    rows, sizes = branches.owners(), 1 + kept + stop - start
+    prefixes = np.array([len(example.prefix) for example in batch.prompts], np.int64)
+    if len(rows) > len(batch):  # the plan allows for no more than one sequence for each response
+        longest = np.maximum.reduceat(sizes, rows.searchsorted(np.arange(len(batch))))
+        budget = min(budget, int(prefixes.sum() + longest.sum()))
+
+    owners = batch.owners[rows]
+    is_long = prefixes[owners] + sizes > (np.inf if short is None else short)
+    kinds, parts = 2 * owners + is_long, np.zeros_like(rows)
+    members = Ragged.of(kinds.argsort(kind="stable"), np.bincount(kinds, None, 2 * len(prefixes)))
+    room = np.maximum(1, budget - prefixes).repeat(2)
+    for kind in np.flatnonzero(np.bincount(kinds, sizes, len(room)) > room):
+        alike = members.take(slice(kind, kind + 1)).flat()
+        for part, some in enumerate(balance(sizes[alike], int(room[kind]))):
+            parts[alike[some]] = part
+    _, firsts, trees = np.unique(kinds * len(rows) + parts, return_index=True, return_inverse=True)
+    totals = prefixes[owners[firsts]] + np.bincount(trees, sizes).astype(np.int64)
+    return _Forest(trees, totals, is_long[firsts], budget)

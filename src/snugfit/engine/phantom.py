@@ -1,6 +1,6 @@
 """Playing rank 0 of many in one process. Every other rank answers as this one does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,6 +31,9 @@ def phantom_ranks(device: torch.device, size: int, per_machine: int) -> Iterator
 class _Alone(Ranks):
     def gather(self, value: Any) -> list[Any]:
         return [value] * self.size
+
+    def all_to_all(self, parts: Sequence[Any], counts: list[int]) -> Any:
+        return parts[0]
 
 
 def _done(result: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -53,6 +54,13 @@ class Ranks:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self.control)
         return values
+
+    def all_to_all(self, parts: Sequence[np.ndarray], counts: list[int]) -> np.ndarray:
+        """Send each rank its part. Returns, end to end, the `counts` values that each sent here."""
+        sent = torch.from_numpy(np.concatenate(parts))
+        received = sent.new_empty(sum(counts))
+        dist.all_to_all_single(received, sent, counts, [len(part) for part in parts], self.control)
+        return received.numpy()
 
     def from_leader(self, value: T) -> T:
         return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]

@@ -79,7 +79,7 @@ class CachedReference:
 
 def _keys(batch: Batch) -> Iterator[bytes]:
     for owner, response, trained in zip(batch.owners, batch.responses, batch.mask, strict=True):
-        prompt = batch.examples[owner].prompt
+        prompt = batch.prompts[owner].prompt
         ids = response.ids
         numbers = np.concatenate(
             ([len(prompt), len(ids)], prompt, ids, trained[: len(ids)], *response.forks)

@@ -25,13 +25,19 @@ def group_relative(rewards: Tensor, scale: Literal["group", "batch", "none"]) ->
     return _centred(rewards) / (deviation + _STD_FLOOR)
 
 
-def generalised_advantages(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
-    """[responses, width]: GAE (Schulman et al. 2015). Inputs are zero past a response's end."""
+def generalised_advantages(
+    rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float
+) -> Tensor:
+    """[responses, width]: GAE (Schulman et al. 2015). Only a trained token is a time step."""
+    steps = torch.arange(mask.shape[1]) < mask.sum(1, keepdim=True)
+    rewards, values = (
+        torch.zeros_like(x).masked_scatter(steps, x[mask]) for x in (rewards, values)
+    )
     next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
     advantages = rewards + gamma * next_values - values
-    for token in reversed(range(rewards.shape[1] - 1)):
-        advantages[:, token] += gamma * lam * advantages[:, token + 1]
-    return advantages
+    for step in reversed(range(rewards.shape[1] - 1)):
+        advantages[:, step] += gamma * lam * advantages[:, step + 1]
+    return torch.zeros_like(advantages).masked_scatter(mask, advantages[steps])
 
 
 def whiten(values: Tensor, mask: Tensor, *, keep_mean: bool = False) -> Tensor:

@@ -48,14 +48,10 @@ class MethodContext:
         with self.profiler.phase("generate"):
             batch = sampler.sample(prompts, options.samples_per_prompt, params, rng)
         self.show_progress("Learning", None)
-        self.count_tokens(batch.examples)
+        self.metrics.count("tokens", batch.token_count)
         return batch
 
     def score(self, batch: Batch) -> Tensor:
         assert self.rewards is not None, "only an online method can score"
         with self.profiler.phase("reward"):
             return self.rewards.score(batch)
-
-    def count_tokens(self, examples: Sequence[Example]) -> None:
-        tokens = sum(len(e.prompt) + sum(len(r.ids) for r in e.responses) for e in examples)
-        self.metrics.count("tokens", tokens)

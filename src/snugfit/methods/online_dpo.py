@@ -29,7 +29,7 @@ class OnlineDpo(Method[OnlineDpoOptions]):
             reference=self.reference.logprobs(pairs) if self.options.uses_reference else None,
             tokens=int(pairs.lengths.sum()),
             lengths=pairs.lengths,
-            pair_count=len(pairs.examples),
+            pair_count=len(pairs.prompts),
             chosen_tokens=int(pairs.lengths[::2].sum()),
             options=self.options,
         )

@@ -52,7 +52,9 @@ class Ppo(Method[PpoOptions]):
         old = self.policy.logprobs(batch) if options.scores_policy else None
         rewards = self._token_rewards(batch, scores, old)
         values = self.critic.values(batch)
-        advantages = generalised_advantages(rewards, values, options.gamma, options.gae_lambda)
+        advantages = generalised_advantages(
+            rewards, values, batch.mask, options.gamma, options.gae_lambda
+        )
         returns = advantages + values
         if options.whiten_advantages:
             advantages = whiten(advantages, batch.mask)
@@ -74,7 +76,7 @@ class Ppo(Method[PpoOptions]):
             self.critic.step()
 
     def _token_rewards(self, batch: Batch, scores: Tensor, logprobs: Tensor | None) -> Tensor:
-        """The KL penalty on every token, and the score on the last."""
+        """The KL penalty on every trained token, and the score on the last of them."""
         options = self.options
         rewards = torch.zeros(batch.mask.shape)
         if logprobs is not None and options.beta:
@@ -86,7 +88,9 @@ class Ppo(Method[PpoOptions]):
                 self.state["beta"] = adapted_beta(
                     beta, kl.sum(1), options.kl_target, options.kl_horizon
                 )
-        rewards[torch.arange(len(batch)), batch.lengths - 1] += scores
+        rewards[torch.arange(len(batch)), batch.mask.cumsum(1, dtype=torch.int32).argmax(1)] += (
+            scores
+        )
         return whiten(rewards, batch.mask, keep_mean=True) if options.whiten_rewards else rewards
 
     def _update_policy(

@@ -5,8 +5,10 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +16,7 @@ from snugfit.config import RewardOptions
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
 from snugfit.engine.metrics import Metrics
+from snugfit.engine.trajectories import Indices
 from snugfit.rewards.calls import finish
 from snugfit.rewards.completions import Group, decode_groups
 from snugfit.rewards.functions import RewardFunction
@@ -33,13 +36,12 @@ _OWN_COLUMNS = re.compile(r"step|(prompt|completion)(_ids)?|logprobs|finished|re
 class Reward(Protocol):
     name: str
 
-    def score(self, groups: Sequence[Group]) -> list[float | None]:
-        """For each completion: None if this reward does not apply, NaN if it failed."""
+    def score(self, batch: Batch, groups: Sequence[Group]) -> list[float | None]:
+        """For each of the batch's completions, NaN if it failed. `groups` are this rank's."""
 
 
 class _Scored(NamedTuple):
     batch: Batch
-    groups: list[Group]
     rewards: Tensor
     columns: dict[str, list[Any]]
     """From `log_extra`."""
@@ -67,44 +69,46 @@ class RewardAggregator:
     def score(self, batch: Batch) -> Tensor:
         """[responses]: the weighted sum, clipped and then penalised. NaN where there is none."""
         assert batch.sampled is not None, "only a rollout can be scored"
-        groups, finished = decode_groups(batch, self._renderer), batch.sampled.finished
+        finished = batch.sampled.finished
         penalised = ~finished & bool(self._options.missing_stop_penalty)
         total, counts = torch.zeros(len(batch)), torch.zeros(len(batch), dtype=torch.bool)
         for name, values, weight in zip(
-            self._names, self._values(groups), self._weights, strict=True
+            self._names, self._values(batch), self._weights, strict=True
         ):
             applies = torch.tensor([value is not None for value in values])
             scores = torch.tensor([value or 0.0 for value in values])
             failed = ~scores.isfinite()
             self._report(f"reward/{name}", scores[applies])
             self._metrics.count("reward_failures", int(failed.sum()))
-            total += weight * _filled(scores, applies, torch.tensor(batch.owners))
+            total += weight * _filled(scores, applies, batch.owners)
             counts |= applies & (~failed | penalised)
         total[~counts | total.isinf()] = torch.nan
 
         self._report("reward", total)
         self._report("response_tokens", batch.lengths.float())
         self._report("finished", finished.float())
-        self._scored.append(_Scored(batch, groups, total, self._take_logged()))
+        self._scored.append(_Scored(batch, total, self._take_logged()))
         return self._shaped(total, finished)
 
     def end_step(self, keep: int) -> list[dict[str, Any]]:
-        """Warn if there is nothing to learn from. Returns `keep` samples of the step, or all."""
-        samples = []
-        for batch, groups, rewards, columns in self._scored:
-            assert batch.sampled is not None
+        """Warn if there is nothing to learn. The leader gets `keep` samples, or all."""
+        samples: list[dict[str, Any]] = []
+        for batch, rewards, columns in self._scored:
             self._watch(batch, rewards)
-            completions = [completion for group in groups for completion in group]
-            for row, completion in enumerate(completions[: None if keep < 0 else keep]):
+            count = (len(batch) if keep < 0 else keep) * self.progress.state.is_world_process_zero
+            kept = batch.select(np.arange(len(batch))[:count], fetch=True)
+            assert kept.sampled is not None
+            completions = chain(*decode_groups(kept, self._renderer))
+            for row, completion in enumerate(completions):
                 reward = float(rewards[row])
                 samples.append(
                     {
                         "prompt": completion.prompt,
                         "completion": completion.text,
                         "prompt_ids": list(completion.example.prompt),
-                        "completion_ids": list(completion.ids),
-                        "logprobs": batch.sampled.logprobs[row, : len(completion.ids)].tolist(),
-                        "finished": bool(batch.sampled.finished[row]),
+                        "completion_ids": completion.ids,
+                        "logprobs": kept.sampler_logprobs[row, : len(completion.ids)].tolist(),
+                        "finished": bool(kept.sampled.finished[row]),
                         "reward": None if math.isnan(reward) else reward,
                     }
                     | {name: values[row] for name, values in columns.items()}
@@ -115,12 +119,13 @@ class RewardAggregator:
     def forget(self) -> None:
         self._scored.clear()
 
-    def _values(self, groups: list[Group]) -> list[list[float | None]]:
+    def _values(self, batch: Batch) -> list[list[float | None]]:
         """Those of each reward. Async functions run at the same time."""
+        groups = decode_groups(batch, self._renderer)
         calls = [function.start(groups) for function in self._functions]
         finish([call for call in calls if call is not None])
         values = [f.score(groups, call) for f, call in zip(self._functions, calls, strict=True)]
-        return values + [model.score(groups) for model in self._models]
+        return values + [model.score(batch, groups) for model in self._models]
 
     def _take_logged(self) -> dict[str, list[Any]]:
         """Report the functions' own metrics, and return their columns for the samples."""
@@ -168,16 +173,18 @@ class RewardAggregator:
                 log.warning("For %d steps in a row, %s.", _STEPS_BEFORE_WARNING, symptom)
 
 
-def _filled(scores: Tensor, applies: Tensor, owners: Tensor) -> Tensor:
+def _filled(scores: Tensor, applies: Tensor, owners: Indices) -> Tensor:
     """One reward's scores, with the mean of a prompt's others in place of each that failed.
 
     Where the reward gave a prompt nothing but failures, it is the mean of the whole step.
     """
     failed, filled = ~scores.isfinite(), scores.clone()
-    for owner in owners[failed].unique():
-        group = owners == owner
-        peers = group if (group & ~failed).any() else torch.ones_like(group)
-        filled[group & failed] = scores[peers & applies & ~failed].mean().nan_to_num()
+    sound = applies & ~failed
+    overall = scores[sound].mean()
+    for owner in np.unique(owners[failed.numpy()]):
+        group = slice(*owners.searchsorted((owner, owner + 1)))
+        mean = overall if failed[group].all() else scores[group][sound[group]].mean()
+        filled[group][failed[group]] = mean.nan_to_num()
     return filled
 
 

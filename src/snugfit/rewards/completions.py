@@ -40,10 +40,11 @@ Group = Sequence[Completion]
 
 
 def decode_groups(batch: Batch, renderer: Renderer) -> list[Group]:
+    """This rank's share of the batch."""
     return [
         [
             Completion(example, ids, renderer.completion_text(example.prompt, ids), renderer)
             for ids in (response.ids for response in example.responses)
         ]
-        for example in batch.examples
+        for example in batch.own_examples()
     ]

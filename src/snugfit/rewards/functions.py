@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 from snugfit.config.load import callable_name
@@ -58,29 +58,31 @@ class RewardFunction:
 
     def start(self, groups: Sequence[Group]) -> Call | None:
         """The first call, on this rank's share. Several may `finish` together before `score`."""
-        own = self._own(groups)
+        own = [*chain(*groups)]
         return self._start(own) if own else None
 
     def score(self, groups: Sequence[Group], first: Call | None = None) -> list[float | None]:
-        """For each completion: None where the function gave no reward, NaN where it failed."""
-        ranks, own = self._ranks, self._own(groups)
-        gathered = ranks.gather(self._verdicts(own, first or self._call(own)) if own else ([], []))
-        shares = [iter(share) for share, _ in gathered]
-        verdicts = [next(shares[i % ranks.size]) for i, group in enumerate(groups) for _ in group]
+        """For each completion of all ranks: None where it got no reward, NaN where that failed."""
+        own, sizes = [*chain(*groups)], [(group[0].example.row, len(group)) for group in groups]
+        found = self._verdicts(own, first or self._call(own)) if own else ([], [])
+        gathered, ranks = self._ranks.gather((sizes, *found)), self._ranks.size
+        shares = [iter(share) for _, share, _ in gathered]
+        sizes = [
+            gathered[i % ranks][0][i // ranks] for i in range(sum(len(g[0]) for g in gathered))
+        ]
+        verdicts = [next(shares[i % ranks]) for i, (_, n) in enumerate(sizes) for _ in range(n)]
         names = dict.fromkeys(name for verdict in verdicts for name in verdict.columns)
         self.logged = Logged(
-            [metric for _, metrics in gathered for metric in metrics],
+            [metric for *_, metrics in gathered for metric in metrics],
             {name: [verdict.columns.get(name) for verdict in verdicts] for name in names},
         )
         outcomes = [verdict.outcome for verdict in verdicts]
-        self._report_failures(groups, outcomes)
+        self._report_failures(sizes, outcomes)
         return [math.nan if isinstance(outcome, Failure) else outcome for outcome in outcomes]
 
-    def _own(self, groups: Sequence[Group]) -> list[Completion]:
-        return [completion for group in self._ranks.share(groups) for completion in group]
-
-    def _report_failures(self, groups: Sequence[Group], outcomes: list[Outcome]) -> None:
-        rows = [completion.example.row for group in groups for completion in group]
+    def _report_failures(self, groups: list[tuple[int, int]], outcomes: list[Outcome]) -> None:
+        """Each group is its row in the file, and its size."""
+        rows = (row for row, size in groups for _ in range(size))
         failures = [
             f"The reward {self.name} {outcome} on a completion of row {row}."
             for row, outcome in zip(rows, outcomes, strict=True)
@@ -88,7 +90,9 @@ class RewardFunction:
         ]
         sound = 2 * len(failures) <= len(outcomes)
         # One bad row is all of a small step, and stopping there would stop every resume too.
-        isolated = self.last_step_was_sound and len(failures) <= max(map(len, groups), default=0)
+        isolated = self.last_step_was_sound and len(failures) <= max(
+            (n for _, n in groups), default=0
+        )
         self.last_step_was_sound = sound
         if not sound and not isolated:
             if outcomes.count(LATE) == len(failures):

@@ -4,6 +4,8 @@ import logging
 import math
 from collections.abc import Sequence
 
+import torch
+
 from snugfit.data.examples import Example, Response
 from snugfit.data.prefix import shared_length
 from snugfit.data.render import Renderer
@@ -23,22 +25,23 @@ class RewardModel:
         self._model, self._renderer, self._positions = model, renderer, positions or math.inf
         self._has_warned = False
 
-    def score(self, groups: Sequence[Group]) -> list[float | None]:
+    def score(self, batch: Batch, groups: Sequence[Group]) -> list[float | None]:
         """NaN for a text past the model's positions, since a part of it has another score."""
-        examples, fits = [], []
+        examples, own = [], []
         for group in groups:
             sequences = [self._ids(completion) for completion in group]
-            fits += [len(ids) <= self._positions for ids in sequences]
+            own += [len(ids) <= self._positions for ids in sequences]
             examples += _as_examples([ids for ids in sequences if len(ids) <= self._positions])
-        if not all(fits) and not self._has_warned:
+        fits = batch.gathered(torch.tensor(own, dtype=torch.bool))
+        if not fits.all() and not self._has_warned:
             self._has_warned = True
             log.warning(
                 "In its own tokens, a text is longer than the %d positions of the reward %s. Such "
                 "values are left out, and counted in reward_failures. Lower --max-response-tokens.",
                 *(self._positions, self.name),
             )
-        scores = iter(self._model.scores(Batch(examples)).tolist() if examples else ())
-        return [next(scores) if is_scored else math.nan for is_scored in fits]
+        scores = self._model.scores(batch.retokenised(examples, fits))
+        return torch.full(fits.shape, math.nan).masked_scatter(fits, scores).tolist()
 
     def _ids(self, completion: Completion) -> list[int]:
         renderer = renderer_for(completion.example, self._renderer)

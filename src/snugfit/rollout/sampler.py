@@ -1,18 +1,19 @@
-"""From prompts to a batch of sampled completions."""
+"""The sampler: from prompts to a batch of sampled completions."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.data.examples import Example, Response
+from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch, Sampled
 from snugfit.engine.metrics import Metrics
 from snugfit.engine.model import LanguageModel
 from snugfit.engine.packs import Pack
 from snugfit.engine.sharding import span
+from snugfit.engine.trajectories import TOKEN, Ragged, Trajectories, padded
 from snugfit.rollout.runner import ModelRunner
 from snugfit.rollout.sampling import SamplingParams
 from snugfit.rollout.scheduler import Prefix, Request, Scheduler
@@ -45,89 +46,87 @@ class Sampler:
         rng: np.random.Generator,
     ) -> Batch:
         """The result depends on `rng` and the weights alone, not on the plan or the ranks."""
-        uniforms = rng.random((len(prompts), per_prompt, self._limit), np.float32)
-        completions = []
-        for prompt, numbers in zip(prompts, uniforms, strict=True):
-            prefix = Prefix(prompt.prompt[:-1])
-            completions += [Request(prefix, prompt.prompt[-1], row) for row in numbers]
+        ranks, limit, team_size = self._policy.trunk.ranks, self._limit, self.view.team_size
+        count = len(prompts) * per_prompt
+        own = range(count)[span(count, ranks.rank // team_size, ranks.size // team_size)]
+        kept = own[span(len(own), ranks.rank % team_size, team_size)]
+        ids, logprobs = array("i"), array("f")
+        offsets, sizes, finished = np.zeros((3, count), np.int64)
+        done = 0
 
-        ranks, team_size = self._policy.trunk.ranks, self.view.team_size
-        teams = ranks.size // team_size
-        shares = [completions[span(len(completions), team, teams)] for team in range(teams)]
-        own = shares[ranks.rank // team_size]
-        self.complete(own, params)
-        results = (
-            None if ranks.rank % team_size else [(c.tokens, c.logprobs, c.finished) for c in own]
-        )
-        for share, reported in zip(shares, ranks.gather(results)[::team_size], strict=True):
-            for index, completion in enumerate(share):
-                completion.tokens, completion.logprobs, completion.finished = reported[index]  # type: ignore[index]
-        return self._as_batch(prompts, completions, params)
+        def requests() -> Iterator[Request]:
+            for owner, example in enumerate(prompts):
+                prefix = Prefix(example.prefix)
+                for row in range(owner * per_prompt, (owner + 1) * per_prompt):
+                    uniforms = rng.random(limit, np.float32)  # on every rank, to stay in step
+                    if row in own:
+                        yield Request(prefix, example.prompt[-1], uniforms, row)
 
-    def complete(self, completions: Sequence[Request], params: SamplingParams) -> None:
-        """Run these completions to their ends, on this rank or with its team."""
+        def collect(running: Sequence[Request]) -> None:
+            nonlocal done
+            for request in running:
+                row, size = request.row, len(request.tokens)
+                has_ended = request.finished or size == limit
+                done += (limit if has_ended else size) - int(sizes[row])
+                sizes[row] = size
+                if has_ended and row in kept:
+                    offsets[row], finished[row] = len(ids), request.finished
+                    ids.extend(request.tokens)
+                    logprobs.extend(request.logprobs)
+            self.on_progress(done / (len(own) * limit))
+
+        self.complete(requests(), params, collect)
+        tokens = np.empty(len(ids), TOKEN)
+        tokens["id"], tokens["logprob"] = ids, logprobs
+        rows = np.array(kept, np.int64)
+        trajectories = Trajectories.sampled(Ragged(tokens, offsets, sizes).take(rows)).pooled(ranks)
+        stopped = torch.from_numpy(np.concatenate(ranks.gather(finished[rows] > 0)))
+        width = int(trajectories.tokens.sizes.max(initial=0))
+        sampled = Sampled(stopped, width, params.temperature, self._policy.updates)
+        return Batch(prompts, trajectories, np.arange(count) // per_prompt, sampled)
+
+    def complete(
+        self,
+        requests: Iterable[Request],
+        params: SamplingParams,
+        after_round: Callable[[Sequence[Request]], None] = lambda running: None,
+    ) -> None:
+        """Run these requests to their ends, on this rank or with its team."""
         runner, choices = self.runner, self._policy.trunk.choices
         steps = _STEPS_BETWEEN_READS if choices.graphs else 1
-        total = left = sum(completion.remaining for completion in completions)
         with runner.opened():
-            for waiting in self._stages(completions):
+            for waiting in self._stages(requests):
                 scheduler = Scheduler(waiting, runner.pages, choices.decode_rows, steps)
-                later = left - sum(completion.remaining for completion in waiting)
                 while work := scheduler.next_round():
                     runner.prefill(work.new_prefixes, work.resumed)
                     scheduler.record(
                         *runner.decode(work.running, work.steps, params), params.stop_ids
                     )
-                    left = later + sum(completion.remaining for completion in waiting)
-                    self.on_progress(1 - left / total)
+                    after_round(work.running)
 
-    def _stages(self, completions: Sequence[Request]) -> Iterator[Sequence[Request]]:
+    def _stages(self, requests: Iterable[Request]) -> Iterator[Iterable[Request]]:
         """With LongRoPE, those that outgrow the short frequencies fill their cache anew."""
         backbone = self.view.backbone
         if backbone.short_positions is None:
-            yield completions
+            yield requests
             return
-        whole = [completion.uniforms for completion in completions]
-        for completion in completions:
-            room = max(0, backbone.short_positions - len(completion.prefix.tokens))
-            completion.uniforms = completion.uniforms[:room]
-        backbone.context.long_rope = False
-        yield [completion for completion in completions if completion.remaining > 0]
-        for completion, uniforms in zip(completions, whole, strict=True):
-            completion.uniforms = uniforms
-        backbone.context.long_rope = True
-        yield [completion for completion in completions if completion.remaining]
+        requests = list(requests)
+        for is_long in (False, True):
+            for request in requests:
+                room = max(0, backbone.short_positions - len(request.prefix.tokens))
+                request.pause_at = len(request.uniforms) if is_long else room
+            backbone.context.long_rope = is_long
+            yield [request for request in requests if request.remaining > 0]
 
     def _log_gap(self, batch: Batch, outputs: list[tuple[Pack, Tensor]]) -> None:
-        sampled = batch.sampled
-        if sampled is None or sampled.policy_updates != self._policy.updates:
+        """How far the trainer's log-probabilities are from the sampler's, at the same weights."""
+        if batch.sampled is None or batch.sampled.policy_updates != self._policy.updates:
             return
         own = 0.0
         for pack, output in outputs:
-            present = pack.states(np.zeros(len(pack.origins), np.int64), batch.width) >= 0
-            own += float(
-                (output.cpu() - sampled.logprobs[pack.rows])[torch.from_numpy(present)].abs().sum()
-            )
+            tokens = pack.trajectories.tokens
+            sampled = padded(tokens.flat()["logprob"], tokens.sizes, batch.width)
+            own += float(np.abs(output.cpu().numpy() - sampled)[pack.states() >= 0].sum())
         gap = sum(self._policy.trunk.ranks.gather(own))
-        if tokens := int(batch.lengths.sum()):
-            self._metrics.mean("logprob_gap", gap / tokens, tokens)
-
-    def _as_batch(
-        self, prompts: Sequence[Example], completions: Sequence[Request], params: SamplingParams
-    ) -> Batch:
-        width = max((len(completion.tokens) for completion in completions), default=0)
-        logprobs = np.zeros((len(completions), width), np.float32)
-        for row, completion in zip(logprobs, completions, strict=True):
-            row[: len(completion.tokens)] = completion.logprobs
-        finished = torch.tensor([completion.finished for completion in completions])
-
-        responses = [Response(list(completion.tokens)) for completion in completions]
-        size = len(responses) // max(1, len(prompts))
-        examples = [
-            replace(prompt, responses=tuple(responses[index * size : (index + 1) * size]))
-            for index, prompt in enumerate(prompts)
-        ]
-        sampled = Sampled(
-            torch.from_numpy(logprobs), finished, params.temperature, self._policy.updates
-        )
-        return Batch(examples, sampled)
+        if count := int(batch.lengths.sum()):
+            self._metrics.mean("logprob_gap", gap / count, count)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from snugfit.config import Config
+from snugfit.engine.batch import Batch
 from snugfit.engine.loss_scale import MOST_SKIPS, LossScale
 from snugfit.engine.metrics import STEP, Metrics, PhaseProfiler
 from snugfit.engine.model import LanguageModel, ScalarModel
@@ -308,7 +309,7 @@ class Trainer:
             self.method.step_number = number
             self._advance(number - 1)
             if self.rewards is None:
-                self.context.count_tokens(examples)
+                self.metrics.count("tokens", Batch(examples).token_count)
             self.method.step(examples)
             samples = (
                 self.rewards.end_step(sampling.log_samples) if self.rewards and sampling else []
