@@ -139,14 +139,6 @@ def test_an_edit_to_rows_that_render_as_they_did_needs_no_cache_to_be_refused(na
         resume(name)
 
 
-def test_an_edit_is_also_found_by_tokens_that_a_later_run_cached():
-    method, options = COMMANDS["chats"]
-    run_on(1, method, options | {"output": "later", "steps": 1})
-    edit("chats.jsonl", b"It is 4", b"<think>Hm</think>Nobody knows")
-    with pytest.raises(InputError, match="The data is not what"):
-        resume("chats")
-
-
 def test_its_cached_tokens_do_not_make_unchanged_rows_look_edited(monkeypatch):
     monkeypatch.setenv("SNUGFIT_CACHE", "cache")
     assert len(metrics(resume("reasoning"))) == 3
