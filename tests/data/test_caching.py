@@ -107,11 +107,11 @@ def test_slow_tokenising_shows_progress(file, examples_of, monkeypatch, caplog):
 def test_reading_and_storing_import_no_slow_library(file, tmp_path):
     program = """
 import sys, pathlib, snugfit.data.load
-from snugfit.data import collection, examples, reading, report, store
+from snugfit.data import dataset, examples, reading
 path = pathlib.Path(sys.argv[2])
 rows = [(examples.Example([1], (), n, row), 0) for n, row in reading.read_rows(sys.argv[1])]
-store.write_store(path, [store.record_batch(rows)], report.Report())
-stored = collection.Examples([("", store.Store(path))])
+dataset.write_store(path, [dataset.record_batch(rows)], dataset.Report())
+stored = dataset.Examples([("", dataset.Store(path))])
 assert len(list(stored)) == 7 and stored.fingerprint()
 print({"torch", "datasets", "pandas", "openpyxl", "transformers"} & set(sys.modules))
 """

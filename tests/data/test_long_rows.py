@@ -100,7 +100,7 @@ def test_what_is_past_a_stated_limit_is_refused(examples_of, make_tokenizer, mon
     numbering = make_tokenizer("bytes", NUMBERING)
     with pytest.raises(InputError, match=r"502 messages.* the most is 500"):
         examples_of([{"messages": exchanges(502)}], tokenizer=numbering, limit=None)
-    monkeypatch.setattr("snugfit.data.trees.MAX_TREE_TOKENS", 1000)
+    monkeypatch.setattr("snugfit.data.render.MAX_TREE_TOKENS", 1000)
     rows = [
         {
             "messages": [

@@ -17,8 +17,8 @@ from pyarrow import feather, parquet
 
 from snugfit.config.load import build_config
 from snugfit.config.methods import SftOptions
-from snugfit.data.names import KNOWN_COLUMNS
 from snugfit.data.reading import FileSettings, read_rows
+from snugfit.data.rows import KNOWN_COLUMNS
 from snugfit.data.sources import find_source
 from snugfit.errors import InputError
 from snugfit.run.migration import as_first_read

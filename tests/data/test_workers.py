@@ -49,7 +49,7 @@ def test_workers_give_the_examples_and_the_report_of_one_pass(
     alone = examples_of(rows, kind, **options)
     monkeypatch.setenv("SNUGFIT_CACHE", str(tmp_path / "other"))
     monkeypatch.setattr(caching, "CHUNK_ROWS", 17)
-    monkeypatch.setattr(caching, "Tokenising", here := Mock(wraps=caching.Tokenising))
+    monkeypatch.setattr(caching, "RowTokeniser", here := Mock(wraps=caching.RowTokeniser))
     shared = examples_of(rows, kind, **options)
     assert not here.called
     assert list(shared) == list(alone) and shared.fingerprint() == alone.fingerprint()

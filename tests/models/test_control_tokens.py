@@ -8,7 +8,7 @@ import pytest
 import torch
 from peft import PeftModel
 
-from snugfit.data.templates import NAMED_TEMPLATES
+from snugfit.data.chat import NAMED_TEMPLATES
 from snugfit.run import adapting
 from snugfit.run.prepare import resolve_for_plan
 from snugfit.run.results import export_run

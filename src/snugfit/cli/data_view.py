@@ -12,11 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from snugfit.config import Config
-from snugfit.data.collection import Examples
+from snugfit.data.dataset import MOST_ROWS_NAMED, Examples
 from snugfit.data.examples import Example, Response
 from snugfit.data.load import load_data
 from snugfit.data.render import Renderer
-from snugfit.data.report import MOST_ROWS_NAMED
 from snugfit.errors import InputError
 from snugfit.models.source import ModelSource
 from snugfit.terminal.console import results

@@ -71,16 +71,17 @@ def parse_yaml(text: str, name: str, loader: type[yaml.SafeLoader] = yaml.SafeLo
 def _check_size(text: str, name: str) -> None:
     sizes: dict[str | None, int] = {}  # by anchor, with the aliases inside expanded
     nested, aliased = [], 0
-    event: Any
-    for event in yaml.parse(text, yaml.SafeLoader):
+    events: Any = yaml.parse(text, yaml.SafeLoader)
+    for event in events:
+        start, end = event.start_mark.index, event.end_mark.index
         if isinstance(event, yaml.AliasEvent):
             aliased += sizes.get(event.anchor, 0)
         if isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent):
-            nested.append((event.anchor, event.start_mark.index + aliased))
+            nested.append((event.anchor, start + aliased))
             sizes[event.anchor] = MAX_ALIASED + 1  # an alias within its own anchor has no end
         if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
-            anchor, start = nested.pop()
-            sizes[anchor] = event.end_mark.index + aliased - start + 1
+            anchor, opened = nested.pop()
+            sizes[anchor] = end + aliased - opened + 1
         if aliased > MAX_ALIASED or len(nested) > MAX_DEPTH:
             cause = f"its aliases stand for more than {MAX_ALIASED:,} characters"
             cause = cause if aliased > MAX_ALIASED else f"it is nested past {MAX_DEPTH} levels"

@@ -11,19 +11,18 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
+from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
 
-import snugfit
 from snugfit.cache import cache_folder
+from snugfit.data.dataset import Report, Store, record_batch, write_store
 from snugfit.data.render import Renderer
-from snugfit.data.report import Report
 from snugfit.data.rows import NumberedRows, Row
 from snugfit.data.sources import Part
-from snugfit.data.store import Store, record_batch, write_store
-from snugfit.data.tokenising import Recipe, Tokenising
+from snugfit.data.tokenising import Recipe, RowTokeniser
 from snugfit.data.workers import parallel_map
 from snugfit.errors import InputError, SnugfitError
 
@@ -94,8 +93,8 @@ def _batches(
         yield chunk
 
     def tokenise(chunk: _Chunk) -> tuple[pa.RecordBatch, Report]:
-        tokenising = Tokenising(recipe, renderer)
-        return record_batch(tokenising.examples(chunk, name)), tokenising.report
+        tokeniser = RowTokeniser(recipe, renderer)
+        return record_batch(tokeniser.examples(chunk, name)), tokeniser.report
 
     due = time.monotonic() + SECONDS_BEFORE_PROGRESS
     for batch, account in parallel_map(tokenise, chunks()):
@@ -135,6 +134,6 @@ def _open(path: Path) -> Store | None:
 def _code_identity() -> str:
     """A change to snugfit or to the libraries that render may change the tokens."""
     digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
-    for file in sorted(Path(snugfit.__file__).parent.rglob("*.py")):
+    for file in sorted(Path(str(files("snugfit"))).rglob("*.py")):
         digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -1,16 +1,24 @@
-"""From conversations to text. Templates declare nothing, so what one can show is found by trial."""
+"""Chat templates: finding one, its variables, and rendering conversations with it.
+
+Templates declare nothing, so what one can show is found by trial.
+"""
 
 import copy
-from collections.abc import Mapping
+import inspect
+import json
+import re
+from collections.abc import Iterable, Mapping
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from snugfit.config.values import user_path
 from snugfit.data.controls import ESCAPE, new_mark
-from snugfit.data.examples import Message, Text, Tools
-from snugfit.data.reasoning import REASONING_KEYS, given_reasoning
+from snugfit.data.conversation import given_reasoning, in_parts, is_assistant
+from snugfit.data.examples import Message, Tools
 from snugfit.data.tools import EXCHANGE, ToolSupport, uses_tools
-from snugfit.data.variables import dated
 from snugfit.errors import InputError, first_line
+from snugfit.text import read_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -19,35 +27,30 @@ MARK = new_mark()
 QUESTION: Message = {"role": "user", "content": "Hello"}
 ANSWER: Message = {"role": "assistant", "content": "Hello"}
 
+_DATE_FIELD = re.compile(r"(?<!\{)%[-_0^]?[A-Za-z]")
+_COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
+_STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.DOTALL)
+_CODE = re.compile(rf"\{{[{{%](?:{_STRING.pattern}|[^'\"])*?[%}}]\}}", re.DOTALL)
 
-def as_messages(text: Text, role: str) -> list[Message]:
-    """A conversation as it is, or a string as one message from `role`."""
-    return [{"role": role, "content": text}] if isinstance(text, str) else text
-
-
-def is_assistant(message: Message) -> bool:
-    return message["role"] == "assistant"
-
-
-def is_blank(response: Text) -> bool:
-    if isinstance(response, str):
-        return not response.strip()
-    turns = filter(is_assistant, response)
-    said = ("content", "tool_calls", "function_calls", *REASONING_KEYS)
-    return not any(str(turn.get(key) or "").strip() for turn in turns for key in said)
-
-
-def joined(prompt: Text, completion: Text) -> list[Message]:
-    """One conversation. If the prompt stops inside an assistant turn, the completion ends it."""
-    before, after = as_messages(prompt, "user"), as_messages(completion, "assistant")
-    if before and after and is_assistant(before[-1]) and is_assistant(after[0]):
-        content = before[-1]["content"] + after[0]["content"]
-        return [*before[:-1], before[-1] | after[0] | {"content": content}, *after[1:]]
-    return before + after
-
-
-def in_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+NAMED_TEMPLATES = {
+    "tulu": (
+        "{% for m in messages %}{{ '<|' + m.role + '|>\\n' + m.content }}"
+        "{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}"
+        "{% if m.role != 'assistant' or not loop.last %}{{ '\\n' }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+    ),
+    "chatml": (
+        "{% for m in messages %}"
+        "{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    ),
+    "hh": (
+        "{% for m in messages %}"
+        "{{ '\\n\\n' + ('Human' if m.role == 'user' else m.role | capitalize) + ': ' + m.content }}"
+        "{% if m.role == 'assistant' and loop.last %}{{ eos_token }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '\\n\\nAssistant:' }}{% endif %}"
+    ),
+}
 
 
 class ChatTemplate:
@@ -181,3 +184,79 @@ def _with_aliases(message: Message) -> Message:
     return (
         message | {"reasoning_content": reasoning, "thinking": reasoning} if reasoning else message
     )
+
+
+def template_sources(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+    """A tokenizer may have a second template, for conversations with tools."""
+    given = tokenizer.chat_template or {}
+    return [given] if isinstance(given, str) else list(given.values())
+
+
+def names_read(tokenizer: "PreTrainedTokenizerBase") -> frozenset[str]:
+    """The names in the template's code: its variables, and the keys that it looks up."""
+    source = _COMMENT.sub("", "\n".join(template_sources(tokenizer)))
+    code = _STRING.sub(_if_name, " ".join(_CODE.findall(source)))
+    return frozenset(re.findall(r"\w+", code))
+
+
+def _if_name(string: re.Match[str]) -> str:
+    return string[0] if string[0][1:-1].isidentifier() else " "
+
+
+def check_variable_names(
+    names: Iterable[str], tokenizer: "PreTrainedTokenizerBase", origin: str
+) -> None:
+    """transformers would take some names for arguments of its own, such as `tokenize`."""
+    taken = {"messages", "conversations", "strftime_now"}
+    taken |= inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+    for name in names:
+        if not isinstance(name, str) or not name.isidentifier() or name in taken:
+            raise InputError(f"{origin} cannot set {name!r}: it is not a template's variable.")
+
+
+def dated(source: str, now: datetime, variables: Mapping[str, Any]) -> str:
+    """The template with a `strftime_now` of its own, which always tells the time `now`.
+
+    transformers hands no function to a template, so this one is a macro. It holds only the fields
+    that are asked for, so that a template that writes the day stays the same all day.
+    """
+    if "strftime_now" not in source:
+        return source
+    fields = sorted(set(_DATE_FIELD.findall(source + repr(variables))))
+    filters = "".join(
+        f" | replace('{field}', {json.dumps(now.strftime(field))})" for field in fields
+    )
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
+
+
+def find_template(given: str, tokenizer: Any, variables: Mapping[str, Any]) -> str:
+    """From a name, a file or the Jinja text itself."""
+    if given in NAMED_TEMPLATES:
+        # Stock apply_chat_template adds no start token, so the exported template must write it.
+        is_started = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+        return "{{ bos_token }}" * is_started + NAMED_TEMPLATES[given]
+    template = given if "{{" in given or "{%" in given else _read(given)
+    words = "Does the template show this?"
+    question = {"role": "user", "content": words}
+    render = partial(
+        tokenizer.apply_chat_template, chat_template=template, tokenize=False, **variables
+    )
+    try:
+        shown = render([question])
+        if words not in shown:
+            shown = render([in_parts(question)])
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise InputError(f"--chat-template does not render. {first_line(error)}") from error
+    if words not in shown:
+        raise InputError("--chat-template does not show the content of the messages.")
+    return template
+
+
+def _read(name: str) -> str:
+    try:
+        return read_text(user_path(name), name)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"--chat-template takes {', '.join(NAMED_TEMPLATES)}, Jinja text or a UTF-8 file "
+            f"of it. {name} is none of these."
+        ) from error

@@ -5,14 +5,21 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from snugfit.config import RowKind
-from snugfit.data import columns, messages, row_keys
-from snugfit.data.chat import as_messages, is_blank
+from snugfit.data import messages
+from snugfit.data.conversation import as_messages, is_blank
 from snugfit.data.examples import Text
+from snugfit.data.keys import (
+    refusal,
+    template_variables,
+    with_flags_read,
+    with_others_read,
+    with_request_opened,
+    with_winner_first,
+    without_keys,
+)
 from snugfit.data.layouts import LAYOUTS, Layout
-from snugfit.data.names import Renames, column_keys, folded, ignored_names, named_values
-from snugfit.data.records import Record, UnusableRowError
-from snugfit.data.rows import Row
-from snugfit.data.turn_keys import with_flags_read, without_keys
+from snugfit.data.records import Record, UnusableRowError, boolean, is_given, truth
+from snugfit.data.rows import Renames, Row, column_keys, folded, ignored_names, named_values
 from snugfit.data.turns import holds
 from snugfit.errors import InputError
 
@@ -29,7 +36,7 @@ _USUAL_LAYOUTS = {
 
 
 @dataclass(slots=True)
-class Reading:
+class ParsedRow:
     """A row, its values under our names, and the layout that they are in."""
 
     row: Row
@@ -39,12 +46,12 @@ class Reading:
     renames: Renames
 
     @classmethod
-    def of(cls, row: Row, kind: RowKind, renames: Renames) -> "Reading":
+    def of(cls, row: Row, kind: RowKind, renames: Renames) -> "ParsedRow":
         keys = tuple(row)
-        values = row_keys.with_request_opened(named_values(row, column_keys(keys, renames)))
+        values = with_request_opened(named_values(row, column_keys(keys, renames)))
         candidates, media = _candidates(keys, kind, renames)
         for column in media:
-            if columns.is_given(row, column):
+            if is_given(row, column):
                 raise InputError(f"{column!r} holds an image or other media. Only text is read.")
         fitting = [layout for layout in candidates if layout.applies(values)]
         if not fitting:
@@ -71,9 +78,9 @@ class Reading:
             prompt = self._with_context(prompt)
         if record.is_chat:
             assert prompt is not None
-            if columns.is_given(values, "system"):
+            if is_given(values, "system"):
                 prompt = messages.with_system(values, as_messages(prompt, "user"))
-            variables = row_keys.template_variables(values)
+            variables = template_variables(values)
             record = replace(record, tools=messages.tools(values), variables=variables)
         elif isinstance(prompt, str) and isinstance(system := values.get("system"), str):
             prompt = prompt if system.strip() in prompt else f"{system}\n\n{prompt}"
@@ -83,11 +90,11 @@ class Reading:
         keys = column_keys(tuple(self.row), self.renames)
         if prompt is not None and (key := next(self.unread(record), None)):
             cause = f"seems to be part of the prompt, but {self.layout.name} has no place for it"
-            raise row_keys.refusal(key, cause)
+            raise refusal(key, cause)
         record = with_flags_read(record, template_reads)
         if "chosen_wins" in self.layout.extras:
-            record = row_keys.with_winner_first(record, self.row, keys, others)
-        return row_keys.with_others_read(record, self.row, others)
+            record = with_winner_first(record, self.row, keys, others)
+        return with_others_read(record, self.row, others)
 
     def _with_context(self, question: Text | None) -> Text | None:
         """A passage follows its question, as Alpaca's `input` does its instruction."""
@@ -141,7 +148,7 @@ class Reading:
             raise UnusableRowError("chosen and rejected are the same")
         if self.kind == "pairs":
             return [record]
-        labels = (True, False) if is_pair else (columns.boolean(self.values, "label"),)
+        labels = (True, False) if is_pair else (boolean(self.values, "label"),)
         return [
             replace(record, completions=(completion,), columns={"label": label})
             for completion, label in zip(record.completions, labels, strict=True)
@@ -151,14 +158,14 @@ class Reading:
         """A 0 may be a class of another task, but only an unwanted response is labelled false."""
         if "label" not in self.values:  # which a kto_tag is too
             return False
-        if columns.is_given(self.values, "kto_tag"):
-            return not columns.boolean(self.values, "kto_tag")
+        if is_given(self.values, "kto_tag"):
+            return not boolean(self.values, "kto_tag")
         label = self.values.get("label")
         if str(label).strip().lower() == "false":
             return True
-        if columns.truth(label) is False and self.layout.columns[-1] in _LABELLED_BY_OTHERS:
+        if truth(label) is False and self.layout.columns[-1] in _LABELLED_BY_OTHERS:
             key = column_keys(tuple(self.row), self.renames)["label"]
-            raise row_keys.refusal(
+            raise refusal(
                 key,
                 f"is {label!r}, which may mark a response as unwanted. "
                 f"To leave such rows out, add --columns kto_tag={key}",

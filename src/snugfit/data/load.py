@@ -8,14 +8,12 @@ from functools import partial
 from snugfit.config import DEFAULT_TOKEN_LIMIT, Config, Overlong, RowKind
 from snugfit.config.values import RowsInMemory, closest
 from snugfit.data.caching import tokenised
-from snugfit.data.collection import Examples
-from snugfit.data.names import IGNORE, Renames, folded, parse_renames
+from snugfit.data.dataset import Examples, Report, Store
 from snugfit.data.overlong import Limits
 from snugfit.data.render import Renderer
-from snugfit.data.report import Report
+from snugfit.data.rows import IGNORE, Renames, folded, parse_renames
 from snugfit.data.sources import Source, find_source
 from snugfit.data.splits import stage_range
-from snugfit.data.store import Store
 from snugfit.data.tokenising import Recipe
 from snugfit.errors import InputError
 

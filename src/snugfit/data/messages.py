@@ -5,9 +5,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from snugfit.data.columns import checked_string, is_empty, is_given, string, structured, wrong
+from snugfit.data.conversation import REASONING_KEYS, given_reasoning
 from snugfit.data.examples import Message, Text, Tools
-from snugfit.data.reasoning import REASONING_KEYS, given_reasoning
+from snugfit.data.records import checked_string, is_empty, is_given, string, structured, wrong
 from snugfit.data.rows import Row
 from snugfit.errors import InputError
 

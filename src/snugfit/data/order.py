@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from snugfit.data.collection import Examples
+from snugfit.data.dataset import Examples
 from snugfit.data.examples import Example
 
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from snugfit.config import Overlong
+from snugfit.data.conversation import shared_length
 from snugfit.data.examples import Response
-from snugfit.data.prefix import shared_length
 from snugfit.data.records import UnusableRowError
 
 
-class Fitted(NamedTuple):
+class TokenisedRow(NamedTuple):
+    """A row's tokens."""
+
     prompt: list[int]
     responses: tuple[Response, ...]
     cuts: tuple[str, ...] = ()
@@ -20,7 +22,7 @@ class Fitted(NamedTuple):
 
 @dataclass(frozen=True)
 class Limits:
-    """A limit that is None holds no row back."""
+    """The token limits, and how a row is held to them. A limit that is None holds no row back."""
 
     prompt: int | None
     response: int | None
@@ -34,7 +36,7 @@ class Limits:
             return self.prompt + self.response
         return self.positions if self.positions and self.overlong != "drop" else sys.maxsize
 
-    def excess(self, row: Fitted, *, has_own_prompt: bool) -> str | None:
+    def excess(self, row: TokenisedRow, *, has_own_prompt: bool) -> str | None:
         """Why the row is too long, if it is."""
         longest = max([0] + [response.length for response in row.responses])
         if has_own_prompt and self.prompt and len(row.prompt) > self.prompt:
@@ -48,13 +50,20 @@ class Limits:
             )
         return None
 
-    def cut_document(self, row: Fitted, start_id: int | None) -> Fitted:
+    def cut_document(self, row: TokenisedRow, start_id: int | None) -> TokenisedRow:
         ids = self._kept([*row.prompt, *row.responses[0].ids], self.total, start_id, ())
-        return Fitted(ids[:1], (Response(ids[1:]),), (f"text cut to its {self._side(self.total)}",))
+        return TokenisedRow(
+            ids[:1], (Response(ids[1:]),), (f"text cut to its {self._side(self.total)}",)
+        )
 
     def cut(
-        self, row: Fitted, start_id: int | None, ending: Sequence[int], *, has_own_prompt: bool
-    ) -> Fitted:
+        self,
+        row: TokenisedRow,
+        start_id: int | None,
+        ending: Sequence[int],
+        *,
+        has_own_prompt: bool,
+    ) -> TokenisedRow:
         """The policy picks the prompt's side. A response keeps its start, and gains no stop token:
         that would teach the model to break off."""
         prompt, responses, cuts = row.prompt, row.responses, []
@@ -77,7 +86,7 @@ class Limits:
                     "raise --max-response-tokens"
                 )
             cuts.append(f"response cut to its {f'first {room} tokens' if fixed else 'start'}")
-        return Fitted(prompt, responses, tuple(cuts))
+        return TokenisedRow(prompt, responses, tuple(cuts))
 
     def _side(self, tokens: int) -> str:
         return f"{'first' if self.overlong == 'keep_start' else 'last'} {tokens} tokens"

@@ -12,8 +12,7 @@ from snugfit.data.formats.delimited import read_delimited, sniff
 from snugfit.data.formats.json_rows import read_json
 from snugfit.data.formats.sheets import read_workbook
 from snugfit.data.formats.text import TextFile, open_bytes, read_plain_text
-from snugfit.data.names import KNOWN_COLUMNS
-from snugfit.data.rows import NumberedRows
+from snugfit.data.rows import KNOWN_COLUMNS, NumberedRows
 from snugfit.errors import InputError
 from snugfit.text import refuse_code_fence
 

@@ -1,11 +1,23 @@
-"""A row's content, whichever layout it came in."""
+"""A row's content, whichever layout it came in, and the checks on the types of its values."""
 
+import json
+import math
+import re
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from snugfit.data.examples import Message, Text, Tools
+from snugfit.data.formats.json_rows import parse_json
+from snugfit.data.rows import Row
 from snugfit.errors import InputError
+
+_QUOTED_CHARACTERS = 60
+_TRUTH = {"true": True, "yes": True, "1": True, "1.0": True}
+_TRUTH |= {"false": False, "no": False, "0": False, "0.0": False}
+# With three digits after it, a comma might as well separate thousands.
+_DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|\d+,(?!\d{3}$)\d+|0,\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
 class UnusableRowError(Exception):
@@ -57,3 +69,66 @@ class Record:
             turns = [turn for turn in (*self.prompt, *follow_ups) if turn["role"] == "user"]
             asked = " ".join(turn["content"] for turn in turns or self.prompt)
         return " ".join(asked.split())
+
+
+def is_given(row: Row, column: str) -> bool:
+    """An optional column is empty as null in JSON, as nothing in a table, and as NaN in pandas."""
+    value = row.get(column)
+    if isinstance(value, float) and column != "margin":  # a computed NaN is a fault
+        return not math.isnan(value)
+    return bool(value.strip()) if isinstance(value, str) else value not in (None, [])
+
+
+def is_empty(value: Any) -> bool:
+    return not is_given({"": value}, "") or value in ({}, ())
+
+
+def string(row: Row, column: str) -> str:
+    return checked_string(row[column], f"'{column}'")
+
+
+def truth(value: Any) -> bool | None:
+    return _TRUTH.get(str(value).strip().lower())
+
+
+def boolean(row: Row, column: str) -> bool:
+    if (value := truth(row[column])) is None:
+        raise wrong(f"'{column}'", "true, false, 1 or 0", row[column])
+    return value
+
+
+def number(row: Row, column: str) -> float:
+    value = row[column]
+    if isinstance(value, str) and _DECIMAL.fullmatch(value.strip()):
+        value = float(value.replace(",", "."))
+    if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
+        raise wrong(f"'{column}'", "a finite number such as 1234.5", row[column])
+    return float(value)
+
+
+def structured(value: Any, name: str) -> Any:
+    """Lists and objects are often stored as JSON text, to keep a column to one type."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        return parse_json(value)
+    except InputError as error:
+        raise InputError(f"in {name}, {error}") from error
+
+
+def checked_string(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise wrong(name, "a string", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        half = ascii(value[error.start])
+        raise InputError(f"{name} holds {half}, which is half of a character.") from error
+    return value
+
+
+def wrong(name: str, expected: str, value: Any) -> InputError:
+    quoted = json.dumps(value, default=repr, skipkeys=True)
+    if len(quoted) > _QUOTED_CHARACTERS:
+        quoted = quoted[:_QUOTED_CHARACTERS] + "…"
+    return InputError(f"{name} must be {expected}, but is {quoted}.")

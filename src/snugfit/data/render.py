@@ -8,21 +8,67 @@ from functools import cached_property
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
-from snugfit.data.chat import ChatTemplate, as_messages, is_assistant, joined
-from snugfit.data.decoding import Decoder
-from snugfit.data.encoding import Encoder, GrowingText
+from snugfit.data.chat import (
+    ChatTemplate,
+    check_variable_names,
+    dated,
+    find_template,
+    names_read,
+    template_sources,
+)
+from snugfit.data.conversation import as_messages, is_assistant, joined, shared_length
+from snugfit.data.encoding import Detokenizer, Encoder, GrowingText
 from snugfit.data.examples import Message, Response, Text, Tools
-from snugfit.data.templates import find_template
-from snugfit.data.transcripts import Turn, transcript
-from snugfit.data.trees import TreeBuilder
-from snugfit.data.turns import TurnWriter, holds
-from snugfit.data.variables import check_variable_names, dated, names_read, template_sources
+from snugfit.data.turns import Turn, TurnWriter, holds, transcript
 from snugfit.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+MAX_TREE_TOKENS = 1 << 24
+
 _BLANK_LINE = "\n\n"
+
+
+class TreeBuilder:
+    """A turn whose prompt goes on from the last sequence extends it. Any other one forks."""
+
+    def __init__(self) -> None:
+        self.sequence: list[int] = []
+        self._ids: list[int] = []
+        self._trained: list[bool] = []
+        self._forks: list[tuple[int, int]] = []
+        self._finished = 0
+
+    def add(self, prompt: list[int], turn: list[int]) -> None:
+        kept = shared_length(self.sequence, prompt)
+        if kept < len(self.sequence):
+            self._forks.append((len(self._ids), kept))
+            self._finished += len(self.sequence)
+        if self._finished > MAX_TREE_TOKENS:
+            raise InputError(
+                "the chat template rewrites earlier turns, so each needs a sequence of its own, "
+                f"and these hold more than {MAX_TREE_TOKENS:,} tokens. Split the conversation."
+            )
+        self._ids += prompt[kept:] + turn
+        self._trained += [False] * (len(prompt) - kept) + [True] * len(turn)
+        self.sequence = prompt + turn
+
+    def shared_with(self, prompt: Sequence[int]) -> int:
+        """How many of the prompt's tokens open every sequence, with none of them trained."""
+        if not self._ids:
+            return len(prompt)
+        kept = (kept for _, kept in self._forks)
+        return min(shared_length(prompt, self._ids), self._trained.index(True), *kept)
+
+    def response(self, prompt: Sequence[int]) -> Response:
+        """All that follows `prompt`, which is one token or opens every sequence."""
+        cut = shared_length(prompt, self._ids)
+        forks = [(start - cut, kept - len(prompt)) for start, kept in self._forks]
+        if self._ids and not cut:
+            forks.insert(0, (0, -1))
+        trained = self._trained[cut:]
+        return Response(self._ids[cut:], None if all(trained) else trained, tuple(forks))
 
 
 class Renderer:
@@ -57,7 +103,7 @@ class Renderer:
         self._encoder = Encoder(tokenizer, self.controls.tokens)
         self.stop_ids: frozenset[int] = self._writer.stop_ids
         self.start_id = self._encoder.start_id
-        self._decoder = Decoder(tokenizer, self.stop_ids)
+        self._detokenizer = Detokenizer(tokenizer, self.stop_ids)
         self._plain_stop_id = next(iter([*eos, *stop_ids, *self.stop_ids]), None)
         self._stop_texts = tuple(filter(None, tokenizer.convert_ids_to_tokens([*self.stop_ids])))
 
@@ -169,13 +215,13 @@ class Renderer:
 
     def completion_text(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
         """What the completion adds to the prompt, less special tokens and a final stop token."""
-        return self._decoder.text(prompt_ids, completion_ids)
+        return self._detokenizer.text(prompt_ids, completion_ids)
 
     def completion_offsets(
         self, prompt_ids: Sequence[int], completion_ids: Sequence[int]
     ) -> list[int]:
         """For each token, how many characters of `completion_text` are complete before it."""
-        return self._decoder.offsets(prompt_ids, completion_ids)
+        return self._detokenizer.offsets(prompt_ids, completion_ids)
 
     def _escaped(self, messages: list[Message]) -> list[Message]:
         return [self.controls.escaped_message(message) for message in messages]

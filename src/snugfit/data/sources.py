@@ -7,7 +7,7 @@ import logging
 import os
 import pickle
 import re
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -16,11 +16,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from snugfit.config.values import RowsInMemory, closest, convert, user_path
-from snugfit.data import hub
+from snugfit.config.yaml_files import parse_yaml
 from snugfit.data.formats.arrow import from_columnar
 from snugfit.data.reading import SUFFIXES, FileSettings, format_suffix, read_rows, settings_of
-from snugfit.data.rows import NumberedRows, as_row, check_bounds, row_error
+from snugfit.data.rows import NumberedRows, Row, as_row, check_bounds, row_error
 from snugfit.errors import InputError, first_line
+from snugfit.text import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,10 @@ _SETTING = re.compile(r":(\w+)=")
 _SPLIT_WORDS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|dataset_infos?)\.", re.IGNORECASE)
 _UNREAD_COMPRESSION = (".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_FRONT_MATTER = re.compile(r"\s*(---.*?\n)---", re.DOTALL)
+_MEDIA_FEATURE = re.compile(r"\b(Image|Audio|Video|Pdf)\(")
 
 
 class Part(Protocol):
@@ -90,7 +95,7 @@ class _Collection:
 
     def rows(self, known: Set[str], warn: Warn) -> NumberedRows:
         if not isinstance(self.items, list | tuple):
-            yield from from_columnar(hub.plain_rows(self.items, self.name), self.name)
+            yield from from_columnar(plain_rows(self.items, self.name), self.name)
             return
         for number, item in enumerate(self.items, start=1):
             try:
@@ -146,9 +151,9 @@ def _parts(name: str, settings: dict[str, Any], usual: Sequence[str]) -> list[Pa
     if not name or re.fullmatch(r"<.* in memory>", name):
         raise InputError(f"{name!r} names no data. Rows from Python must be given again.")
     path = user_path(name)
-    if hub.is_data_set(name) or (path.is_dir() and "config" in settings):
+    if is_data_set(name) or (path.is_dir() and "config" in settings):
         config, split = settings.pop("config", None), settings.pop("split", None)
-        return [_Collection(*hub.open_data_set(name, config, split, usual))]
+        return [_Collection(*open_data_set(name, config, split, usual))]
     if path.is_dir():
         files = _of_split(path, _files_in(path), settings.pop("split", None), usual)
     elif path.is_file():
@@ -221,3 +226,63 @@ def _of_split(
         )
     logger.info("%s: the %s split is %d of its %d files.", folder, split, len(chosen), len(files))
     return chosen
+
+
+def is_data_set(name: str) -> bool:
+    """A saved data set, a copy of a hub repository, or a name that only the hub could know."""
+    path = user_path(name)
+    if path.is_dir():
+        card = path / "README.md"
+        return _is_saved(path) or (card.is_file() and b"\nconfigs:" in card.read_bytes())
+    looks_local = path.exists() or format_suffix(name) in SUFFIXES
+    return not looks_local and bool(_HUB_NAME.fullmatch(name))
+
+
+def open_data_set(
+    name: str, config: str | None, split: str | None, usual: Sequence[str]
+) -> tuple[str, Any]:
+    """A name for messages, and the data set. Without a `split`, it is the first `usual` one."""
+    import datasets  # here, since it is slow to import
+
+    path = user_path(name)
+    if _is_saved(path) and config is not None:
+        raise InputError(f"{name} is a saved data set, so it has no config {config!r}.")
+    card = path / "README.md"
+    if (
+        card.is_file()
+        and not _is_saved(path)
+        and (front := _FRONT_MATTER.match(read_text(card, str(card))))
+    ):
+        parse_yaml(front[1], str(card))  # the library would follow its aliases without end
+    try:
+        if _is_saved(path):
+            loaded = datasets.load_from_disk(str(path))
+        else:
+            loaded = datasets.load_dataset(str(path), config, split=split)
+    except Exception as error:
+        what = "does not load" if path.exists() else "is not a file, and the hub did not give it"
+        cause = " ".join(str(error).split()[:60]) or first_line(error)
+        raise InputError(f"{name} {what}. {cause}") from error
+    if isinstance(loaded, dict):
+        split = split or next((word for word in usual if word in loaded), None)
+        if split not in loaded:
+            raise InputError(
+                f"{name} has the splits {', '.join(loaded)}. Choose one with {name}:split=NAME."
+            )
+        loaded = loaded[split]
+    elif split is not None and _is_saved(path):
+        raise InputError(f"{name} is a single split, so split={split} has no meaning for it.")
+    return (f"{name}:split={split}" if split else name), loaded
+
+
+def plain_rows(data_set: Any, name: str) -> Iterator[Row]:
+    for column, feature in data_set.features.items():
+        if _MEDIA_FEATURE.search(repr(feature)):
+            raise InputError(f"{name}: {column!r} holds images or other media. Only text is read.")
+    has_transform = data_set.format["type"] == "custom"
+    return iter(data_set if has_transform else data_set.with_format(None))
+
+
+def _is_saved(path: Path) -> bool:
+    is_one_split = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+    return is_one_split or (path / "dataset_dict.json").is_file()

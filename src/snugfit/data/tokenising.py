@@ -1,27 +1,33 @@
 """From one file's rows to examples that fit the limits, with an account of every row."""
 
 import sys
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from snugfit.config import RowKind
-from snugfit.data.cautions import Cautions
-from snugfit.data.columns import is_empty, wrong
+from snugfit.data.conversation import is_blank, shared_length
+from snugfit.data.dataset import Report, extend_unique
 from snugfit.data.examples import Example, Response, Text
-from snugfit.data.interpreting import Reading
+from snugfit.data.interpreting import ParsedRow
+from snugfit.data.keys import refusal
 from snugfit.data.layouts import Layout
 from snugfit.data.messages import TEMPLATES_OWN_ROLES
-from snugfit.data.names import IGNORE, KNOWN_COLUMNS, Renames, folded, ignored_names
-from snugfit.data.overlong import Fitted, Limits
-from snugfit.data.prefix import shared_length
-from snugfit.data.records import Record, UnusableRowError
+from snugfit.data.overlong import Limits, TokenisedRow
+from snugfit.data.records import Record, UnusableRowError, is_empty, wrong
 from snugfit.data.render import Renderer
-from snugfit.data.report import Report, extend_unique
-from snugfit.data.row_keys import refusal
-from snugfit.data.rows import Row, row_error
+from snugfit.data.rows import (
+    IGNORE,
+    KNOWN_COLUMNS,
+    Renames,
+    Row,
+    folded,
+    ignored_names,
+    looks_like_messages,
+    row_error,
+)
 from snugfit.data.splits import prompt_hashes
-from snugfit.data.tools import odd_arguments
+from snugfit.data.tools import odd_arguments, uses_tools
 from snugfit.errors import InputError
 
 _BATCH_ROWS = 256
@@ -44,13 +50,13 @@ class Recipe:
 
 
 class _Parsed(NamedTuple):
-    reading: Reading
+    reading: ParsedRow
     content: Record
     records: list[Record]
-    rank: int
+    split_key: int
 
 
-class Tokenising:
+class RowTokeniser:
     """Turns rows into examples, and accounts for each in `report`."""
 
     def __init__(self, recipe: Recipe, renderer: Renderer) -> None:
@@ -61,7 +67,7 @@ class Tokenising:
         self._seen: set[tuple[int, tuple[str, ...]]] = set()
 
     def examples(self, rows: Sequence[tuple[int, Row]], name: str) -> list[tuple[Example, int]]:
-        """Each comes with its prompt's rank for holding out."""
+        """Each comes with its prompt's hash, by which rows are held out."""
         examples: list[tuple[Example, int]] = []
         self.report.read += len(rows)
         for start in range(0, len(rows), _BATCH_ROWS):
@@ -79,7 +85,7 @@ class Tokenising:
                 try:
                     if isinstance(one, Exception):
                         raise one
-                    examples += self._examples_of(number, *one)
+                    examples += self._examples_of(number, one)
                 except UnusableRowError as reason:
                     self.report.count("dropped", str(reason), number)
                 except InputError as error:
@@ -89,11 +95,11 @@ class Tokenising:
     def _parse(self, row: Row) -> _Parsed | None:
         """None if the row is for another stage."""
         recipe, report = self._recipe, self.report
-        reading = Reading.of(row, recipe.kind, recipe.renames)
+        reading = ParsedRow.of(row, recipe.kind, recipe.renames)
         self._note_layout(reading)
         has_template = self._renderer.has_template
         content = reading.content(has_template)
-        place, rank = prompt_hashes(reading.request(content, has_template))
+        place, split_key = prompt_hashes(reading.request(content, has_template))
         if not recipe.stage[0] <= place < recipe.stage[1]:
             report.other_stages += 1
             return None
@@ -104,19 +110,18 @@ class Tokenising:
         if content.is_chat:
             self._check_variables(content)
             self._check_messages(content)
-        return _Parsed(reading, content, reading.for_method(content), rank)
+        return _Parsed(reading, content, reading.for_method(content), split_key)
 
-    def _examples_of(
-        self, number: int, reading: Reading, content: Record, records: list[Record], rank: int
-    ) -> list[tuple[Example, int]]:
-        report = self.report
-        examples, cuts, cautions = [], [], []
+    def _examples_of(self, number: int, parsed: _Parsed) -> list[tuple[Example, int]]:
+        reading, content, records, split_key = parsed
+        report, examples = self.report, []
+        cuts: list[str] = []
+        cautions: list[str] = []
         for record in records:
-            fitted = self._fit(record, reading.layout)
-            examples.append(
-                (Example(fitted.prompt, fitted.responses, number, record.columns), rank)
-            )
-            cuts += fitted.cuts
+            tokens = self._fit(record, reading.layout)
+            example = Example(tokens.prompt, tokens.responses, number, record.columns)
+            examples.append((example, split_key))
+            cuts += tokens.cuts
             cautions += self._cautions.about(record)
         report.kept += 1
         report.conversations += content.is_chat
@@ -130,7 +135,7 @@ class Tokenising:
                     report.count(outcome, reason, number)
         return examples
 
-    def _note_layout(self, reading: Reading) -> None:
+    def _note_layout(self, reading: ParsedRow) -> None:
         layout, report = reading.layout, self.report
         if (seen := (id(layout), tuple(reading.row))) in self._seen:
             return
@@ -164,7 +169,7 @@ class Tokenising:
                     expected = "an object or its JSON text, for this chat template"
                     raise wrong("the arguments of a tool call", expected, arguments)
 
-    def _fit(self, record: Record, layout: Layout) -> Fitted:
+    def _fit(self, record: Record, layout: Layout) -> TokenisedRow:
         limits, renderer = self._recipe.limits, self._renderer
         row = self._tokenise(record)
         if not all(response.ids for response in row.responses):
@@ -179,15 +184,15 @@ class Tokenising:
         ending = renderer.prompt_ending if record.is_chat else []
         return limits.cut(row, renderer.start_id, ending, has_own_prompt=layout.has_own_prompt)
 
-    def _tokenise(self, record: Record) -> Fitted:
+    def _tokenise(self, record: Record) -> TokenisedRow:
         renderer = self._renderer.for_row(record.tools, record.variables)
         if record.prompt is None:
-            return Fitted(*renderer.document(str(record.completions[0])))
+            return TokenisedRow(*renderer.document(str(record.completions[0])))
         if not record.completions:
-            return Fitted(renderer.prompt(record.prompt), ())
+            return TokenisedRow(renderer.prompt(record.prompt), ())
         if self._recipe.for_scoring:
             return _as_scored(record.prompt, record.completions, renderer)
-        return Fitted(*renderer.training(record.prompt, record.completions))
+        return TokenisedRow(*renderer.training(record.prompt, record.completions))
 
 
 def _ceiling(limits: Limits) -> int:
@@ -197,7 +202,7 @@ def _ceiling(limits: Limits) -> int:
     return limits.total if limits.prompt and limits.response else limits.positions or sys.maxsize
 
 
-def _as_scored(prompt: Text, completions: Sequence[Text], renderer: Renderer) -> Fitted:
+def _as_scored(prompt: Text, completions: Sequence[Text], renderer: Renderer) -> TokenisedRow:
     # Cutting no later than the prompt's end keeps each limit to the part that it is named for.
     prompt_tokens = len(renderer.prompt(prompt))
     texts = [renderer.scoring(prompt, completion, is_rendered=True) for completion in completions]
@@ -207,4 +212,35 @@ def _as_scored(prompt: Text, completions: Sequence[Text], renderer: Renderer) ->
     cut = min(prompt_tokens, shared_length(*(ids[:-1] for ids in texts)))
     if not cut:
         raise UnusableRowError("chosen and rejected share no first token; give them a prompt")
-    return Fitted(texts[0][:cut], tuple(Response(ids[cut:]) for ids in texts))
+    return TokenisedRow(texts[0][:cut], tuple(Response(ids[cut:]) for ids in texts))
+
+
+class Cautions:
+    """Warnings about what is trained as given, but may not be what the user meant."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self._support = renderer.template.tool_support
+
+    def about(self, record: Record) -> Iterator[str]:
+        if record.prompt is not None and not record.request():
+            yield "the prompt is empty"
+        if any(map(looks_like_messages, record.strings())):
+            yield "a string spells out messages, and is used as the plain text that it is"
+        if any(map(is_blank, record.completions)):
+            yield "a response is empty"
+        if not record.is_chat:
+            return  # A plain string may be a conversation that is rendered already.
+        turns = list(record.messages())
+        for token in filter(None, map(self._renderer.controls.spelt_in, turns)):
+            yield f"a message spells the control token {token}, which is read as plain text"
+        if self._renderer.template.moves_system(turns):
+            yield "the chat template has no place for system text, so it opens the user's message"
+        if any(map(odd_arguments, turns)):
+            yield "a tool call's arguments are no JSON object, and are written as they are"
+        for name in record.variables.keys() - self._renderer.names_read:
+            yield f"the chat template does not read {name!r}"
+        if (record.tools and not self._support.schemas) or (
+            uses_tools(turns, ()) and not self._support.calls
+        ):
+            yield "the chat template has no place for tools, so they are written into the messages"

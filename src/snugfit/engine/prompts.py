@@ -1,9 +1,9 @@
 """Showing a sampled row to a model other than the policy."""
 
 from snugfit.data.examples import Example
+from snugfit.data.keys import template_variables
 from snugfit.data.messages import tools
 from snugfit.data.render import Renderer
-from snugfit.data.row_keys import template_variables
 
 
 def renderer_for(example: Example, renderer: Renderer) -> Renderer:

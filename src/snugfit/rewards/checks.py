@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from snugfit.config import RewardOptions
-from snugfit.data.collection import Examples
+from snugfit.data.dataset import Examples
 from snugfit.errors import InputError
 from snugfit.rewards.answers import BUILT_IN, expected_number, is_blank
 from snugfit.rewards.functions import RewardFunction

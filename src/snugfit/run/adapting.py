@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from snugfit.data.chat import ANSWER, QUESTION
-from snugfit.data.collection import Examples
+from snugfit.data.dataset import Examples
 from snugfit.data.render import Renderer
 from snugfit.engine.ranks import Ranks
 from snugfit.models.backbone import Backbone

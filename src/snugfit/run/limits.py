@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from snugfit.config import DEFAULT_TOKEN_LIMIT
-from snugfit.data.collection import Examples
+from snugfit.data.dataset import Examples
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.planner.plan import Plan, Suggestion

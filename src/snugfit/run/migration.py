@@ -27,17 +27,16 @@ from snugfit.cache import cache_folder
 from snugfit.config import TOKEN_LIMITS, Config, RowKind
 from snugfit.config.load import flag
 from snugfit.config.values import RowsInMemory, user_path
-from snugfit.data.chat import as_messages, is_assistant
-from snugfit.data.collection import Examples
+from snugfit.data.conversation import as_messages, is_assistant
+from snugfit.data.dataset import Examples
 from snugfit.data.examples import Message
 from snugfit.data.formats.delimited import StrayQuotesError
 from snugfit.data.formats.text import open_bytes
-from snugfit.data.interpreting import Reading
-from snugfit.data.names import IGNORE, KNOWN_COLUMNS, Renames, folded, parse_renames
+from snugfit.data.interpreting import ParsedRow
 from snugfit.data.reading import FileSettings, read_rows, settings_of
 from snugfit.data.records import Record, RefusedKeyError, UnusableRowError
 from snugfit.data.render import Renderer
-from snugfit.data.rows import Row
+from snugfit.data.rows import IGNORE, KNOWN_COLUMNS, Renames, Row, folded, parse_renames
 from snugfit.data.sources import File, find_source
 from snugfit.data.splits import held_out_mask
 from snugfit.engine.ranks import Ranks
@@ -306,7 +305,7 @@ def _read_anew(
 
 def _is_as_it_was(row: Row, kind: RowKind, renames: Renames, renderer: Renderer) -> bool:
     try:
-        reading = Reading.of(row, kind, renames)
+        reading = ParsedRow.of(row, kind, renames)
         record = reading.content(renderer.has_template)
         reading.for_method(record)
         names = reading.values.keys()

@@ -9,7 +9,7 @@ from datetime import date, datetime, time
 import torch
 
 from snugfit.config import Config
-from snugfit.data.collection import Examples
+from snugfit.data.dataset import Examples
 from snugfit.data.examples import Example
 from snugfit.data.load import load_data, load_examples
 from snugfit.data.order import DataLoader

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from snugfit.data.collection import Examples
+from snugfit.data.dataset import Examples
 from snugfit.data.examples import Example
 from snugfit.data.render import Renderer
 from snugfit.engine.prompts import renderer_for

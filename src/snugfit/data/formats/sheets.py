@@ -23,10 +23,6 @@ def read_workbook(
     path: Path, name: str, known: Set[str], sheet: str | None, warn: Callable[[str], None]
 ) -> NumberedRows:
     try:
-        import openpyxl  # noqa: F401
-    except ImportError as error:
-        raise InputError(f"Reading {name} needs openpyxl: pip install openpyxl.") from error
-    try:
         with _opened(path, data_only=True) as book:
             chosen = _choose(book, name, known, sheet)
             lines = _lines(chosen, name, cache(partial(_formula_cells, path, chosen.title)))

@@ -7,8 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from snugfit.data.formats.json_rows import parse_json
-from snugfit.data.names import folded
-from snugfit.data.rows import NumberedRows, Row, check_bounds, looks_like_messages
+from snugfit.data.rows import NumberedRows, Row, check_bounds, folded, looks_like_messages
 from snugfit.errors import InputError
 
 Cells = Sequence[str]

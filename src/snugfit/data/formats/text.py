@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
-from snugfit.data.names import folded
-from snugfit.data.rows import MAX_ROW_BYTES, TOO_LARGE, NumberedRows, byte_length
+from snugfit.data.rows import MAX_ROW_BYTES, TOO_LARGE, NumberedRows, byte_length, folded
 from snugfit.errors import InputError
 from snugfit.text import decoded, undecoded
 
