@@ -66,7 +66,7 @@ class Method(ABC, Generic[OptionsT]):
     """
 
     Options: ClassVar[type[MethodOptions]] = MethodOptions
-    reference_batches: ClassVar[Callable[[Sequence[Example]], Sequence[Batch]] | None] = None
+    reference_batches: Callable[[Sequence[Example]], Sequence[Batch]] | None = None
     """If they are known before training, a static method from a step's examples to the batches
     that it gives to `reference.sequence_logprobs`. Those scores can then be computed ahead, within
     `context.row_limit`. Later epochs must ask for no response that the first did not."""

@@ -63,7 +63,7 @@ def load_models(
             return LanguageModel(*arguments)
         return ScalarModel(*arguments, head=_starting_head(spec, role))
 
-    models = {}
+    models: dict[str, Model] = {}
     with profiler.span("load"):
         for base in spec.job.trunks(choices.reference):
             source, kernels = spec.sources[base.name], plan.kernels[base.name]
