@@ -59,6 +59,22 @@ def test_a_rank_gets_the_rows_that_it_asks_for_whoever_holds_them():
     on_ranks(3, fetch_at_random)
 
 
+def retokenise_some(ranks):
+    responses, kept = random_responses(0, 15), torch.arange(15) % 4 > 0
+    pool = Trajectories.of(responses[5 * ranks.rank :][:5]).pooled(ranks)
+    batch = Batch([Example([p], row=p) for p in range(5)], pool, np.arange(15) // 3)
+    own = [(3 * e.row + i, one) for e in batch.own_examples() for i, one in enumerate(e.responses)]
+    assert batch.gathered(torch.tensor([row for row, _ in own])).tolist() == [*range(15)]
+    examples = [Example([row], (Response(one.ids[::-1]),)) for row, one in own if kept[row]]
+    assert batch.retokenised(examples, kept).examples == [
+        Example([row], (Response(responses[row].ids[::-1]),)) for row in range(15) if kept[row]
+    ]
+
+
+def test_ranks_retokenise_their_shares_and_may_leave_some_out():
+    on_ranks(3, retokenise_some)
+
+
 def tokens_held(ranks, model, folder):
     options = {"batch_size": 6, "log_samples": 0, "pin": ["shards=1", "pack_tokens=200"]}
     trainer = build_trainer("grpo", model, folder / str(ranks.rank), ranks, beta=0.1, **options)

@@ -114,6 +114,10 @@ def test_r10_evaluation_memory_does_not_depend_on_the_row_count(tiny, tmp_path, 
         with LiveBytes() as live:
             trainer.evaluate()
         planned = trainer.plan.phases["evaluate"]
-        assert 200 * 48 * 4 < live.peak <= sum(v for k, v in planned.items() if k != "runtime")
+        assert (
+            200 * 48 * 4
+            < live.peak
+            <= sum(v for k, v in planned.items() if k not in ("runtime", "batch"))
+        )
         peaks.append(live.peak)
     assert peaks[1] == approx(peaks[0], rel=0.01)

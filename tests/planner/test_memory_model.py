@@ -16,7 +16,7 @@ from snugfit.run.spec import resolve_job
 from support.tiny import FAMILIES, tiny_config
 
 CPU = torch.device("cpu")
-NOT_TENSORS = ("runtime", "fragmentation")
+NOT_TENSORS = ("runtime", "fragmentation", "batch")
 WIDER = {"intermediate_size": 384, "ffn_dim": 384, "n_inner": 384}
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has `snugfit rehearse`")

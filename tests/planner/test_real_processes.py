@@ -93,6 +93,25 @@ def test_r6_r7_the_first_plan_covers_later_and_longer_steps(tiny, wide_model, tm
     assert all(line["peak_bytes"] <= line["planned_bytes"] for line in supervised + sampled)
 
 
+def test_the_plan_counts_a_steps_own_size(tiny, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "w3 w4"}] * 1024)
+    options = {"data": data, "steps": 1, "save_every": 0, "samples_per_prompt": 32}
+    options |= {"max_prompt_tokens": 2, "max_response_tokens": 1}
+    options["pin"] = ["pack_tokens=1024", "decode_rows=512", "cache_tokens=16384"]
+    model = tiny(num_hidden_layers=1)
+    jobs = [
+        ("grpo", job_options("grpo", model, tmp_path / str(size), batch_size=size, **options))
+        for size in (32, 1024)
+    ]
+    (small,), (large,) = run_jobs(jobs, tmp_path)
+    assert large["tokens"] == 1024 * (2 + 32) and large["peak_bytes"] <= large["planned_bytes"]
+    # The device's passes are alike in both, so this is the completions' own cost.
+    growth = large["peak_bytes"] - small["peak_bytes"]
+    plans = [json.loads((tmp_path / f"{n}/run/plan.json").read_text()) for n in (32, 1024)]
+    few, many = (plan["phases"]["update"]["batch"] for plan in plans)
+    assert growth < many - few < 80 << 20
+
+
 def test_bf16_products_of_ever_new_shapes_leave_memory_flat(tiny, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", random_rows(150, response=(1, 400))["responses"])
     changes = {"precision": "bf16", "steps": None, "batch_size": 1, "max_response_tokens": 401}

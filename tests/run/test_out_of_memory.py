@@ -38,7 +38,7 @@ def failing(owner, name, calls, error=_TORCH, before=lambda: None):
 
 def planned_tensors(result):
     update = json.loads((result.output / "plan.json").read_text())["phases"]["update"]
-    return sum(update.values()) - update["runtime"]
+    return sum(update.values()) - update["runtime"] - update["batch"]
 
 
 def assert_same_training(result, expected):

@@ -18,7 +18,9 @@ from snugfit.data.chat import (
 )
 from snugfit.data.conversation import as_messages, is_assistant, joined, shared_length
 from snugfit.data.encoding import Detokenizer, Encoder, GrowingText
-from snugfit.data.examples import Message, Response, Text, Tools
+from snugfit.data.examples import Example, Message, Response, Text, Tools
+from snugfit.data.keys import template_variables
+from snugfit.data.messages import tools
 from snugfit.data.turns import Turn, TurnWriter, holds, transcript
 from snugfit.errors import InputError
 
@@ -132,6 +134,12 @@ class Renderer:
         renderer.template = self.template.for_row(*self.controls.escaped((tools, dict(variables))))
         renderer._writer = self._writer.using(renderer.template)
         return renderer
+
+    def for_example(self, example: Example) -> "Renderer":
+        """For a sampled row. Beside a plain prompt, its tools and variables are only data."""
+        if isinstance(example.columns["prompt"], str):
+            return self
+        return self.for_row(tools(dict(example.columns)), template_variables(example.columns))
 
     def within(self, ceiling: int) -> "Renderer":
         """A renderer that breaks off a sequence soon after it has passed `ceiling` tokens."""

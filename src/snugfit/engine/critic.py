@@ -12,7 +12,6 @@ from snugfit.data.examples import Example, Response
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
 from snugfit.engine.model import Loss, ScalarModel
-from snugfit.engine.prompts import renderer_for
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class TokenAligner:
         for example in own:
             prompt: list[int] = []
             responses = []
-            critic = renderer_for(example, self.critic)
+            critic = self.critic.for_example(example)
             for response in example.responses:
                 text = self.policy.completion_text(example.prompt, response.ids)
                 prompt, ids, ends = critic.aligned(example.columns["prompt"], text)
@@ -54,6 +53,8 @@ class TokenAligner:
 
 
 class Critic:
+    """A value model, read at the policy's tokens."""
+
     def __init__(self, model: ScalarModel, aligner: TokenAligner | None) -> None:
         self.model, self._aligner = model, aligner
 

@@ -156,6 +156,11 @@ class Job:
         )
 
     @property
+    def prefix_tokens(self) -> int:
+        """The most in an example's `prefix`."""
+        return self.prompt_tokens - 1
+
+    @property
     def policy(self) -> Role:
         return self.roles[0]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
+from snugfit.kernels import ceil_div
 from snugfit.planner.activations import Pass
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.plan import Parts
@@ -23,6 +24,10 @@ CPU_FRAGMENTATION = 0.5
 CPU_WORKSPACES = 384 * MIB
 HOST_PROCESS = {"gpu": 5 * GIB, "cpu": 640 * MIB}
 """Python with its libraries, and on a GPU the compiler."""
+BATCH_BYTES = {"response": 512, "token": 48, "prompt token": 16}
+"""Of a step on each rank's host. A token's are a method's tensors, for each trained model."""
+REWARDED_BYTES = {"response": 1536, "token": 80}
+"""More on the rank that samples it and gives it to rewards, as Python's lists and text."""
 
 _PORTABLE_STEP_TEMPORARIES = 5
 """fp32 copies of a piece that plain PyTorch's update holds at one time."""
@@ -90,6 +95,7 @@ class Memory:
         if hardware.is_gpu:
             parts["processes"] = max(hardware.resident, HOST_PROCESS["gpu"])
             parts["loading"] = max(self._largest(trunk) for trunk in sizes.trunks) * FP32
+            parts["batch"] = self._batch
         else:
             parts["ranks"] = self.peak()
         master, moments = sizes.state_bytes
@@ -126,9 +132,20 @@ class Memory:
             wasted = CPU_FRAGMENTATION * sum(passing.values())
         communication = NCCL_BUFFERS if hardware.is_gpu and hardware.ranks > 1 else 0
         overheads = {"runtime": runtime, "communication": communication, "fragmentation": wasted}
+        overheads["batch"] = 0 if hardware.is_gpu else self._batch
         return {
             name: int(size) for name, size in _added(at_rest, passing, overheads).items() if size
         }
+
+    @cached_property
+    def _batch(self) -> float:
+        sizes, job = self.sizes, self.sizes.job
+        rewarded = job.online * ceil_div(job.batch_size, sizes.hardware.ranks)
+        everywhere = BATCH_BYTES["token"] * len(sizes.trained) * job.response_tokens
+        own = REWARDED_BYTES["response"] + REWARDED_BYTES["token"] * job.response_tokens
+        prompt = BATCH_BYTES["prompt token"] * job.prompt_tokens
+        each = prompt + job.responses * (BATCH_BYTES["response"] + everywhere)
+        return job.batch_size * each + rewarded * job.responses * own
 
     @cached_property
     def _weights(self) -> _Bytes:

@@ -87,7 +87,7 @@ class Sizes:
 
     def trees_of_a_group(self, role: Role) -> int:
         """Into how many parts a prompt's responses are split, at their limits."""
-        room = self.unpadded_pack_tokens(role) - (self.job.prompt_tokens - 1)
+        room = self.unpadded_pack_tokens(role) - self.job.prefix_tokens
         return ceil_div(self.job.responses, max(1, room // (self.job.response_tokens + 1)))
 
     def block_bytes(self, trunk: TrunkSpec) -> float:
@@ -168,7 +168,7 @@ class Sizes:
     def step_tokens(self) -> int:
         """Over all ranks, with each prompt counted once."""
         job = self.job
-        return job.batch_size * (job.prompt_tokens - 1 + job.responses * (job.response_tokens + 1))
+        return job.batch_size * (job.prefix_tokens + job.responses * (job.response_tokens + 1))
 
     def unpadded_pack_tokens(self, role: Role) -> int:
         """The longest row that a role can meet: a sequence over the budget is a pack alone."""
@@ -215,7 +215,7 @@ class Sizes:
         straddles = completions > 1 and self.completions % job.responses > 0
         stems = min(job.batch_size, ceil_div(completions, job.responses) + straddles)
         return (
-            stems * round_up(job.prompt_tokens - 1, PAGE_TOKENS)
+            stems * round_up(job.prefix_tokens, PAGE_TOKENS)
             + completions * round_up(job.response_tokens, PAGE_TOKENS)
             + PAGE_TOKENS
         )

@@ -77,7 +77,7 @@ class Timing:
         """How many packs a rank runs in one pass, and their tokens in all."""
         sizes, job = self.sizes, self.sizes.job
         budget = sizes.pack_tokens(role)
-        stem, branch = job.prompt_tokens - 1, job.response_tokens + 1
+        stem, branch = job.prefix_tokens, job.response_tokens + 1
         stems = sizes.trees_of_a_group(role)
         tokens = job.batch_size * (stems * stem + job.responses * branch)
         trees = ceil_div(job.batch_size * stems, sizes.hardware.ranks)

@@ -1,12 +1,12 @@
-"""Combining a job's rewards into one score for each completion, and reporting on them."""
+"""The reward aggregator: one score for each completion from all rewards, and their metrics."""
 
 import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,11 +16,12 @@ from snugfit.config import RewardOptions
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
 from snugfit.engine.metrics import Metrics
+from snugfit.engine.ranks import Ranks
 from snugfit.engine.trajectories import Indices
 from snugfit.rewards.calls import finish
-from snugfit.rewards.completions import Group, decode_groups
+from snugfit.rewards.completions import decode_groups
 from snugfit.rewards.functions import RewardFunction
-from snugfit.rewards.progress import Progress
+from snugfit.rewards.model import RewardModel
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +34,30 @@ _OWN_METRICS = re.compile(
 _OWN_COLUMNS = re.compile(r"step|(prompt|completion)(_ids)?|logprobs|finished|reward")
 
 
-class Reward(Protocol):
-    name: str
+class Progress:
+    """How far a run has come, as the `trainer_state` that TRL gives to reward functions."""
 
-    def score(self, batch: Batch, groups: Sequence[Group]) -> list[float | None]:
-        """For each of the batch's completions, NaN if it failed. `groups` are this rank's."""
+    def __init__(self, steps: int, steps_per_epoch: int, batch_size: int, ranks: Ranks) -> None:
+        from transformers import TrainerState  # a slow import, which only online methods need
+
+        self._steps_per_epoch = steps_per_epoch
+        self.state = TrainerState(
+            max_steps=steps,
+            num_train_epochs=math.ceil(steps / steps_per_epoch),
+            train_batch_size=batch_size,
+            logging_steps=1,
+            is_world_process_zero=ranks.leads,
+            is_local_process_zero=ranks.rank % ranks.per_machine == 0,
+        )
+
+    def advance(self, done: int, logged: Sequence[Mapping[str, Any]] = ()) -> None:
+        """`done` steps have been learnt from, and `logged` are new lines of metrics."""
+        state = self.state
+        state.global_step, state.epoch = done, done / self._steps_per_epoch
+        # A resumed run's file may have lines of steps that will run again.
+        for line in (line for line in logged if line["step"] <= done):
+            state.log_history.append({k: v for k, v in line.items() if v is not None})
+            state.num_input_tokens_seen += line.get("tokens") or 0
 
 
 class _Scored(NamedTuple):
@@ -51,7 +71,7 @@ class RewardAggregator:
     def __init__(
         self,
         functions: Sequence[RewardFunction],
-        models: Sequence[Reward],
+        models: Sequence[RewardModel],
         options: RewardOptions,
         renderer: Renderer,
         metrics: Metrics,

@@ -11,7 +11,6 @@ from snugfit.data.examples import Example, Response
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
 from snugfit.engine.model import ScalarModel
-from snugfit.engine.prompts import renderer_for
 from snugfit.rewards.completions import Completion, Group
 
 log = logging.getLogger(__name__)
@@ -26,7 +25,10 @@ class RewardModel:
         self._has_warned = False
 
     def score(self, batch: Batch, groups: Sequence[Group]) -> list[float | None]:
-        """NaN for a text past the model's positions, since a part of it has another score."""
+        """For each completion of the batch, of which `groups` are this rank's.
+
+        NaN for a text past the model's positions, since a part of it has another score.
+        """
         examples, own = [], []
         for group in groups:
             sequences = [self._ids(completion) for completion in group]
@@ -44,7 +46,7 @@ class RewardModel:
         return torch.full(fits.shape, math.nan).masked_scatter(fits, scores).tolist()
 
     def _ids(self, completion: Completion) -> list[int]:
-        renderer = renderer_for(completion.example, self._renderer)
+        renderer = self._renderer.for_example(completion.example)
         ids = renderer.scoring(completion.prompt, completion.content)
         while len(ids) > 1 and ids[-1] == self._model.pad_id:
             ids.pop()

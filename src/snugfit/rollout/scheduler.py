@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from snugfit.kernels import ceil_div
 from snugfit.kernels.attention import PAGE_TOKENS
 
@@ -33,7 +35,7 @@ class Request:
 
     prefix: Prefix
     last_prompt_token: int
-    uniforms: Sequence[float]
+    uniforms: Sequence[float] | np.ndarray
     """One random number for each token up to the limit, so no schedule changes what is drawn."""
     row: int = 0
     """Where it stands in the step's batch."""

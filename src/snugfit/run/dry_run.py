@@ -81,7 +81,7 @@ class WorstCase:
             long = min(long, job.batch_size)
         completions = [Request(Prefix([]), 0, [0.5]) for _ in range(rows)]
         for completion in completions[:long]:
-            completion.prefix = Prefix(self._tokens(job.policy, job.prompt_tokens - 1))
+            completion.prefix = Prefix(self._tokens(job.policy, job.prefix_tokens))
             completion.tokens = self._tokens(job.policy, said)
             completion.uniforms = [0.5] * (said + 1)
         sampler.complete(completions, params)

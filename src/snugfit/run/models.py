@@ -25,7 +25,6 @@ from snugfit.models.weights import named_generator
 from snugfit.planner.job import Role
 from snugfit.planner.plan import Plan
 from snugfit.planner.sizes import Sizes
-from snugfit.rewards.aggregator import Reward
 from snugfit.rewards.model import RewardModel
 from snugfit.rollout.sampler import Sampler
 from snugfit.run.observer import Observer
@@ -120,7 +119,7 @@ def make_sampler(spec: JobSpec, models: Models, metrics: Metrics | None = None) 
     return None
 
 
-def make_reward_models(spec: JobSpec, models: Mapping[str, ScalarModel]) -> Sequence[Reward]:
+def make_reward_models(spec: JobSpec, models: Mapping[str, ScalarModel]) -> Sequence[RewardModel]:
     return [
         RewardModel(
             role.name.replace("reward", "model"),

@@ -6,7 +6,6 @@ from functools import partial
 from snugfit.data.dataset import Examples
 from snugfit.data.examples import Example
 from snugfit.data.render import Renderer
-from snugfit.engine.prompts import renderer_for
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.models.source import Location, ModelSource
@@ -56,7 +55,7 @@ def _checked_prompt(
     prompt = example.columns["prompt"]
     reply = "" if isinstance(prompt, str) else [{"role": "assistant", "content": ""}]
     try:
-        ids = renderer_for(example, renderer).scoring(prompt, reply)
+        ids = renderer.for_example(example).scoring(prompt, reply)
     except InputError as error:
         raise InputError(f"{model.name} cannot read it: {error}") from error
     _check_known(ids, model, renderer)

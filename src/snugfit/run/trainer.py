@@ -25,8 +25,7 @@ from snugfit.engine.schedule import scheduled_rate
 from snugfit.errors import DoesNotFitError, InputError, RewardError, SnugfitError, StoppedError
 from snugfit.methods.context import MethodContext
 from snugfit.planner.plan import Plan
-from snugfit.rewards.aggregator import RewardAggregator
-from snugfit.rewards.progress import Progress
+from snugfit.rewards.aggregator import Progress, RewardAggregator
 from snugfit.run.checkpoints import CheckpointManager, SavedStep
 from snugfit.run.dry_run import WorstCase
 from snugfit.run.export import check_target
