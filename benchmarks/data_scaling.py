@@ -51,8 +51,7 @@ def cpu_seconds() -> float:
 def measure(path: str, tokenizer_name: str) -> dict[str, float]:
     from transformers import AutoTokenizer
 
-    from snugfit.data.load import load_examples
-    from snugfit.data.order import BatchOrder
+    from snugfit.data.load import BatchOrder, load_examples
     from snugfit.data.render import Renderer
 
     renderer = Renderer(AutoTokenizer.from_pretrained(tokenizer_name))

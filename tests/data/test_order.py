@@ -1,4 +1,4 @@
-from snugfit.data.order import BatchOrder
+from snugfit.data.load import BatchOrder
 
 
 def epoch(order, index):

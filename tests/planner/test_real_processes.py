@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from snugfit.config.methods import METHOD_OPTIONS
-from snugfit.data.order import BatchOrder
+from snugfit.data.load import BatchOrder
 
 from support.jobs import OFFLINE, ONLINE, child_environment, job_options
 from support.tiny import random_rows, tiny_config, word_tokenizer, write_rows

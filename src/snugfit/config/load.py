@@ -11,11 +11,8 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from snugfit.config import schema as c
 from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.config.values import RowsInMemory, as_assignments, closest, convert
-from snugfit.config.yaml_files import read_options
+from snugfit.config.yaml_files import FORMAT_VERSION, read_config_file
 from snugfit.errors import InputError
-
-FORMAT_VERSION = 1
-"""Of a run folder: its config, its logs and its checkpoints."""
 
 _SECTIONS: dict[str, type] = {
     "model": c.ModelOptions,
@@ -98,14 +95,6 @@ def flatten(config: c.Config) -> dict[str, Any]:
     for name in sections_of(type(config.algorithm)):
         section = getattr(config, name)
         values |= {field.name: _plain(getattr(section, field.name)) for field in fields(section)}
-    return values
-
-
-def read_config_file(path: Path, *, as_text: bool = False) -> dict[str, Any]:
-    values = read_options(path, as_text=as_text)
-    version = values.pop("format_version", FORMAT_VERSION)
-    if str(version) != str(FORMAT_VERSION):
-        raise InputError(f"{path} has format {version}; this snugfit reads {FORMAT_VERSION}.")
     return values
 
 

@@ -10,6 +10,8 @@ from snugfit.config.values import user_path
 from snugfit.errors import InputError, first_line
 from snugfit.text import read_text, refuse_code_fence
 
+FORMAT_VERSION = 1
+"""Of a run folder: its config, its logs and its checkpoints."""
 MAX_ALIASED = 1_000_000
 """Characters that aliases may add to a file. Nested ones multiply at each level."""
 MAX_DEPTH = 100
@@ -40,7 +42,7 @@ class _TextLoader(_Loader):
     }
 
 
-def read_options(path: Path, *, as_text: bool) -> dict[str, Any]:
+def read_config_file(path: Path, *, as_text: bool = False) -> dict[str, Any]:
     """`as_text` leaves each value as it is written, for its option's type to decide."""
     try:
         text = read_text(user_path(path), str(path))
@@ -50,7 +52,10 @@ def read_options(path: Path, *, as_text: bool) -> dict[str, Any]:
     values = parse_yaml(text, str(path), _TextLoader if as_text else _Loader)
     if not isinstance(values, dict):
         raise InputError(f"{path} must map option names to values.")
-    return {_option_name(key): value for key, value in values.items()}
+    values = {_option_name(key): value for key, value in values.items()}
+    if str(version := values.pop("format_version", FORMAT_VERSION)) != str(FORMAT_VERSION):
+        raise InputError(f"{path} has format {version}; this snugfit reads {FORMAT_VERSION}.")
+    return values
 
 
 def parse_yaml(text: str, name: str, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:

@@ -18,7 +18,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from snugfit.cache import cache_folder
-from snugfit.data.dataset import Report, Store, record_batch, write_store
+from snugfit.data.dataset import Report, Store, read_store, record_batch, write_store
 from snugfit.data.render import Renderer
 from snugfit.data.rows import NumberedRows, Row
 from snugfit.data.sources import Part
@@ -49,7 +49,7 @@ def tokenised(part: Part, most_rows: int | None, recipe: Recipe, renderer: Rende
             if (store := _open(path)) is not None:
                 return store
             draft.replace(path)
-            return Store(path)
+            return read_store(path)
         finally:
             with suppress(OSError):
                 draft.unlink()
@@ -125,7 +125,7 @@ def _locked(path: Path, name: str) -> Iterator[None]:
 def _open(path: Path) -> Store | None:
     """Nothing, if the file is missing or a crash has damaged it."""
     try:
-        return Store(path)
+        return read_store(path)
     except (OSError, ValueError, pa.ArrowException):
         return None
 

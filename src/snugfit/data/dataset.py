@@ -6,10 +6,10 @@ import pickle
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from itertools import accumulate, starmap
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import pyarrow as pa
@@ -119,45 +119,18 @@ def write_store(path: Path, batches: Iterable[pa.RecordBatch], report: Report) -
         writer.write_batch(record_batch([]), custom_metadata={"report": json.dumps(asdict(report))})
 
 
-class Store:
+class Store(NamedTuple):
     """One file's examples, mapped into memory."""
 
-    def __init__(self, path: Path) -> None:
-        with pa.memory_map(str(path)) as file:  # the mapping outlives the descriptor
-            reader = pa.ipc.open_file(file)
-            count = reader.num_record_batches
-            self._batches = [reader.get_batch(index) for index in range(count)]
-            metadata = reader.get_batch_with_custom_metadata(count - 1).custom_metadata
-        self.report = Report(**json.loads(metadata[b"report"]))
-        self._starts = [0, *accumulate(map(len, self._batches))]
+    table: pa.Table
+    report: Report
 
-    def __len__(self) -> int:
-        return self._starts[-1]
 
-    def __getitem__(self, index: int) -> Example:
-        place = bisect_right(self._starts, index) - 1
-        batch, index = self._batches[place], index - self._starts[place]
-        fields = {name: batch[name][index].as_py() for name in ("row", *_BYTES)}
-        ids, lengths, forks = (array("i", fields[name]) for name in ("ids", "lengths", "forks"))
-        prompt_tokens = len(ids) - sum(lengths)
-        responses = tuple(_responses(ids[prompt_tokens:], lengths, fields["trained"], forks))
-        columns = pickle.loads(fields["columns"]) if fields["columns"] else {}
-        return Example(ids[:prompt_tokens], responses, fields["row"], columns)
-
-    def holds(self, tokens: Sequence[int]) -> set[int]:
-        """Those of `tokens` that some row has."""
-        found: set[int] = set()
-        for batch in filter(len, self._batches):
-            ids = np.frombuffer(
-                batch["ids"].buffers()[2], np.int32, batch["ids"].total_values_length // 4
-            )
-            found.update(np.unique(ids[np.isin(ids, tokens)]).tolist())
-        return found
-
-    def numbers(self, name: str) -> Iterator[NDArray[np.int64]]:
-        """A numeric column, batch by batch and without a copy."""
-        for batch in filter(len, self._batches):
-            yield np.frombuffer(batch[name].buffers()[1], np.int64, len(batch))
+def read_store(path: Path) -> Store:
+    with pa.memory_map(str(path)) as file:  # the mapping outlives the descriptor
+        reader = pa.ipc.open_file(file)
+        last = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
+        return Store(reader.read_all(), Report(**json.loads(last.custom_metadata[b"report"])))
 
 
 def _fields(example: Example, split_key: int) -> tuple[Any, ...]:
@@ -175,13 +148,8 @@ def _fields(example: Example, split_key: int) -> tuple[Any, ...]:
     described = repr((len(ids), lengths, flags, sorted(example.columns.items())))
     digest = hashlib.blake2b(described.encode() + (ids + forks).tobytes(), digest_size=8).digest()
     columns = pickle.dumps(example.columns) if example.columns else b""
-    numbers = (
-        example.row,
-        split_key,
-        int.from_bytes(digest, signed=True),
-        len(example.prompt),
-        longest,
-    )
+    hashes = split_key, int.from_bytes(digest, signed=True)
+    numbers = example.row, *hashes, len(example.prompt), longest
     return *numbers, ids.tobytes(), lengths.tobytes(), flags, forks.tobytes(), columns
 
 
@@ -213,12 +181,14 @@ class Examples(Sequence[Example]):
         self, stores: Sequence[tuple[str, Store]], chosen: NDArray[np.intp] | None = None
     ) -> None:
         self._stores, self._chosen = stores, chosen
-        self._starts = [0, *accumulate(len(store) for _, store in stores)]
+        tables = [store.table for _, store in stores]
+        self._table = pa.concat_tables(tables) if tables else pa.Table.from_batches([], _SCHEMA)
+        self._ends = list(accumulate(map(len, tables)))
         # Reward functions take columns by keyword, so every batch must have the same ones.
         self._blank = dict.fromkeys(name for _, store in stores for name in store.report.passed_on)
 
     def __len__(self) -> int:
-        return self._starts[-1] if self._chosen is None else len(self._chosen)
+        return len(self._table) if self._chosen is None else len(self._chosen)
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
@@ -227,16 +197,20 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: int | slice) -> Example | list[Example]:
         if isinstance(index, slice):
             return [self[one] for one in range(len(self))[index]]
-        place, within = self._locate(index)
-        example = self._stores[place][1][within]
-        return replace(example, columns={**self._blank, **example.columns})
+        row = self._row(index)
+        fields = {name: self._table[name][row].as_py() for name in ("row", *_BYTES)}
+        ids, lengths, forks = (array("i", fields[name]) for name in ("ids", "lengths", "forks"))
+        prompt_tokens = len(ids) - sum(lengths)
+        responses = tuple(_responses(ids[prompt_tokens:], lengths, fields["trained"], forks))
+        columns = pickle.loads(fields["columns"]) if fields["columns"] else {}
+        return Example(ids[:prompt_tokens], responses, fields["row"], {**self._blank, **columns})
 
     @property
     def reports(self) -> list[tuple[str, Report]]:
         return [(name, store.report) for name, store in self._stores]
 
     def source(self, index: int) -> str:
-        return self._stores[self._locate(index)[0]][0]
+        return self._stores[bisect_right(self._ends, self._row(index))][0]
 
     def place(self, index: int) -> str:
         """Where an example stands, for a message."""
@@ -248,13 +222,17 @@ class Examples(Sequence[Example]):
 
     def numbers(self, name: str) -> NDArray[np.int64]:
         """For each example, its `prompt_tokens`, its longest `response_tokens`, or a hash."""
-        pieces = [piece for _, store in self._stores for piece in store.numbers(name)]
+        pieces = [np.frombuffer(c.buffers()[1], np.int64, len(c)) for c in self._chunks(name)]
         whole = np.concatenate(pieces) if pieces else np.zeros(0, np.int64)
         return whole if self._chosen is None else whole[self._chosen]
 
     def holds(self, tokens: Sequence[int]) -> set[int]:
         """Those of `tokens` that some row of the files has."""
-        return {token for _, store in self._stores for token in store.holds(tokens)}
+        found: set[int] = set()
+        for chunk in self._chunks("ids"):
+            ids = np.frombuffer(chunk.buffers()[2], np.int32, chunk.total_values_length // 4)
+            found.update(np.unique(ids[np.isin(ids, tokens)]).tolist())
+        return found
 
     def fingerprint(self) -> str:
         """Changes with the tokens, masks, columns and order, and not with the files' names."""
@@ -266,8 +244,9 @@ class Examples(Sequence[Example]):
         indices = np.arange(len(self)) if self._chosen is None else self._chosen
         return Examples(self._stores, indices[~held_out]), Examples(self._stores, indices[held_out])
 
-    def _locate(self, index: int) -> tuple[int, int]:
+    def _row(self, index: int) -> int:
         index = range(len(self))[index]
-        index = index if self._chosen is None else int(self._chosen[index])
-        place = bisect_right(self._starts, index) - 1
-        return place, index - self._starts[place]
+        return index if self._chosen is None else int(self._chosen[index])
+
+    def _chunks(self, name: str) -> Iterator[pa.Array]:
+        return filter(len, self._table[name].chunks)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,26 +37,6 @@ _UNREAD_COMPRESSION = (".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FRONT_MATTER = re.compile(r"\s*(---.*?\n)---", re.DOTALL)
 _MEDIA_FEATURE = re.compile(r"\b(Image|Audio|Video|Pdf)\(")
-
-
-class Part(Protocol):
-    """Rows that are numbered together, such as those of one file."""
-
-    @property
-    def name(self) -> str: ...
-
-    def identity(self, most_rows: int | None) -> object:
-        """Plain data that changes whenever the first rows do."""
-
-    def rows(self, known: Set[str], warn: Warn) -> NumberedRows: ...
-
-
-@dataclass(frozen=True)
-class Source:
-    name: str
-    parts: Sequence[Part]
-    rows: int | None = None
-    fraction: float | None = None
 
 
 @dataclass(frozen=True)
@@ -103,6 +83,17 @@ class _Collection:
                 yield number, {key: _plain(value) for key, value in as_row(item).items()}
             except InputError as error:
                 raise row_error(self.name, number, error) from error
+
+
+Part = File | _Collection
+"""Rows that are numbered together. Its `identity` changes whenever the first rows do."""
+
+
+class Source(NamedTuple):
+    name: str
+    parts: Sequence[Part]
+    rows: int | None = None
+    fraction: float | None = None
 
 
 def find_source(entry: str | RowsInMemory, *, held_out: bool = False) -> Source:

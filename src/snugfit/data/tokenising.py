@@ -63,7 +63,6 @@ class RowTokeniser:
         self.report = Report()
         self._recipe, self._renderer = recipe, renderer.within(_ceiling(recipe.limits))
         self._ignored = ignored_names(recipe.renames)
-        self._cautions = Cautions(renderer)
         self._seen: set[tuple[int, tuple[str, ...]]] = set()
 
     def examples(self, rows: Sequence[tuple[int, Row]], name: str) -> list[tuple[Example, int]]:
@@ -122,7 +121,7 @@ class RowTokeniser:
             example = Example(tokens.prompt, tokens.responses, number, record.columns)
             examples.append((example, split_key))
             cuts += tokens.cuts
-            cautions += self._cautions.about(record)
+            cautions += _cautions(record, self._renderer)
         report.kept += 1
         report.conversations += content.is_chat
         if len(responses := examples[0][0].responses) == 2 and responses[0] == responses[1]:
@@ -143,9 +142,7 @@ class RowTokeniser:
         used = [n for n in (*layout.columns, *layout.extras, *_BESIDE_ANY) if n in reading.values]
         if reading.kind == "prompts":
             used = list(reading.values)
-            extend_unique(
-                report.passed_on, [*(key.strip() for key in reading.row), *used, "prompt"]
-            )
+            extend_unique(report.passed_on, [*map(str.strip, reading.row), *used, "prompt"])
         extend_unique(report.layouts, [layout.name])
         extend_unique(report.columns, list(reading.row))
         extend_unique(report.used, [*used, IGNORE])
@@ -215,32 +212,25 @@ def _as_scored(prompt: Text, completions: Sequence[Text], renderer: Renderer) ->
     return TokenisedRow(texts[0][:cut], tuple(Response(ids[cut:]) for ids in texts))
 
 
-class Cautions:
+def _cautions(record: Record, renderer: Renderer) -> Iterator[str]:
     """Warnings about what is trained as given, but may not be what the user meant."""
-
-    def __init__(self, renderer: Renderer) -> None:
-        self._renderer = renderer
-        self._support = renderer.template.tool_support
-
-    def about(self, record: Record) -> Iterator[str]:
-        if record.prompt is not None and not record.request():
-            yield "the prompt is empty"
-        if any(map(looks_like_messages, record.strings())):
-            yield "a string spells out messages, and is used as the plain text that it is"
-        if any(map(is_blank, record.completions)):
-            yield "a response is empty"
-        if not record.is_chat:
-            return  # A plain string may be a conversation that is rendered already.
-        turns = list(record.messages())
-        for token in filter(None, map(self._renderer.controls.spelt_in, turns)):
-            yield f"a message spells the control token {token}, which is read as plain text"
-        if self._renderer.template.moves_system(turns):
-            yield "the chat template has no place for system text, so it opens the user's message"
-        if any(map(odd_arguments, turns)):
-            yield "a tool call's arguments are no JSON object, and are written as they are"
-        for name in record.variables.keys() - self._renderer.names_read:
-            yield f"the chat template does not read {name!r}"
-        if (record.tools and not self._support.schemas) or (
-            uses_tools(turns, ()) and not self._support.calls
-        ):
-            yield "the chat template has no place for tools, so they are written into the messages"
+    if record.prompt is not None and not record.request():
+        yield "the prompt is empty"
+    if any(map(looks_like_messages, record.strings())):
+        yield "a string spells out messages, and is used as the plain text that it is"
+    if any(map(is_blank, record.completions)):
+        yield "a response is empty"
+    if not record.is_chat:
+        return  # A plain string may be a conversation that is rendered already.
+    turns = list(record.messages())
+    for token in filter(None, map(renderer.controls.spelt_in, turns)):
+        yield f"a message spells the control token {token}, which is read as plain text"
+    if renderer.template.moves_system(turns):
+        yield "the chat template has no place for system text, so it opens the user's message"
+    if any(map(odd_arguments, turns)):
+        yield "a tool call's arguments are no JSON object, and are written as they are"
+    for name in record.variables.keys() - renderer.names_read:
+        yield f"the chat template does not read {name!r}"
+    support = renderer.template.tool_support
+    if (record.tools and not support.schemas) or (uses_tools(turns, ()) and not support.calls):
+        yield "the chat template has no place for tools, so they are written into the messages"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from snugfit.config import SamplingOptions
 from snugfit.data.examples import Example
-from snugfit.data.order import DataLoader
+from snugfit.data.load import DataLoader
 from snugfit.engine.batch import Batch
 from snugfit.engine.critic import Critic
 from snugfit.engine.metrics import Metrics, PhaseProfiler

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snugfit.config.load import FORMAT_VERSION
+from snugfit.config.yaml_files import FORMAT_VERSION
 from snugfit.engine.optimizer import Entry
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError, SnugfitError

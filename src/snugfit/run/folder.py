@@ -15,8 +15,8 @@ from typing import Any
 import yaml
 
 from snugfit.config import Config
-from snugfit.config.load import read_config_file
 from snugfit.config.values import user_path
+from snugfit.config.yaml_files import read_config_file
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError, SnugfitError
 from snugfit.planner.plan import Plan

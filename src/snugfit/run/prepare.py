@@ -11,8 +11,7 @@ import torch
 from snugfit.config import Config
 from snugfit.data.dataset import Examples
 from snugfit.data.examples import Example
-from snugfit.data.load import load_data, load_examples
-from snugfit.data.order import DataLoader
+from snugfit.data.load import DataLoader, load_data, load_examples
 from snugfit.data.render import Renderer
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError

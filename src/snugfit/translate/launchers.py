@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path, PurePath, PureWindowsPath
 
-from snugfit.config.load import read_config_file
 from snugfit.config.values import user_path
+from snugfit.config.yaml_files import read_config_file
 from snugfit.errors import InputError
 from snugfit.translate.flags import Flags
 from snugfit.translate.pasted import joined

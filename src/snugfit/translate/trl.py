@@ -5,8 +5,8 @@ import math
 import re
 from pathlib import Path, PurePath
 
-from snugfit.config.load import read_config_file
 from snugfit.config.values import convert
+from snugfit.config.yaml_files import read_config_file
 from snugfit.errors import InputError
 from snugfit.translate import trl_data, trl_online
 from snugfit.translate.draft import Draft
