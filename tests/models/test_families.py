@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaAttention
 
 from snugfit.data.examples import Example, Response
@@ -128,11 +129,12 @@ def test_another_family_runs_if_it_passes_the_comparison(family, tiny, tmp_path)
         ("bloom", "does not pass extra arguments"),
         ("gpt_oss", "its attention takes s_aux"),
         ("doge", "its attention takes attention_mask"),
+        ("deepseek_v3", "its keys and values differ in width"),
         ("mamba", "not a causal language model with attention"),
     ],
 )
 def test_a_family_that_fails_the_comparison_is_refused_with_the_reason(family, reason):
-    config = type(tiny_config(family))()
+    config = AutoConfig.for_model(family)
     with pytest.raises(InputError, match=f"is a {family} model.*{reason}"):
         compare_with_stock(config, "some/model")
 

@@ -35,9 +35,6 @@ class AttentionParams(NamedTuple):
     softcap: float | None
 
 
-AttentionCall = tuple[Tensor, Tensor, Tensor, AttentionParams]
-
-
 class AttentionMetadata(Protocol):
     """Which tokens each token of a forward pass may see, and the kernel that attends so."""
 

@@ -13,7 +13,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from snugfit.errors import InputError, first_line
 from snugfit.kernels.logits import LogitTransform
-from snugfit.models.attention import AttentionCall, AttentionParams, TorchAttention
+from snugfit.models.attention import AttentionParams, TorchAttention
 from snugfit.models.backbone import Backbone
 from snugfit.models.layers.attention import attention_sizes
 from snugfit.models.rows import PackedSequence, Tree
@@ -51,12 +51,7 @@ def _compare(config: Any) -> LogitTransform:
         config, "num_attention_heads"
     ):
         raise ValueError("it is not a causal language model with attention")
-    layers = Backbone(config, torch.float32).layers
-    small = _shrink(config, min(len(layers), max(2, 1 + max(map(layers.index, layers)))))
-    backbone = Backbone(small, torch.float32)
-    if len(set(backbone.layers)) < len(set(layers)):  # some kind depends on the model's depth
-        small = _shrink(config, len(layers))
-        backbone = Backbone(small, torch.float32)
+    small, backbone = _with_every_kind(config)
     stock = AutoModelForCausalLM.from_config(
         copy.deepcopy(small),
         dtype=torch.float32,
@@ -74,20 +69,17 @@ def _compare(config: Any) -> LogitTransform:
     backbone.stock.load_state_dict(state, assign=True)
 
     row = PackedSequence.of(_TREES)
-    attn_metadata = _RecordingAttention(row)
+    attn_metadata = _CheckedAttention(row, backbone)
     tokens, positions = torch.from_numpy(row.tokens), torch.from_numpy(row.position_ids)
     logits = backbone(tokens, positions, attn_metadata, backbone.language_head)
-    for layer, calls in zip(backbone.layers, attn_metadata.calls, strict=True):
-        layer.mixer.check(calls)
-        if {params.window for *_, params in calls} - {None, _WINDOW}:
-            raise ValueError("its attention does not have the window that its config gives")
+    if attn_metadata.calls != [layer.mixer.attention_calls for layer in backbone.layers]:
+        raise ValueError("not all of its blocks use the registered attention function once")
 
     transform = _read_transform(stock)
     sequences = [(tree.prefix, branch) for tree in _TREES for branch in tree.branches]
     for start, (prefix, branch) in zip(row.branch_starts, sequences, strict=True):
-        expected = stock(torch.tensor([[*prefix, *branch]]), use_cache=False).logits[
-            0, len(prefix) :
-        ]
+        ids = torch.tensor([[*prefix, *branch]])
+        expected = stock(ids, use_cache=False).logits[0, len(prefix) :]
         ours = transform.apply(logits[start : start + len(branch)])
         error = float((ours - expected).norm() / expected.norm())
         if not error < _TOLERANCE:
@@ -97,12 +89,23 @@ def _compare(config: Any) -> LogitTransform:
     return transform
 
 
+def _with_every_kind(config: Any) -> tuple[Any, Backbone]:
+    """A shrunken config with as few layers as show every kind, and its skeleton."""
+    deep = _shrink(config, config.num_hidden_layers)
+    whole = Backbone(deep, torch.float32)
+    needed = max(2, 1 + max(map(whole.layers.index, whole.layers)))
+    shallow = _shrink(config, min(needed, len(whole.layers)))
+    first = Backbone(shallow, torch.float32)
+    # A kind may depend on the model's depth, as that of its last layers does.
+    return (shallow, first) if len(set(first.layers)) == len(set(whole.layers)) else (deep, whole)
+
+
 def _shrink(config: Any, layers: int) -> Any:
     """The first `layers` layers with the same head width, and everything else small."""
     small = copy.deepcopy(config)
     heads, kv_heads, head_dim = attention_sizes(config)
     few_heads = min(heads, 2)
-    changes = {
+    changes: dict[str, Any] = {
         "num_hidden_layers": layers,
         "num_attention_heads": few_heads,
         "num_key_value_heads": few_heads if kv_heads == heads else 1,
@@ -136,16 +139,18 @@ def _read_transform(stock: Any) -> LogitTransform:
     return LogitTransform(scale, high if high < scale * huge / 2 else None)
 
 
-class _RecordingAttention(TorchAttention):
-    def __init__(self, row: PackedSequence) -> None:
+class _CheckedAttention(TorchAttention):
+    def __init__(self, row: PackedSequence, backbone: Backbone) -> None:
         super().__init__(row, torch.device("cpu"))
-        self.calls: list[list[AttentionCall]] = []
-        """For each block."""
+        self._layers, self._block, self.calls = backbone.layers, 0, [0] * len(backbone.layers)
 
-    def at_block(self, index: int) -> "_RecordingAttention":
-        self.calls.append([])
+    def at_block(self, index: int) -> "_CheckedAttention":
+        self._block = index
         return self
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        self.calls[-1].append((query, key, value, params))
+        self.calls[self._block] += 1
+        self._layers[self._block].mixer.check(query, key, value)
+        if params.window not in (None, _WINDOW):
+            raise ValueError("its attention does not have the window that its config gives")
         return super().attend(query, key, value, params)

@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from snugfit.kernels import KernelPlan
-from snugfit.models.attention import AttentionCall
 from snugfit.models.linear import LoRALinear
 
 GroupSize = Callable[[int], int]
@@ -76,6 +75,9 @@ class Sublayer(ABC):
 class Mixer(Sublayer):
     """The part of a layer through which tokens see one another."""
 
+    attention_calls: ClassVar[int] = 0
+    """How often a block calls the registered attention function."""
+
     @abstractmethod
     def cache_shape(
         self, tokens: int, rows: int, shards: int = 1, rank: int = -1
@@ -85,9 +87,8 @@ class Mixer(Sublayer):
         The last rank keeps the most. The block finds the cache in its `attn_metadata`.
         """
 
-    @abstractmethod
-    def check(self, calls: Sequence[AttentionCall]) -> None:
-        """Raise a ValueError unless a block called the attention function as described."""
+    def check(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+        """Raise a ValueError unless the attention function is given what was described."""
 
     def narrow(self, block: nn.Module, shards: int) -> None:
         """Tell a block that `parallel` has left it one shard of its heads."""

@@ -1,12 +1,10 @@
 """Softmax attention, which the stock block computes through our registered function."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 
-from snugfit.models.attention import AttentionCall
 from snugfit.models.layers import GroupSize, Mixer, TensorParallel
 
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text")
@@ -21,7 +19,7 @@ _PARALLEL = {
 class Attention(Mixer):
     """Taken for any block that no other mixer recognises. `check` refuses a wrong guess."""
 
-    precedence = 0
+    precedence, attention_calls = 0, 1
     heads: int
     kv_heads: int
     head_dim: int
@@ -40,10 +38,7 @@ class Attention(Mixer):
         own, _ = own_kv_heads(self.kv_heads, shards, rank % shards)
         return 2, tokens, own.stop - own.start, self.head_dim
 
-    def check(self, calls: Sequence[AttentionCall]) -> None:
-        if len(calls) != 1:
-            raise ValueError("not all of its blocks use the registered attention function once")
-        ((query, key, value, _),) = calls
+    def check(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         if key.shape != value.shape:
             raise ValueError("its keys and values differ in width")
         if (query.shape[1], *key.shape[1::2]) != (self.heads, self.kv_heads, self.head_dim):
