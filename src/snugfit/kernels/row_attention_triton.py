@@ -311,10 +311,8 @@ def tiles_for(query: Tensor) -> Tiles:
     return _HOPPER_WIDE if is_hopper(query.device) else _WIDE
 
 
-def _settings(
-    query: Tensor, key: Tensor, scale: float, window: int | None, softcap: float | None, tile: Tile
-) -> dict[str, Any]:
-    tokens, heads, dim = query.shape
+def _settings(query: Tensor, key: Tensor, params: tuple[Any, ...], tile: Tile) -> dict[str, Any]:
+    (tokens, heads, dim), (scale, window, softcap) = query.shape, params
     return {
         "tokens": tokens,
         "scale": scale,
@@ -330,7 +328,7 @@ def _settings(
 def forward(inputs: Sequence[Tensor], results: Sequence[Tensor], params: tuple[Any, ...]) -> None:
     query, key = inputs[:2]
     (tokens, heads, _), tile = query.shape, tiles_for(query).forward
-    settings = _settings(query, key, *params, tile)
+    settings = _settings(query, key, params, tile)
     _forward[heads, tokens // tile.queries](*inputs, *results, **settings)
 
 
@@ -341,12 +339,12 @@ def backward(tensors: Sequence[Tensor], grads: Sequence[Tensor], params: tuple[A
     upstream = output_grad, torch.empty_like(lse)
 
     tile = tiles.query_gradients
-    settings = _settings(query, key, *params, tile)
+    settings = _settings(query, key, params, tile)
     grid = heads, tokens // tile.queries
     _query_gradients[grid](*inputs, output, lse, *upstream, query_grad, **settings)
 
     tile, shares = tiles.key_gradients, key_grad.shape[1]
-    settings = _settings(query, key, *params, tile)
+    settings = _settings(query, key, params, tile)
     settings |= {"MEMBERS": heads // shares, "ROW_TILE": TUNED_TILE_TOKENS}
     grid = shares, tokens // tile.keys
     _key_gradients[grid](*inputs, lse, *upstream, key_grad, value_grad, **settings)

@@ -16,9 +16,29 @@ from snugfit.models.adapter_parts import Part, read_parts, rows_part
 from snugfit.models.backbone import Backbone
 from snugfit.models.linear import LoRALinear
 from snugfit.models.replacements import Replacement, TokenRows, stored_name
-from snugfit.models.saved_ends import PEFT_PREFIX, is_end
-from snugfit.models.source import ADAPTER_CONFIG, Location, ModelSource
+from snugfit.models.source import ADAPTER_CONFIG, PEFT_PREFIX, Location, ModelSource, is_end
 from snugfit.models.weights import SCORE_HEAD, TensorFiles, Weights, adapter_path, named_generator
+
+# PEFT's settings. An adapter that sets any other is refused.
+_IMPLEMENTED = {
+    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "fan_in_fan_out"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
+    *("peft_type", "task_type", "base_model_name_or_path", "revision"),
+}
+_IDLE = {
+    # Notes, and dropout, which is always off.
+    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout"),
+    # PEFT reads these only along with a setting that is checked.
+    *("megatron_core", "qalora_group_size", "loftq_config", "eva_config", "corda_config"),
+    *("astra_config", "lora_ga_config"),
+}
+_CHOICES: dict[str, tuple[object, ...]] = {
+    # The others take something out of the base's weights, or freeze half of the adapter.
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "nora"),
+    # Any bias that was trained is among the tensors, and is refused there.
+    "bias": ("none", "all", "lora_only"),
+}
 
 _Layer = tuple[str, LoRALinear, Tensor, Tensor]
 """A layer with its two matrices. They come one layer at a time, so the host never holds all."""
@@ -189,27 +209,6 @@ class Adapter:
                 "a linear layer of the blocks, nor among its modules_to_save or trainable tokens. "
                 "Merge it into its base with PEFT's merge_and_unload() first."
             )
-
-
-_IMPLEMENTED = {
-    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "fan_in_fan_out"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
-    *("peft_type", "task_type", "base_model_name_or_path", "revision"),
-}
-_IDLE = {
-    # Notes, and dropout, which is always off.
-    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout"),
-    # PEFT reads these only along with a setting that is checked.
-    *("megatron_core", "qalora_group_size", "loftq_config", "eva_config", "corda_config"),
-    *("astra_config", "lora_ga_config"),
-}
-_CHOICES: dict[str, tuple[object, ...]] = {
-    # The others take something out of the base's weights, or freeze half of the adapter.
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "nora"),
-    # Any bias that was trained is among the tensors, and is refused there.
-    "bias": ("none", "all", "lora_only"),
-}
 
 
 def check_settings(settings: Mapping[str, Any], adapter: str) -> None:

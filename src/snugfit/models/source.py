@@ -1,6 +1,8 @@
 """Finding a model by name or folder: its config, its adapter and its tokenizer, but no weights."""
 
 import json
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,16 +11,25 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
+from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import cached_file
 
 from snugfit.config.values import user_path
 from snugfit.errors import InputError, first_line
 from snugfit.models.rope import most_positions
-from snugfit.models.saved_ends import find_saved_ends
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."
+UNDER_ROWS, UNDER_COPY = ".token_adapter.base_layer", ".original_module"
+"""Where PEFT keeps a module once it has wrapped it."""
+
+_EMBEDDINGS, _HEADS = ("embed_tokens", "wte", "embed_in"), ("lm_head", "embed_out")
+_END = re.compile(
+    rf"{PEFT_PREFIX}((?:.*\.)?({'|'.join(_EMBEDDINGS + _HEADS)}))"
+    rf"({UNDER_ROWS}|{UNDER_COPY}|\.modules_to_save|)\.(weight|bias)"
+)
 _GENERIC_TOKENIZERS = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
 
@@ -179,3 +190,34 @@ def _read_config(location: Location) -> Any:
         raise InputError(
             f"transformers cannot read the config of {location.name}. {first_line(error)}"
         ) from error
+
+
+def is_end(stored_name: str) -> bool:
+    return bool(_END.fullmatch(stored_name))
+
+
+def find_saved_ends(
+    path: Path, settings: Mapping[str, Any], config: Any
+) -> tuple[dict[str, str], int]:
+    """The embedding and head that PEFT saves with an adapter whose base was given more tokens.
+
+    Returns their names in the file by their names in the base, and the size of their vocabulary.
+    """
+    try:
+        with safe_open(path, "pt") as file:
+            names = filter(is_end, file.keys())
+            sizes = {name: file.get_slice(name).get_shape()[0] for name in names}
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} cannot be read safely. {first_line(error)}") from error
+    copied = {name.rpartition(".")[2] for name in settings.get("modules_to_save") or ()}
+    is_tied = getattr(config, "tie_word_embeddings", False)
+    ends: dict[str, str] = {}
+    for found in filter(None, map(_END.fullmatch, sizes)):
+        module, kind, wrapper, parameter = found.groups()
+        if is_tied and kind in _HEADS and parameter == "weight":
+            continue
+        if wrapper in (UNDER_ROWS, UNDER_COPY):
+            ends[f"{module}.{parameter}"] = found[0]
+        elif kind not in copied or sizes[found[0]] != config.vocab_size:
+            ends.setdefault(f"{module}.{parameter}", found[0])
+    return ends, max((sizes[name] for name in ends.values()), default=config.vocab_size)

@@ -25,8 +25,13 @@ from snugfit.models.adapter_parts import part_settings
 from snugfit.models.backbone import Backbone
 from snugfit.models.identity import BASE_RECORD
 from snugfit.models.linear import LoRALinear
-from snugfit.models.saved_ends import PEFT_PREFIX, UNDER_COPY, UNDER_ROWS
-from snugfit.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from snugfit.models.source import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PEFT_PREFIX,
+    UNDER_COPY,
+    UNDER_ROWS,
+)
 from snugfit.models.weights import SCORE_HEAD, TensorFiles
 from snugfit.run.files import flush
 from snugfit.run.folder import RunFolder

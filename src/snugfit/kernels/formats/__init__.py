@@ -72,6 +72,8 @@ class QuantisedFormat(WeightFormat, ABC):
     """None if scales are in the compute type."""
     most_direct_rows: ClassVar[int] = 0
     """Up to this many rows of input, `direct_matmul` runs in place of unpacking."""
+    torch_temporaries: ClassVar[int] = 8
+    """The bytes for each weight that `dequantise` holds in passing, unless it is in Triton."""
 
     @abstractmethod
     def quantise(self, weight: Tensor, group: int) -> tuple[Tensor, Tensor]:
@@ -84,10 +86,6 @@ class QuantisedFormat(WeightFormat, ABC):
     def direct_matmul(self, inputs: Tensor, codes: Tensor, scales: Tensor, triton: bool) -> Tensor:
         """`inputs @ weight.T`, read from the codes."""
         raise NotImplementedError
-
-    def workspace(self, shape: Shape, triton: bool) -> list[int]:
-        """The bytes of each buffer that `dequantise` holds while it runs."""
-        return []
 
     def for_shape(self, shape: Shape) -> WeightFormat:
         unit = math.lcm(self.codes_per_byte, self.group_size(shape[-1]))
@@ -113,7 +111,9 @@ class QuantisedFormat(WeightFormat, ABC):
 
     def unpack(self, stored: Sequence[Tensor], dtype: torch.dtype, triton: bool = False) -> Tensor:
         codes, scales = stored
-        weight = codes.new_empty(self._unpacked_shape(codes), dtype=dtype)
+        weight = codes.new_empty(
+            (*codes.shape[:-1], codes.shape[-1] * self.codes_per_byte), dtype=dtype
+        )
         self.dequantise(codes.flatten(0, -2), scales.flatten(0, -2), weight.flatten(0, -2), triton)
         return weight
 
@@ -122,9 +122,6 @@ class QuantisedFormat(WeightFormat, ABC):
     ) -> Tensor:
         outputs = _matmul(inputs, *stored, self.name, triton, True)
         return outputs if bias is None else outputs + bias
-
-    def _unpacked_shape(self, codes: Tensor) -> Shape:
-        return *codes.shape[:-1], codes.shape[-1] * self.codes_per_byte
 
 
 @cache
@@ -150,16 +147,14 @@ def _matmul(
 
 @_matmul.register_fake
 def _(inputs: Tensor, codes: Tensor, _: Tensor, name: str, __: bool, transposed: bool) -> Tensor:
-    rows, columns = weight_format(name)._unpacked_shape(codes)
-    return inputs.new_empty((*inputs.shape[:-1], rows if transposed else columns))
+    width = len(codes) if transposed else codes.shape[1] * weight_format(name).codes_per_byte
+    return inputs.new_empty((*inputs.shape[:-1], width))
 
 
-def _workspace(
-    inputs: Tensor, codes: Tensor, _: Tensor, name: str, triton: bool, __: bool
-) -> list[int]:
+def _workspace(inputs: Tensor, codes: Tensor, _: Any, name: str, triton: bool, *__: Any) -> Any:
     stored_as = weight_format(name)
-    shape = stored_as._unpacked_shape(codes)
-    return [math.prod(shape) * inputs.element_size(), *stored_as.workspace(shape, triton)]
+    each = inputs.element_size() + (0 if triton else stored_as.torch_temporaries)
+    return [codes.numel() * stored_as.codes_per_byte * each]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

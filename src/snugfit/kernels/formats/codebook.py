@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from snugfit.kernels import group_size
-from snugfit.kernels.formats import QuantisedFormat, Shape
+from snugfit.kernels.formats import QuantisedFormat
 
 _ROWS_AT_ONCE = 512  # bounds the temporaries
 _NF4_TAIL = 0.9677083
@@ -50,9 +50,6 @@ class Codebook(QuantisedFormat):
                 some = torch.stack((some & 15, some >> 4), 2).flatten(1)
             groups = levels[some.int()].unflatten(1, (scales.shape[1], -1))
             out[part] = (groups * scales[part, :, None]).flatten(1)
-
-    def workspace(self, shape: Shape, triton: bool) -> list[int]:
-        return [] if triton else [8 * shape[0] * shape[1]]  # indices, and values in fp32
 
 
 class Int8(Codebook):
