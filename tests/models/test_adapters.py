@@ -207,18 +207,18 @@ def test_an_adapter_follows_a_base_that_moved_and_notices_one_that_changed(tmp_p
     export_run(run, tmp_path / "later", merge=False)
     for folder in (adapter, tmp_path / "later"):
         with pytest.raises(InputError, match="trained on: its weights have changed"):
-            build_trainer("sft", str(folder), tmp_path)
+            build_trainer("sft", str(folder), tmp_path / "next")
 
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(moved))
-    build_trainer("sft", str(adapter), tmp_path)
+    build_trainer("sft", str(adapter), tmp_path / "next")
     edit_json(moved / "config.json", rms_norm_eps=0.1)
     with pytest.raises(InputError, match="its rms_norm_eps has changed"):
-        build_trainer("sft", str(adapter), tmp_path)
+        build_trainer("sft", str(adapter), tmp_path / "next")
     (adapter / BASE_RECORD).write_text("[]")
     with pytest.raises(InputError, match="is damaged"):
-        build_trainer("sft", str(adapter), tmp_path)
+        build_trainer("sft", str(adapter), tmp_path / "next")
     (adapter / BASE_RECORD).unlink()
-    build_trainer("sft", str(adapter), tmp_path)
+    build_trainer("sft", str(adapter), tmp_path / "next")
 
 
 def test_an_adapter_gets_its_base_quantised_as_it_was_trained(tiny, tmp_path, caplog):
