@@ -17,15 +17,13 @@ from snugfit.kernels.attention import padded_length
 from snugfit.kernels.logits import LogitTransform
 from snugfit.kernels.select import select_kernels
 from snugfit.models.attention import TorchAttention, TritonAttention
-from snugfit.models.backbone import Backbone, block_matrices
+from snugfit.models.backbone import DTYPES, Backbone, block_matrices
 from snugfit.models.linear import LoRALinear
 from snugfit.models.rows import PackedSequence, Tree
 from snugfit.models.source import ModelSource
 from snugfit.models.weights import Checkpoint, RandomWeights, Region, Weights
 from snugfit.planner.job import TrunkSpec
 from snugfit.planner.plan import Choices
-
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 @dataclass(frozen=True)

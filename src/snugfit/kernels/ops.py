@@ -137,5 +137,6 @@ WORKSPACES["snugfit::gate"] = lambda gates, _, lora_hidden, *__: [
 ]
 WORKSPACES["snugfit::gate_backward"] = lambda tensors, _: [
     ceil_div(tensors[0].shape[1], GATE_TILE_WIDTH) * tensors[2].nbytes,
-    ceil_div(len(tensors[0]), GATE_SPAN) * tensors[3].nbytes,
+    len(tensors[0]) * ceil_div(tensors[3].nbytes, GATE_SPAN),
+    tensors[3].nbytes,  # for a last span that is not whole
 ]

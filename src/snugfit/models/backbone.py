@@ -20,6 +20,8 @@ from snugfit.models.linear import ForwardContext, FusedLinearGroup, LoRALinear
 from snugfit.models.replacements import Replacement, amplified, replace_output
 from snugfit.models.rope import short_positions, switch_frequencies
 
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
 
 class Backbone(nn.Module):
     """Starts as a skeleton: matrices are on the meta device until weights are loaded.

@@ -34,6 +34,11 @@ def short_positions(config: Any) -> int | None:
     return next((rope[_ORIGINAL] for rope in _ropes(config, "longrope")), None)
 
 
+def is_static(config: Any) -> bool:
+    """Whether the frequencies are chosen without a look at the positions."""
+    return not (_ropes(config, "dynamic") or _ropes(config, "longrope"))
+
+
 def switch_frequencies(stock: nn.Module, short: int, context: ForwardContext) -> None:
     for module in stock.modules():
         if type(module).__name__.endswith("RotaryEmbedding"):

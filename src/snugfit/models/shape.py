@@ -1,50 +1,54 @@
-"""Measuring a model's skeleton for the planner."""
+"""What the planner knows of a model: its sizes, and a trace of each kind of its layers."""
 
-from typing import Any
+import hashlib
+import json
+import logging
+import math
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import Any, Self
 
 import torch
-from torch import nn
+import transformers
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from snugfit.models.backbone import Backbone, block_matrices
+from snugfit.cache import cache_folder
+from snugfit.kernels import ops
+from snugfit.models.attention import AttentionParams, TritonAttention
+from snugfit.models.backbone import DTYPES, Backbone, block_matrices
+from snugfit.models.layers import Mixer
 from snugfit.models.layers.attention import attention_sizes
 from snugfit.models.linear import LoRALinear
-from snugfit.models.rope import most_positions
-from snugfit.planner.job import ModelShape
+from snugfit.models.rope import is_static, most_positions
+from snugfit.models.tracing import TOKENS, Tracer, profile, stand_in, unrecorded
+from snugfit.planner.job import ModelShape, Moment, Profile, Trace, Variant
 
-# Tensors that an activation keeps besides its input. Some are written out as a formula, and
-# ReLU keeps its output instead.
-_KEPT = {"NewGELUActivation": 3, "FastGELUActivation": 7, "QuickGELUActivation": 1, "ReLU": -1}
+log = logging.getLogger(__name__)
+
 # Families, by how their model types start, whose released weights are known to give infinities.
 _OVERFLOW_FP16 = (
     *("gemma2", "gemma3", "gemma4", "vaultgemma", "glm"),  # the first GLM-4 is plain "glm"
     *("gpt_oss", "qwen3_5", "qwen3_moe"),
 )
+_TRACED: dict[str, Trace] = {}
 
 
 def measure_shape(config: Any) -> ModelShape:
     backbone = Backbone(config, torch.bfloat16)
     block = max(backbone.blocks, key=lambda block: sum(map(torch.numel, block_matrices(block))))
+    linears = (m for m in block.modules() if isinstance(m, LoRALinear))
+    kinds, large = list(dict.fromkeys(backbone.layers)), backbone.large_matrices()
     heads, kv_heads, head_dim = attention_sizes(config)
-    hidden = config.hidden_size
-    linears = [
-        (m.out_features, m.in_features) for m in block.modules() if isinstance(m, LoRALinear)
-    ]
-    experts = [matrix for matrix in block_matrices(block) if matrix.ndim > 2]
-    if experts:
-        routed = getattr(config, "num_experts_per_tok", 1)
-        opening = routed * sum(sum(matrix.shape[1:]) for matrix in experts)
-        mlp_width = routed * hidden
-    else:
-        attention_outputs = (heads + 2 * kv_heads) * head_dim + hidden
-        opening = sum(outputs for outputs, _ in linears) - attention_outputs - hidden
-        mlp_width = linears[-1][1]
-
-    large = backbone.large_matrices()
-    rope = str(getattr(config, "rope_parameters", ""))
-    gated = opening > mlp_width
+    plain_gate = all(getattr(kind.feed_forward, "activation", None) for kind in kinds)
     return ModelShape(
-        layers=len(backbone.blocks),
-        hidden=hidden,
+        kinds=tuple(map(kinds.index, backbone.layers)),
+        trace=_Traces(config),
+        cache_elements=partial(_cache_elements, Counter(layer.mixer for layer in backbone.layers)),
+        hidden=config.hidden_size,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -52,29 +56,135 @@ def measure_shape(config: Any) -> ModelShape:
         head_width=backbone.head_width,
         positions=most_positions(config),
         tied=backbone.is_tied,
-        linears=tuple(linears),
+        linears=tuple((linear.out_features, linear.in_features) for linear in linears),
         block_weights=sum(map(torch.numel, block_matrices(block))),
         small_weights=sum(p.numel() for p in backbone.parameters() if p not in large),
-        mlp_opening_width=opening,
-        mlp_width=mlp_width,
-        norm_width=_norm_width(block, heads, kv_heads, head_dim),
-        activation_temporaries=gated + sum(_KEPT.get(type(m).__name__, 0) for m in block.modules()),
-        fused_norms=any(type(module) is nn.LayerNorm for module in block.modules()),
-        softcap=getattr(config, "attn_logit_softcapping", None) is not None,
-        static=not experts and "'dynamic'" not in rope and "'longrope'" not in rope,
-        separate_mlp=hasattr(block, "mlp") and not experts,
-        plain_gate=all(
-            getattr(layer.feed_forward, "activation", None) for layer in backbone.layers
-        ),
+        static=is_static(config) and all(kind.static for kind in kinds),
+        separate_mlp=all(kind.feed_forward.module for kind in kinds),
+        gate_width=block.mlp.down_proj.in_features if plain_gate else 0,
         overflows_fp16=config.model_type.startswith(_OVERFLOW_FP16),
     )
 
 
-def _norm_width(block: nn.Module, heads: int, kv_heads: int, head_dim: int) -> int:
-    """A norm of the queries or keys is as wide as one head, and runs on each."""
-    width = 0
-    for name, weight in block.named_parameters():
-        if weight.ndim == 1 and name.endswith("weight"):
-            per_head = {"q_norm": heads, "k_norm": kv_heads}.get(name.split(".")[-2], 1)
-            width += len(weight) * (per_head if len(weight) == head_dim else 1)
-    return width
+def _cache_elements(mixers: Counter[Mixer], *sizes: int) -> int:
+    return sum(count * math.prod(mixer.cache_shape(*sizes)) for mixer, count in mixers.items())
+
+
+class _Traces:
+    """One model's traces. Each is made when it is first asked for, and kept on disk."""
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self._known: dict[Variant, Trace] = {}
+
+    def __call__(self, variant: Variant) -> Trace:
+        if (trace := self._known.get(variant)) is None:
+            settings = self.config.to_dict() | {"_name_or_path": None}
+            text = f"{_code_digest()} {settings} {variant}"
+            key = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
+            if key not in _TRACED:
+                _TRACED[key] = self._load(cache_folder() / "traces" / f"{key}.json", variant)
+            trace = self._known[variant] = _TRACED[key]
+        return trace
+
+    def _load(self, path: Path, variant: Variant) -> Trace:
+        with suppress(OSError, ValueError, TypeError):  # it is absent, or was cut short
+            ends, blocks, mlps = json.loads(path.read_bytes())
+            return Trace(
+                _from_json(*ends),
+                *([p and _from_json(*p) for p in each] for each in (blocks, mlps)),
+            )
+        if variant.compile:  # the others take no time
+            log.info("Tracing %s's layers, once: %s.", self.config.model_type, variant.summary)
+        with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(variant.training):
+            skeleton = _skeleton(self, variant._replace(chunks_mlp=False, training=False))
+            trace = _trace(skeleton, variant)
+        with suppress(OSError):  # without a cache, the next plan traces again
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(trace))
+        return trace
+
+
+def _from_json(forward: Any, saved: Any, backward: Any, *flops: float) -> Profile:
+    forward, backward = (tuple(Moment(*each) for each in some) for some in (forward, backward))
+    return Profile(forward, Moment(*saved), backward, *flops)
+
+
+@cache
+def _code_digest() -> str:
+    """Of all the code that a trace depends on."""
+    digest = hashlib.sha256(f"{torch.__version__} {transformers.__version__}".encode())
+    for package in (__file__, ops.__file__):
+        for path in sorted(Path(package).parent.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _trace(backbone: Backbone, variant: Variant) -> Trace:
+    for name, weight in backbone.to("meta").named_parameters():
+        weight.requires_grad_(variant.training and (".lora_" in name or not variant.lora_rank))
+    tracer = Tracer()
+    calls: dict[Any, tuple[tuple[Any, ...], dict[str, Any]]] = {}
+
+    def skip(block: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        tracer.mark("blocks")
+        calls[block] = tree_map_only(Tensor, unrecorded, ((hidden, *args), kwargs))
+        return hidden.clone() if block is backbone.blocks[-1] else hidden
+
+    def read(hidden: Tensor) -> Tensor:
+        tracer.mark("head")
+        return hidden
+
+    for block in backbone.blocks:
+        block.forward = partial(skip, block)
+    tokens = torch.empty(TOKENS, dtype=torch.long, device="meta")
+    ends = tracer.profile(backbone, tokens, tokens, _Attention(variant.kernels.triton), read)
+
+    blocks, mlps = [], []
+    for kind in dict.fromkeys(backbone.layers):
+        block = backbone.blocks[backbone.layers.index(kind)]
+        del block.forward
+        (args, kwargs), mlp_profile = calls[block], None
+        if variant.chunks_mlp:
+            mlp = block.get_submodule(kind.feed_forward.module)
+            mlp_profile = profile(mlp, args[0], compile=variant.compile)
+            mlp.forward = lambda hidden: stand_in([hidden], "mlp")
+        blocks.append(profile(block, *args, compile=variant.compile, **kwargs))
+        mlps.append(mlp_profile)
+        if variant.chunks_mlp:
+            del mlp.forward
+    return Trace(ends, blocks, mlps)
+
+
+@lru_cache(maxsize=4)  # building a deep model takes longer than tracing it
+def _skeleton(model: _Traces, variant: Variant) -> Backbone:
+    """The model as the engine sets it up, without weights."""
+    dtype, quantize, kernels = DTYPES[variant.precision], variant.quantize, variant.kernels
+    backbone = Backbone(
+        model.config, dtype, language_head=False, quantize=quantize, kernels=kernels
+    )
+    for _, linear in backbone.linears() if variant.lora_rank else ():
+        rank, like = variant.lora_rank, partial(linear.weight.new_empty, dtype=dtype)
+        linear.add_adapter(
+            "lora", like(rank, linear.in_features), like(linear.out_features, rank), 2.0
+        )
+    backbone.context.adapter = "lora" if variant.lora_rank else None
+    return backbone
+
+
+@dataclass(frozen=True)
+class _Attention:
+    """The attention metadata of a trace, which has no mask."""
+
+    triton: bool
+
+    def at_block(self, index: int) -> Self:
+        return self
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        if not self.triton:
+            return stand_in(
+                [query, key, value], "capped attention" if params.softcap else "attention"
+            )
+        no_mask = query.new_empty(0, dtype=torch.int32)
+        return TritonAttention(ops.row_attention, no_mask).attend(query, key, value, params)

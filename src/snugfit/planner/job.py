@@ -1,19 +1,74 @@
 """What the planner is told: the shapes of the models, their roles, and the size of a step."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from snugfit.kernels import KernelPlan
 
 # Text that is tokenised anew may grow; a reward model or critic is cut off beyond this.
 _RETOKENISED_GROWTH = 2
 _RETOKENISED_AT_LEAST = 1024
 
 
+class Moment(NamedTuple):
+    """The bytes in use at one point of a traced pass, as a line in the number of tokens."""
+
+    fixed: float
+    per_token: float
+    name: str
+    """Of a part that runs here and is counted apart, if any."""
+
+    def at(self, tokens: int) -> float:
+        return self.fixed + self.per_token * tokens
+
+
+class Profile(NamedTuple):
+    """One module's trace. Each pass has the moments that can be its peak."""
+
+    forward: tuple[Moment, ...]
+    saved: Moment
+    backward: tuple[Moment, ...]
+    flops: float
+    """Of PyTorch's own matmuls in the forward pass, for one token."""
+
+
+class Trace(NamedTuple):
+    """A model's profiles: of all that lies outside its blocks, and of each kind of block."""
+
+    ends: Profile
+    blocks: Sequence[Profile]
+    mlps: Sequence[Profile | None]
+    """Where they run in chunks, and so are not part of their blocks."""
+
+
+class Variant(NamedTuple):
+    """All that a trace depends on, besides the model."""
+
+    precision: str
+    kernels: KernelPlan = KernelPlan()
+    compile: bool = False
+    quantize: str | None = None
+    lora_rank: int = 0
+    chunks_mlp: bool = False
+    training: bool = False
+
+    @property
+    def summary(self) -> str:
+        parts = (self.quantize, "LoRA" * bool(self.lora_rank), "chunked MLPs" * self.chunks_mlp)
+        return ", ".join(["training" if self.training else "inference", *filter(None, parts)])
+
+
 @dataclass(frozen=True)
 class ModelShape:
-    """Sizes in elements. Widths count what one token passes through in one block."""
+    """A model's sizes, in elements. Those of a block are the largest block's."""
 
-    layers: int
+    kinds: tuple[int, ...]
+    """For each layer, the place of its kind in a trace."""
+    trace: Callable[[Variant], Trace] = field(compare=False, repr=False)
+    cache_elements: Callable[[int, int, int], int] = field(compare=False, repr=False)
+    """In all layers' caches on one rank, for a number of tokens, of rows and of shards."""
     hidden: int
     heads: int
     kv_heads: int
@@ -28,20 +83,23 @@ class ModelShape:
     """In one block's matrices, experts included."""
     small_weights: int
     """All that is neither a block's matrix, the token embedding nor the head."""
-    mlp_opening_width: int
-    mlp_width: int
-    norm_width: int
-    activation_temporaries: int
-    """How many tensors an uncompiled activation function keeps, besides its input."""
-    fused_norms: bool
-    softcap: bool
     static: bool
     """Whether the forward pass is free of branches on data, so it can be compiled and captured."""
     separate_mlp: bool
-    plain_gate: bool
-    """Whether every MLP is the usual gated one, which can run as a whole with its adapter."""
+    gate_width: int
+    """Zero, unless every MLP is the usual gated one, which can run as a whole with its adapter."""
     overflows_fp16: bool = False
     """Whether the family's activations are known to pass the largest fp16 number."""
+
+    @property
+    def layers(self) -> int:
+        return len(self.kinds)
+
+    @cached_property
+    def flops(self) -> float:
+        """Of one token in the mean block's matmuls, less attention's own and any adapter's."""
+        blocks = self.trace(Variant("fp32")).blocks
+        return sum(blocks[kind].flops for kind in self.kinds) / self.layers
 
     @property
     def embedding(self) -> int:

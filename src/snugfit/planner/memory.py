@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from snugfit.kernels import ceil_div
-from snugfit.planner.activations import Pass
+from snugfit.planner.activations import ActivationModel
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.plan import Parts
 from snugfit.planner.sizes import FP32, MOMENT_BYTES, STAGING_SLOTS, Sizes, StateLayout
@@ -186,7 +186,8 @@ class Memory:
         if job.truncates_sampling or not choices.tuned:
             logit += 6 * FP32  # sorted values with their indices, or the cumulative sum
         step = (
-            Pass(sizes, *sizes.roles[0], rows).block_inference() + rows * shape.vocabulary * logit
+            ActivationModel(sizes, *sizes.roles[0], rows).block_inference()
+            + rows * shape.vocabulary * logit
         )
         if not choices.tuned:
             gathered_pages = job.longest(job.policy) * sizes.cache_token_bytes / shape.layers
@@ -218,7 +219,7 @@ class Memory:
         prompts = min(job.batch_size, sizes.completions) * job.prompt_tokens
         tokens = sizes.pack_tokens(role)
         tokens = tokens if sizes.prefills_whole_packs else min(tokens, prompts)
-        prefill = Pass(sizes, role, trunk, tokens)
+        prefill = ActivationModel(sizes, role, trunk, tokens)
         parts = {"activations": max(prefill.block_inference(), self._decode_step)}
         if choices.shards > 1 and choices.generate == "replica":
             parts["replica"] = sizes.sharded_bytes(trunk) + self._largest(trunk) * sizes.element
@@ -227,12 +228,12 @@ class Memory:
 
     def _scoring(self, role: Role, trunk: TrunkSpec) -> _Bytes:
         tokens = self.sizes.pack_tokens(role)
-        activations = Pass(self.sizes, role, trunk, tokens).inference()
+        activations = ActivationModel(self.sizes, role, trunk, tokens).inference()
         return _added(activations, self._fetched(trunk), self._gathered(trunk))
 
     def _updating(self, role: Role, trunk: TrunkSpec) -> _Bytes:
         sizes = self.sizes
-        activations = Pass(sizes, role, trunk, sizes.pack_tokens(role)).training()
+        activations = ActivationModel(sizes, role, trunk, sizes.pack_tokens(role)).training()
         parts = _added(activations, self._gradients(role, trunk), self._gathered(trunk))
         if trunk.trained and sizes.choices.shards > 1:
             # FSDP2 copies a unit's gradients into fp32 and holds them until the next unit's.

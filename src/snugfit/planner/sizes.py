@@ -11,7 +11,7 @@ from snugfit.kernels.formats import weight_format
 from snugfit.kernels.matmul import HIGHEST_FUSED_RANK
 from snugfit.kernels.mlp import HIGHEST_GATE_RANK
 from snugfit.planner.hardware import Hardware
-from snugfit.planner.job import Job, Role, TrunkSpec
+from snugfit.planner.job import Job, Role, Trace, TrunkSpec, Variant
 from snugfit.planner.plan import Choices, HostShares
 
 FP32 = 4
@@ -74,7 +74,7 @@ class Sizes:
         ranks: dict[str | None, int] = {name: rank for name, rank in adapters if rank}
         if ranks:  # the base rounds as its adapters do, so a new one starts equal to its reference
             ranks[None] = max(ranks.values())
-        ranks = ranks if fuses and trunk.shape.plain_gate else {}
+        ranks = ranks if fuses and trunk.shape.gate_width else {}
         fused_mlp = tuple(name for name, rank in ranks.items() if rank <= HIGHEST_GATE_RANK)
         policy = self.job.policy
         decodes = self.job.online and trunk.name == policy.name
@@ -84,6 +84,14 @@ class Sizes:
     def fuses_mlp(self, role: Role) -> bool:
         """Whether a role's MLPs run as a whole with its adapter, and so keep no states."""
         return any(role.name in self.kernels(trunk).fused_mlp for trunk in self.trunks)
+
+    def trace(self, role: Role, trunk: TrunkSpec, *, training: bool) -> Trace:
+        choices, rank, kernels = self.choices, self.job.adapter_rank(role), self.kernels(trunk)
+        # Without the roles' names, so that roles which run alike share a trace.
+        fused_mlp = ("lora", None) if (role.name if rank else None) in kernels.fused_mlp else ()
+        kernels = KernelPlan(kernels.triton, kernels.fused_linears, fused_mlp)
+        levers = choices.compile, trunk.quantize, rank, choices.mlp_chunks > 1
+        return role.shape.trace(Variant(choices.precision, kernels, *levers, training))
 
     def trees_of_a_group(self, role: Role) -> int:
         """Into how many parts a prompt's responses are split, at their limits."""
@@ -198,9 +206,7 @@ class Sizes:
 
     @cached_property
     def cache_token_bytes(self) -> int:
-        shape = self.job.policy.shape
-        kv_heads = ceil_div(shape.kv_heads, self.decoding_team)
-        return 2 * shape.layers * kv_heads * shape.head_dim * self.element
+        return self.job.policy.shape.cache_elements(1, 0, self.decoding_team) * self.element
 
     @cached_property
     def prefills_whole_packs(self) -> bool:

@@ -89,15 +89,14 @@ class Timing:
     def _blocks(self, role: Role, tokens: float) -> float:
         """One forward pass through all blocks."""
         shape, choices = role.shape, self.sizes.choices
-        linear = 2 * sum(outputs * inputs for outputs, inputs in shape.linears)
         attention = 2 * shape.query_width * self.sizes.job.longest(self.sizes.job.policy)
-        work = linear / (COMPILED_EFFICIENCY if choices.compile else UNCOMPILED_EFFICIENCY)
+        work = shape.flops / (COMPILED_EFFICIENCY if choices.compile else UNCOMPILED_EFFICIENCY)
         work += attention / ATTENTION_EFFICIENCY[choices.attention]
         seconds = work / self._flops
         if self.sizes.job.adapter_rank(role):  # its products are bound by memory
             traffic = sum(2 * outputs + inputs for outputs, inputs in shape.linears)
             if self.sizes.fuses_mlp(role):
-                traffic -= 2 * shape.mlp_opening_width + shape.mlp_width
+                traffic -= 5 * shape.gate_width  # twice for each of gate and up, once for down
             seconds += traffic * self.sizes.element / self._memory_rate
         return shape.layers * tokens * seconds
 

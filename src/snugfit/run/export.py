@@ -18,11 +18,10 @@ from transformers import (
 )
 
 from snugfit.data.render import Renderer
-from snugfit.engine.trunk import DTYPES
 from snugfit.errors import InputError
 from snugfit.kernels.formats import weight_format
 from snugfit.models.adapter_parts import part_settings
-from snugfit.models.backbone import Backbone
+from snugfit.models.backbone import DTYPES, Backbone
 from snugfit.models.identity import BASE_RECORD
 from snugfit.models.linear import LoRALinear
 from snugfit.models.source import (
