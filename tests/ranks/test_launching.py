@@ -119,7 +119,7 @@ def test_slurms_warning_reaches_the_ranks_and_spares_their_launcher(tmp_path, ch
 
 WAITING = """
 import resource, torch
-from snugfit.launch.threads import sharing_the_cores
+from snugfit.launch.rank import sharing_the_cores
 
 values = torch.ones(1 << 17)
 with sharing_the_cores():

@@ -15,7 +15,7 @@ from snugfit.config.load import build_config
 from snugfit.config.methods import GrpoOptions
 from snugfit.data.load import load_data
 from snugfit.engine.ranks import Ranks
-from snugfit.launch.threads import sharing_the_cores
+from snugfit.launch.rank import sharing_the_cores
 from snugfit.models.source import ModelSource
 from snugfit.rewards.completions import decode_groups
 from snugfit.rollout.sampling import SamplingParams

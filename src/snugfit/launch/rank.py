@@ -1,9 +1,12 @@
-"""Being one rank: joining the others, and running the job."""
+"""One rank: joining the others, sharing the machine's cores, and running the job."""
 
+import ctypes
 import gc
 import logging
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -11,7 +14,6 @@ import torch.distributed as dist
 
 from snugfit.config import Config
 from snugfit.engine.ranks import Ranks
-from snugfit.launch.threads import sharing_the_cores
 from snugfit.run.observer import Observer
 from snugfit.run.planning import bound_cpu_kernel_caches, local_device, use_expandable_segments
 from snugfit.run.signals import stop_requests
@@ -55,3 +57,37 @@ def release_memory() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@contextmanager
+def sharing_the_cores() -> Iterator[None]:
+    """Make torch's CPU threads sleep, and not spin, while they wait for each other.
+
+    A thread that spins holds its core while the one that it waits for has none. One other busy
+    process can thus make a step many times slower.
+
+    OpenMP reads its variables when torch is imported, which may be long past. But GNU's spins
+    only briefly while it has more threads than there are processors, so an idle team is kept.
+    Its manual says so under GOMP_SPINCOUNT.
+    """
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    chosen = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
+    if parallel is None or chosen or torch.cuda.is_available() or torch.get_num_threads() == 1:
+        yield
+        return
+    ready, done = threading.Event(), threading.Event()
+
+    def keep_a_team() -> None:
+        # Its members each call a harmless function, and then last as long as this thread.
+        parallel(ctypes.CDLL(None).getpid, None, (os.cpu_count() or 1) + 1, 0)
+        ready.set()
+        done.wait()
+
+    keeper = threading.Thread(target=keep_a_team, daemon=True)
+    keeper.start()
+    try:
+        ready.wait()
+        yield
+    finally:
+        done.set()
+        keeper.join()

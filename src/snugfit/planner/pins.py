@@ -52,7 +52,8 @@ def can_tune(job: Job, hardware: Hardware) -> bool:
 def reference_mode(job: Job, pins: Pins) -> Any:
     """Scoring ahead delays the first step, so it is chosen only to save a model or a pass."""
     saves = job.trains_base(job.policy) or job.repeats_rows
-    placed = "reference" in (*pins.get("parked", ()), *pins.get("streamed", ()))
+    moved = (*pins.get("parked", ()), *pins.get("streamed", ()))
+    placed = any(role.is_reference and role.name in moved for role in job.roles)
     caches = job.reference_is_cacheable and saves and not placed
     return pins.get("reference", "cached" if caches else "live")
 

@@ -26,7 +26,7 @@ from snugfit.run.files import flush, read_record, write_whole
 from snugfit.run.oom import OomRetries
 from snugfit.run.recorded import differences, published_options, recorded_options
 from snugfit.run.replacing import retire
-from snugfit.run.signals import kept_from_forks
+from snugfit.run.signals import undone_in_forks
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class RunFolder:
             raise InputError(
                 f"--output {self.path} cannot be written: {error.strerror}."
             ) from error
-        with lock, kept_from_forks(lock):
+        with lock, undone_in_forks(lock.close):  # a lock lasts until every process has closed it
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -20,9 +20,8 @@ from snugfit.models.weights import weight_paths
 from snugfit.rewards.checks import check_rows
 from snugfit.rewards.functions import RewardFunction
 from snugfit.run.adapting import check_adapters, settle_adapter, unlearnt_tokens, with_tokens
-from snugfit.run.limits import with_data_limits, with_room_to_score
+from snugfit.run.limits import check_ids, with_data_limits, with_room_to_score
 from snugfit.run.recorded import short_name
-from snugfit.run.row_checks import check_ids
 from snugfit.run.spec import JobSpec, resolve_job
 
 log = logging.getLogger(__name__)

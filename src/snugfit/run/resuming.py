@@ -24,20 +24,14 @@ class ResumeState:
     def __init__(self, config: Config, folder: RunFolder, ranks: Ranks) -> None:
         self._folder, self._ranks = folder, ranks
         stored = ranks.on_leader(folder.stored_metadata)
-        self._stored = stored and upgraded(stored)
+        self._stored = stored = stored and upgraded(stored)
         self.migration = None
-        self.trained_tokens: list[int] | None = None
-        self.legacy: dict[str, Any] | None = None
-        if not stored:
-            self.day = ranks.from_leader(date.today())
-        else:
-            if self._stored["date"] is None:
-                self.migration = Migration(config, folder, self._stored, ranks)
-                self._stored |= {"date": self.migration.day.isoformat()}
-                self._stored |= {"legacy": self.migration.legacy}
-            self.day = date.fromisoformat(self._stored["date"])
-            self.trained_tokens = self._stored["trained_tokens"]
-            self.legacy = self._stored["legacy"]
+        if stored and stored["date"] is None:
+            self.migration = Migration(config, folder, stored, ranks)
+            stored |= {"date": self.migration.day.isoformat(), "legacy": self.migration.legacy}
+        self.day = date.fromisoformat(stored["date"]) if stored else ranks.from_leader(date.today())
+        self.trained_tokens: list[int] | None = stored["trained_tokens"] if stored else None
+        self.legacy: dict[str, Any] | None = stored["legacy"] if stored else None
         self.config = with_legacy(config, self.legacy)
 
     def total_steps(self, data: Datasets) -> int:

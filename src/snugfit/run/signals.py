@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
 
 from snugfit.errors import StoppedError
 
@@ -81,13 +80,6 @@ def undone_in_forks(undo: Callable[[], None]) -> Iterator[None]:
     finally:
         if undo in _undoings:
             _undoings.remove(undo)
-
-
-@contextmanager
-def kept_from_forks(file: IO[Any]) -> Iterator[None]:
-    """A lock on a file lasts until every process has closed it."""
-    with undone_in_forks(file.close):
-        yield
 
 
 def _before() -> None:
