@@ -15,11 +15,11 @@ from snugfit.engine.optimizer import Entry
 from snugfit.engine.ranks import Ranks
 from snugfit.errors import InputError, SnugfitError
 from snugfit.run.files import flush, write_whole
-from snugfit.run.spec import KEPT_CHECKPOINTS
 from snugfit.run.tensor_store import save_tensors
 
 log = logging.getLogger(__name__)
 
+KEPT_CHECKPOINTS = 2
 _MANIFEST = "manifest.json"
 _PARTIAL = ".partial"
 _DIVERGED = "diverged"

@@ -21,8 +21,7 @@ from snugfit.models.shape import measure_shape
 from snugfit.models.source import Location, ModelSource
 from snugfit.models.weights import stored_score_head
 from snugfit.planner.job import Job, ModelShape, Role
-
-KEPT_CHECKPOINTS = 2
+from snugfit.run.checkpoints import KEPT_CHECKPOINTS
 
 _REWARD_MODEL = DeclaredModel(head="scalar")
 
