@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.initialization import no_init_weights
 
 from snugfit.errors import InputError, first_line
 from snugfit.kernels.logits import LogitTransform
@@ -92,12 +93,13 @@ def _compare(config: Any) -> LogitTransform:
 def _with_every_kind(config: Any) -> tuple[Any, Backbone]:
     """A shrunken config with as few layers as show every kind, and its skeleton."""
     deep = _shrink(config, config.num_hidden_layers)
-    whole = Backbone(deep, torch.float32)
-    needed = max(2, 1 + max(map(whole.layers.index, whole.layers)))
-    shallow = _shrink(config, min(needed, len(whole.layers)))
-    first = Backbone(shallow, torch.float32)
-    # A kind may depend on the model's depth, as that of its last layers does.
-    return (shallow, first) if len(set(first.layers)) == len(set(whole.layers)) else (deep, whole)
+    with no_init_weights():  # which would take most of the time
+        layers = Backbone(deep, torch.float32).layers
+    shallow = _shrink(config, min(len(layers), max(2, 1 + max(map(layers.index, layers)))))
+    backbone = Backbone(shallow, torch.float32)
+    if len(set(backbone.layers)) == len(set(layers)):
+        return shallow, backbone
+    return deep, Backbone(deep, torch.float32)  # some kind depends on the model's depth
 
 
 def _shrink(config: Any, layers: int) -> Any:
