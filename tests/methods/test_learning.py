@@ -69,6 +69,6 @@ def test_r19_generation_stops_by_itself_though_pad_is_the_stop_token(tmp_path):
     assert stock_greedy(trained, [40, 3, EOS, 41], 20, [EOS]) == [5, EOS]
     assert stock_greedy(trained, [40, 4, 4, EOS, 41], 20, [EOS]) == [6, 7, 8, 9, 10, EOS]
 
-    sampler = build_trainer("grpo", result.model, tmp_path, data=data, temperature=0.5)
+    sampler = build_trainer("grpo", result.model, tmp_path / "next", data=data, temperature=0.5)
     figures, _ = sampler.step(1)
     assert (figures["finished"], figures["response_tokens"]) == (1, 4)
