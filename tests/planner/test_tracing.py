@@ -103,7 +103,8 @@ def tuned_path_on_the_cpu(monkeypatch):
 
 
 def planned_and_allocated(family, folder, **options):
-    tiny_config(family, num_hidden_layers=16).save_pretrained(folder)
+    # Deep, so that what one unfused graph holds in passing is small beside what all blocks save.
+    tiny_config(family, num_hidden_layers=24).save_pretrained(folder)
     sizes = {"batch_size": 1, "max_prompt_tokens": 64, "max_response_tokens": 192}
     options = {"model": folder, "random_weights": True, "precision": "bf16"} | sizes | options
     spec = resolve_job(build_config("sft", find_method("sft").Options, options))
