@@ -22,7 +22,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import snugfit
 from snugfit.engine.metrics import PhaseProfiler
-from snugfit.run.trainer import Trainer
+from snugfit.training.trainer import Trainer
 
 PROFILED_STEP = 3
 PHASES = ("generate", "score", "update", "optimizer")

@@ -6,8 +6,8 @@ The names here are the public interface. The modules behind them may change in a
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from snugfit.chat.examples import Example
 from snugfit.config import MethodOptions, option
-from snugfit.data.examples import Example
 from snugfit.errors import DoesNotFitError, InputError, SnugfitError
 
 if TYPE_CHECKING:

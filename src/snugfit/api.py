@@ -7,15 +7,15 @@ from typing import Any, Unpack
 from snugfit.config import Config
 from snugfit.config.keywords import Keywords
 from snugfit.config.load import build_config
+from snugfit.job.limits import explained
+from snugfit.job.prepare import resolve_for_plan
+from snugfit.job.spec import JobSpec
 from snugfit.launch.processes import run_job
 from snugfit.methods.registry import find_method
 from snugfit.planner.plan import Plan
-from snugfit.run.folder import RunFolder
-from snugfit.run.limits import explained
-from snugfit.run.planning import plan_ahead
-from snugfit.run.prepare import resolve_for_plan
-from snugfit.run.spec import JobSpec
+from snugfit.run_dir.folder import RunFolder
 from snugfit.terminal.progress import TerminalObserver
+from snugfit.training.planning import plan_ahead
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from rich.console import Console
 from snugfit.planner.hardware import named_hardware
 from snugfit.planner.search import search
 from snugfit.planner.units import GIB
-from snugfit.run.dry_run import DryRun
 from snugfit.terminal.plan_view import rehearsal_view
+from snugfit.training.dry_run import DryRun
 
 from support.examples import example_job
 

@@ -107,7 +107,9 @@ def test_slow_tokenising_shows_progress(file, examples_of, monkeypatch, caplog):
 def test_reading_and_storing_import_no_slow_library(file, tmp_path):
     program = """
 import sys, pathlib, snugfit.data.load
-from snugfit.data import dataset, examples, reading
+from snugfit.data import dataset
+from snugfit.chat import examples
+from snugfit.readers import reading
 path = pathlib.Path(sys.argv[2])
 rows = [(examples.Example([1], (), n, row), 0) for n, row in reading.read_rows(sys.argv[1])]
 dataset.write_store(path, [dataset.record_batch(rows)], dataset.Report())

@@ -64,7 +64,7 @@ def test_the_view_marks_trained_text_and_counts_lengths_and_drops(run):
     assert "dropped 1 of 4 rows (row 3): response longer than 9 tokens" in out
 
 
-def test_r22_nothing_left_exits_with_status_2(run):
+def test_nothing_left_exits_with_status_2(run):
     status, out, err = run(
         "sft", [{"prompt": "a" * 40, "completion": "b"}], "--max-prompt-tokens", "32"
     )

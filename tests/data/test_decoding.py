@@ -29,7 +29,7 @@ def test_a_prompt_of_multi_byte_characters_does_not_spoil_the_text(lossless_toke
     assert renderer.completion_text(renderer.prompt("日本" * 9), completion) == "語é"
 
 
-def test_r42_offsets_follow_sampled_pieces_and_half_characters(make_tokenizer):
+def test_offsets_follow_sampled_pieces_and_half_characters(make_tokenizer):
     tokenizer = make_tokenizer("metaspace")
     renderer = Renderer(tokenizer)
     pieces = ["▁su", "n", "<0xC3>", "<0xA9>", "a", "<0xE6>", "</s>"]
@@ -38,7 +38,7 @@ def test_r42_offsets_follow_sampled_pieces_and_half_characters(make_tokenizer):
     assert renderer.completion_offsets(prompt, completion) == [0, 3, 4, 4, 5, 6, 6]
 
 
-def test_r42_random_tokens_agree_with_decoding_everything(lossless_tokenizer):
+def test_random_tokens_agree_with_decoding_everything(lossless_tokenizer):
     tokenizer = lossless_tokenizer
     renderer = Renderer(tokenizer)
     prompt = renderer.prompt("A prompt that is longer than the part which is decoded")

@@ -63,7 +63,7 @@ def test_a_conversation_has_the_stock_ids_and_one_mask_in_every_layout(
 
 @seeded
 @given(pairs=exchanges, worse=words)
-def test_r51_a_pair_comes_back_the_same_from_every_layout(examples_of, shown, pairs, worse):
+def test_a_pair_comes_back_the_same_from_every_layout(examples_of, shown, pairs, worse):
     *prompt, good = turns_of(pairs)
     bad = turn("assistant", "c" + worse)
     whole = {"chosen": [*prompt, good], "rejected": [*prompt, bad]}
@@ -184,7 +184,7 @@ def test_sft_leaves_out_what_is_marked_as_unwanted(examples_of, shown, caplog):
     assert "(row 2): its label is false" in caplog.text
 
 
-def test_r53_irregular_sharegpt_rows_are_converted_intact_or_reported(
+def test_irregular_sharegpt_rows_are_converted_intact_or_reported(
     tmp_path, examples_of, shown, chat, caplog
 ):
     system, ask, again = turn("system", "S"), turn("user", "Q"), turn("user", "R")
@@ -202,7 +202,7 @@ def test_r53_irregular_sharegpt_rows_are_converted_intact_or_reported(
     assert list(map(shown, examples_of(tmp_path / "b.jsonl"))) == [expected[6]] * 2
 
 
-def test_r53_a_template_that_wants_alternating_roles_names_the_row(examples_of, stock_template):
+def test_a_template_that_wants_alternating_roles_names_the_row(examples_of, stock_template):
     ask, reply = turn("user", "Q"), turn("assistant", "A")
     rows = [{"conversations": sharegpt(turns)} for turns in ([ask, reply], [ask, ask, reply])]
     with pytest.raises(InputError, match=r"row 2: .*roles must alternate"):

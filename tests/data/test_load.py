@@ -58,7 +58,7 @@ def test_a_question_without_a_template_ends_its_line(load, gpt2):
     assert texts(gpt2, example) == ["Sky?\n", "Blue<|endoftext|>"]
 
 
-def test_r20_a_text_row_has_the_tokenizers_ids_and_a_stop(load, lossless_tokenizer):
+def test_a_text_row_has_the_tokenizers_ids_and_a_stop(load, lossless_tokenizer):
     tokenizer = lossless_tokenizer
     (example,) = load([{"text": "The sky is blue"}], "responses", tokenizer)
     assert len(example.prompt) == 1
@@ -66,7 +66,7 @@ def test_r20_a_text_row_has_the_tokenizers_ids_and_a_stop(load, lossless_tokeniz
 
 
 @pytest.mark.parametrize("opening", [[QUESTION], [SYSTEM, QUESTION, BAD, QUESTION]])
-def test_r51_a_repeated_conversation_prompt_counts_once(load, smollm2, opening):
+def test_a_repeated_conversation_prompt_counts_once(load, smollm2, opening):
     whole = {"chosen": [*opening, GOOD], "rejected": [*opening, BAD]}
     rows = [
         {"prompt": opening, "chosen": [GOOD], "rejected": [BAD]},
@@ -82,7 +82,7 @@ def test_r51_a_repeated_conversation_prompt_counts_once(load, smollm2, opening):
     assert all(example.responses == examples[0].responses for example in examples)
 
 
-def test_r51_a_repeated_string_prompt_counts_once(load, gpt2):
+def test_a_repeated_string_prompt_counts_once(load, gpt2):
     whole = {"chosen": "The sky is blue", "rejected": "The sky is black"}
     split = {"prompt": "The sky is", "chosen": " blue", "rejected": " black"}
     examples = load([split, whole, whole | {"prompt": "The sky is"}], "pairs", gpt2)
@@ -90,7 +90,7 @@ def test_r51_a_repeated_string_prompt_counts_once(load, gpt2):
     assert [texts(gpt2, example) for example in examples] == [expected] * 3
 
 
-def test_r51_answers_that_merely_begin_like_the_prompt_are_kept_whole(load, gpt2):
+def test_answers_that_merely_begin_like_the_prompt_are_kept_whole(load, gpt2):
     row = {"prompt": "1", "chosen": "10", "rejected": "12"}
     (example,) = load([row], "pairs", gpt2)
     assert texts(gpt2, example) == ["1", "10<|endoftext|>", "12<|endoftext|>"]
@@ -126,7 +126,7 @@ def test_scored_conversations_are_whole_stock_renderings(load, smollm2):
     assert texts(smollm2, example)[1] == "It is blue<|im_end|>\n"
 
 
-def test_r21_scored_strings_are_joined_and_end_with_one_eos(load, gpt2):
+def test_scored_strings_are_joined_and_end_with_one_eos(load, gpt2):
     row = {"prompt": "It is ", "chosen": "blue<|endoftext|>", "rejected": ""}
     (example,) = load([row], "pairs", gpt2, for_scoring=True)
     stock = [gpt2(text + "<|endoftext|>")["input_ids"] for text in ("It is blue", "It is ")]
@@ -138,7 +138,7 @@ def test_a_scored_pair_with_no_common_token_is_reported(load, gpt2):
         load([{"chosen": "Yes", "rejected": "No"}], "pairs", gpt2, for_scoring=True)
 
 
-def test_r22_overlong_rows_are_dropped_and_counted(load, make_tokenizer, caplog):
+def test_overlong_rows_are_dropped_and_counted(load, make_tokenizer, caplog):
     caplog.set_level(logging.INFO, "snugfit")
     sizes = [(40, 5), (31, 31), (32, 5), (5, 32)]
     rows = [{"prompt": words(p), "completion": words(c)} for p, c in sizes]
@@ -151,7 +151,7 @@ def test_r22_overlong_rows_are_dropped_and_counted(load, make_tokenizer, caplog)
 
 
 @pytest.mark.parametrize("for_scoring", [False, True])
-def test_r22_a_pair_that_differs_only_past_the_limit_is_refused(load, gpt2, for_scoring):
+def test_a_pair_that_differs_only_past_the_limit_is_refused(load, gpt2, for_scoring):
     row = {"prompt": "a", "chosen": words(32) + " yes", "rejected": words(32) + " no"}
     with pytest.raises(InputError, match=r"No rows are left.*--max-response-tokens"):
         load([row], "pairs", gpt2, limit=32, for_scoring=for_scoring)

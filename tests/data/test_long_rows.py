@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from snugfit.data.chat import ChatTemplate
-from snugfit.data.encoding import Encoder
+from snugfit.chat.encoding import Encoder
+from snugfit.chat.template import ChatTemplate
 from snugfit.data.render import Renderer
 from snugfit.errors import InputError
 
@@ -45,7 +45,7 @@ def spy(monkeypatch, owner, name):
 
 
 def test_a_text_of_many_windows_has_the_tokenizers_own_ids(lossless_tokenizer, monkeypatch):
-    monkeypatch.setattr("snugfit.data.encoding._WINDOW", 1024)
+    monkeypatch.setattr("snugfit.chat.encoding._WINDOW", 1024)
     text = "".join(random.Random(0).choices(WORDS, k=5000))
     assert Renderer(lossless_tokenizer).prompt(text) == lossless_tokenizer.encode(text)
 

@@ -23,7 +23,7 @@ def ids(example):
         ("keep_end", [START, *[SUN] * 30, FLOWER], "last"),
     ],
 )
-def test_r22_cutting_a_prompt_keeps_the_answer(examples_of, words, caplog, policy, prompt, side):
+def test_cutting_a_prompt_keeps_the_answer(examples_of, words, caplog, policy, prompt, side):
     rows = [{"prompt": "the" + " sun" * 37 + " flower", "completion": " the" * 4}]
     with pytest.raises(InputError, match=r"No rows are left.*\(row 1\): prompt longer than 32"):
         examples_of(rows, tokenizer=words, limit=32)
@@ -34,7 +34,7 @@ def test_r22_cutting_a_prompt_keeps_the_answer(examples_of, words, caplog, polic
 
 @pytest.mark.parametrize("for_scoring", [False, True])
 @pytest.mark.parametrize("policy", CUTTING)
-def test_r22_a_pair_that_cutting_makes_equal_is_dropped(
+def test_a_pair_that_cutting_makes_equal_is_dropped(
     examples_of, words, caplog, policy, for_scoring
 ):
     late = {"prompt": "the", "chosen": " sun" * 32 + " the", "rejected": " sun" * 32 + " flower"}

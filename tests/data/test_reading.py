@@ -1,7 +1,7 @@
 import pytest
 
-from snugfit.data.reading import read_rows
 from snugfit.errors import InputError
+from snugfit.readers.reading import read_rows
 
 LINES = '{"text": "café\u2028"}\n{"text": "042"}\n'
 ROWS = [{"text": "café\u2028"}, {"text": "042"}]

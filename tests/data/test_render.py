@@ -25,7 +25,7 @@ def trained_text(tokenizer, response):
 
 
 @pytest.mark.parametrize("style", TERMINATORS)
-def test_r26_stop_ids_hold_the_declared_ids_eos_and_the_terminator(make_tokenizer, style):
+def test_stop_ids_hold_the_declared_ids_eos_and_the_terminator(make_tokenizer, style):
     tokenizer = make_tokenizer("bytes", style)
     terminator = tokenizer.convert_tokens_to_ids(TERMINATORS[style])
     assert Renderer(tokenizer, [9]).stop_ids == {9, EOS, terminator}
@@ -37,12 +37,12 @@ def test_a_declared_stop_id_outside_the_vocabulary_is_harmless(make_tokenizer):
 
 
 @pytest.mark.parametrize("answer", [" sets", " sets</s>", " sets</s>\n"])
-def test_r19_a_plain_response_trains_one_stop_token(make_tokenizer, answer):
+def test_a_plain_response_trains_one_stop_token(make_tokenizer, answer):
     prompt, (response,) = Renderer(make_tokenizer("words")).training("the sun", [answer])
     assert (prompt, response.ids, response.trained) == ([THE, SUN], [SETS, EOS], None)
 
 
-def test_r19_a_template_without_a_terminator_still_trains_a_stop(make_tokenizer):
+def test_a_template_without_a_terminator_still_trains_a_stop(make_tokenizer):
     template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -58,7 +58,7 @@ def test_r19_a_template_without_a_terminator_still_trains_a_stop(make_tokenizer)
     [([user("Hi")], [assistant("Yo")]), ("Hi", " Yo"), ("<s>Hi", " Yo"), ("", "<s>Yo")],
     ids=["chat", "plain", "rendered", "rendered without a prompt"],
 )
-def test_r20_there_is_exactly_one_start_token(make_tokenizer, prompt, completion):
+def test_there_is_exactly_one_start_token(make_tokenizer, prompt, completion):
     renderer = Renderer(make_tokenizer("metaspace", "llama3"))
     context, (response,) = renderer.training(prompt, [completion])
     for ids in (
@@ -69,18 +69,18 @@ def test_r20_there_is_exactly_one_start_token(make_tokenizer, prompt, completion
         assert ids[0] == START and ids.count(START) == 1
 
 
-def test_r20_a_template_that_omits_the_start_token_gets_it(make_tokenizer):
+def test_a_template_that_omits_the_start_token_gets_it(make_tokenizer):
     tokenizer = make_tokenizer("metaspace", "chatml")
     stock = stock_chat(tokenizer, [user("Hi")], add_generation_prompt=True)
     assert Renderer(tokenizer).prompt([user("Hi")]) == [START, *stock]
 
 
-def test_r20_a_declared_but_unused_start_token_is_not_added(gpt2, smollm2):
+def test_a_declared_but_unused_start_token_is_not_added(gpt2, smollm2):
     for tokenizer in (gpt2, smollm2):
         assert Renderer(tokenizer).prompt("Hi there") == tokenizer("Hi there")["input_ids"]
 
 
-def test_r20_an_appended_end_token_is_kept_for_scoring_only(make_tokenizer):
+def test_an_appended_end_token_is_kept_for_scoring_only(make_tokenizer):
     renderer = Renderer(make_tokenizer("words", pattern="<s> $A </s>"))
     assert renderer.prompt("the sun") == [START, THE, SUN]
     assert renderer.training("the sun", [" sets"])[1][0].ids == [SETS, EOS]
@@ -103,7 +103,7 @@ def test_where_nothing_merges_ids_are_those_of_the_joined_text(lossless_tokenize
     ("prompt", "answers"),
     [("sun", ["flower", " sets"]), ("It is ", ["sunflower", "\n4"]), ("a\n\n", ["\nb", "c"])],
 )
-def test_r21_merging_tokens_lose_and_repeat_nothing(lossless_tokenizer, prompt, answers):
+def test_merging_tokens_lose_and_repeat_nothing(lossless_tokenizer, prompt, answers):
     tokenizer = lossless_tokenizer
     context, responses = Renderer(tokenizer).training(prompt, answers)
     assert context == tokenizer(prompt)["input_ids"]
@@ -113,14 +113,14 @@ def test_r21_merging_tokens_lose_and_repeat_nothing(lossless_tokenizer, prompt, 
 
 
 @pytest.mark.parametrize(("prompt", "context"), [("the sun", [THE, SUN]), ("moon", [0])])
-def test_r21_words_that_would_join_stay_apart(make_tokenizer, prompt, context):
+def test_words_that_would_join_stay_apart(make_tokenizer, prompt, context):
     ids, (response,) = Renderer(make_tokenizer("words")).training(prompt, ["flower"])
     assert (ids, response.ids) == (context, [FLOWER, EOS])
 
 
 @pytest.mark.parametrize("kind", ["bytes", "metaspace"])
 @pytest.mark.parametrize("style", TERMINATORS)
-def test_r24_only_assistant_text_and_terminators_are_trained(make_tokenizer, kind, style):
+def test_only_assistant_text_and_terminators_are_trained(make_tokenizer, kind, style):
     tokenizer = make_tokenizer(kind, style, pattern="$A")
     prompt = [{"role": "system", "content": "Rules"}, user("Echo é")]
     turns = [assistant("Echo é"), user("user"), assistant("assistant, 4"), user("Thanks")]
@@ -134,7 +134,7 @@ def test_r24_only_assistant_text_and_terminators_are_trained(make_tokenizer, kin
     assert response.trained[-1]
 
 
-def test_r24_a_published_template_is_masked(smollm2):
+def test_a_published_template_is_masked(smollm2):
     turns = [assistant("\nOne."), user("More"), assistant("Two.")]
     context, (response,) = Renderer(smollm2).training([user("Count")], [turns])
     rendered = smollm2.apply_chat_template([user("Count"), *turns], tokenize=False)
@@ -178,14 +178,14 @@ def test_a_final_assistant_message_is_continued(smollm2):
     assert renderer.scoring(prompt, [assistant(" blue")]) == whole
 
 
-def test_r32_scoring_equals_standalone_scoring(smollm2, gpt2):
+def test_scoring_equals_standalone_scoring(smollm2, gpt2):
     prompt, reply = [user("Hi")], [assistant("Hello")]
     assert Renderer(smollm2).scoring(prompt, reply) == stock_chat(smollm2, prompt + reply)
     assert Renderer(gpt2).scoring(prompt, reply) == gpt2("Hi\n\nHello")["input_ids"]
     assert Renderer(gpt2).scoring("It is ", "blue") == gpt2("It is blue")["input_ids"]
 
 
-def test_r32_aligned_tokens_end_where_their_characters_do(make_tokenizer):
+def test_aligned_tokens_end_where_their_characters_do(make_tokenizer):
     tokenizer = make_tokenizer("metaspace")
     prompt, ids, ends = Renderer(tokenizer).aligned("sun", "fé flower")
     assert prompt == tokenizer("sun")["input_ids"]
@@ -193,7 +193,7 @@ def test_r32_aligned_tokens_end_where_their_characters_do(make_tokenizer):
     assert ends == [1, 2, 2, 9]
 
 
-def test_r32_aligned_prompt_ids_depend_on_the_prompt_alone(gpt2):
+def test_aligned_prompt_ids_depend_on_the_prompt_alone(gpt2):
     renderer = Renderer(gpt2)
     prompt = gpt2("Hi\n\n")["input_ids"]
     assert renderer.aligned([user("Hi")], "") == (prompt, [], [])

@@ -17,11 +17,11 @@ from pyarrow import feather, parquet
 
 from snugfit.config.load import build_config
 from snugfit.config.methods import SftOptions
-from snugfit.data.reading import FileSettings, read_rows
-from snugfit.data.rows import KNOWN_COLUMNS
-from snugfit.data.sources import find_source
 from snugfit.errors import InputError
-from snugfit.run.migration import as_first_read
+from snugfit.readers.reading import FileSettings, read_rows
+from snugfit.readers.rows import KNOWN_COLUMNS
+from snugfit.readers.sources import find_source
+from snugfit.resume.migration import as_first_read
 
 ROWS = [
     {"prompt": "Café, “très” cher?", "completion": "042"},
@@ -406,7 +406,7 @@ def test_a_config_keeps_its_text_however_it_is_saved(saved, encoding):
 
 def test_a_file_is_found_and_read_under_an_ascii_locale(saved):
     program = (
-        "from snugfit.data.reading import read_rows\n"
+        "from snugfit.readers.reading import read_rows\n"
         f"print(ascii([row for _, row in read_rows({saved('café.csv', CSV)!a})]))"
     )
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

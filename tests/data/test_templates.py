@@ -57,7 +57,7 @@ def all_ids(example):
     ],
     ids=["qwen3", "llama3", "llama3_1", "gemma3"],
 )
-def test_r24_stock_templates_train_only_the_assistant(examples_of, stock_template, name, trained):
+def test_stock_templates_train_only_the_assistant(examples_of, stock_template, name, trained):
     tokenizer = stock_template(name)
     (example,) = examples_of([{"messages": CONVERSATION}], tokenizer=tokenizer)
     rendered = tokenizer.apply_chat_template(CONVERSATION, tokenize=False)
@@ -66,7 +66,7 @@ def test_r24_stock_templates_train_only_the_assistant(examples_of, stock_templat
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "llama3_1"])
-def test_r54_tool_rows_render_as_the_stock_template_does(examples_of, stock_template, name):
+def test_tool_rows_render_as_the_stock_template_does(examples_of, stock_template, name):
     tokenizer = stock_template(name)
     examples = examples_of([tool_row("weather"), tool_row("add", json.dumps)], tokenizer=tokenizer)
     for example, function in zip(examples, ARGUMENTS, strict=True):
@@ -83,7 +83,7 @@ def test_r54_tool_rows_render_as_the_stock_template_does(examples_of, stock_temp
 
 
 @pytest.mark.parametrize("name", ["gemma4", "gptoss", "deepseekv3", "phi3"])
-def test_r54_unusual_templates_train_calls_and_not_replies(examples_of, stock_template, name):
+def test_unusual_templates_train_calls_and_not_replies(examples_of, stock_template, name):
     tokenizer = stock_template(name)
     (example,) = examples_of([tool_row("weather", json.dumps)], tokenizer=tokenizer, limit=3000)
     text, trained = tokenizer.decode(all_ids(example)), trained_text(example, tokenizer)
@@ -91,13 +91,13 @@ def test_r54_unusual_templates_train_calls_and_not_replies(examples_of, stock_te
     assert re.findall("ASKED|Oslo|REPLIED|ANSWERED", trained) == ["Oslo", "ANSWERED"]
 
 
-def test_r54_a_columnar_file_invents_no_argument_keys(tmp_path, examples_of):
+def test_a_columnar_file_invents_no_argument_keys(tmp_path, examples_of):
     rows = [tool_row("weather"), tool_row("add")]
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert list(examples_of(tmp_path / "a.parquet")) == list(examples_of(rows))
 
 
-def test_r54_a_template_without_tools_gets_them_as_text(examples_of, shown, caplog):
+def test_a_template_without_tools_gets_them_as_text(examples_of, shown, caplog):
     row = tool_row("weather")
     call, schema = row["messages"][1]["tool_calls"][0]["function"], row["tools"][0]
     spoken = zip(

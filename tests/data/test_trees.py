@@ -8,7 +8,7 @@ from pytest import approx
 from tokenizers import processors
 from torch.nn.functional import logsigmoid
 
-from snugfit.data.examples import Example, Response
+from snugfit.chat.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.engine.packs import pack_batch
 

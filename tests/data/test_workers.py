@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from snugfit.data import caching, workers
-from snugfit.data.records import RefusedKeyError
 from snugfit.errors import InputError
+from snugfit.layouts.records import RefusedKeyError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked on Linux only")
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from snugfit.chat.examples import Example, Response
 from snugfit.config import OptimizerOptions
-from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
+from snugfit.engine.optim.schedule import scheduled_rate
 from snugfit.engine.packs import balance, is_split, pack_batch
-from snugfit.engine.schedule import scheduled_rate
 from snugfit.models.rows import PackedSequence, Tree
 
 SEEDED = settings(max_examples=100, derandomize=True, deadline=None)

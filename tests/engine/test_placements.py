@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from snugfit.engine.host import HostPool
-from snugfit.engine.staging import Operand, Staging
-from snugfit.run.checkpoints import CheckpointManager
-from snugfit.run.planning import local_device
-from snugfit.run.tensor_store import load_tensors
+from snugfit.engine.optim.staging import Operand, Staging
+from snugfit.run_dir.checkpoints import CheckpointManager
+from snugfit.run_dir.tensor_store import load_tensors
+from snugfit.training.planning import local_device
 
 from support.jobs import build_trainer, masters
 from support.levers import ppo_options

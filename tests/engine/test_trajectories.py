@@ -8,9 +8,9 @@ import pytest
 import torch
 from pytest import approx
 
-from snugfit.data.examples import Example, Response
+from snugfit.chat.examples import Example, Response
+from snugfit.distributed.ranks import Ranks
 from snugfit.engine.batch import Batch, Sampled
-from snugfit.engine.ranks import Ranks
 from snugfit.engine.trajectories import Trajectories
 
 from support.groups import on_ranks

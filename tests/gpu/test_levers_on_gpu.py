@@ -40,7 +40,7 @@ def test_lossy_options_learn(options, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("pin", ["keep_cache=false", "keep_cache=true"])
-def test_r6_memory_stays_flat_over_200_steps_of_varying_lengths(pin, tiny, tmp_path):
+def test_memory_stays_flat_over_200_steps_of_varying_lengths(pin, tiny, tmp_path):
     data = write_rows(tmp_path / "long.jsonl", random_rows(99, prompt=(1, 300))["prompts"])
     options = {"data": data, "max_prompt_tokens": 300, "max_response_tokens": 60, "steps": 200}
     trainer = build_trainer("grpo", tiny(), tmp_path, **options, precision="bf16", lr=1e-5, pin=pin)

@@ -22,7 +22,7 @@ def test_a_rehearsal_measures_every_phase_within_the_plan():
     assert 0.8 * report["peak_bytes"] < report["measured_peak_bytes"] <= report["peak_bytes"]
 
 
-def test_r7_three_rounds_pass_under_a_cap_at_the_planned_peak(tiny, tmp_path):
+def test_three_rounds_pass_under_a_cap_at_the_planned_peak(tiny, tmp_path):
     model = tiny(hidden_size=1024, intermediate_size=4096, num_hidden_layers=4, eos_token_id=None)
     options = job_options("ppo", model, tmp_path, steps=3, save_every=0, pin=["attention=portable"])
     peak = json.loads(run_command("plan", "ppo", *as_flags(options), "--json").stdout)["peak_bytes"]

@@ -11,16 +11,16 @@ import torch
 
 from snugfit.config.load import build_config
 from snugfit.config.methods import RlooOptions
-from snugfit.engine.phantom import phantom_ranks
-from snugfit.run.observer import Observer
-from snugfit.run.planning import (
+from snugfit.distributed.fake import phantom_ranks
+from snugfit.job.spec import resolve_job
+from snugfit.reporting.observer import Observer
+from snugfit.training.planning import (
     hold_allocator_to,
     local_device,
     plan_ahead,
     use_expandable_segments,
 )
-from snugfit.run.spec import resolve_job
-from snugfit.run.trainer import Trainer
+from snugfit.training.trainer import Trainer
 
 from support.jobs import train
 from support.tiny import random_rows, word_tokenizer, write_rows

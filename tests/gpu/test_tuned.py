@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 from transformers import AutoModelForCausalLM
 
-from snugfit.data.examples import Example
+from snugfit.chat.examples import Example
 from snugfit.engine.batch import Batch
 from snugfit.planner.units import GIB
 from snugfit.rollout.runner import CudaGraphs
@@ -83,7 +83,7 @@ def test_in_bf16_a_new_adapter_starts_equal_to_its_reference(family, tiny, tmp_p
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_r38_packed_rows_do_not_see_each_other(family, tiny, tmp_path):
+def test_packed_rows_do_not_see_each_other(family, tiny, tmp_path):
     rows = random_rows(6, prompt=(1, 200), response=(1, 200))["responses"]
     data = write_rows(tmp_path / "long.jsonl", rows)
     limits = {"max_prompt_tokens": 201, "max_response_tokens": 201}

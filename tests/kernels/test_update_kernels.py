@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from snugfit.engine.state import MOMENTS
+from snugfit.engine.optim.state import MOMENTS
 from snugfit.kernels.select import select_kernels
 from snugfit.kernels.updates import Step, read_master, write_master
 

@@ -35,7 +35,7 @@ def test_group_relative(scale, first, second):
     assert flat(group_relative(REWARDS, scale)) == approx(expected)
 
 
-def test_r41_missing_rewards_do_not_poison_a_group():
+def test_missing_rewards_do_not_poison_a_group():
     rewards = tensor([[1, nan, 3], [nan, nan, 2], [5, 5, 5], [nan, nan, nan]])
     rest, by_group, by_batch = [0] * 9, 1 / (sqrt(2) + 1e-4), 1 / (sqrt(3.1) + 1e-4)
     assert flat(group_relative(rewards, "none")) == [-1, 0, 1, *rest]

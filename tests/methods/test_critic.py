@@ -4,7 +4,7 @@ import pytest
 import torch
 from pytest import approx
 
-from snugfit.data.examples import Example, Response
+from snugfit.chat.examples import Example, Response
 from snugfit.engine.batch import Batch
 
 from support.jobs import PLAIN_STEP, build_trainer, masters, relative_error

@@ -100,7 +100,7 @@ class LiveBytes(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("method", "many"), [("sft", 2000), ("reward", 200), ("ppo", 200)])
-def test_r10_evaluation_memory_does_not_depend_on_the_row_count(tiny, tmp_path, method, many):
+def test_evaluation_memory_does_not_depend_on_the_row_count(tiny, tmp_path, method, many):
     peaks = []
     for count in (10, many):
         rows, file = held_out(tmp_path, method, count, prompt=(2, 2), response=(1, 1))

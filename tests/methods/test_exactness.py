@@ -11,7 +11,7 @@ import torch
 from pytest import approx
 
 import snugfit
-from snugfit.data.examples import Example, Response
+from snugfit.chat.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.engine.packs import pack_batch
 
@@ -46,7 +46,7 @@ def uneven_rows(method):
 
 
 @pytest.mark.parametrize("method", OFFLINE + ONLINE)
-def test_r18_splitting_a_batch_changes_no_gradient(tiny, tmp_path, method, monkeypatch):
+def test_splitting_a_batch_changes_no_gradient(tiny, tmp_path, method, monkeypatch):
     options = PLAIN_STEP | {"lr": 0.125, "max_response_tokens": 100}
     options["data"] = write_rows(tmp_path / "rows.jsonl", uneven_rows(method))
     if method in ONLINE:
@@ -75,14 +75,14 @@ def test_r18_splitting_a_batch_changes_no_gradient(tiny, tmp_path, method, monke
     "sampling", [{"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.6, "temperature": 1.5}], ids=str
 )
 @pytest.mark.parametrize("method", ONLINE)
-def test_r27_kl_is_zero_at_the_start_however_it_samples(tiny, tmp_path, method, sampling, caplog):
+def test_kl_is_zero_at_the_start_however_it_samples(tiny, tmp_path, method, sampling, caplog):
     options = {"beta": 0.1, "batch_size": 2, "max_response_tokens": 4, **sampling}
     figures, _ = build_trainer(method, tiny(), tmp_path, **options).step(1)
     assert figures["kl"] == approx(0, abs=1e-9)
     assert ("KL are biased" in caplog.text) == ("top_k" in sampling or "top_p" in sampling)
 
 
-def test_r27_sampled_kl_matches_the_exact_value(tiny, tmp_path):
+def test_sampled_kl_matches_the_exact_value(tiny, tmp_path):
     first, second = (tiny(vocab_size=10, num_hidden_layers=1, seed=s, gain=0.6) for s in (0, 1))
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "w3 w4"}])
     options = {"samples_per_prompt": 1500, "max_response_tokens": 1, "temperature": 0.8}
@@ -102,7 +102,7 @@ def test_r27_sampled_kl_matches_the_exact_value(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("temperature", [0.5, 1.5])
-def test_r28_temperature_is_applied_on_every_side(tiny, tmp_path, temperature):
+def test_temperature_is_applied_on_every_side(tiny, tmp_path, temperature):
     trainer = build_trainer("ppo", tiny(), tmp_path, temperature=temperature)
     method, model = trainer.method, stock_model(tiny())
     batch = method.sample(trainer.data.training.of_step(1))
@@ -122,13 +122,13 @@ def test_r28_temperature_is_applied_on_every_side(tiny, tmp_path, temperature):
     torch.testing.assert_close(torch.cat(ratios), torch.ones_like(old), atol=1e-5, rtol=0)
 
 
-def test_r28_temperature_zero_is_refused(tiny):
+def test_temperature_zero_is_refused(tiny):
     with pytest.raises(snugfit.InputError, match="--temperature must be above 0"):
         snugfit.plan("grpo", model=tiny(), temperature=0)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
-def test_r30_sampler_and_trainer_agree_also_after_a_large_update(tiny, tmp_path, lora_rank):
+def test_sampler_and_trainer_agree_also_after_a_large_update(tiny, tmp_path, lora_rank):
     options = {"pin": ["decode_rows=3", "pack_tokens=30"], "log_samples": -1}
     options |= {"lora_rank": lora_rank, "samples_per_prompt": 2, "lr": 0.05}
     result = train("grpo", tiny(), tmp_path, steps=1, **options)
@@ -148,7 +148,7 @@ def test_r30_sampler_and_trainer_agree_also_after_a_large_update(tiny, tmp_path,
 
 
 @pytest.mark.parametrize("method", ["rloo", "grpo", "ppo"])
-def test_r30_in_bf16_the_gap_is_logged_and_nothing_is_clipped(tiny, tmp_path, method):
+def test_in_bf16_the_gap_is_logged_and_nothing_is_clipped(tiny, tmp_path, method):
     options = {"precision": "bf16", "lr": 0, "update_epochs": 2, "samples_per_prompt": 2}
     options["pin"] = ["decode_rows=3", "pack_tokens=30"]
     figures, _ = build_trainer(method, tiny(), tmp_path, **options).step(1)
@@ -156,7 +156,7 @@ def test_r30_in_bf16_the_gap_is_logged_and_nothing_is_clipped(tiny, tmp_path, me
     assert figures["clipped"] == 0
 
 
-def test_r31_dropout_is_off_and_stays_in_the_config(tiny, tmp_path):
+def test_dropout_is_off_and_stays_in_the_config(tiny, tmp_path):
     peft = pytest.importorskip("peft")
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.5)
     base, adapter = tiny("gpt2", **rates), tmp_path / "adapter"
@@ -175,7 +175,7 @@ def test_r31_dropout_is_off_and_stays_in_the_config(tiny, tmp_path):
         assert {exported[key] for key in (rates if model == base else ["lora_dropout"])} == {0.5}
 
 
-def test_r42_training_receives_exactly_the_sampled_ids(tmp_path):
+def test_training_receives_exactly_the_sampled_ids(tmp_path):
     tokenizer = byte_tokenizer(["sun", "flower"])
     half_a_character = tokenizer.encode("é", add_special_tokens=False)[0]
     prompt = tokenizer.encode("?")

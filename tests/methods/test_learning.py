@@ -51,7 +51,7 @@ def test_preferences_carry_over_to_held_out_pairs(tiny, tmp_path, method, lora_r
     assert after["eval_loss"] < 0.7 * before["eval_loss"]
 
 
-def test_r19_generation_stops_by_itself_though_pad_is_the_stop_token(tmp_path):
+def test_generation_stops_by_itself_though_pad_is_the_stop_token(tmp_path):
     tokenizer = word_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer.chat_template = (

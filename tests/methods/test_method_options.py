@@ -5,7 +5,7 @@ import torch
 from pytest import approx
 
 import snugfit
-from snugfit.data.examples import Example, Response
+from snugfit.chat.examples import Example, Response
 from snugfit.engine.batch import Batch
 
 from support.jobs import PLAIN_STEP, build_trainer, masters, relative_error, step_gradients, train

@@ -9,7 +9,7 @@ import pytest
 import torch
 from pytest import approx
 
-from snugfit.data.examples import Example, Response
+from snugfit.chat.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.engine.reference_cache import CachedReference
 from snugfit.errors import InputError
@@ -31,7 +31,7 @@ def losses(trainer):
 
 
 @pytest.mark.parametrize(("method", "rows"), [("dpo", "pairs"), ("kto", "labelled")])
-def test_r35_losses_are_the_same_with_and_without_the_cache(tiny, tmp_path, method, rows):
+def test_losses_are_the_same_with_and_without_the_cache(tiny, tmp_path, method, rows):
     held_out = write_rows(tmp_path / "held-out.jsonl", random_rows(5, seed=1)[rows])
     options = {"steps": 5, "batch_size": 5, "eval_data": held_out, "lr": 3e-3}
     live, filled, reused = (
@@ -47,7 +47,7 @@ def test_r35_losses_are_the_same_with_and_without_the_cache(tiny, tmp_path, meth
         assert cached.evaluate() == approx(live.evaluate(), abs=1e-4)
 
 
-def test_r35_a_change_of_model_template_or_limit_finds_no_stale_score(tmp_path):
+def test_a_change_of_model_template_or_limit_finds_no_stale_score(tmp_path):
     def write(seed, opening):
         tokenizer = word_tokenizer()
         tokenizer.chat_template = opening + "{% for m in messages %} {{ m.content }}{% endfor %}"

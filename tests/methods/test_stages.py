@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, GPTNeoXTokenizer
 
 import snugfit
-from snugfit.data.examples import Example, Response
+from snugfit.chat.examples import Example, Response
 from snugfit.engine.batch import Batch
-from snugfit.run.results import export_run
+from snugfit.export.results import export_run
 
 from support.jobs import ONLINE, build_trainer, masters, train
 from support.stock import standalone_scores, stock_classifier
@@ -67,7 +67,7 @@ def test_a_continued_adapter_keeps_its_rank(tiny, tmp_path):
         build_trainer("dpo", sft.model, tmp_path, lora_rank=8)
 
 
-def test_r49_a_lora_reward_model_keeps_its_head(tiny, tmp_path):
+def test_a_lora_reward_model_keeps_its_head(tiny, tmp_path):
     trainer = build_trainer("reward", tiny(), tmp_path, lora_rank=4, lr=0.02)
     for step in (1, 2):
         trainer.step(step)
@@ -91,7 +91,7 @@ def test_r49_a_lora_reward_model_keeps_its_head(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("method", ONLINE)
-def test_r49_a_reward_model_with_no_head_is_refused(tiny, tmp_path, method):
+def test_a_reward_model_with_no_head_is_refused(tiny, tmp_path, method):
     with pytest.raises(snugfit.InputError, match="has no reward head"):
         train(method, tiny(), tmp_path, reward_model=tiny(seed=1))
 

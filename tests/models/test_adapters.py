@@ -8,13 +8,13 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from snugfit.data.examples import Example, Response
+from snugfit.chat.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.errors import InputError
+from snugfit.export.results import export_run
+from snugfit.job.spec import resolve_job
 from snugfit.models.identity import BASE_RECORD
 from snugfit.rollout.sampling import SamplingParams
-from snugfit.run.results import export_run
-from snugfit.run.spec import resolve_job
 
 from support.groups import on_ranks
 from support.jobs import PLAIN_STEP, build_trainer, job_options, step_gradients, train

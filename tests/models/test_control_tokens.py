@@ -8,10 +8,10 @@ import pytest
 import torch
 from peft import PeftModel
 
-from snugfit.data.chat import NAMED_TEMPLATES
-from snugfit.run import adapting
-from snugfit.run.prepare import resolve_for_plan
-from snugfit.run.results import export_run
+from snugfit.chat.template import NAMED_TEMPLATES
+from snugfit.export.results import export_run
+from snugfit.job import adapting
+from snugfit.job.prepare import resolve_for_plan
 
 from support.jobs import job_options, train
 from support.runs import (

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaAttention
 
-from snugfit.data.examples import Example, Response
+from snugfit.chat.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.errors import InputError
 from snugfit.methods.losses import likelihood_loss, token_weights
@@ -93,7 +93,7 @@ def test_splitting_a_step_leaves_its_gradient(family, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_r38_packed_rows_do_not_see_each_other(family, tiny, tmp_path):
+def test_packed_rows_do_not_see_each_other(family, tiny, tmp_path):
     policy = build_trainer("sft", tiny(family), tmp_path).method.policy
     alone = policy.logprobs(Batch(EXAMPLES[2:]))
     for neighbour in EXAMPLES[:2]:
@@ -103,7 +103,7 @@ def test_r38_packed_rows_do_not_see_each_other(family, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("family", TRANSFORMED)
-def test_r40_logit_transforms_reach_loss_and_sampler(family, tiny, tmp_path):
+def test_logit_transforms_reach_loss_and_sampler(family, tiny, tmp_path):
     folder = tiny(family, vocab_size=300, **TRANSFORMED[family])
     assert_matches_stock(folder, tmp_path, pin=["head_tokens=4"])
 

@@ -9,7 +9,7 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaAttention
 from transformers.models.smollm3.modeling_smollm3 import SmolLM3Attention
 
-from snugfit.data.examples import Example
+from snugfit.chat.examples import Example
 from snugfit.errors import InputError
 from snugfit.kernels.formats import QuantisedFormat, weight_format
 from snugfit.models.attention import AttentionParams, TorchAttention

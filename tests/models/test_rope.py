@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from snugfit.data.examples import Example, Response
+from snugfit.chat.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.errors import InputError
 from snugfit.rollout.sampling import SamplingParams

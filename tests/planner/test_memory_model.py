@@ -7,11 +7,11 @@ import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from snugfit.config.load import build_config
-from snugfit.engine.ranks import Ranks
+from snugfit.distributed.ranks import Ranks
+from snugfit.job.spec import resolve_job
 from snugfit.methods.registry import find_method
-from snugfit.run.dry_run import worst_case_phases
-from snugfit.run.planning import plan_ahead
-from snugfit.run.spec import resolve_job
+from snugfit.training.dry_run import worst_case_phases
+from snugfit.training.planning import plan_ahead
 
 from support.tiny import FAMILIES, tiny_config
 

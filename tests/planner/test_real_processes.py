@@ -62,7 +62,7 @@ def job_of(method, model, folder, tokens):
     return method, job_options(method, model, folder, **options)
 
 
-def test_r1_logits_never_outweigh_the_model(wide_model, tmp_path):
+def test_logits_never_outweigh_the_model(wide_model, tmp_path):
     sizes = (256, 4096)
     jobs = [
         job_of(m, wide_model, tmp_path / f"{m}{n}", n) for m in (*OFFLINE, *ONLINE) for n in sizes
@@ -75,7 +75,7 @@ def test_r1_logits_never_outweigh_the_model(wide_model, tmp_path):
         assert long["peak_bytes"] - short["peak_bytes"] < more_tokens * VOCABULARY * 4 / 10
 
 
-def test_r6_r7_the_first_plan_covers_later_and_longer_steps(tiny, wide_model, tmp_path):
+def test_the_first_plan_covers_later_and_longer_steps(tiny, wide_model, tmp_path):
     model = tiny(hidden_size=128, intermediate_size=1024)
     rows = random_rows(204, response=(1, 4))["responses"]
     longest = random_rows(4, prompt=(16, 16), response=(399, 399))["responses"]

@@ -49,7 +49,7 @@ def test_more_memory_never_turns_a_fit_into_a_refusal(name, ranks, sizes, more):
     assert larger.fits or not smaller.fits
 
 
-def test_r14_with_room_to_spare_generation_never_reads_the_shards():
+def test_with_room_to_spare_generation_never_reads_the_shards():
     roomy, tight = (
         search(example_job("70b-rloo"), named_hardware(f"8xH100-{n}GB"), {}) for n in (400, 80)
     )
@@ -129,7 +129,7 @@ def test_every_known_card_can_be_named_with_any_size():
 
 
 @pytest.mark.parametrize("limit", ["container", "slurm"])
-def test_r4_a_job_limit_below_the_machines_memory_is_named(limit, tmp_path, monkeypatch):
+def test_a_job_limit_below_the_machines_memory_is_named(limit, tmp_path, monkeypatch):
     if limit == "slurm":
         monkeypatch.setenv("SLURM_MEM_PER_NODE", "4096")
     else:

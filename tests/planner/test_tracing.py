@@ -9,15 +9,15 @@ import torch
 from torch import nn
 
 from snugfit.config.load import build_config
-from snugfit.engine.ranks import Ranks
+from snugfit.distributed.ranks import Ranks
+from snugfit.job.spec import resolve_job
 from snugfit.methods.registry import find_method
 from snugfit.models import compiling, shape
 from snugfit.models.shape import measure_shape
 from snugfit.models.tracing import TOKENS, profile
 from snugfit.planner.job import Variant
-from snugfit.run.dry_run import worst_case_phases
-from snugfit.run.planning import plan_ahead
-from snugfit.run.spec import resolve_job
+from snugfit.training.dry_run import worst_case_phases
+from snugfit.training.planning import plan_ahead
 
 from support.tiny import FAMILIES, tiny_config
 

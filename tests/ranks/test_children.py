@@ -14,7 +14,7 @@ import pytest
 import snugfit
 from snugfit.errors import InputError
 from snugfit.launch.serialize import deserialize_job, serialize_job
-from snugfit.run.observer import Observer
+from snugfit.reporting.observer import Observer
 
 from support.commands import Command
 from support.faulty import FAULTY

@@ -12,12 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import snugfit
-from snugfit.data.examples import Example
-from snugfit.engine.phantom import phantom_ranks
+from snugfit.chat.examples import Example
+from snugfit.distributed.fake import phantom_ranks
+from snugfit.reporting.observer import Observer
 from snugfit.rollout.runner import ModelRunner
 from snugfit.rollout.sampling import SamplingParams
-from snugfit.run.dry_run import worst_case_phases
-from snugfit.run.observer import Observer
+from snugfit.training.dry_run import worst_case_phases
 
 from support.groups import Group, on_ranks
 from support.jobs import job_options, masters, relative_error
@@ -162,7 +162,7 @@ def decode_steps(ranks, options, prompts):
 
 @pytest.mark.parametrize("generate", ["shards", "replica"])
 @pytest.mark.parametrize("prompts", [[[39], [11]], [[11]]], ids=["2 and 30", "an idle rank"])
-def test_r12_ranks_stop_generating_at_different_times(generate, prompts, counting_model, tmp_path):
+def test_ranks_stop_generating_at_different_times(generate, prompts, counting_model, tmp_path):
     pins = ["shards=2", f"generate={generate}"]
     options = job_options("rloo", counting_model, tmp_path, max_response_tokens=200, pin=pins)
     results = on_ranks(2, decode_steps, options, prompts)
@@ -171,7 +171,7 @@ def test_r12_ranks_stop_generating_at_different_times(generate, prompts, countin
     assert max(steps for _, steps in results) == 30
 
 
-def test_r14_sharded_decoding_states_its_cost_first_and_shows_progress(tiny, tmp_path):
+def test_sharded_decoding_states_its_cost_first_and_shows_progress(tiny, tmp_path):
     told = tmp_path / "told"
 
     class Recording(Observer):
@@ -195,7 +195,7 @@ def test_r14_sharded_decoding_states_its_cost_first_and_shows_progress(tiny, tmp
 
 
 @pytest.mark.parametrize("hardware", [None, "2xH100-80GB", "8xA100-40GB"])
-def test_r14_with_room_to_spare_the_plan_does_not_decode_from_shards(hardware, tiny):
+def test_with_room_to_spare_the_plan_does_not_decode_from_shards(hardware, tiny):
     ranks = {} if hardware else {"ranks": 2}
     plan = snugfit.plan("rloo", model=tiny(), hardware=hardware, **ranks)
     assert plan.fits

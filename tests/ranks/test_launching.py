@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from snugfit.errors import InputError
 from snugfit.launch import processes, rank
-from snugfit.run.observer import Observer
-from snugfit.run.oom import OomRetries, is_out_of_memory
+from snugfit.reporting.observer import Observer
+from snugfit.run_dir.oom import OomRetries, is_out_of_memory
 
 from support.commands import Command
 from support.jobs import child_environment, job_options

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from snugfit.data.examples import Example
-from snugfit.engine.sharding import local
+from snugfit.chat.examples import Example
+from snugfit.distributed.sharding import local
 from snugfit.errors import DoesNotFitError
+from snugfit.job.spec import resolve_job
+from snugfit.reporting.observer import Observer
 from snugfit.rollout.sampling import SamplingParams
-from snugfit.run.models import load_models
-from snugfit.run.observer import Observer
-from snugfit.run.planning import plan_run
-from snugfit.run.spec import resolve_job
+from snugfit.training.models import load_models
+from snugfit.training.planning import plan_run
 
 from support.footprint import MIB, footprint, needs_glibc, write_wide_model
 from support.groups import Group
@@ -43,7 +43,7 @@ def load(ranks, options, tiny_model):
 
 
 @pytest.mark.parametrize(("quantize", "share"), [(None, 1), ("nf4", 0.15)])
-def test_r2_two_ranks_each_load_half(quantize, share, wide, tiny, tmp_path):
+def test_two_ranks_each_load_half(quantize, share, wide, tiny, tmp_path):
     model, size = wide
     options = job_options("sft", model, tmp_path, lora_rank=4, quantize=quantize, pin=["shards=2"])
     with Group(2) as group:
@@ -54,7 +54,7 @@ def test_r2_two_ranks_each_load_half(quantize, share, wide, tiny, tmp_path):
             assert used.peak <= sum(planned.values())
 
 
-def test_r3_host_memory_does_not_grow_with_the_ranks(tiny, tmp_path):
+def test_host_memory_does_not_grow_with_the_ranks(tiny, tmp_path):
     size = write_wide_model(tmp_path / "model", 60)
     assert size > 10**9
     try:
@@ -84,7 +84,7 @@ def generate_under_a_cap(ranks, options, tiny_model, room):
     return trainer.plan.choices, used, list(batch.responses[0].ids)
 
 
-def test_r5_ranks_with_less_room_than_one_copy_generate_from_the_shards(wide, tiny, tmp_path):
+def test_ranks_with_less_room_than_one_copy_generate_from_the_shards(wide, tiny, tmp_path):
     model, size = wide
     changes = {"lora_rank": 1, "batch_size": 1, "max_response_tokens": 4}
     options = job_options("rloo", model, tmp_path, **changes)
@@ -97,7 +97,7 @@ def test_r5_ranks_with_less_room_than_one_copy_generate_from_the_shards(wide, ti
         assert tokens == expected
 
 
-def test_r5_a_replica_that_cannot_fit_is_refused_before_loading(wide, tmp_path):
+def test_a_replica_that_cannot_fit_is_refused_before_loading(wide, tmp_path):
     class Watching(Observer):
         def doing(self, activity, share=None):
             assert activity != "Loading the weights"

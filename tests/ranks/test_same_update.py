@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from snugfit.engine.model import Model
-from snugfit.engine.optimizer import Optimizer
+from snugfit.engine.optim.optimizer import Optimizer
 from snugfit.errors import SnugfitError
 
 from support.groups import on_ranks
@@ -88,14 +88,14 @@ def test_one_two_and_three_ranks_give_the_same_losses_and_weights(method, tiny, 
 
 
 @pytest.mark.parametrize("method", OFFLINE)
-def test_r18_rows_of_very_different_lengths_on_two_ranks(method, tiny, tmp_path):
+def test_rows_of_very_different_lengths_on_two_ranks(method, tiny, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", rows_with_lengths(method, [1, 3, 20, 100, 7, 2]))
     options = job_options(method, tiny(), tmp_path, data=data, max_response_tokens=101)
     assert_one_rank_gradients(2, ["shards=2", "pack_tokens=120"], method, options)
 
 
 @pytest.mark.parametrize("method", ONLINE)
-def test_r18_the_same_rollouts_give_the_same_update(method, tiny, tmp_path):
+def test_the_same_rollouts_give_the_same_update(method, tiny, tmp_path):
     """The second batch is short. Advantages are whitened, and figures taken, over all ranks."""
     changes = {"batch_size": 7, "samples_per_prompt": 3, "log_samples": -1}
     options = job_options(
@@ -156,7 +156,7 @@ def test_state_in_shares_gives_plain_adamw_on_many_ranks(size, shards, tiny, tmp
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_r13_one_long_row_four_short_and_one_to_evaluate(shards, tiny, tmp_path):
+def test_one_long_row_four_short_and_one_to_evaluate(shards, tiny, tmp_path):
     lengths = [200, 2, 3, 2, 3]
     changes = {
         "data": write_rows(tmp_path / "rows.jsonl", rows_with_lengths("sft", lengths)),
@@ -176,7 +176,7 @@ def test_r13_one_long_row_four_short_and_one_to_evaluate(shards, tiny, tmp_path)
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_r17_each_rank_uses_other_experts_and_one_is_unused(shards, tmp_path):
+def test_each_rank_uses_other_experts_and_one_is_unused(shards, tmp_path):
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 1, "num_hidden_layers": 1}
     model = write_model(tmp_path / "model", "mixtral", **sizes)
     file = Path(model, "model.safetensors")
@@ -200,7 +200,7 @@ def test_r17_each_rank_uses_other_experts_and_one_is_unused(shards, tmp_path):
     assert [bool(expert.any()) for expert in experts] == [True, True, True, False]
 
 
-def test_r35_cached_reference_scores_on_two_ranks(tiny, tmp_path):
+def test_cached_reference_scores_on_two_ranks(tiny, tmp_path):
     def losses(name, reference, model=None):
         pins = ["shards=2", f"reference={reference}"]
         options = job_options("dpo", model or tiny(), tmp_path / name, steps=5, pin=pins)
@@ -242,7 +242,7 @@ def weights_around_an_overflow(ranks, options):
 
 
 @pytest.mark.parametrize(("size", "shards"), [(2, 1), (2, 2), (4, 2)])
-def test_r37_an_overflow_on_one_rank_is_skipped_by_all(size, shards, tiny, tmp_path):
+def test_an_overflow_on_one_rank_is_skipped_by_all(size, shards, tiny, tmp_path):
     options = job_options("sft", tiny(), tmp_path, precision="fp16", pin=[f"shards={shards}"])
     for first, skipped, third in on_ranks(size, weights_around_an_overflow, options):
         torch.testing.assert_close(skipped[0], first[0], rtol=0, atol=0)
@@ -251,7 +251,7 @@ def test_r37_an_overflow_on_one_rank_is_skipped_by_all(size, shards, tiny, tmp_p
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_r37_repeated_overflows_stop_with_advice_and_a_good_checkpoint(precision, tiny, tmp_path):
+def test_repeated_overflows_stop_with_advice_and_a_good_checkpoint(precision, tiny, tmp_path):
     changes = {"precision": precision, "pin": ["shards=2"]}
     options = job_options("sft", tiny(), tmp_path / "spoilt", steps=40, **changes)
     with pytest.raises(SnugfitError, match=r"not finite 3 times in a row.*lower --lr"):

@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from snugfit.errors import RewardError
+from snugfit.export import export
 from snugfit.launch.rank import join_ranks
-from snugfit.run import export, tensor_store
+from snugfit.run_dir import tensor_store
 
 from support.groups import Group, on_ranks
 from support.jobs import job_options
@@ -29,7 +30,7 @@ def with_limits(ranks, options, log):
     return attempt(ranks, "rloo", options)
 
 
-def test_r15_a_reward_loops_on_one_completion_and_raises_on_another_on_rank_1(tiny, tmp_path):
+def test_a_reward_loops_on_one_completion_and_raises_on_another_on_rank_1(tiny, tmp_path):
     victims = {}
 
     def reward(completion_ids, number, **_):
@@ -59,7 +60,7 @@ def test_r15_a_reward_loops_on_one_completion_and_raises_on_another_on_rank_1(ti
     assert metrics(tmp_path / "run")[0]["grad_norm"] > 0
 
 
-def test_r15_a_reward_that_keeps_failing_saves_and_stops_both_ranks(tiny, tmp_path):
+def test_a_reward_that_keeps_failing_saves_and_stops_both_ranks(tiny, tmp_path):
     calls = []
 
     def reward(completion_ids, **_):
@@ -101,7 +102,7 @@ def with_short_timeouts(ranks, options, store):
         return attempt(ranks, "sft", options, slow_disk)
 
 
-def test_r16_a_save_outlasts_the_collective_timeout(tiny, tmp_path):
+def test_a_save_outlasts_the_collective_timeout(tiny, tmp_path):
     """Rank 0 writes for 30 s: half on the checkpoint, half on a model that both ranks gather."""
     options = job_options("sft", tiny(), tmp_path, steps=1, pin=["shards=2"])
     with Group(2) as group:

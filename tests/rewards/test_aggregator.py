@@ -107,7 +107,7 @@ def test_log_samples(tiny, tmp_path, keep, kept):
 
 
 @pytest.mark.parametrize("limit", [8, 30])
-def test_r23_rollouts_too_short_to_earn_a_reward_get_a_warning(tiny, tmp_path, limit, caplog):
+def test_rollouts_too_short_to_earn_a_reward_get_a_warning(tiny, tmp_path, limit, caplog):
     def marker_after_token_20(completion_ids):
         return [float(any(token < 13 for token in ids[20:22])) for ids in completion_ids]
 
@@ -120,7 +120,7 @@ def test_r23_rollouts_too_short_to_earn_a_reward_get_a_warning(tiny, tmp_path, l
 
 
 @pytest.mark.parametrize("chat", [False, True])
-def test_r32_a_reward_model_with_another_tokenizer_and_template(tmp_path, chat):
+def test_a_reward_model_with_another_tokenizer_and_template(tmp_path, chat):
     ours, theirs = word_tokenizer(), word_tokenizer(order=range(49, 2, -1))
     ours.chat_template = "{% for m in messages %}w40 {{ m.content }} w41{% endfor %}"
     theirs.chat_template = "{% for m in messages %}w30 w31 {{ m.content }} <eos> {% endfor %}"

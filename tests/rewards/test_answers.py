@@ -69,7 +69,7 @@ def test_math_reads_floats_and_prices_and_ignores_unfinished_reasoning():
 def test_an_answer_that_cannot_be_read_stops_the_run_before_weights_load(
     tiny, tmp_path, monkeypatch, held_out, solution, message
 ):
-    monkeypatch.delattr("snugfit.run.trainer.load_models")
+    monkeypatch.delattr("snugfit.training.trainer.load_models")
     rows = [{"prompt": f"w{n + 3}", "answer": a} for n, a in enumerate(["1", "2", solution])]
     good, bad = (
         write_rows(tmp_path / "good.jsonl", rows[:2]),

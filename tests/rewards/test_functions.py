@@ -113,7 +113,7 @@ def test_outside_the_main_thread_the_missing_time_limit_is_reported(caplog):
     ],
     ids=["raises", "exits", "nan", "infinity", "text", "two numbers", "too few"],
 )
-def test_r15_an_isolated_failure_is_left_out_and_its_row_named(misbehave, message, caplog):
+def test_an_isolated_failure_is_left_out_and_its_row_named(misbehave, message, caplog):
     def fragile(completions):
         return [x for text in completions for x in (misbehave() if text == "bad" else [len(text)])]
 
@@ -151,7 +151,7 @@ def test_a_failure_that_does_not_recur_costs_no_sample():
     ],
     ids=["one value", "number", "nothing", "dictionary"],
 )
-def test_r15_a_function_that_never_gives_the_right_count_is_an_error(result, message):
+def test_a_function_that_never_gives_the_right_count_is_an_error(result, message):
     with pytest.raises(RewardError, match=f"{message} on a completion of row 1.* 4 of 4"):
         wrapped(lambda **_: result).score(GROUPS)
 
@@ -165,7 +165,7 @@ def test_one_bad_row_does_not_stop_a_run_of_one_row_steps_but_two_running_do():
         function.score([group(3, "", "")])
 
 
-def test_r15_a_persistent_failure_saves_and_stops_and_the_mended_run_carries_on(tiny, tmp_path):
+def test_a_persistent_failure_saves_and_stops_and_the_mended_run_carries_on(tiny, tmp_path):
     def job(folder, sound_calls):
         calls = iter(range(sound_calls))
 
@@ -183,7 +183,7 @@ def test_r15_a_persistent_failure_saves_and_stops_and_the_mended_run_carries_on(
 
 
 @pytest.mark.parametrize("method", ONLINE)
-def test_r41_a_step_with_missing_rewards_stays_finite(tiny, tmp_path, method):
+def test_a_step_with_missing_rewards_stays_finite(tiny, tmp_path, method):
     rewards = [1, None, 3, None, None, 2, 5, 5, 5]
     options = {"batch_size": 3, "samples_per_prompt": 3, "log_samples": -1}
     trainer = build_trainer(method, tiny(), tmp_path, reward=lambda **_: rewards, **options)

@@ -38,7 +38,7 @@ def results():
         ("hoards", "raised MemoryError"),
     ],
 )
-def test_r15_a_reward_that_runs_away_on_one_row_and_raises_on_another(results, name, cause):
+def test_a_reward_that_runs_away_on_one_row_and_raises_on_another(results, name, cause):
     rewards, (runaway, raised), seconds = results[name]
     np.testing.assert_equal(rewards, [1, nan, 0.5, nan])
     assert f"{cause} on a completion of row 2" in runaway
@@ -46,7 +46,7 @@ def test_r15_a_reward_that_runs_away_on_one_row_and_raises_on_another(results, n
     assert seconds < 10
 
 
-def test_r15_the_maths_checker_survives_a_tower_of_exponents(results):
+def test_the_maths_checker_survives_a_tower_of_exponents(results):
     if "tower" not in results:
         pytest.skip("needs math-verify")
     rewards, (warning,), seconds = results["tower"]

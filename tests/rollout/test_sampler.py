@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from snugfit.data.examples import Example
+from snugfit.chat.examples import Example
 from snugfit.kernels.logits import LogitTransform, sample
 from snugfit.rollout.sampling import SamplingParams, logit_thresholds
 
@@ -72,7 +72,7 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
 
 
 @pytest.mark.parametrize("declared_by", ["generation_config", "stop_token"])
-def test_r26_the_second_of_two_stop_tokens_ends_a_completion(declared_by, tmp_path):
+def test_the_second_of_two_stop_tokens_ends_a_completion(declared_by, tmp_path):
     folder = write_model(tmp_path / "model")
     model = stock_model(folder)
     scripts = {word: stock_greedy(model, [word], 3) for word in range(3, 50)}

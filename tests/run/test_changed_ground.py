@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from snugfit import InputError, SnugfitError
-from snugfit.run.results import export_run
+from snugfit.export.results import export_run
 
 from support.jobs import train
 from support.rewards import low_words
@@ -93,7 +93,7 @@ def test_diverged_weights_are_neither_exported_nor_the_newest_checkpoint(
     tiny, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(
-        "snugfit.run.trainer.scheduled_rate", lambda _, step, __: 1e30 if step == 3 else 1e-3
+        "snugfit.training.trainer.scheduled_rate", lambda _, step, __: 1e30 if step == 3 else 1e-3
     )
     with pytest.raises(SnugfitError, match=r"has diverged.*checkpoint of step 2"):
         train("sft", tiny(), tmp_path, optimizer="sgd", steps=4, save_every=1)

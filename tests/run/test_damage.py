@@ -9,8 +9,8 @@ from unittest.mock import Mock
 import pytest
 
 from snugfit import InputError, SnugfitError
-from snugfit.run import oom
-from snugfit.run.trainer import Trainer
+from snugfit.run_dir import oom
+from snugfit.training.trainer import Trainer
 
 from support.jobs import job_options
 from support.runs import (

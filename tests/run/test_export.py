@@ -11,12 +11,12 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForSequenceClassification
 
+from snugfit.chat.examples import Example, Response
 from snugfit.cli.main import main
-from snugfit.data.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.errors import InputError
-from snugfit.run import export
-from snugfit.run.results import export_run
+from snugfit.export import export
+from snugfit.export.results import export_run
 
 from support import faulty
 from support.groups import on_ranks
@@ -69,7 +69,7 @@ def logprobs(model):
         return stock_logprobs(model, IDS[:1], IDS[1:])
 
 
-def test_r48_exported_from_two_ranks_twice_and_loaded_by_the_stock_library(tmp_path, monkeypatch):
+def test_exported_from_two_ranks_twice_and_loaded_by_the_stock_library(tmp_path, monkeypatch):
     tokenizer = word_tokenizer()
     tokenizer.chat_template = TEMPLATE
     model = write_model(tmp_path / "base", tokenizer=tokenizer, tie_word_embeddings=True)
@@ -138,7 +138,7 @@ def test_a_merged_reward_model_keeps_its_head(tiny, tmp_path):
     torch.testing.assert_close(*scores, rtol=0, atol=1e-5)
 
 
-def test_r50_answers_learnt_with_qlora_survive_the_merge(tiny, tmp_path):
+def test_answers_learnt_with_qlora_survive_the_merge(tiny, tmp_path):
     answers = {(5 + n, 11): [20 + n, 30 - n, 40 + n] for n in range(5)}
     rows = [{"prompt": words(q), "completion": " " + words(a)} for q, a in answers.items()]
     changes = {"lora_rank": 8, "quantize": "nf4", "lr": 0.01, "steps": 40, "batch_size": 5}
@@ -152,7 +152,7 @@ def test_r50_answers_learnt_with_qlora_survive_the_merge(tiny, tmp_path):
     torch.testing.assert_close(logprobs(merged), live, rtol=0, atol=1e-4)
 
 
-def test_r50_fifty_rollouts_leave_the_frozen_base_bit_identical(tiny, tmp_path):
+def test_fifty_rollouts_leave_the_frozen_base_bit_identical(tiny, tmp_path):
     changes = {"lora_rank": 4, "quantize": "nf4", "max_response_tokens": 2, "beta": 0, "steps": 50}
     (trainer,) = on_ranks(1, trainer_on, "rloo", job_options("rloo", tiny(), tmp_path, **changes))
     backbone = trainer.models["policy"].trunk.backbone

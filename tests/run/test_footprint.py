@@ -6,12 +6,12 @@ from unittest.mock import patch
 
 import pytest
 
-from snugfit.engine.sharding import local
-from snugfit.run.checkpoints import CheckpointManager
-from snugfit.run.planning import plan_run
-from snugfit.run.results import export_run
-from snugfit.run.spec import resolve_job
-from snugfit.run.tensor_store import load_tensors
+from snugfit.distributed.sharding import local
+from snugfit.export.results import export_run
+from snugfit.job.spec import resolve_job
+from snugfit.run_dir.checkpoints import CheckpointManager
+from snugfit.run_dir.tensor_store import load_tensors
+from snugfit.training.planning import plan_run
 
 from support.footprint import MIB, footprint, needs_glibc, unmap_large_blocks, write_wide_model
 from support.groups import Group
@@ -52,7 +52,7 @@ def save_five_times_and_merge(ranks, options, tiny_model):
     return cap, saves, merging
 
 
-def test_r8_five_saves_and_a_merge_under_a_nearly_full_cap(tiny, folder):
+def test_five_saves_and_a_merge_under_a_nearly_full_cap(tiny, folder):
     """Each checkpoint holds 70 MiB, and the merged model 128 MiB."""
     size = write_wide_model(folder / "base", 8)
     changes = {"lora_rank": 64, "steps": 5, "save_every": 1, "batch_size": 1}
@@ -81,7 +81,7 @@ def save_and_load(ranks, options, tiny_model):
     return trainer.plan.host_bytes, held, saving, loading
 
 
-def test_r9_two_ranks_save_an_offloaded_optimizer_without_gathering_it(tiny, folder):
+def test_two_ranks_save_an_offloaded_optimizer_without_gathering_it(tiny, folder):
     state = 3 * write_wide_model(folder / "base", 8)  # masters and two moments
     pins = ["shards=2", "host_optimizer=policy"]
     options = job_options("sft", str(folder / "base"), folder, precision="bf16", pin=pins)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.run.results import export_run
+from snugfit.export.results import export_run
 
 from support.runs import checkpoints, metrics, saved_tensors
 from support.tiny import stock_model

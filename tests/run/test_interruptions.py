@@ -17,10 +17,11 @@ import pytest
 from torch.distributed.checkpoint import filesystem
 
 from snugfit.errors import InputError, SnugfitError, StoppedError
+from snugfit.export import export
 from snugfit.models.weights import TensorFiles
-from snugfit.run import checkpoints as checkpoints_module
-from snugfit.run import export, tensor_store
-from snugfit.run.trainer import Trainer
+from snugfit.run_dir import checkpoints as checkpoints_module
+from snugfit.run_dir import tensor_store
+from snugfit.training.trainer import Trainer
 
 from support.groups import Group
 from support.jobs import job_options
@@ -186,7 +187,7 @@ def test_real_processes_killed_at_random_moments(size, tiny, tmp_path):
     assert not list(run.glob(".model*"))
 
 
-def test_r46_a_kill_during_the_second_save_resumes_from_the_first(tiny, tmp_path, caplog):
+def test_a_kill_during_the_second_save_resumes_from_the_first(tiny, tmp_path, caplog):
     @contextmanager
     def fault(_):
         stock, saves = tensor_store._Writer.finish, []
@@ -240,7 +241,7 @@ def full_at_the_manifest(_):
 
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("fault", [full_among_the_tensors, full_at_the_manifest])
-def test_r46_a_full_disk_loses_nothing_already_saved(fault, size, tiny, tmp_path):
+def test_a_full_disk_loses_nothing_already_saved(fault, size, tiny, tmp_path):
     options = sft_options(tiny, tmp_path, size, save_every=1)
     run = interrupted(size, "sft", options, 3)
     before = contents(run / "checkpoints")

@@ -9,11 +9,11 @@ import yaml
 import snugfit
 from snugfit import DoesNotFitError, InputError
 from snugfit.cli.main import main
-from snugfit.engine.ranks import Ranks
-from snugfit.run.observer import Observer
-from snugfit.run.planning import local_device
-from snugfit.run.prepare import resolve_for_plan
-from snugfit.run.trainer import Trainer
+from snugfit.distributed.ranks import Ranks
+from snugfit.job.prepare import resolve_for_plan
+from snugfit.reporting.observer import Observer
+from snugfit.training.planning import local_device
+from snugfit.training.trainer import Trainer
 
 from support.jobs import job_options, train
 from support.runs import config_of, run_on

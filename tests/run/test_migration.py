@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from snugfit import InputError
-from snugfit.run.results import export_run
+from snugfit.export.results import export_run
 
 from support.runs import contents, failing_at, metrics, run_on, saved_steps
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.engine.optimizer import Optimizer
+from snugfit.engine.optim.optimizer import Optimizer
 from snugfit.errors import DoesNotFitError, StoppedError
-from snugfit.run.trainer import Trainer
+from snugfit.training.trainer import Trainer
 
 from support.groups import Group
 from support.jobs import job_options, relative_error, train

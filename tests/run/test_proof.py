@@ -5,8 +5,8 @@ from unittest.mock import patch
 
 import pytest
 
-from snugfit.run.dry_run import WorstCase
-from snugfit.run.trainer import Trainer
+from snugfit.training.dry_run import WorstCase
+from snugfit.training.trainer import Trainer
 
 from support.jobs import OFFLINE, ONLINE, build_trainer, job_options
 from support.runs import assert_same_run, run_on
@@ -14,7 +14,7 @@ from support.runs import assert_same_run, run_on
 
 def without_training_state():
     """As on a GPU, where the proof is what allocates it."""
-    return patch("snugfit.run.trainer.allocate_optimizers")
+    return patch("snugfit.training.trainer.allocate_optimizers")
 
 
 @contextmanager
@@ -39,7 +39,7 @@ def test_the_proof_changes_no_weight_state_or_draw(method, size, tiny, tmp_path)
     assert_same_run(run_on(size, method, proved, with_proof), run_on(size, method, plain))
 
 
-def test_r7_every_phase_is_proved_with_optimizer_state_allocated(tiny, tmp_path):
+def test_every_phase_is_proved_with_optimizer_state_allocated(tiny, tmp_path):
     def noting(phase):
         def run(worst_case, **_):
             optimizers = trainer.optimizers.values()

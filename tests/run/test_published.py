@@ -7,11 +7,11 @@ import yaml
 
 import snugfit
 from snugfit import InputError
-from snugfit.run import tracking
-from snugfit.run.folder import RunFolder
-from snugfit.run.recorded import published_options
-from snugfit.run.report import write_report
-from snugfit.run.results import export_run
+from snugfit.export.results import export_run
+from snugfit.reporting import tracking
+from snugfit.reporting.report import write_report
+from snugfit.run_dir.folder import RunFolder
+from snugfit.run_dir.recorded import published_options
 
 from support.jobs import job_options
 from support.runs import contents, run_on

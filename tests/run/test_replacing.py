@@ -9,9 +9,9 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from snugfit.errors import InputError, SnugfitError
-from snugfit.run import replacing
-from snugfit.run.replacing import Ledger, retire
-from snugfit.run.results import export_run
+from snugfit.export.results import export_run
+from snugfit.run_dir import replacing
+from snugfit.run_dir.replacing import Ledger, retire
 
 from support.jobs import train
 

@@ -8,7 +8,7 @@ import pytest
 
 from snugfit.cli.main import main
 from snugfit.planner.units import format_size
-from snugfit.run.report import chart
+from snugfit.reporting.report import chart
 
 from support.commands import Command
 from support.jobs import job_options, train

@@ -11,13 +11,13 @@ import torch
 import yaml
 from torch.distributed.tensor import DTensor
 
-from snugfit.engine.sharding import local
+from snugfit.distributed.sharding import local
 from snugfit.errors import InputError, RewardError
-from snugfit.run import trainer as trainer_module
-from snugfit.run.checkpoints import CheckpointManager
-from snugfit.run.folder import RunFolder
-from snugfit.run.tensor_store import load_tensors
-from snugfit.run.trainer import Trainer
+from snugfit.run_dir.checkpoints import CheckpointManager
+from snugfit.run_dir.folder import RunFolder
+from snugfit.run_dir.tensor_store import load_tensors
+from snugfit.training import trainer as trainer_module
+from snugfit.training.trainer import Trainer
 
 from support.groups import Group, on_ranks
 from support.jobs import OFFLINE, ONLINE, job_options
@@ -52,7 +52,7 @@ _WHAT_SETS_IT_APART = {
 
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("method", OFFLINE + ONLINE)
-def test_r45_three_steps_and_three_more_equal_six(method, size, tiny, tmp_path):
+def test_three_steps_and_three_more_equal_six(method, size, tiny, tmp_path):
     """Step 4 is logged before the interruption, and so runs twice. An epoch ends after step 3."""
     changes = {"steps": 6, "save_every": 3, "lr_schedule": "cosine", "warmup_steps": 2}
     changes |= _WHAT_SETS_IT_APART[method] | {"pin": [f"shards={size}"]}
@@ -72,7 +72,7 @@ def test_r45_three_steps_and_three_more_equal_six(method, size, tiny, tmp_path):
         torch.testing.assert_close(*averages, rtol=0, atol=0)
 
 
-def test_r45_without_its_optimizer_state_a_checkpoint_is_refused(tiny, tmp_path):
+def test_without_its_optimizer_state_a_checkpoint_is_refused(tiny, tmp_path):
     options = job_options("sft", tiny(), tmp_path, steps=4, save_every=2)
     (checkpoint,) = checkpoints(interrupted(1, "sft", options, 3))
     (file,) = checkpoint.glob("*.distcp")
@@ -83,7 +83,7 @@ def test_r45_without_its_optimizer_state_a_checkpoint_is_refused(tiny, tmp_path)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit"])
-def test_r47_saved_on_two_ranks_and_resumed_on_one_and_on_four(optimizer, tiny, tmp_path):
+def test_saved_on_two_ranks_and_resumed_on_one_and_on_four(optimizer, tiny, tmp_path):
     model = tiny(hidden_size=64, intermediate_size=256)
     changes = {"steps": 4, "save_every": 2, "optimizer": optimizer, "pin": ["shards=2"]}
     whole = metrics(run_on(2, "sft", job_options("sft", model, tmp_path / "whole", **changes)))
@@ -146,7 +146,7 @@ def drift(ranks, method, options, role):
     ],
     ids=str,
 )
-def test_r36_sixteen_bits_keep_small_updates_across_a_resume(size, role, changes, tiny, tmp_path):
+def test_sixteen_bits_keep_small_updates_across_a_resume(size, role, changes, tiny, tmp_path):
     method, model = "sft" if role == "policy" else "ppo", tiny(num_hidden_layers=1)
     options = job_options(method, model, tmp_path, lr=1e-6, **{"precision": "bf16"} | changes)
     assert on_ranks(size, drift, method, options, role) == [pytest.approx(1e-3, rel=0.05)] * size
@@ -245,7 +245,7 @@ def test_two_live_runs_cannot_share_a_folder(tiny, tmp_path):
 def test_machines_that_do_not_share_the_folder_are_refused(tiny, tmp_path):
     def as_two_machines(ranks, options):
         own_disk = {"output": str(tmp_path / f"disk-{ranks.rank}")}
-        with patch("snugfit.run.folder._SECONDS_TO_APPEAR", 0):
+        with patch("snugfit.run_dir.folder._SECONDS_TO_APPEAR", 0):
             return attempt(replace(ranks, per_machine=1), "sft", options | own_disk)
 
     for error in on_ranks(2, as_two_machines, job_options("sft", tiny(), tmp_path)):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from snugfit.errors import InputError
-from snugfit.run.results import export_run
+from snugfit.export.results import export_run
 
 from support.faulty import FAULTY
 from support.jobs import job_options

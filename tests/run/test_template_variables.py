@@ -7,7 +7,7 @@ import pytest
 
 from snugfit import InputError
 from snugfit.cli.main import _job
-from snugfit.run import resuming
+from snugfit.resume import resuming
 
 from support.jobs import job_options, train
 from support.runs import assert_same_run, config_of, metrics, run_on

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from snugfit.errors import InputError
-from snugfit.run import tracking
+from snugfit.reporting import tracking
 
 from support.jobs import job_options, train
 from support.runs import contents, interrupted, metrics, run_on

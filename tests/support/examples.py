@@ -7,7 +7,7 @@ import yaml
 
 from snugfit.config.load import build_config
 from snugfit.config.methods import METHOD_OPTIONS
-from snugfit.run.spec import resolve_job
+from snugfit.job.spec import resolve_job
 
 ROOT = Path(__file__).parents[2]
 _EIGHT_BIT = {"optimizer": "adamw8bit"}

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from snugfit.engine.ranks import Ranks
+from snugfit.distributed.ranks import Ranks
 
 from support.jobs import child_environment
 

@@ -10,12 +10,12 @@ import torch
 import snugfit
 from snugfit.config.load import build_config
 from snugfit.config.methods import METHOD_OPTIONS
-from snugfit.engine.ranks import Ranks
-from snugfit.engine.sharding import like, whole
+from snugfit.distributed.ranks import Ranks
+from snugfit.distributed.sharding import like, whole
 from snugfit.methods.registry import find_method
-from snugfit.run.observer import Observer
-from snugfit.run.planning import local_device, plan_run
-from snugfit.run.trainer import Trainer
+from snugfit.reporting.observer import Observer
+from snugfit.training.planning import local_device, plan_run
+from snugfit.training.trainer import Trainer
 
 from support.rewards import LOW_WORDS
 from support.tiny import random_rows, write_rows

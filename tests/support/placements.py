@@ -2,7 +2,7 @@
 
 import torch
 
-from snugfit.engine.sharding import local_region
+from snugfit.distributed.sharding import local_region
 
 from support.jobs import masters
 

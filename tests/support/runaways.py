@@ -12,8 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 import psutil
 import torch
 
-from snugfit.data.examples import Example
-from snugfit.engine.ranks import Ranks
+from snugfit.chat.examples import Example
+from snugfit.distributed.ranks import Ranks
 from snugfit.rewards.completions import Completion
 from snugfit.rewards.functions import RewardFunction
 

@@ -15,8 +15,8 @@ from snugfit.config.load import build_config
 from snugfit.errors import SnugfitError
 from snugfit.launch.rank import run_rank
 from snugfit.methods.registry import find_method
-from snugfit.run.observer import Observer
-from snugfit.run.trainer import Trainer
+from snugfit.reporting.observer import Observer
+from snugfit.training.trainer import Trainer
 
 from support.groups import on_ranks
 from support.jobs import build_trainer

@@ -11,9 +11,9 @@ import numpy as np
 from rich.table import Table
 from rich.text import Text
 
+from snugfit.chat.examples import Example, Response
 from snugfit.config import Config
 from snugfit.data.dataset import MOST_ROWS_NAMED, Examples
-from snugfit.data.examples import Example, Response
 from snugfit.data.load import load_data
 from snugfit.data.render import Renderer
 from snugfit.errors import InputError

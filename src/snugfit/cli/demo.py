@@ -14,17 +14,17 @@ from snugfit.config.keywords import Keywords
 from snugfit.config.load import build_config
 from snugfit.config.methods import GrpoOptions
 from snugfit.data.load import load_data
-from snugfit.engine.ranks import Ranks
+from snugfit.distributed.ranks import Ranks
+from snugfit.job.prepare import policy_renderer
+from snugfit.job.spec import resolve_job
 from snugfit.launch.rank import sharing_the_cores
 from snugfit.models.source import ModelSource
 from snugfit.rewards.completions import decode_groups
 from snugfit.rollout.sampling import SamplingParams
-from snugfit.run.models import load_models, make_sampler
-from snugfit.run.planning import local_device, plan_ahead
-from snugfit.run.prepare import policy_renderer
-from snugfit.run.spec import resolve_job
 from snugfit.terminal.console import results
 from snugfit.text import printable
+from snugfit.training.models import load_models, make_sampler
+from snugfit.training.planning import local_device, plan_ahead
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LIMIT = 12

@@ -51,9 +51,9 @@ def rehearse(arguments: Sequence[str]) -> None:
     config, own = _job(arguments, "rehearse", _hardware_flags)
     with importing_torch():
         from snugfit.api import plan_job
-        from snugfit.run import dry_run
         from snugfit.terminal.plan_view import plan_view, rehearsal_view
         from snugfit.terminal.progress import TerminalObserver
+        from snugfit.training import dry_run
 
     spec, made = plan_job(config, own["hardware"], own["host_memory"])
     (messages if own["json"] else results).print(plan_view(made), soft_wrap=False)
@@ -89,7 +89,7 @@ def export(arguments: Sequence[str]) -> None:
     parser.add_argument("--merge", action="store_true", default=False, help="Fold the adapter in.")
     given = parser.parse_args(arguments)
     with importing_torch():
-        from snugfit.run.results import export_run
+        from snugfit.export.results import export_run
 
     step = export_run(given.run, given.to, merge=given.merge)
     results.print(f"The model of step {step} is in {given.to}")
@@ -101,8 +101,8 @@ def report(arguments: Sequence[str]) -> None:
     parser.add_argument("run", metavar="RUN", help="The run folder. The run may still be going.")
     given = parser.parse_args(arguments)
     with importing_torch():
-        from snugfit.run.folder import RunFolder
-        from snugfit.run.report import write_report
+        from snugfit.reporting.report import write_report
+        from snugfit.run_dir.folder import RunFolder
 
     results.print(f"The report is in {write_report(RunFolder(given.run))}")
 

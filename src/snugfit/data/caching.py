@@ -20,11 +20,11 @@ import pyarrow as pa
 from snugfit.cache import cache_folder
 from snugfit.data.dataset import Report, Store, read_store, record_batch, write_store
 from snugfit.data.render import Renderer
-from snugfit.data.rows import NumberedRows, Row
-from snugfit.data.sources import Part
 from snugfit.data.tokenising import Recipe, RowTokeniser
 from snugfit.data.workers import parallel_map
 from snugfit.errors import InputError, SnugfitError
+from snugfit.readers.rows import NumberedRows, Row
+from snugfit.readers.sources import Part
 
 logger = logging.getLogger(__name__)
 

@@ -9,18 +9,18 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
+from snugfit.chat.examples import Example
 from snugfit.config import DEFAULT_TOKEN_LIMIT, Config, Overlong, RowKind
 from snugfit.config.values import RowsInMemory, closest
 from snugfit.data.caching import tokenised
 from snugfit.data.dataset import Examples, Report, Store
-from snugfit.data.examples import Example
 from snugfit.data.overlong import Limits
 from snugfit.data.render import Renderer
-from snugfit.data.rows import IGNORE, Renames, folded, parse_renames
-from snugfit.data.sources import Source, find_source
 from snugfit.data.splits import stage_range
 from snugfit.data.tokenising import Recipe
 from snugfit.errors import InputError
+from snugfit.readers.rows import IGNORE, Renames, folded, parse_renames
+from snugfit.readers.sources import Source, find_source
 
 logger = logging.getLogger(__name__)
 

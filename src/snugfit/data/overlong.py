@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from snugfit.chat.conversation import shared_length
+from snugfit.chat.examples import Response
 from snugfit.config import Overlong
-from snugfit.data.conversation import shared_length
-from snugfit.data.examples import Response
-from snugfit.data.records import UnusableRowError
+from snugfit.layouts.records import UnusableRowError
 
 
 class TokenisedRow(NamedTuple):

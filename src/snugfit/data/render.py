@@ -8,7 +8,10 @@ from functools import cached_property
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
-from snugfit.data.chat import (
+from snugfit.chat.conversation import as_messages, is_assistant, joined, shared_length
+from snugfit.chat.encoding import Detokenizer, Encoder, GrowingText
+from snugfit.chat.examples import Example, Message, Response, Text, Tools
+from snugfit.chat.template import (
     ChatTemplate,
     check_variable_names,
     dated,
@@ -16,13 +19,10 @@ from snugfit.data.chat import (
     names_read,
     template_sources,
 )
-from snugfit.data.conversation import as_messages, is_assistant, joined, shared_length
-from snugfit.data.encoding import Detokenizer, Encoder, GrowingText
-from snugfit.data.examples import Example, Message, Response, Text, Tools
-from snugfit.data.keys import template_variables
-from snugfit.data.messages import tools
-from snugfit.data.turns import Turn, TurnWriter, holds, transcript
+from snugfit.chat.turns import Turn, TurnWriter, holds, transcript
 from snugfit.errors import InputError
+from snugfit.layouts.keys import template_variables
+from snugfit.layouts.messages import tools
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

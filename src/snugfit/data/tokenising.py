@@ -5,18 +5,21 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from snugfit.chat.conversation import is_blank, shared_length
+from snugfit.chat.examples import Example, Response, Text
+from snugfit.chat.tools import odd_arguments, uses_tools
 from snugfit.config import RowKind
-from snugfit.data.conversation import is_blank, shared_length
 from snugfit.data.dataset import Report, extend_unique
-from snugfit.data.examples import Example, Response, Text
-from snugfit.data.interpreting import ParsedRow
-from snugfit.data.keys import refusal
-from snugfit.data.layouts import Layout
-from snugfit.data.messages import TEMPLATES_OWN_ROLES
 from snugfit.data.overlong import Limits, TokenisedRow
-from snugfit.data.records import Record, UnusableRowError, is_empty, wrong
 from snugfit.data.render import Renderer
-from snugfit.data.rows import (
+from snugfit.data.splits import prompt_hashes
+from snugfit.errors import InputError
+from snugfit.layouts.catalogue import Layout
+from snugfit.layouts.interpreting import ParsedRow
+from snugfit.layouts.keys import refusal
+from snugfit.layouts.messages import TEMPLATES_OWN_ROLES
+from snugfit.layouts.records import Record, UnusableRowError, is_empty, wrong
+from snugfit.readers.rows import (
     IGNORE,
     KNOWN_COLUMNS,
     Renames,
@@ -26,9 +29,6 @@ from snugfit.data.rows import (
     looks_like_messages,
     row_error,
 )
-from snugfit.data.splits import prompt_hashes
-from snugfit.data.tools import odd_arguments, uses_tools
-from snugfit.errors import InputError
 
 _BATCH_ROWS = 256
 _BESIDE_ANY = ("system", "tools", "kto_tag", "chat_template_kwargs", "enable_thinking", "documents")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.data.examples import Example, Response
+from snugfit.chat.examples import Example, Response
 from snugfit.engine.trajectories import Indices, Trajectories, padded
 
 

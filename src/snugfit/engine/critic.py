@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.data.examples import Example, Response
+from snugfit.chat.examples import Example, Response
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
 from snugfit.engine.model import Loss, ScalarModel

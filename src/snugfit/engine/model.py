@@ -14,7 +14,7 @@ from torch.nn.functional import linear
 
 from snugfit.engine.batch import Batch
 from snugfit.engine.metrics import Metrics, PhaseProfiler
-from snugfit.engine.optimizer import Optimizer
+from snugfit.engine.optim.optimizer import Optimizer
 from snugfit.engine.packs import Pack, forked_after, is_split, pack_batch, with_tokens
 from snugfit.engine.trajectories import Indices, padded
 from snugfit.engine.trunk import Trunk

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from snugfit.data.examples import Response
-from snugfit.engine.ranks import Ranks
+from snugfit.chat.examples import Response
+from snugfit.distributed.ranks import Ranks
 
 Indices = NDArray[np.int64]
 TOKEN = np.dtype([("id", np.int32), ("logprob", np.float32)])

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.engine import levers, sharding
+from snugfit.distributed import sharding
+from snugfit.distributed.ranks import Ranks
+from snugfit.engine import levers
 from snugfit.engine.host import Movable
-from snugfit.engine.ranks import Ranks
 from snugfit.engine.residence import BlockStream, Residence
 from snugfit.kernels import KernelPlan, group_size
 from snugfit.kernels.attention import padded_length

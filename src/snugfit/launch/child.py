@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from snugfit.launch.failures import as_reported, is_echo
-from snugfit.run.files import write_whole
+from snugfit.run_dir.files import write_whole
 from snugfit.startup import exit_at_once, importing_torch
 
 

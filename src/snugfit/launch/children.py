@@ -14,7 +14,7 @@ import torch
 
 from snugfit import errors
 from snugfit.errors import OutOfMemoryError, SnugfitError, StoppedError
-from snugfit.run.signals import STOP_SIGNALS, StopRequest, handling_stop_signals
+from snugfit.run_dir.signals import STOP_SIGNALS, StopRequest, handling_stop_signals
 
 log = logging.getLogger(__name__)
 

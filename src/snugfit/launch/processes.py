@@ -3,13 +3,13 @@
 import logging
 
 from snugfit.config import Config
-from snugfit.engine.ranks import Ranks
+from snugfit.distributed.ranks import Ranks
 from snugfit.errors import OutOfMemoryError
 from snugfit.launch.children import run_children
 from snugfit.launch.rank import MakeObserver, release_memory, run_rank
 from snugfit.launch.serialize import serialize_job
 from snugfit.launch.torchrun import check_ranks_option, launched_ranks, run_launched
-from snugfit.run.planning import default_ranks, local_device, use_expandable_segments
+from snugfit.training.planning import default_ranks, local_device, use_expandable_segments
 
 log = logging.getLogger(__name__)
 

@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 
 from snugfit.config import Config
-from snugfit.engine.ranks import Ranks
-from snugfit.run.observer import Observer
-from snugfit.run.planning import bound_cpu_kernel_caches, local_device, use_expandable_segments
-from snugfit.run.signals import stop_requests
-from snugfit.run.trainer import Trainer
+from snugfit.distributed.ranks import Ranks
+from snugfit.reporting.observer import Observer
+from snugfit.run_dir.signals import stop_requests
+from snugfit.training.planning import bound_cpu_kernel_caches, local_device, use_expandable_segments
+from snugfit.training.trainer import Trainer
 
 MakeObserver = Callable[[], Observer]
 

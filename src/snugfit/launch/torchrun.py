@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from snugfit.config import Config
-from snugfit.engine.ranks import Ranks
+from snugfit.distributed.ranks import Ranks
 from snugfit.errors import InputError, OutOfMemoryError, SnugfitError
 from snugfit.launch.failures import is_echo
 from snugfit.launch.rank import PATIENCE, MakeObserver, join_ranks, release_memory, run_rank

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Generic, Literal, NoReturn, TypeVar, cast
 import numpy as np
 from torch import Tensor
 
+from snugfit.chat.examples import Example
 from snugfit.config import MethodOptions
-from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
 from snugfit.engine.critic import Critic
 from snugfit.engine.model import LanguageModel

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from snugfit.chat.examples import Example
 from snugfit.config import SamplingOptions
-from snugfit.data.examples import Example
 from snugfit.data.load import DataLoader
 from snugfit.engine.batch import Batch
 from snugfit.engine.critic import Critic

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from snugfit.chat.examples import Example
 from snugfit.config.methods import DpoOptions, PreferenceOptions
-from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
 from snugfit.methods.base import Method
 from snugfit.methods.preferences import preference_loss

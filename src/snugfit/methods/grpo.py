@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from snugfit.chat.examples import Example
 from snugfit.config.methods import GrpoOptions
-from snugfit.data.examples import Example
 from snugfit.methods.advantages import group_relative
 from snugfit.methods.base import Method
 from snugfit.methods.losses import clipped_loss, kl_estimate, probability_ratios, token_weights

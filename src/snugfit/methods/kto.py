@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from snugfit.chat.examples import Example
 from snugfit.config.methods import KtoOptions
-from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
 from snugfit.methods.base import Method
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from snugfit.chat.examples import Example
 from snugfit.config.methods import OnlineDpoOptions
-from snugfit.data.examples import Example
 from snugfit.methods.base import Method
 from snugfit.methods.losses import kl_estimate
 from snugfit.methods.preferences import preference_loss

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from snugfit.chat.examples import Example
 from snugfit.config.methods import PpoOptions
-from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
 from snugfit.methods.advantages import generalised_advantages, whiten
 from snugfit.methods.base import DeclaredModel, Method

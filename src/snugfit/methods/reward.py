@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from snugfit.chat.examples import Example
 from snugfit.config.methods import RewardModelOptions
-from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
 from snugfit.methods.base import Method
 

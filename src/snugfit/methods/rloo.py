@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from snugfit.chat.examples import Example
 from snugfit.config.methods import RlooOptions
-from snugfit.data.examples import Example
 from snugfit.methods.advantages import leave_one_out
 from snugfit.methods.base import Method
 from snugfit.methods.losses import clipped_loss, kl_estimate

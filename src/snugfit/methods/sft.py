@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from snugfit.chat.examples import Example
 from snugfit.config.methods import SftOptions
-from snugfit.data.examples import Example
 from snugfit.engine.batch import Batch
 from snugfit.methods.base import Method
 from snugfit.methods.losses import likelihood_loss, token_weights

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from snugfit.config import RewardOptions
 from snugfit.data.render import Renderer
+from snugfit.distributed.ranks import Ranks
 from snugfit.engine.batch import Batch
 from snugfit.engine.metrics import Metrics
-from snugfit.engine.ranks import Ranks
 from snugfit.engine.trajectories import Indices
 from snugfit.rewards.calls import finish
 from snugfit.rewards.completions import decode_groups

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from math import isnan
 from typing import Any
 
-from snugfit.data.examples import Text
+from snugfit.chat.examples import Text
 from snugfit.errors import InputError
 from snugfit.rewards.numerals import CURRENCY, Numeral, in_digits, in_words, plain
 from snugfit.rewards.reasoning import without_reasoning

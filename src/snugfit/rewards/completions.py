@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from snugfit.data.examples import Example, Text
+from snugfit.chat.examples import Example, Text
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
 from snugfit.rewards.reasoning import conclusion, without_reasoning

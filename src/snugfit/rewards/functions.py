@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from snugfit.config.load import callable_name
 from snugfit.config.plugins import load_function
-from snugfit.engine.ranks import Ranks
+from snugfit.distributed.ranks import Ranks
 from snugfit.errors import InputError, RewardError
 from snugfit.rewards.answers import BUILT_IN, built_in
 from snugfit.rewards.calls import LATE, Call, Failure, Logged, Outcome, finish

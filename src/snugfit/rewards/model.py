@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from snugfit.data.conversation import shared_length
-from snugfit.data.examples import Example, Response
+from snugfit.chat.conversation import shared_length
+from snugfit.chat.examples import Example, Response
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
 from snugfit.engine.model import ScalarModel

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.data.examples import Example
+from snugfit.chat.examples import Example
+from snugfit.distributed.sharding import span
 from snugfit.engine.batch import Batch, Sampled
 from snugfit.engine.metrics import Metrics
 from snugfit.engine.model import LanguageModel
 from snugfit.engine.packs import Pack
-from snugfit.engine.sharding import span
 from snugfit.engine.trajectories import TOKEN, Ragged, Trajectories, padded
 from snugfit.rollout.runner import ModelRunner
 from snugfit.rollout.sampling import SamplingParams

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributed import _functional_collectives as collectives
 from torch.nn.functional import linear, pad
 
+from snugfit.distributed.sharding import fill, local, local_region, span, whole
 from snugfit.engine import levers
-from snugfit.engine.sharding import fill, local, local_region, span, whole
 from snugfit.engine.trunk import Trunk
 from snugfit.models.attention import AttentionMetadata, AttentionParams
 from snugfit.models.backbone import Backbone

@@ -12,7 +12,7 @@ from snugfit.planner.plan import Parts, Plan
 from snugfit.planner.units import GIB, format_seconds, format_size
 
 if TYPE_CHECKING:
-    from snugfit.run.dry_run import DryRun
+    from snugfit.training.dry_run import DryRun
 
 _BAR_WIDTH = 16
 _PARTS_NAMED = 3

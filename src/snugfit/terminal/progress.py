@@ -9,7 +9,7 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TextColumn
 
 from snugfit.planner.plan import Plan
-from snugfit.run.observer import Observer
+from snugfit.reporting.observer import Observer
 from snugfit.terminal.console import messages, results, show_log
 from snugfit.terminal.plan_view import plan_view
 

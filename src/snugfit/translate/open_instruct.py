@@ -2,8 +2,8 @@
 
 from pathlib import PurePath
 
-from snugfit.data.reading import SUFFIXES, format_suffix
 from snugfit.errors import InputError
+from snugfit.readers.reading import SUFFIXES, format_suffix
 from snugfit.translate.draft import Draft
 from snugfit.translate.flags import Flags
 

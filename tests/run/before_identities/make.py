@@ -82,7 +82,7 @@ def write_inputs():
 
 def main():
     import snugfit
-    from snugfit.run.trainer import Trainer
+    from snugfit.training.trainer import Trainer
 
     def step(trainer, number, stock=Trainer.step):
         if number == 3:

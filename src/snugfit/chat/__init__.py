@@ -1,0 +1,1 @@
+"""Chat templates and tokenising, for data, rewards and critics alike."""

@@ -1,0 +1,1 @@
+"""The optimizer, and its state on the device and the host."""

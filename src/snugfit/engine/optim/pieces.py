@@ -1,0 +1,78 @@
+"""Cutting a model's trained weights into pieces of one size: the unit that is placed and updated.
+
+A large matrix spans many pieces, and many small ones share one, so that launches are few.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from snugfit.distributed.sharding import local
+from snugfit.kernels import group_size
+
+
+class Span(NamedTuple):
+    """The numbers that one weight and one piece have in common."""
+
+    name: str
+    piece: int
+    in_weight: slice
+    in_piece: slice
+
+
+@dataclass
+class Piece:
+    sharded: bool
+    decays: bool
+    group: int
+    """How many neighbours share a scale in 8-bit state. Groups run along a weight's last axis."""
+    spans: list[Span] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return self.spans[-1].in_piece.stop if self.spans else 0
+
+
+class Pieces(Sequence[Piece]):
+    """Ranks that hold the same numbers cut them alike, and so can sum them piece by piece."""
+
+    def __init__(self, weights: Mapping[str, nn.Parameter], size: int, grouped: bool) -> None:
+        self._pieces: list[Piece] = []
+        self.spans: dict[str, list[Span]] = {name: [] for name in weights}
+        alike = defaultdict(list)
+        for name, weight in weights.items():
+            group = group_size(weight.shape[-1]) if grouped else 1
+            alike[isinstance(weight, DTensor), weight.ndim > 1, group].append(name)
+        for traits, names in alike.items():
+            piece = Piece(*traits)
+            for name in names:
+                for part in _parts(local(weights[name]).numel(), size):
+                    length = part.stop - part.start
+                    if piece.size + length > size:
+                        piece = Piece(*traits)
+                    if not piece.spans:
+                        self._pieces.append(piece)
+                    span = Span(name, len(self) - 1, part, slice(piece.size, piece.size + length))
+                    piece.spans.append(span)
+                    self.spans[name].append(span)
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def __getitem__(self, index: int) -> Piece:  # type: ignore[override]
+        return self._pieces[index]
+
+
+def _parts(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(count, start + size)) for start in range(0, count, size))
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """This rank's numbers, sharing their storage."""
+    with torch.no_grad():
+        return local(tensor).view(-1)

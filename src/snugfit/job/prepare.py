@@ -1,0 +1,247 @@
+"""Preparing a job: its tokenizers, data and rewards, all checked before any weight is loaded."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import date, datetime, time
+
+import torch
+
+from snugfit.chat.examples import Example
+from snugfit.config import Config
+from snugfit.data.dataset import Examples
+from snugfit.data.load import DataLoader, load_data, load_examples
+from snugfit.data.render import Renderer
+from snugfit.distributed.ranks import Ranks
+from snugfit.errors import InputError
+from snugfit.job.adapting import check_adapters, settle_adapter, unlearnt_tokens, with_tokens
+from snugfit.job.limits import check_ids, with_data_limits, with_room_to_score
+from snugfit.job.spec import JobSpec, resolve_job
+from snugfit.models.source import ModelSource
+from snugfit.models.weights import weight_paths
+from snugfit.rewards.checks import check_rows
+from snugfit.rewards.functions import RewardFunction
+from snugfit.run_dir.recorded import short_name
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Datasets:
+    """A run's tokenised rows."""
+
+    training: DataLoader
+    held_out: Examples
+    pretraining: DataLoader | None
+    batch_size: int
+    has_eval_files: bool
+
+    @property
+    def trained(self) -> list[Examples]:
+        return [loader.examples for loader in (self.training, self.pretraining) if loader]
+
+    @property
+    def all_rows(self) -> list[Examples]:
+        return [self.training.examples, self.held_out, *self.trained[1:]]
+
+    def account(self) -> list[str]:
+        """For each file, how many rows were kept, dropped and cut. It is published."""
+        uses = {
+            "Training": self.training.examples,
+            "Evaluation": self.held_out if self.has_eval_files else None,
+            "Pretraining": self.pretraining.examples if self.pretraining else None,
+        }
+        return [
+            report.account(f"{use} data `{short_name(name)}`")
+            for use, examples in uses.items()
+            if examples is not None
+            for name, report in examples.reports
+        ]
+
+    def held_out_batches(self) -> Iterator[list[Example]]:
+        rows = range(len(self.held_out))
+        for start in rows[:: self.batch_size]:
+            yield [self.held_out[row] for row in rows[start : start + self.batch_size]]
+
+    def fingerprint(self) -> str:
+        """Changes with anything in the data that a step could learn from."""
+        return "".join(examples.fingerprint() for examples in self.trained)
+
+
+def prepare_job(
+    config: Config,
+    ranks: Ranks,
+    day: date | None = None,
+    trained_tokens: Sequence[int] | None = None,
+    *,
+    is_legacy: bool = False,
+) -> tuple[JobSpec, Datasets, list[RewardFunction]]:
+    """Resolve a job, load its tokenizers, rows and rewards, and check each against the others.
+
+    A run that goes on gives the `day` that its templates write, and its `trained_tokens`.
+    """
+    spec, run = resolve_job(config), config.run
+    if not config.data.data:
+        raise InputError("--data is required.")
+    if run.eval_every and not config.data.holds_out:
+        raise InputError("--eval-every needs --eval-data or --eval-fraction.")
+    check_adapters(spec, ranks)
+    functions = _reward_functions(spec, ranks)
+    spec = spec.with_renderers(_renderers(spec, day))
+    renderer = spec.renderers["policy"]
+
+    spec, training, held_out, texts = _read_rows(spec, renderer, ranks)
+    has_begun = trained_tokens is not None
+    spec = with_room_to_score(spec, [training, held_out], ranks, has_begun=has_begun)
+    if config.rewards is not None:
+        try:
+            for examples in filter(None, (training, held_out)):
+                check_rows(examples, functions, config.rewards)
+        except InputError as error:
+            if not is_legacy:
+                raise
+            # It began before these checks, and may change neither its rows nor its rewards.
+            log.warning("This run goes on as it began, though a new one would stop: %s", error)
+    if not config.model.random_weights:
+        _check_weights(spec)
+    data = Datasets(
+        DataLoader(training, run.batch_size, run.seed),
+        held_out,
+        DataLoader(texts, run.batch_size, run.seed) if texts else None,
+        run.batch_size,
+        has_eval_files=bool(config.data.eval_data),
+    )
+    return settle_adapter(spec, renderer, training, ranks, trained_tokens), data, functions
+
+
+def resolve_for_plan(config: Config) -> tuple[JobSpec, list[Examples]]:
+    """A job that is only planned, and its rows. They are read if a limit depends on them."""
+    spec, data = resolve_job(config), config.data
+    if not data.data or (data.max_prompt_tokens and data.max_response_tokens):
+        return spec, []
+    policy = spec.sources["policy"].model
+    if not (config.model.tokenizer or policy.has_tokenizer):
+        raise InputError(
+            f"{policy.name} has no tokenizer files to measure --data with. "
+            "Give a --tokenizer, or --max-prompt-tokens and --max-response-tokens."
+        )
+    alone = Ranks(torch.device("cpu"))
+    renderer = policy_renderer(spec)
+    spec, *rows = _read_rows(spec, renderer, alone)
+    sources = spec.sources.values()
+    if spec.reward_roles and all(source.model.has_tokenizer for source in sources):
+        spec = with_room_to_score(replace(spec, renderers=_renderers(spec, None)), rows[:2], alone)
+    spec = with_tokens(spec, unlearnt_tokens(spec, renderer, rows[0]))
+    return spec, [examples for examples in rows if examples]
+
+
+def _read_rows(
+    spec: JobSpec, renderer: Renderer, ranks: Ranks
+) -> tuple[JobSpec, Examples, Examples, Examples]:
+    """The job with its limits settled, and its training, held-out and pretraining rows."""
+    given, positions = spec.given, spec.positions
+    config = replace(spec.config, data=given)
+    training, held_out = load_data(config, renderer, positions=positions)
+    texts = Examples([])
+    if text_files := config.algorithm.pretrain_data:
+        texts = load_examples(
+            text_files,
+            "responses",
+            renderer,
+            max_prompt_tokens=given.max_prompt_tokens,
+            # On its own, this one is about sampling.
+            max_response_tokens=given.max_prompt_tokens and given.max_response_tokens,
+            positions=positions,
+            overlong=given.overlong,
+        )
+    spec = with_data_limits(spec, [training, held_out], texts)
+    job = replace(spec.job, mean_tokens=_mean_tokens(training))
+    if (config.run.steps or 1) > math.ceil(len(training) / config.run.batch_size):
+        job = replace(job, repeats_rows=True)
+    spec = replace(spec, job=job)
+    check_ids(spec, renderer, [training, held_out, texts], ranks)
+    return spec, training, held_out, texts
+
+
+def _mean_tokens(examples: Examples) -> tuple[int, int]:
+    prompt, response = (examples.numbers(name) for name in ("prompt_tokens", "response_tokens"))
+    return math.ceil(prompt.mean()), math.ceil(response.mean())
+
+
+def _reward_functions(spec: JobSpec, ranks: Ranks) -> list[RewardFunction]:
+    config = spec.config
+    if config.rewards is None:
+        return []
+    if not config.rewards.reward and not config.rewards.reward_model:
+        raise InputError(f"{config.method} needs a --reward FILE.py:FUNCTION or a --reward-model.")
+    if spec.job.truncates_sampling:
+        log.warning(
+            "With --top-k or --top-p, samples no longer follow the policy that is trained. "
+            "The gradient and the reported KL are biased."
+        )
+    return [
+        RewardFunction(given, config.rewards.reward_timeout, ranks)
+        for given in config.rewards.reward
+    ]
+
+
+def policy_renderer(spec: JobSpec, day: date | None = None) -> Renderer:
+    config, policy = spec.config, spec.sources["policy"].model
+    tokenizer = policy.load_tokenizer(config.model.tokenizer)
+    stop_ids = policy.stop_ids()
+    for token in config.sampling.stop_token if config.sampling else ():
+        ids = tokenizer.encode(token, add_special_tokens=False)
+        known = tokenizer.get_vocab().get(token)
+        if known is None and (len(ids) != 1 or ids[0] == tokenizer.unk_token_id):
+            raise InputError(f"--stop-token {token!r} is not one token of the tokenizer.")
+        stop_ids.append(ids[0] if known is None else known)
+    template, variables = config.data.chat_template, config.data.template_variables
+    return Renderer(tokenizer, stop_ids, template, template_kwargs=variables, now=_start_of(day))
+
+
+def _start_of(day: date | None) -> datetime:
+    return datetime.combine(day or date.today(), time())
+
+
+def _renderers(spec: JobSpec, day: date | None) -> dict[str, Renderer]:
+    config, policy = spec.config, spec.sources["policy"].model
+    shared = policy_renderer(spec, day)
+    renderers = {}
+    for role, source in spec.sources.items():
+        model = source.model
+        borrows = model.location == policy.location or (
+            config.model.random_weights and not model.has_tokenizer
+        )
+        renderers[role] = (
+            shared
+            if borrows
+            else Renderer(model.load_tokenizer(), model.stop_ids(), now=_start_of(day))
+        )
+        _check_vocabulary(model, renderers[role])
+    return renderers
+
+
+def _check_vocabulary(model: ModelSource, renderer: Renderer) -> None:
+    size, tokens = model.config.vocab_size, len(renderer.tokenizer)
+    # Some releases add a special token or two that the model never got a row for.
+    if tokens > size and (
+        renderer.tokenizer.vocab_size > size or max(renderer.stop_ids, default=0) >= size
+    ):
+        raise InputError(f"The tokenizer has {tokens} tokens, but {model.name} knows only {size}.")
+
+
+def _check_weights(spec: JobSpec) -> None:
+    """Each model has weight files, and a frozen one that scores has a head among them."""
+    for role in spec.job.roles:
+        model = spec.sources[role.name].model
+        weight_paths(model.base)
+        if role.head != "scalar":
+            continue
+        head = spec.stored_head(role)
+        if head is None and not role.trained:
+            raise InputError(
+                f"{model.name} has no reward head. Train one with `snugfit train reward`."
+            )
+        if head is not None and head.shape != (1, role.shape.head_width):
+            raise InputError(f"The head of {model.name} is {list(head.shape)}, not one score.")

@@ -1,0 +1,242 @@
+"""The job's spec: its options, resolved into models and their roles."""
+
+import math
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from snugfit.config import Config, DataOptions
+from snugfit.data.render import Renderer
+from snugfit.engine.trunk import TrunkSource
+from snugfit.errors import InputError
+from snugfit.kernels.logits import LogitTransform
+from snugfit.methods.base import DeclaredModel, Method
+from snugfit.methods.registry import find_method
+from snugfit.models.adapters import Adapter
+from snugfit.models.comparison import compare_with_stock
+from snugfit.models.identity import recorded_quantisation
+from snugfit.models.shape import measure_shape
+from snugfit.models.source import Location, ModelSource
+from snugfit.models.weights import stored_score_head
+from snugfit.planner.job import Job, ModelShape, Role
+from snugfit.run_dir.checkpoints import KEPT_CHECKPOINTS
+
+_REWARD_MODEL = DeclaredModel(head="scalar")
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """What `plan`, `rehearse` and a run all know of a job before any weight is loaded."""
+
+    config: Config
+    """With the defaults that depend on the model filled in."""
+    method: type[Method[Any]]
+    job: Job
+    sources: dict[str, TrunkSource]
+    """By role, as are the adapters, declarations and renderers."""
+    adapters: dict[str, Adapter]
+    declared: dict[str, DeclaredModel]
+    given: DataOptions
+    """The data options with only the limits that the user gave."""
+    trained_tokens: tuple[int, ...] = ()
+    """Control tokens for which this run gave the policy's adapter rows."""
+    renderers: dict[str, Renderer] = field(default_factory=dict)
+    """Empty until `prepare_job` has loaded the tokenizers."""
+
+    @property
+    def shortest_model(self) -> ModelSource:
+        """The model with the fewest positions, among those that read a row's own ids."""
+        roles = (role for role in self.job.roles if not role.retokenises)
+        return min(
+            (self.sources[role.name].model for role in roles),
+            key=lambda model: model.positions or math.inf,
+        )
+
+    @property
+    def positions(self) -> int | None:
+        return self.shortest_model.positions
+
+    def with_default_limits(self) -> "JobSpec":
+        """With the token limits of a plan without data, for those that were not given."""
+        data = self.given.with_limits(self.positions)
+        assert data.max_prompt_tokens and data.max_response_tokens
+        job = replace(
+            self.job, prompt_tokens=data.max_prompt_tokens, response_tokens=data.max_response_tokens
+        )
+        _check_positions(job, self.sources)
+        return replace(self, config=replace(self.config, data=data), job=job)
+
+    def with_adapter(self, adapter: Adapter) -> "JobSpec":
+        """With another adapter for the policy."""
+        policy = replace(self.job.policy, replaced_weights=adapter.replaced_weights)
+        job = replace(self.job, roles=(policy, *self.job.roles[1:]))
+        return replace(self, job=job, adapters=self.adapters | {"policy": adapter})
+
+    def role(self, name: str) -> Role:
+        return next(role for role in self.job.roles if role.name == name)
+
+    @property
+    def reward_roles(self) -> list[Role]:
+        return [role for role in self.job.roles[1:] if role.name not in self.declared]
+
+    @property
+    def critic_roles(self) -> list[Role]:
+        return [self.role(name) for name, model in self.declared.items() if model.head == "values"]
+
+    def stored_head(self, role: Role) -> Tensor | None:
+        """The scalar head in a model's files, if it has one and its weights are read."""
+        source, adapter = self.sources[role.name], self.adapters.get(role.name)
+        if source.random_seed is not None:
+            return None
+        head = adapter.score_head() if adapter else None
+        return stored_score_head(source.model.base) if head is None else head
+
+    def with_renderers(self, renderers: dict[str, Renderer]) -> "JobSpec":
+        """Configs only hint at whether two models share a tokenizer. The tokenizers settle it."""
+        roles = {role.name: role for role in self.job.roles}
+        for name, declared in self.declared.items():
+            if self.sources[name].model.location == self.sources["policy"].model.location:
+                continue
+            own, policy = (renderers[each].tokenizer.get_vocab() for each in (name, "policy"))
+            # A policy's embedding may have spare rows, and it can sample ids that another lacks.
+            lacks_ids = roles[name].shape.vocabulary < self.job.policy.shape.vocabulary
+            if declared.head == "values":
+                roles[name] = replace(roles[name], retokenises=lacks_ids or own != policy)
+            elif lacks_ids or not own.items() >= policy.items():
+                raise InputError(
+                    f"The {name} reads the policy's tokens, but {self.sources[name].model.name} "
+                    "has another vocabulary."
+                )
+        job = replace(self.job, roles=tuple(roles.values()))
+        spec = replace(self, job=job, renderers=renderers)
+        return spec if job == self.job else spec.with_default_limits()
+
+
+def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
+    """Find the job's models and measure their shapes. Only their config files are read."""
+    method = find_method(config.method)
+    policy = ModelSource.find(config.model.model, config.model.revision)
+    declared = {} if only_policy else method.declare_models(config.algorithm)
+    models = {"policy": policy} if only_policy else _find_models(config, policy, declared)
+    config = config.with_adapter_rate() if policy.adapter else config
+    random_seed = config.run.seed if config.model.random_weights else None
+
+    measured: dict[Location, tuple[LogitTransform, ModelShape]] = {}
+    roles, sources, adapters = [], {}, {}
+    known = {"policy": DeclaredModel(head=config.algorithm.head, trained=True)} | declared
+    for name, model in models.items():
+        if model.frozen not in measured:
+            measured[model.frozen] = (
+                compare_with_stock(model.config, model.name),
+                measure_shape(model.config),
+            )
+        transform, shape = measured[model.frozen]
+        use = known.get(name, _REWARD_MODEL)
+        if adapter := _adapter_of(model, config, use, is_policy=name == "policy"):
+            adapters[name] = adapter
+        is_foreign = model.config.vocab_size != policy.config.vocab_size
+        role = Role(
+            name,
+            str(model.frozen),
+            shape,
+            head="tokens" if use.head == "tokens" else "scalar",
+            trained=use.trained,
+            stored_rank=adapter.rank if adapter and adapter.location else 0,
+            retokenises=use is _REWARD_MODEL or (use.head == "values" and is_foreign),
+            replaced_weights=adapter.replaced_weights if adapter else 0,
+            stored_quantize=recorded_quantisation(model),
+            is_reference=name in declared and use == DeclaredModel(head=config.algorithm.head),
+        )
+        roles.append(role)
+        sources[name] = TrunkSource(model, transform, random_seed)
+
+    job = _describe_job(config, method, tuple(roles))
+    spec = JobSpec(config, method, job, sources, adapters, declared, config.data)
+    spec = spec.with_default_limits()
+    if job.quantize and not only_policy and not any(trunk.quantize for trunk in job.trunks("live")):
+        raise InputError("--quantize is for frozen weights, and all are trained. Add --lora-rank.")
+    return spec
+
+
+def _find_models(
+    config: Config, policy: ModelSource, declared: dict[str, DeclaredModel]
+) -> dict[str, ModelSource]:
+    """Frozen roles come before trained ones, since a shared base takes its first role's name."""
+    names = config.rewards.reward_model if config.rewards else ()
+    revisions = (config.rewards and config.rewards.reward_model_revision) or [None] * len(names)
+    rewards = {
+        f"reward{index + 1 if index else ''}": ModelSource.find(name, revision)
+        for index, (name, revision) in enumerate(zip(names, revisions, strict=True))
+    }
+    frozen: dict[str, ModelSource] = {}
+    trained: dict[str, ModelSource] = {}
+    for role, model in declared.items():
+        if not re.fullmatch(r"(?!(policy|reward\d*)$)[a-z]\w*", role):
+            raise InputError(
+                f"{config.method} cannot declare a model as {role!r}. "
+                "A role is a lower-case word other than policy and reward."
+            )
+        default = rewards.get("reward", policy) if model.head == "values" else policy
+        found = ModelSource.find(model.source) if model.source else default
+        (trained if model.trained else frozen)[role] = found
+    return {"policy": policy} | frozen | rewards | trained
+
+
+def _adapter_of(
+    model: ModelSource, config: Config, use: DeclaredModel, *, is_policy: bool
+) -> Adapter | None:
+    rank, alpha = config.model.lora_rank, config.model.lora_alpha
+    if model.adapter is None:
+        if is_policy and alpha is not None and not rank:
+            raise InputError("--lora-alpha needs a --lora-rank.")
+        return Adapter.new(model, rank, alpha or 2 * rank) if use.trained and rank else None
+    adapter = Adapter.stored(model, language_head=use.head == "tokens")
+    stored_alpha = adapter.settings.get("lora_alpha")
+    if is_policy and (rank not in (0, adapter.rank) or alpha not in (None, stored_alpha)):
+        raise InputError(
+            f"{model.name} is an adapter of rank {adapter.rank} and alpha {stored_alpha}, and "
+            "training continues it. Leave out --lora-rank and --lora-alpha, or merge it first."
+        )
+    return adapter
+
+
+def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, ...]) -> Job:
+    algorithm, sampling, data = config.algorithm, config.sampling, config.data.with_limits(None)
+    assert data.max_prompt_tokens and data.max_response_tokens
+    has_reference = any(role.is_reference for role in roles)
+    return Job(
+        roles,
+        batch_size=config.run.batch_size,
+        responses=sampling.samples_per_prompt if sampling else 1 + (algorithm.rows == "pairs"),
+        prompt_tokens=data.max_prompt_tokens,
+        response_tokens=data.max_response_tokens,
+        online=sampling is not None,
+        whole_groups=algorithm.whole_groups,
+        lora_rank=config.model.lora_rank,
+        quantize=config.model.quantize,
+        precision=config.model.precision,
+        optimizer=config.optimizer.optimizer,
+        update_epochs=algorithm.update_epochs,
+        updates=algorithm.update_epochs * algorithm.mini_batches,
+        scores_policy=algorithm.scores_policy,
+        reference_is_cacheable=has_reference and method.reference_batches is not None,
+        repeats_rows=(config.run.epochs or 1) > 1,
+        truncates_sampling=sampling is not None and (sampling.top_k > 0 or sampling.top_p < 1),
+        averages_weights=algorithm.ema_decay is not None,
+        evaluates=data.holds_out,
+        checkpoints=0 if config.run.save_every == 0 else KEPT_CHECKPOINTS + 1,
+    )
+
+
+def _check_positions(job: Job, sources: dict[str, TrunkSource]) -> None:
+    for role in job.roles:
+        if job.longest(role) > (role.shape.positions or job.longest(role)):
+            limits = {"prompt": job.prompt_tokens, "response": job.response_tokens}
+            # A limit of 1 is what the other one left for it, and no part of the cause.
+            named = [f"--max-{part}-tokens {size}" for part, size in limits.items() if size > 1]
+            raise InputError(
+                f"With {' and '.join(named)}, a row can take more than the {role.shape.positions} "
+                f"positions of {sources[role.name].model.name}."
+            )

@@ -1,0 +1,1 @@
+"""Progress, trackers and the HTML report."""

@@ -1,0 +1,194 @@
+"""A run as one HTML page with SVG charts. The run may be live, and is not disturbed."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from importlib.resources import files
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, StrictUndefined, TemplateError
+
+from snugfit.errors import InputError, SnugfitError, first_line
+from snugfit.planner.units import format_size
+from snugfit.run_dir.files import write_whole
+from snugfit.run_dir.folder import RunFolder
+from snugfit.text import printable
+
+Line = Mapping[str, Any]
+
+_CURVES = {
+    "loss": "Loss",
+    "kl": "KL from the reference, per token",
+    "accuracy": "Accuracy",
+    "margin": "Margin",
+    "critic_loss": "Critic's loss",
+    "response_tokens": "Tokens in a completion",
+    "finished": "Share that stopped in time",
+    "grad_norm": "Gradient norm",
+    "critic_grad_norm": "Critic's gradient norm",
+    "logprob_gap": "Sampler against trainer, per token",
+    "clipped": "Share of ratios clipped",
+}
+_NOT_DRAWN = ("step", "step_seconds", "tokens", "lr", "peak_bytes", "planned_bytes")
+_HEADLINES = ("reward", "loss", "kl", "accuracy", "eval_reward", "eval_loss", "eval_accuracy")
+_SAMPLED_STEPS = 8
+_SAMPLES_A_STEP = 16
+Points = Sequence[tuple[int, float]]
+"""(step, value), in order of step."""
+
+_MOST_POINTS = 200
+_TICKS = 4
+
+
+class Point(NamedTuple):
+    """Places are percentages of the plot, from its top left. A point may stand for many steps."""
+
+    x: float
+    y: float
+    y_of_least: float
+    y_of_most: float
+    label: str
+
+
+class Tick(NamedTuple):
+    place: float
+    label: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: dict[str, list[Point]]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+
+
+def write_report(folder: RunFolder) -> Path:
+    options = folder.public_options()
+    try:
+        page = _render(folder, options)
+    except (OSError, ValueError, LookupError, TypeError, ArithmeticError, TemplateError) as error:
+        raise InputError(f"A file in {folder.path} is damaged. {first_line(error)}") from error
+    try:
+        write_whole(folder.report, page)
+    except OSError as error:
+        raise SnugfitError(f"{folder.report} could not be written: {error.strerror}.") from error
+    return folder.report
+
+
+def _render(folder: RunFolder, options: Line) -> str:
+    metrics, plan = folder.read_metrics(), json.loads(folder.plan.read_bytes())
+    planned = plan["peak_bytes"]
+    environment = Environment(
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,  # not Markup
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["size"] = format_size
+    template = environment.from_string((files(__package__) / "report.html").read_text("utf-8"))
+    return template.render(
+        name=folder.name,
+        options=options,
+        finished=folder.exported() is not None,
+        written=datetime.now().astimezone(),
+        steps=metrics[-1]["step"] if metrics else 0,
+        elapsed=timedelta(seconds=round(sum(line["step_seconds"] for line in metrics))),
+        headlines={k: v[-1] for k in _HEADLINES if (v := _series(metrics, k))},
+        charts=list(_charts(metrics)),
+        account=[line.replace("`", "") for line in folder.read_account()],
+        plan=plan,
+        measured=folder.read_peaks(),
+        peak=max((m["peak_bytes"] for m in metrics if m["planned_bytes"] == planned), default=0),
+        lacks_reference=bool(metrics) and "kl" in metrics[-1] and not _series(metrics, "kl"),
+        seconds=_phase_seconds(metrics),
+        samples=_some_samples(folder.read_samples(), [line["step"] for line in metrics]),
+    )
+
+
+def _series(metrics: Sequence[Line], name: str) -> list[tuple[int, float]]:
+    return [(line["step"], line[name]) for line in metrics if line.get(name) is not None]
+
+
+def _charts(metrics: Sequence[Line]) -> Iterable[Chart]:
+    """The metrics that every user knows come first, and then whatever else the method logs."""
+    logged = dict.fromkeys(name.removeprefix("eval_") for line in metrics for name in line)
+    parts = {k: f"Reward: {k.partition('/')[2]}" for k in logged if k.startswith("reward/")}
+    titles = {"reward": "Reward"} | (parts if len(parts) > 1 else {}) | _CURVES
+    known = (*titles, *parts, *_NOT_DRAWN)
+    titles |= {k: k for k in logged if k not in known and not k.startswith("seconds/")}
+    for name, title in titles.items():
+        both = {"training": _series(metrics, name), "held out": _series(metrics, f"eval_{name}")}
+        if series := {label: points for label, points in both.items() if points}:
+            yield chart(title, series)
+
+
+def _phase_seconds(metrics: Sequence[Line]) -> dict[str, float]:
+    """The mean of the steps after the first, which also warms caches up."""
+    timed = [line for line in metrics if "seconds/other" in line]
+    timed = timed[1:] or timed
+    names = dict.fromkeys(k for line in timed for k in line if k.startswith("seconds/"))
+    return {k.removeprefix("seconds/"): fmean(line.get(k, 0) for line in timed) for k in names}
+
+
+def _some_samples(samples: Iterable[Line], steps: Sequence[int]) -> dict[int, list[Line]]:
+    """From steps spread over the run, the first and the last among them. The latest come first."""
+    places = (i * (len(steps) - 1) // (_SAMPLED_STEPS - 1) for i in range(_SAMPLED_STEPS))
+    wanted = {steps[place] for place in places} if steps else set()
+    kept: defaultdict[int, list[Line]] = defaultdict(list)
+    for sample in samples:
+        if sample["step"] in wanted and len(kept[sample["step"]]) < _SAMPLES_A_STEP:
+            kept[sample["step"]].append(sample)
+    return dict(reversed(kept.items()))
+
+
+def chart(title: str, series: Mapping[str, Points]) -> Chart:
+    """Where the lines and ticks go. The template draws them."""
+    steps, values = zip(*(point for points in series.values() for point in points), strict=True)
+    across, up = _Axis.over(0, max(steps), whole=True), _Axis.over(min(values), max(values))
+
+    def down(value: float) -> float:
+        return round(100 - up.place(value), 2)
+
+    def point(points: Points) -> Point:
+        steps, values = zip(*points, strict=True)
+        mean = fmean(values)
+        when = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
+        y, least, most = map(down, (mean, min(values), max(values)))
+        return Point(across.place(fmean(steps)), y, least, most, f"{when}: {mean:.4g}")
+
+    lines = {}
+    for name, points in series.items():
+        size = math.ceil(len(points) / _MOST_POINTS)
+        lines[name] = [point(points[i : i + size]) for i in range(0, len(points), size)]
+    return Chart(
+        title,
+        lines,
+        [Tick(across.place(value), f"{value:,.0f}") for value in across.ticks],
+        [Tick(down(value), f"{value:.6g}") for value in up.ticks],
+    )
+
+
+@dataclass(frozen=True)
+class _Axis:
+    ticks: list[float]
+
+    @classmethod
+    def over(cls, low: float, high: float, *, whole: bool = False) -> "_Axis":
+        """Ticks at multiples of 1, 2 or 5 times a power of ten, around the two values."""
+        if math.isclose(low, high, rel_tol=1e-4):
+            margin = abs(high) / 10 or 1
+            low, high = low - margin, high + margin
+        least_gap = max((high - low) / (_TICKS + 1), whole)
+        power = 10.0 ** math.floor(math.log10(least_gap))
+        gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least_gap)
+        return cls([gap * i for i in range(math.floor(low / gap), math.ceil(high / gap) + 1)])
+
+    def place(self, value: float) -> float:
+        return round(100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 2)

@@ -1,0 +1,1 @@
+"""A run's folder: its checkpoints and records, and who may write them."""

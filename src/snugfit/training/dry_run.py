@@ -1,0 +1,249 @@
+"""Dry runs: the worst case of each phase on made-up tokens, which leaves weights and state alone.
+
+A GPU run makes one as its warm-up, to prove its plan. `snugfit rehearse` makes one to measure it.
+"""
+
+import gc
+import io
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit.chat.examples import Example, Response
+from snugfit.distributed.fake import phantom_ranks
+from snugfit.distributed.ranks import Ranks
+from snugfit.engine.batch import Batch
+from snugfit.engine.metrics import host_peak_bytes
+from snugfit.engine.model import Model
+from snugfit.errors import InputError
+from snugfit.job.spec import JobSpec
+from snugfit.planner.job import Role
+from snugfit.planner.local import BARE_CUDA_CONTEXT
+from snugfit.planner.memory import NCCL_BUFFERS
+from snugfit.planner.plan import Plan
+from snugfit.planner.sizes import Sizes
+from snugfit.planner.units import format_size
+from snugfit.reporting.observer import Observer
+from snugfit.rollout.sampler import Sampler
+from snugfit.rollout.sampling import SamplingParams
+from snugfit.rollout.scheduler import Prefix, Request
+from snugfit.run_dir.tensor_store import without_checksums
+from snugfit.training.models import (
+    Models,
+    allocate_optimizers,
+    load_models,
+    make_sampler,
+    optimizers_of,
+)
+from snugfit.training.planning import hold_allocator_to, local_device, use_expandable_segments
+
+Phase = tuple[str, Callable[[], None]]
+
+
+class WorstCase:
+    """The fullest pass of each phase. It also compiles each block and captures the widest graph."""
+
+    def __init__(self, spec: JobSpec, plan: Plan, models: Models, sampler: Sampler | None) -> None:
+        self._spec, self._plan, self._models, self._sampler = spec, plan, models, sampler
+        self._job, self._sizes = spec.job, Sizes(spec.job, plan.hardware, plan.choices)
+        self._rng = np.random.default_rng(0)
+
+    def phases(self, *, save_all: bool = False) -> Iterator[Phase]:
+        """The first allocates the training state, so that the others meet it as step 2 would."""
+        job = self._job
+        yield "optimizer", partial(allocate_optimizers, self._spec, self._plan, self._models)
+        if job.online:
+            yield "generate", self.generate
+        if self._sizes.scored:
+            yield "score", self.score
+        yield "update", self.update
+        if job.evaluates and not job.online:
+            yield "evaluate", self.score_policy
+        yield "save", partial(self.save, everything=save_all)
+
+    def score_policy(self) -> None:
+        self._score(self._job.policy)
+
+    def generate(self) -> None:
+        """The widest prefill and decode step, and where it costs more, the longest."""
+        job, sizes, sampler = self._job, self._sizes, self._sampler
+        sampling = self._spec.config.sampling
+        assert sampler is not None and sampling is not None
+        params = SamplingParams(sampling.temperature, sampling.top_k, sampling.top_p)
+        rows = min(sizes.completions, sizes.choices.decode_rows)
+        # A few long ones fill a pack. The rest only widen the decode step, and so cost no time.
+        said = job.response_tokens - 1 if sizes.prefills_whole_packs else 0
+        long = sizes.unpadded_pack_tokens(job.policy) // (job.prompt_tokens + said)
+        if not said:
+            long = min(long, job.batch_size)
+        completions = [Request(Prefix([]), 0, [0.5]) for _ in range(rows)]
+        for completion in completions[:long]:
+            completion.prefix = Prefix(self._tokens(job.policy, job.prefix_tokens))
+            completion.tokens = self._tokens(job.policy, said)
+            completion.uniforms = [0.5] * (said + 1)
+        sampler.complete(completions, params)
+
+    def score(self) -> None:
+        for role, _ in self._sizes.scored:
+            self._score(role)
+
+    def update(self) -> None:
+        sizes = self._sizes
+        # Two packs where a step has several: the second meets what the first has left.
+        count = 1 + (sizes.step_tokens > sizes.choices.pack_tokens * sizes.hardware.ranks)
+        for role, _ in sizes.trained:
+            model = self._models[role.name]
+            model.backward(self._full_packs(role, count=count), _any_loss)
+            model.abandon_update()
+
+    def save(self, *, everything: bool) -> None:
+        """Moves what a checkpoint and an export move, and throws it away.
+
+        Tensors go one at a time, so the largest are enough to reach the peak.
+        """
+        chosen = list if everything else _largest
+        optimizers = optimizers_of(self._models)
+        for entries in (optimizer.entries() for optimizer in optimizers.values()):
+            for key in chosen({key: entry.blank for key, entry in entries.items()}):
+                with without_checksums():
+                    torch.save(entries[key].read(), _Sink())  # type: ignore[arg-type]
+        policy = optimizers["policy"]
+        for name in chosen(policy.parameters):
+            policy.whole_weight(name, "master").cpu()
+
+    def _score(self, role: Role) -> None:
+        self._models[role.name].outputs(self._full_packs(role, count=1))
+
+    def _full_packs(self, role: Role, count: int) -> Batch:
+        """The longest sequences, nearly all trained, that fill `count` packs on each rank."""
+        ranks, longest = self._plan.hardware.ranks, self._job.longest(role)
+        room = self._sizes.unpadded_pack_tokens(role)
+        sizes = [longest] * (room // longest) + [room % longest] * (room % longest > 1)
+        return Batch([self._example(role, size) for size in sizes] * (count * ranks))
+
+    def _example(self, role: Role, tokens: int) -> Example:
+        return Example(self._tokens(role, 1), (Response(self._tokens(role, tokens - 1)),))
+
+    def _tokens(self, role: Role, count: int) -> list[int]:
+        return self._rng.integers(role.shape.vocabulary, size=count).tolist()
+
+
+class _Sink(io.RawIOBase):
+    def write(self, data: Any) -> int:
+        return len(data)
+
+
+def _largest(tensors: Mapping[str, Tensor]) -> list[str]:
+    return [max(tensors, key=lambda name: tensors[name].numel())]
+
+
+def _any_loss(outputs: Tensor) -> dict[str, Tensor]:
+    return {"loss": torch.mean(outputs)}
+
+
+@dataclass
+class DryRun:
+    """What `rehearse` measured, by phase."""
+
+    plan: Plan
+    phases: dict[str, int] = field(default_factory=dict)
+    """Reserved bytes and the context, with the plan's own figure for NCCL, which is not there."""
+    tensors: dict[str, int] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    context_bytes: int = 0
+    host_bytes: int = 0
+    """This rank's peak, times the ranks on a machine."""
+    overflowed: str | None = None
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self.phases.values())
+
+    def as_json(self) -> dict[str, Any]:
+        return self.plan.as_json() | {
+            "passed": self.overflowed is None,
+            "overflowed": self.overflowed,
+            "measured_peak_bytes": self.peak_bytes,
+            "measured_host_bytes": self.host_bytes,
+            "measured_context_bytes": self.context_bytes,
+            "measured_phases": self.phases,
+            "measured_tensors": self.tensors,
+            "measured_seconds": self.seconds,
+        }
+
+
+def rehearse(spec: JobSpec, plan: Plan, observer: Observer) -> DryRun:
+    """Measure rank 0's worst case on random weights, held to the planned card's size."""
+    if not torch.cuda.is_available():
+        raise InputError("A rehearsal needs a GPU, and this machine has none.")
+    use_expandable_segments()
+    device, hardware = local_device(), plan.hardware
+    free_at_start, _ = torch.cuda.mem_get_info(device)
+    if plan.peak_bytes > free_at_start + BARE_CUDA_CONTEXT:
+        raise InputError(
+            f"The plan needs {format_size(plan.peak_bytes)}, and this GPU has "
+            f"{format_size(free_at_start)} free. Rehearse on a larger one."
+        )
+    hold_allocator_to(hardware, device)
+    sources = {role: replace(source, random_seed=0) for role, source in spec.sources.items()}
+    result = DryRun(plan)
+    with phantom_ranks(device, hardware.ranks, hardware.per_machine) as ranks:
+        for phase, run in worst_case_phases(replace(spec, sources=sources), plan, ranks):
+            observer.doing(f"Rehearsing: {phase}")
+            gc.collect()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)
+            start = time.perf_counter()
+            try:
+                run()
+            except torch.OutOfMemoryError:
+                result.overflowed = phase
+            torch.cuda.synchronize(device)
+            result.seconds[phase] = time.perf_counter() - start
+            # In a container the driver may not know this process, and then the whole card counts.
+            taken = BARE_CUDA_CONTEXT + free_at_start - torch.cuda.mem_get_info(device)[0]
+            context = (_process_gpu_bytes() or taken) - torch.cuda.memory_reserved(device)
+            outside = context + NCCL_BUFFERS * (hardware.ranks > 1)
+            result.context_bytes = context
+            result.phases[phase] = torch.cuda.max_memory_reserved(device) + outside
+            result.tensors[phase] = torch.cuda.max_memory_allocated(device)
+            if result.overflowed:
+                break
+    result.host_bytes = host_peak_bytes() * hardware.per_machine
+    return result
+
+
+def worst_case_phases(spec: JobSpec, plan: Plan, ranks: Ranks) -> Iterator[Phase]:
+    """The phases from loading to saving. Each must have run before the next is asked for."""
+    models: dict[str, Model] = {}
+    samplers: list[Sampler | None] = []
+
+    def load() -> None:
+        models.update(load_models(spec, plan, ranks))
+        samplers.append(make_sampler(spec, models))
+
+    yield "load", load
+    worst_case = WorstCase(spec, plan, models, *samplers)
+    if "reference" in plan.phases:
+        yield "reference", worst_case.score_policy
+    yield from worst_case.phases(save_all=True)
+
+
+def _process_gpu_bytes() -> int | None:
+    """All that this process holds on its GPU now, by the driver's count, if the driver tells."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    with suppress(OSError, ValueError):
+        for line in subprocess.run(query, capture_output=True, text=True).stdout.splitlines():
+            process, mebibytes = map(int, line.split(","))
+            if process == os.getpid():
+                return mebibytes << 20
+    return None
