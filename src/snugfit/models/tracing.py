@@ -171,10 +171,10 @@ class Tracer(TorchDispatchMode):
         run(inputs.clone(), *args, **kwargs)  # compiling is not to be recorded
         return run
 
-    def _interpreter(self, graph: torch.fx.GraphModule, _: Any) -> Callable[..., Any]:
+    def _interpreter(self, gm: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
         def run(inputs: list[Any]) -> Any:
             self._fusing = True
-            outputs = torch.fx.Interpreter(graph).boxed_run(inputs)
+            outputs = torch.fx.Interpreter(gm).boxed_run(inputs)
             self._fusing = False
             for storage in _storages(outputs):
                 self._store_fused(storage)
