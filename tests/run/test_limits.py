@@ -217,7 +217,11 @@ def test_a_plan_goes_by_the_data_if_there_is_any(tiny, tmp_path, capsys):
 @pytest.mark.usefixtures("no_weights")
 def test_a_job_that_its_longest_row_makes_too_large_stops_with_choices_that_fit(tiny, tmp_path):
     rows = [{"text": text(5)}, {"text": text(200_000)}]
-    options = {"model": tiny(max_position_embeddings=1 << 18), "data": rows, "memory_limit": "2GiB"}
+    options = {
+        "model": tiny(max_position_embeddings=1 << 18),
+        "data": rows,
+        "memory_limit": "1400MiB",
+    }
     plan = snugfit.plan("sft", hardware="1xT4", **options)  # named: what is free here varies
     assert "longest row has 200001 tokens (<2 rows in memory>, row 2)" in plan.refusal
     (shorter,) = [s for s in plan.suggestions if "max_response_tokens" in s.options]
