@@ -1,6 +1,5 @@
 """Which weights are on the device now, for models that are parked or streamed."""
 
-import math
 from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any
@@ -9,10 +8,9 @@ import torch
 from torch import Tensor
 
 from snugfit.engine.host import CopyStream, Movable
+from snugfit.kernels.updates import GOLDEN
 from snugfit.models.backbone import Backbone
 from snugfit.planner.plan import StreamedCounts
-
-_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Residence:
@@ -48,7 +46,7 @@ class BlockStream:
     def __init__(self, residence: Residence, layers: int, counts: StreamedCounts) -> None:
         self._residence, self._counts = residence, counts
         # Any first few of these lie evenly apart, so that the blocks between them hide the copies.
-        self.movable = sorted(range(layers), key=lambda index: index * _GOLDEN % 1)[: max(counts)]
+        self.movable = sorted(range(layers), key=lambda index: index * GOLDEN % 1)[: max(counts)]
         self._weights: dict[int, Movable] = {}
         self._streamed: list[int] = []
 

@@ -14,7 +14,8 @@ from torch.optim.adamw import adamw
 
 RMSPROP_DECAY, RMSPROP_EPSILON = 0.99, 1e-8
 TINY = torch.finfo(torch.float32).tiny
-_GOLDEN = (math.sqrt(5) - 1) / 2
+GOLDEN = (math.sqrt(5) - 1) / 2
+"""Any first few of its multiples lie evenly apart, modulo 1."""
 
 State = Mapping[str, Tensor]
 
@@ -33,7 +34,7 @@ class Step(NamedTuple):
     @property
     def dither(self) -> float:
         """Varies from step to step, so that a change below one code still counts on average."""
-        return self.number * _GOLDEN % 1
+        return self.number * GOLDEN % 1
 
 
 def update(step: Step, weight: Tensor, gradient: Tensor, state: State) -> None:

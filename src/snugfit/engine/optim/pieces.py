@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from snugfit.distributed.sharding import local
@@ -70,9 +69,3 @@ class Pieces(Sequence[Piece]):
 
 def _parts(count: int, size: int) -> Iterator[slice]:
     return (slice(start, min(count, start + size)) for start in range(0, count, size))
-
-
-def flat(tensor: Tensor) -> Tensor:
-    """This rank's numbers, sharing their storage."""
-    with torch.no_grad():
-        return local(tensor).view(-1)

@@ -45,8 +45,8 @@ class PlacedArray:
             self._tensors.append(memory[used[on_host] :][: length * dtype.itemsize].view(dtype))
             used[on_host] += room
 
-    def piece(self, index: int, *, read: bool = True, written: bool = True) -> Operand:
-        return Operand(self._tensors[index], self.on_host[index], read, written)
+    def piece(self, index: int, *, written: bool = True) -> Operand:
+        return Operand(self._tensors[index], self.on_host[index], written=written)
 
     def span(self, span: Span, *, read: bool = True) -> Operand:
         group, (start, stop) = self._groups[span.piece], (span.in_piece.start, span.in_piece.stop)

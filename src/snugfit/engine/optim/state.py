@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from snugfit.distributed.sharding import local
 from snugfit.engine.host import Movable
-from snugfit.engine.optim.pieces import Pieces, Span, flat
+from snugfit.engine.optim.pieces import Pieces, Span
 from snugfit.engine.optim.placement import PlacedArray
 from snugfit.engine.optim.staging import Operand, Staging
 from snugfit.engine.trunk import Trunk
@@ -59,7 +59,7 @@ class TrainingState:
         }
         on_device = [array.device_bytes.zero_() for array in self._arrays.values()]
         self._parked = [Movable(on_device, trunk.device)] if trunk.choices.park_optimizer else []
-        self._flat = {name: flat(weight) for name, weight in weights.items()}
+        self._flat = {name: local(weight).view(-1) for name, weight in weights.items()}
         if copies := self._arrays.keys() & {"master", "average"}:
             self.visit(lambda index: (partial(_copy_weight, copies), {}))
 
