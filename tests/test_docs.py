@@ -1,5 +1,6 @@
 """The manual's commands and Python run as they are written, each page from its top down."""
 
+import logging
 import re
 import runpy
 import shlex
@@ -54,7 +55,8 @@ def run_commands(script, cannot_run, capsys, monkeypatch):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
-def test_a_page_runs(page, tmp_path, capsys, monkeypatch):
+def test_a_page_runs(page, tmp_path, capsys, caplog, monkeypatch):
+    caplog.set_level(logging.WARNING, "snugfit")  # progress depends on what is cached
     for folder in ("examples", "benchmarks"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     monkeypatch.chdir(tmp_path)
