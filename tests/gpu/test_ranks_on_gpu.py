@@ -13,6 +13,7 @@ from snugfit.config.load import build_config
 from snugfit.config.methods import RlooOptions
 from snugfit.distributed.fake import phantom_ranks
 from snugfit.job.spec import resolve_job
+from snugfit.planner.units import GIB
 from snugfit.reporting.observer import Observer
 from snugfit.training.planning import (
     hold_allocator_to,
@@ -22,6 +23,7 @@ from snugfit.training.planning import (
 )
 from snugfit.training.trainer import Trainer
 
+from support.faulty import FAULTY
 from support.jobs import train
 from support.tiny import random_rows, word_tokenizer, write_rows
 
@@ -50,6 +52,22 @@ def test_two_nccl_ranks_raise_the_reward(method, generate, more, tiny, tmp_path)
     print(f"{method} from {generate}: reward {mean(rewards[:3]):.2f} to {mean(rewards[-3:]):.2f}")
     assert mean(rewards[-3:]) > mean(rewards[:3]) + 0.25
     assert max(line["logprob_gap"] for line in result.metrics) < 0.05
+
+
+@pytest.mark.parametrize("fault", ["memory", "nccl"])
+def test_two_nccl_ranks_start_again_under_a_lower_cap_after_one_runs_out_of_memory(
+    fault, tiny, tmp_path, monkeypatch, caplog
+):
+    data = write_rows(tmp_path / "rows.jsonl", random_rows()["responses"])
+    options = {"data": data, "steps": 6, "save_every": 2, "ranks": 2, "pin": ["shards=2"]}
+    options |= {"memory_limit": "3GiB", "mark": str(tmp_path / "mark"), "reward": None}
+    undisturbed = train(FAULTY, tiny(), tmp_path / "undisturbed", **options)
+    monkeypatch.setenv("FAULT", fault)
+    result = train(FAULTY, tiny(), tmp_path, **options)
+    assert "The run starts again from step 3" in caplog.text
+    losses, expected = ([line["loss"] for line in run.metrics] for run in (result, undisturbed))
+    assert losses == pytest.approx(expected, abs=1e-4)
+    assert json.loads((result.output / "plan.json").read_text())["capacity_bytes"] < 3 * GIB
 
 
 @pytest.mark.skipif(not os.environ.get("SNUGFIT_TEST_WHOLE_GPU"), reason="takes a whole 80 GB card")
