@@ -1,7 +1,8 @@
 """The activation memory of one pass over one pack, put together from the traces of its layers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from snugfit.kernels import ceil_div
 from snugfit.kernels.attention import PORTABLE_TILE_TOKENS
@@ -10,6 +11,8 @@ from snugfit.planner.sizes import FP32, Sizes
 
 # fp32 copies of a chunk of logits, or of a tile's scores, that plain PyTorch holds at one time.
 _PLAIN_TEMPORARIES = 3
+
+_Parts = TypeVar("_Parts", bound=Mapping[str, float])
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class ActivationModel:
         """The peak of a pass without gradients: in a block, in the final norm or in the head."""
         ends = self.sizes.trace(self.role, self.trunk, training=False).ends
         at_head = self._named(ends, "head") + self.tokens * self.role.shape.head_width * FP32
-        return _fullest(
+        return fullest(
             {"activations": max(self.block_inference(), self._peak(ends.forward))},
             {"activations": at_head, "head": self._logits()},
         )
@@ -67,7 +70,7 @@ class ActivationModel:
         at_head = self._named(ends, "head") + head_states
         in_ends = kept + max(at_head, self._peak(ends.forward + ends.backward))
         in_ends -= state * (choices.offload_activations and recomputed > 1)  # none returns yet
-        return _fullest(
+        return fullest(
             {"activations": in_ends, "head": self._logits(), "gradients": head_grads},
             {"activations": in_block, "gradients": waiting + block_grads},
             {"activations": 2 * state, "gradients": waiting + embedding_grads * (1 + shape.tied)},
@@ -101,5 +104,5 @@ class ActivationModel:
         return min(choices.head_tokens, self.tokens) * self.role.shape.vocabulary * each
 
 
-def _fullest(*moments: dict[str, float]) -> dict[str, float]:
+def fullest(*moments: _Parts) -> _Parts:
     return max(moments, key=lambda parts: sum(parts.values()))

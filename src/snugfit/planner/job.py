@@ -110,10 +110,6 @@ class ModelShape:
         return self.heads * self.head_dim
 
     @property
-    def kv_width(self) -> int:
-        return self.kv_heads * self.head_dim
-
-    @property
     def largest_linear(self) -> int:
         return max(outputs * inputs for outputs, inputs in self.linears)
 

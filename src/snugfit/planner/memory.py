@@ -1,13 +1,12 @@
 """The memory model: bytes by phase and part on the fullest rank, on its host and on disk."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
 from snugfit.kernels import ceil_div
-from snugfit.planner.activations import ActivationModel
+from snugfit.planner.activations import ActivationModel, fullest
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.plan import Parts
 from snugfit.planner.sizes import FP32, MOMENT_BYTES, STAGING_SLOTS, Sizes, StateLayout
@@ -33,7 +32,6 @@ _PORTABLE_STEP_TEMPORARIES = 5
 """fp32 copies of a piece that plain PyTorch's update holds at one time."""
 
 _Bytes = Mapping[str, float]
-_Parts = TypeVar("_Parts", bound=_Bytes)
 
 
 def _added(*parts: _Bytes) -> dict[str, float]:
@@ -42,10 +40,6 @@ def _added(*parts: _Bytes) -> dict[str, float]:
         for name, size in some.items():
             total[name] = total.get(name, 0) + size
     return total
-
-
-def _fullest(candidates: Iterable[_Parts]) -> _Parts:
-    return max(candidates, key=lambda parts: sum(parts.values()))
 
 
 def _on_host(layout: StateLayout, share: float) -> float:
@@ -62,27 +56,26 @@ class Memory:
         sizes, job = self.sizes, self.sizes.job
         phases = {"load": self._with_overheads(self._weights, self._loading())}
         if sizes.choices.reference == "cached":
-            phases["reference"] = self._with_overheads(
-                self._weights, self._scoring(*sizes.roles[0])
-            )
+            ahead = self._scoring(*sizes.roles[0])
+            phases["reference"] = self._with_overheads(self._weights, ahead)
 
         rolling_out = _added(self._weights, self._staging, self._between_rollouts)
         at_rest = _added(rolling_out, self._training_state)
 
-        def fullest(candidates: Iterable[_Bytes]) -> Parts:
-            return self._with_overheads(at_rest, _fullest(candidates))
+        def worst(work: Callable[..., _Bytes], roles: list[tuple[Role, TrunkSpec]]) -> Parts:
+            return self._with_overheads(at_rest, fullest(*(work(*pair) for pair in roles)))
 
         if job.online:
             held = rolling_out if sizes.choices.park_optimizer else at_rest
             phases["generate"] = self._with_overheads(held, self._generating())
         if sizes.scored:
-            phases["score"] = fullest(self._scoring(*pair) for pair in sizes.scored)
-        phases["update"] = fullest(self._updating(*pair) for pair in sizes.trained)
-        phases["optimizer"] = fullest(self._stepping(*pair) for pair in sizes.trained)
+            phases["score"] = worst(self._scoring, sizes.scored)
+        phases["update"] = worst(self._updating, sizes.trained)
+        phases["optimizer"] = worst(self._stepping, sizes.trained)
         if job.evaluates:
-            scoring = fullest(self._scoring(*pair) for pair in sizes.roles)
-            phases["evaluate"] = _fullest([scoring, phases.get("generate", {})])
-        phases["save"] = fullest(self._saving(*pair) for pair in sizes.trained)
+            scoring = worst(self._scoring, sizes.roles)
+            phases["evaluate"] = fullest(scoring, phases.get("generate", {}))
+        phases["save"] = worst(self._saving, sizes.trained)
         return phases
 
     def peak(self) -> int:
@@ -195,11 +188,8 @@ class Memory:
         return step
 
     def _loading(self) -> _Bytes:
-        sizes = self.sizes
-        return _fullest(
-            _added(self._fetched(trunk), {"transfer": self._largest(trunk) * sizes.element})
-            for trunk in sizes.trunks
-        )
+        transfers = ((t, self._largest(t) * self.sizes.element) for t in self.sizes.trunks)
+        return fullest(*(_added(self._fetched(t), {"transfer": size}) for t, size in transfers))
 
     def _saving(self, role: Role, trunk: TrunkSpec) -> _Bytes:
         """Masters are joined a piece at a time, and an export makes one tensor whole at a time."""

@@ -21,10 +21,7 @@ from snugfit.planner.sizes import Sizes
 from snugfit.planner.timing import Timing
 
 # Larger packs and decode batches than these gain nothing measurable.
-_PACK_TOKENS = {
-    "gpu": (16384, 12288, 8192, 4096, 2048, 1024, 256),
-    "cpu": (2048, 512, 128),
-}
+_PACK_TOKENS = {"gpu": (16384, 12288, 8192, 4096, 2048, 1024, 256), "cpu": (2048, 512, 128)}
 # Where all weights train, each byte that a smaller pack frees holds state, so finer steps pay.
 _FINER_PACK_TOKENS = (6144, 3072)
 _MOST_DECODE_ROWS = {"gpu": 512, "cpu": 64}
@@ -98,7 +95,8 @@ class _Search:
             leanest = self._leanest_with_room(placement) if sizes else ()
             if (lean := next((plan for plan in leanest if plan.fits), None)) is None:
                 continue
-            fitted = (self._fitting(start, sizes, could_win) for start in self._starts(placement))
+            starts = product(self._starts(placement), sizes)
+            fitted = (self._fitting(start, size, could_win) for start, size in starts)
             for plan in chain(*fitted, [lean]):
                 best = min(best or plan, plan, key=_cost)
         return best
@@ -154,16 +152,13 @@ class _Search:
         layers = max(role.shape.layers for role in roles if role.trained)
         counts = [min(n, layers) for n in either(self.pins, "recompute_blocks", range(layers + 1))]
         chunks = _MLP_CHUNKS if all(role.shape.separate_mlp for role in roles) else (1,)
+        heads = _HEAD_TOKENS[base_choices(self.job, self.hardware, self.pins).attention]
         rest = [
             {"mlp_chunks": mlp, "offload_activations": offload, "head_tokens": head}
             for mlp, offload, head in product(
                 either(self.pins, "mlp_chunks", chunks),
                 either(self.pins, "offload_activations", (False, self.hardware.is_gpu)),
-                either(
-                    self.pins,
-                    "head_tokens",
-                    _HEAD_TOKENS[base_choices(self.job, self.hardware, self.pins).attention],
-                ),
+                either(self.pins, "head_tokens", heads),
             )
         ]
         ways = [rest[0] | {"recompute_blocks": count} for count in counts]
@@ -197,31 +192,33 @@ class _Search:
         return either(self.pins, "pack_tokens", [max(least, min(size, share)) for size in sizes])
 
     def _fitting(
-        self, placement: Choices, pack_sizes: Sequence[int], could_win: Callable[[Choices], bool]
+        self, placement: Choices, pack_tokens: int, could_win: Callable[[Choices], bool]
     ) -> Iterator[Plan]:
-        """For each pack size, the first way to keep activations that fits. The cache takes what
-        room is left, and after it the weights and state that were to rest on the host."""
+        """With the first way to keep activations that fits. The cache takes what room is left,
+        and after it the weights and state that were to rest on the host."""
+        for way in self._ways_with_room(replace(placement, pack_tokens=pack_tokens)):
+            choices = self._grow_cache(way)
+            if could_win(choices):
+                plan = self._evaluate(self._keep_cache(self._shares.filling_the_device(choices)))
+                if plan.fits:
+                    yield plan
+                elif choices.offload_activations:  # a way that spares the host could still fit
+                    continue
+            if not self._crowds_out_rows(choices):
+                return
+
+    def _ways_with_room(self, placement: Choices) -> Iterator[Choices]:
         shares = self._shares
-        ways = (replace(placement, **way) for way in self._savings)
-        ladder = [choices for choices in ways if not self._conflict(choices)]
-        partial = sum(way.recompute_blocks < ladder[-1].recompute_blocks for way in ladder)
-        for pack_tokens in pack_sizes:
+        ways = [replace(placement, **way) for way in self._savings]
+        ways = [way for way in ways if not self._conflict(way)]
 
-            def packed(way: Choices, pack_tokens: int = pack_tokens) -> Choices:
-                way = replace(way, pack_tokens=pack_tokens)
-                return shares.within_the_host(way) if way.offload_activations else way
+        def placed(way: Choices) -> Choices:
+            return shares.within_the_host(way) if way.offload_activations else way
 
-            first = bisect_left(ladder, True, hi=partial, key=lambda w: shares.has_room(packed(w)))
-            for choices in filter(shares.has_room, map(packed, ladder[first:])):
-                choices = self._grow_cache(choices)
-                if could_win(choices):
-                    plan = self._evaluate(self._keep_cache(shares.filling_the_device(choices)))
-                    if plan.fits:
-                        yield plan
-                    elif choices.offload_activations:  # a way that spares the host could still fit
-                        continue
-                if not self._crowds_out_rows(choices):
-                    break
+        # Memory falls with each recomputed block, so that part of the list can be bisected.
+        partial = sum(way.recompute_blocks < ways[-1].recompute_blocks for way in ways)
+        first = bisect_left(ways, True, hi=partial, key=lambda way: shares.has_room(placed(way)))
+        return filter(shares.has_room, map(placed, ways[first:]))
 
     def _crowds_out_rows(self, choices: Choices) -> bool:
         """The graphs' pool stays through the update, which may leave it no room for more rows."""
