@@ -19,7 +19,6 @@ _KNOWN = (
     "DeepSpeed-Chat's main.py; and the DPO reference code's train.py"
 )
 _NAMES_MODEL = re.compile(r"--(\w+_)?model[_-]name|--config|model[.=]|.*\.ya?ml$")
-_LAUNCHER_PRECISIONS = {"bf16": "bf16", "fp16": "fp16"}
 
 
 def translate(words: Sequence[str], ranks: int | None = None) -> str:
@@ -28,8 +27,9 @@ def translate(words: Sequence[str], ranks: int | None = None) -> str:
         raise InputError(f"--ranks must be at least 1, not {ranks}.")
     commands = find_commands(words)
     # A script also prepares data and starts servers, and a report's prose mentions scripts.
-    training = [each for each in commands if _translator(each) and _names_model(each)]
-    command = (training or sorted(commands, key=lambda each: _translator(each) is None))[0]
+    known = [each for each in commands if _translator(each)]
+    training = [each for each in known if any(map(_NAMES_MODEL.match, each.arguments))]
+    command = (training or known or commands)[0]
     if (translator := _translator(command)) is None:
         raise InputError(
             f"There is no translation for {command.program}. There is one for {_KNOWN}. For a "
@@ -49,7 +49,10 @@ def translate(words: Sequence[str], ranks: int | None = None) -> str:
         elif counted > 1:
             draft.explain("batch_size", f"{counted} ranks from {source}")
     _account_for_launcher(command, draft)
-    _account_for_shell(command, draft)
+    for option, value in draft.options.items():
+        if unset := ", ".join(sorted(name for name in command.unset if name in str(value))):
+            draft.doubts.append(f"Fill in {option}: the value of {unset} is not known.")
+    draft.doubts += command.doubts
     if others := [each.program for each in training if each.arguments != command.arguments]:
         draft.differs(f"Only the first training command is translated, not {', '.join(others)}.")
     try:
@@ -57,10 +60,6 @@ def translate(words: Sequence[str], ranks: int | None = None) -> str:
     except InputError as error:
         raise InputError(f"The old command has a setting that snugfit refuses. {error}") from error
     return draft.as_yaml()
-
-
-def _names_model(command: Command) -> bool:
-    return any(map(_NAMES_MODEL.match, command.arguments))
 
 
 def _translator(command: Command) -> _Translator | None:
@@ -80,40 +79,20 @@ def _translator(command: Command) -> _Translator | None:
 
 
 def _flags(command: Command, translator: _Translator) -> Flags:
-    arguments = command.arguments
     if translator is dpo_reference.translate:
-        return Flags.parse_assignments(arguments)
-    if translator is not trl.translate:
-        return Flags.parse(arguments)
-    # The alignment handbook's scripts take their recipe with no flag.
-    has_bare_recipe = any(re.fullmatch(r"[^-].*\.ya?ml", word) for word in arguments[:1])
-    flags = Flags.parse(["--config"] * has_bare_recipe + arguments)
-    if "config" not in flags:
-        return flags
-    return trl.with_config_file(flags, command.path(flags.get("config", "")))
-
-
-def _account_for_shell(command: Command, draft: Draft) -> None:
-    for option, value in draft.options.items():
-        if unset := sorted(name for name in command.unset if name in str(value)):
-            draft.to_check(f"Fill in {option}: the value of {', '.join(unset)} is not known.")
-    for name in command.unread:
-        draft.to_check(f"The value of {name} is not known, so any flags in it are missing.")
-    if command.stranded:
-        draft.to_check(
-            f"These follow the command's end, and are not read: {', '.join(command.stranded)}."
-        )
-    for assumption in sorted(command.invocation.assumptions):
-        draft.to_check(assumption)
+        return dpo_reference.read_flags(command.arguments)
+    if translator is trl.translate:
+        return trl.read_flags(command)
+    return Flags.parse(command.arguments)
 
 
 def _account_for_launcher(command: Command, draft: Draft) -> None:
     names = dict(command.launcher.values)
-    precision = _LAUNCHER_PRECISIONS.get(command.launcher.get("mixed_precision"))
-    if precision and "precision" not in draft.options:
+    precision = command.launcher.get("mixed_precision")
+    if precision in ("bf16", "fp16") and "precision" not in draft.options:
         draft.put("precision", precision, working="--mixed_precision")
         del names["mixed_precision"]
     for name in ("gradient_accumulation_steps", "gradient_clipping"):
         if names.pop(name, None) is not None:
             draft.differs(f"The launcher's own --{name} is not carried over.")
-    draft.launched_with([*(f"--{name}" for name in names), *command.environment])
+    draft.not_needed += [*(f"--{name}" for name in names), *command.environment]

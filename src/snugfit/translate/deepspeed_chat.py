@@ -17,17 +17,13 @@ _EMA_DECAY = 0.992
 
 def translate(program: str, flags: Flags, ranks: int) -> Draft:
     draft = Draft("DeepSpeed-Chat", _method(program, flags), flags, ranks)
-    draft.require(
-        "model", "actor_model_name_or_path" if draft.method == "ppo" else "model_name_or_path"
-    )
+    role = "actor_" if draft.method == "ppo" else ""
+    draft.require("model", f"{role}model_name_or_path")
     draft.choose("precision", "dtype", "fp16", {"fp16": "fp16", "bf16": "bf16"})
     _data(draft)
     draft.carry("output", "output_dir")
     draft.carry("epochs", "num_train_epochs", 1.0)
-    if draft.method == "ppo":
-        _ppo(draft)
-    else:
-        _offline(draft)
+    (_ppo if draft.method == "ppo" else _offline)(draft)
     if draft.method == "sft" and "step1" not in program:
         draft.differs(
             "This was taken for step 1. For step 2, give the script's path with its folder."
@@ -87,9 +83,8 @@ def _ppo(draft: Draft) -> None:
         draft.differs("The critic has the policy's LoRA rank, or none.", "critic_lora_dim")
     if critic_rank and rank:
         rate = "critic_lora_learning_rate"
-        draft.put(
-            "critic_lr", flags.get(rate, 5e-4), rate, "critic_lora_dim", "critic_learning_rate"
-        )
+        origins = rate, "critic_lora_dim", "critic_learning_rate"
+        draft.put("critic_lr", flags.get(rate, 5e-4), *origins)
     draft.unneeded("critic_lora_*")
     if flags.get("enable_ema", False):
         # It averaged after every micro-batch, and we do so after every update.

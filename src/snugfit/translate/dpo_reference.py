@@ -27,6 +27,14 @@ _BOOKKEEPING = (
 )
 
 
+def read_flags(words: list[str]) -> Flags:
+    for word in words:
+        if "=" not in word:
+            raise InputError(f"{word!r} is not of the form key=value.")
+    pairs = (word.lstrip("+").split("=", 1) for word in words)
+    return Flags({name: [value] for name, value in pairs}, prefix="")
+
+
 def translate(program: str, flags: Flags, ranks: int) -> Draft:
     loss_flag = flags.first_given("loss.name", "loss")
     loss = flags.get(loss_flag, "sft")
@@ -121,9 +129,8 @@ def _duration(draft: Draft) -> None:
     batch = flags.count("batch_size", 4)
     draft.put("batch_size", batch, "batch_size")
     if examples := flags.get("n_examples", kind=int):
-        draft.put(
-            "steps", math.ceil(examples / batch), "n_examples", working=f"{examples} / {batch}"
-        )
+        steps = math.ceil(examples / batch)
+        draft.put("steps", steps, "n_examples", working=f"{examples} / {batch}")
         if "n_epochs" not in flags or flags.get("n_epochs") is not None:
             draft.differs("That code also stopped after n_epochs, if that came first.", "n_epochs")
         draft.unneeded("n_epochs")

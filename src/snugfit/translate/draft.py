@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,8 @@ from snugfit.errors import InputError
 from snugfit.translate.flags import Flags
 
 _WIDTH = 100
-_SCHEDULES = {
-    "linear": "linear",
-    "cosine": "cosine",
-    "constant": "constant",
-    "constant_with_warmup": "constant",
-}
+_SCHEDULES = {name: name for name in ("linear", "cosine", "constant")}
+_SCHEDULES["constant_with_warmup"] = "constant"
 
 
 class Draft:
@@ -27,22 +23,22 @@ class Draft:
         self.tool, self.method, self.flags, self.ranks = tool, method, flags, ranks
         self.options: dict[str, Any] = {}
         self._origins: dict[str, str] = {}
-        self._doubts: list[str] = []
+        self.doubts: list[str] = []  # what the command's text leaves open
         self._differences: list[str] = []
         self._lost: list[str] = []
-        self._unneeded: list[str] = []
+        self.not_needed: list[str] = []
         self._bookkeeping: list[str] = []
         self._accounted: set[str] = set()
 
     def put(self, option: str, value: Any, *origins: str, working: str = "") -> None:
         """`origins` are the flags that decide the value, whether or not they were given."""
-        if value is not None:
-            self.options[option] = value
-            given = self._account(origins)
-            origin = ", ".join(given) or ("" if working else f"{self.tool}'s default")
-            self._origins[option] = "; ".join(filter(None, (working, origin)))
-        elif given := self._account(origins):
-            self._unneeded += given
+        given = self._account(origins)
+        if value is None:
+            self.not_needed += given
+            return
+        self.options[option] = value
+        origin = "; ".join(filter(None, (working, ", ".join(given))))
+        self._origins[option] = origin or f"{self.tool}'s default"
 
     def explain(self, option: str, remark: str) -> None:
         self._origins[option] += f"; {remark}"
@@ -80,10 +76,6 @@ class Draft:
         self.put(option, value, working=f"stands in for {missing}")
         self.lose(flag, f"there is no {missing}; {value} stands in")
 
-    def to_check(self, doubt: str) -> None:
-        """Something that the command's text leaves open."""
-        self._doubts.append(doubt)
-
     def differs(self, difference: str, *flags: str) -> None:
         """Something that the old run did and this one does not."""
         given = ", ".join(self._account(flags))
@@ -94,13 +86,10 @@ class Draft:
 
     def unneeded(self, *patterns: str) -> None:
         """Flags for memory, speed and placement, which the planner decides, or with no effect."""
-        self._unneeded += self._account(self.left(*patterns))
+        self.not_needed += self._account(self.left(*patterns))
 
     def bookkeeping(self, *patterns: str) -> None:
         self._bookkeeping += self._account(self.left(*patterns))
-
-    def launched_with(self, names: Iterable[str]) -> None:
-        self._unneeded += names
 
     def offline_batch(self, per_device: int) -> None:
         origins = "per_device_train_batch_size", "gradient_accumulation_steps"
@@ -128,9 +117,8 @@ class Draft:
         """
         if flag not in self.flags:
             fate = "dropped rows over" if overlong == "drop" else "cut rows to"
-            self.differs(
-                f"Limits come from the data. {self.tool} {fate} {total} tokens by default."
-            )
+            old = f"{self.tool} {fate} {total} tokens by default."
+            self.differs(f"Limits come from the data. {old}")
             return
         self.put("max_prompt_tokens", total // 2, flag, working=f"half of {total}")
         self.put("max_response_tokens", total - total // 2, flag, working=f"half of {total}")
@@ -144,18 +132,19 @@ class Draft:
     def as_yaml(self) -> str:
         lines = [f"# Translated from {self.tool}.", f"method: {self.method}"]
         for option, value in self.options.items():
-            dumped = yaml.safe_dump({option: value}, width=math.inf)
-            first, *rest = dumped.rstrip("\n").split("\n")
+            first, *rest = yaml.safe_dump({option: value}, width=math.inf).rstrip("\n").split("\n")
             if rest and not isinstance(value, list):
                 lines += [*_comment(self._origins[option]), first, *rest]
             else:
                 lines += [f"{first}  # {_one_line(self._origins[option])}", *rest]
-        unknown = [f"{self.flags.spelt(name)}: {_no_counterpart(name)}" for name in self.left("*")]
+        for name in self.left("*"):
+            hint = f"it is not known here. If it means what snugfit's {name} does, add that"
+            self.lose(name, hint if name in built_in_options() else "no counterpart is known")
         sections = {
-            "Check first:": self._doubts,
-            "NOT carried over:": self._lost + unknown,
+            "Check first:": self.doubts,
+            "NOT carried over:": self._lost,
             "What differs:": self._differences,
-            "No longer needed (memory, speed, launching, or no effect):": _listed(self._unneeded),
+            "No longer needed (memory, speed, launching, or no effect):": _listed(self.not_needed),
             "Left out, with no effect on learning:": _listed(self._bookkeeping),
         }
         for title, entries in sections.items():
@@ -174,12 +163,6 @@ class Draft:
         return [self.flags.spelt(name) for name in given]
 
 
-def _no_counterpart(name: str) -> str:
-    if name in built_in_options():
-        return f"it is not known here. If it means what snugfit's {name} does, add that."
-    return "no counterpart is known."
-
-
 def _listed(names: list[str]) -> list[str]:
     return [", ".join(dict.fromkeys(names))] if names else []
 
@@ -189,12 +172,7 @@ def _one_line(text: str) -> str:
     return "".join(c if " " <= c <= "~" else "?" for c in text)
 
 
-def _comment(text: str, bullet: str = "") -> Iterator[str]:
-    yield from textwrap.wrap(
-        _one_line(text),
-        _WIDTH,
-        initial_indent=f"# {bullet}",
-        subsequent_indent="# " + " " * len(bullet),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+def _comment(text: str, bullet: str = "") -> list[str]:
+    width = _WIDTH - len(f"# {bullet}")
+    lines = textwrap.wrap(_one_line(text), width, break_long_words=False, break_on_hyphens=False)
+    return [f"# {' ' * len(bullet) if at else bullet}{line}" for at, line in enumerate(lines)]

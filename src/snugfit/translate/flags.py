@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from snugfit.config.values import convert
@@ -11,10 +12,10 @@ from snugfit.errors import InputError
 _FLAG = re.compile(r"--?[A-Za-z]")
 
 
+@dataclass(frozen=True)
 class Flags:
-    def __init__(self, values: Mapping[str, Sequence[str]], prefix: str = "--") -> None:
-        self.values = dict(values)
-        self._prefix = prefix
+    values: dict[str, list[str]]
+    prefix: str = "--"
 
     @classmethod
     def parse(cls, words: Iterable[str]) -> "Flags":
@@ -31,29 +32,18 @@ class Flags:
                 current.append(word)
         return cls(values)
 
-    @classmethod
-    def parse_assignments(cls, words: Iterable[str]) -> "Flags":
-        """Hydra's `key=value`."""
-        values = {}
-        for word in words:
-            name, equals, value = word.lstrip("+").partition("=")
-            if not equals:
-                raise InputError(f"{word!r} is not of the form key=value.")
-            values[name] = [value]
-        return cls(values, prefix="")
-
     def __contains__(self, name: str) -> bool:
         return name in self.values
 
     def spelt(self, name: str) -> str:
-        return self._prefix + name
+        return self.prefix + name
 
     def first_given(self, *names: str) -> str:
         """For a flag that has had several names."""
         return next((name for name in names if name in self), names[0])
 
     def words(self, name: str) -> list[str]:
-        return list(self.values.get(name, ()))
+        return self.values.get(name, [])
 
     def get(self, name: str, default: Any = None, kind: type | None = None) -> Any:
         """As a value of the default's type, or as text if there is none."""
@@ -84,6 +74,12 @@ class Flags:
         if not isinstance(value, dict):
             raise InputError(f"""{self.spelt(name)} must be JSON such as '{{"name": 1.0}}'.""")
         return value
+
+    def weights(self, name: str, count: int, of_what: str) -> list[float]:
+        words = self.words(name) or ["1"] * count
+        if len(words) != count:
+            raise InputError(f"{self.spelt(name)} does not have one weight for each {of_what}.")
+        return [convert(word, float, self.spelt(name)) for word in words]
 
     def count(self, name: str, default: int) -> int:
         """A size that others are divided or multiplied by."""

@@ -37,10 +37,8 @@ class Command:
     invocation: Invocation
     unset: Set[str]
     """The variables that have no value, as they are written."""
-    unread: list[str]
-    """Those of them that stand where flags could."""
-    stranded: list[str]
-    """Flags that follow it but are no part of it, as after a stray `|` or `...`."""
+    doubts: list[str]
+    """What its text leaves open, as sentences."""
 
     def path(self, name: str) -> Path:
         """A file that the command names, from where it ran if it is there."""
@@ -80,7 +78,14 @@ def _commands(invocations: Sequence[Invocation], unset: Set[str]) -> Iterator[Co
         assigned = {found[1]: found[2] for found in map(_ASSIGNMENT.fullmatch, before) if found}
         unread = _where_flags_could_stand(after, unset)
         later = takewhile(lambda each: not _program(each.words), invocations[index + 1 :])
-        others = (word for each in later for word in each.words)
+        doubts = [
+            f"The value of {name} is not known, so any flags in it are missing."
+            for name in unread.values()
+        ]
+        # Flags that follow it but are no part of it, as after a stray `|` or `...`.
+        flags = (re.match(r"--[A-Za-z][\w-]*", word) for each in later for word in each.words)
+        if stranded := ", ".join(flag[0] for flag in flags if flag):
+            doubts.append(f"These follow the command's end, and are not read: {stranded}.")
         yield Command(
             program,
             [word for place, word in enumerate(after) if place not in unread],
@@ -89,8 +94,7 @@ def _commands(invocations: Sequence[Invocation], unset: Set[str]) -> Iterator[Co
             _spreads(words[: start + 1]) or bool(_where_flags_could_stand(before, unset)),
             invocation,
             unset,
-            list(unread.values()),
-            [flag[0] for word in others if (flag := re.match(r"--[A-Za-z][\w-]*", word))],
+            doubts + sorted(invocation.assumptions),
         )
 
 

@@ -61,9 +61,7 @@ def _data(draft: Draft) -> None:
     flags = draft.flags
     _mixer(draft, "data", "dataset_mixer", "dataset_train_splits")
     _mixer(draft, "eval_data", "dataset_eval_mixer", "dataset_eval_splits")
-    draft.put(
-        "columns", [f"messages={flags.get('sft_messages_key', 'messages')}"], "sft_messages_key"
-    )
+    draft.rename("messages", flags.get("sft_messages_key", "messages"), "sft_messages_key")
     if flags.get("chat_template") == "tulu":
         draft.carry("chat_template", "chat_template")
         draft.differs("A model that uses a start token gets one. open-instruct's tulu had none.")
@@ -105,21 +103,17 @@ def _mixer(draft: Draft, option: str, flag: str, splits_flag: str) -> None:
 
 def _batch(draft: Draft) -> None:
     flags = draft.flags
-    defaults = {
-        "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": 8,
-        "num_mini_batches": 1,
-    }
-    each, accumulated, parts = (flags.count(name, value) for name, value in defaults.items())
+    origins = "per_device_train_batch_size", "gradient_accumulation_steps", "num_mini_batches"
+    each, accumulated, parts = map(flags.count, origins, (1, 8, 1))
     batch = each * accumulated * parts * draft.ranks
     working = f"{each} x {accumulated} x {parts} x {draft.ranks}"
     if draft.method == "ppo":
-        draft.put("batch_size", batch, *defaults, working=working)
+        draft.put("batch_size", batch, *origins, working=working)
         draft.carry("samples_per_prompt", "number_samples_per_prompt", kind=int)
     else:
         samples = flags.count("num_generation_per_prompt", 2)
         prompts = max(1, batch // samples)
-        draft.put("batch_size", prompts, *defaults, working=f"{working} / {samples}")
+        draft.put("batch_size", prompts, *origins, working=f"{working} / {samples}")
         draft.put("samples_per_prompt", samples, "num_generation_per_prompt")
     episodes = flags.count("total_episodes", 100_000)
     steps = max(1, episodes // batch)

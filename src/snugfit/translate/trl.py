@@ -1,16 +1,16 @@
 """TRL's `sft`, `dpo`, `reward`, `rloo` and `grpo`, with the defaults of TRL 1.20."""
 
 import json
-import math
 import re
-from pathlib import Path, PurePath
+from math import ceil, sqrt
+from pathlib import PurePath
 
-from snugfit.config.values import convert
 from snugfit.config.yaml_files import read_config_file
 from snugfit.errors import InputError
 from snugfit.translate import trl_data, trl_online
 from snugfit.translate.draft import Draft
 from snugfit.translate.flags import Flags
+from snugfit.translate.launchers import Command
 
 METHODS = {"sft": 2e-5, "dpo": 1e-6, "reward": 1e-4, "rloo": 1e-6, "grpo": 1e-6}
 """With their learning rates."""
@@ -70,8 +70,14 @@ def method_of(program: str) -> str | None:
     return methods.pop() if len(methods) == 1 and not is_other else None
 
 
-def with_config_file(flags: Flags, path: Path) -> Flags:
+def read_flags(command: Command) -> Flags:
     """TRL's `--config` names a YAML file of flags, which those on the line override."""
+    # The alignment handbook's scripts take their recipe with no flag.
+    has_bare_recipe = any(re.fullmatch(r"[^-].*\.ya?ml", word) for word in command.arguments[:1])
+    flags = Flags.parse(["--config"] * has_bare_recipe + command.arguments)
+    if "config" not in flags:
+        return flags
+    path = command.path(flags.get("config", ""))
     stored, typed = {}, read_config_file(path)
     for name, value in read_config_file(path, as_text=True).items():
         if value is None and name not in ("max_length", "max_seq_length"):
@@ -79,15 +85,12 @@ def with_config_file(flags: Flags, path: Path) -> Flags:
         # Within a mapping, there is no declared type to tell false from "false".
         value = typed[name] if isinstance(value, dict) else value
         items = value if isinstance(value, list) else [value]
-        stored[name] = [one if isinstance(one, str) else _as_json(one, name) for one in items]
+        try:
+            stored[name] = [w if isinstance(w, str) else json.dumps(w, default=str) for w in items]
+        except TypeError as error:
+            cause = f"In the config's {name}, a key is neither text nor a number."
+            raise InputError(cause) from error
     return Flags(stored | flags.values)
-
-
-def _as_json(value: object, name: str) -> str:
-    try:
-        return json.dumps(value, default=str)
-    except TypeError as error:
-        raise InputError(f"In the config's {name}, a key is neither text nor a number.") from error
 
 
 def translate(program: str, flags: Flags, ranks: int) -> Draft:
@@ -95,7 +98,7 @@ def translate(program: str, flags: Flags, ranks: int) -> Draft:
     assert method is not None
     draft = Draft("TRL", method, flags, ranks)
     if PurePath(program).stem.removeprefix("trl ") != method:
-        draft.to_check(
+        draft.doubts.append(
             f"{PurePath(program).name} was taken for TRL's {method} script. What its own code "
             "sets, or does to the data, is missing."
         )
@@ -103,7 +106,7 @@ def translate(program: str, flags: Flags, ranks: int) -> Draft:
     draft.carry("output", "output_dir")
     trl_data.translate(draft)
     updates = 1
-    if draft.method in ("rloo", "grpo"):
+    if method in ("rloo", "grpo"):
         updates = trl_online.translate(draft)
     else:
         draft.offline_batch(8)
@@ -135,10 +138,9 @@ def _model(draft: Draft) -> None:
     elif "bf16" in flags:
         draft.put("precision", "bf16" if flags.get("bf16", True) else "fp32", "bf16", "fp16")
     draft.unneeded("fp16")
-    if flags.get("disable_dropout", draft.method in ("dpo", "reward")):
-        draft.unneeded("disable_dropout")
-    else:
+    if not flags.get("disable_dropout", draft.method in ("dpo", "reward")):
         draft.differs("Dropout is off, even if the model's config has some.", "disable_dropout")
+    draft.unneeded("disable_dropout")
     if not flags.get("use_peft", False):
         draft.unneeded("use_peft", "lora_*")
         return
@@ -147,9 +149,7 @@ def _model(draft: Draft) -> None:
     if flags.get("use_rslora", False):  # it divides alpha by the rank's root, and not by the rank
         alpha, rank = draft.options["lora_alpha"], flags.count("lora_r", 16)
         working = f"{alpha:g} x the root of {rank}"
-        draft.put(
-            "lora_alpha", alpha * math.sqrt(rank), "lora_alpha", "use_rslora", working=working
-        )
+        draft.put("lora_alpha", alpha * sqrt(rank), "lora_alpha", "use_rslora", working=working)
     if dropout := flags.get("lora_dropout", 0.05):
         draft.differs(f"LoRA has no dropout; TRL's had {dropout}.", "lora_dropout")
     if flags.words("lora_target_modules") != ["all-linear"]:
@@ -198,10 +198,8 @@ def _dpo(draft: Draft) -> None:
     draft.carry("beta", "beta", 0.1)
     draft.carry("reference_free", "reference_free", kind=bool)
     names = flags.words("loss_type") or ["sigmoid"]
-    given = flags.words("loss_weights") or ["1"] * len(names)
-    if len(given) != len(names):
-        raise InputError("--loss_weights does not have one weight for each --loss_type.")
-    weights = {n: convert(w, float, "--loss_weights") for n, w in zip(names, given, strict=True)}
+    given = flags.weights("loss_weights", len(names), "--loss_type")
+    weights = dict(zip(names, given, strict=True))
     kept = next((name for name in names if name in _PAIR_LOSSES and weights[name] > 0), None)
     others = [name for name in names if name not in (kept, "sft")]
     if kept is None:
@@ -234,7 +232,7 @@ def _duration(draft: Draft, updates: int) -> None:
     if total > 0:
         working = f"{total} updates, at {updates} a step" if updates > 1 else ""
         origins = "max_steps", "num_train_epochs"
-        draft.put("steps", math.ceil(total / updates), *origins, working=working)
+        draft.put("steps", ceil(total / updates), *origins, working=working)
     else:
         draft.put("epochs", flags.get("num_train_epochs", 3.0), "num_train_epochs", "max_steps")
 
@@ -243,23 +241,22 @@ def _duration(draft: Draft, updates: int) -> None:
         value = flags.get(flag, default)
         if 0 < value < 1 and total <= 0:
             draft.lose(flag, "a share of the run needs its length; give the number of steps")
-        return math.ceil(value * max(total, 0)) if value < 1 else value
+        return ceil(value * max(total, 0)) if value < 1 else value
 
     has_steps = flags.get("warmup_steps", 0.0) or "warmup_ratio" not in flags
     warmup_flag = "warmup_steps" if has_steps else "warmup_ratio"
     warmup = in_updates(warmup_flag, 0.0) if total > 0 else flags.get(warmup_flag, 0.0)
     draft.schedule("linear", warmup_flag, warmup, updates)
     draft.unneeded("warmup_steps", "warmup_ratio")
-    if trl_data.eval_strategy(flags) == "steps" and {"eval_data", "eval_fraction"} & {
-        *draft.options
-    }:
+    has_held_out_rows = "eval_data" in draft.options or "eval_fraction" in draft.options
+    if trl_data.eval_strategy(flags) == "steps" and has_held_out_rows:
         flag = flags.first_given("eval_steps", "logging_steps")
-        draft.put("eval_every", math.ceil(in_updates(flag, 10.0) / updates) or None, flag)
+        draft.put("eval_every", ceil(in_updates(flag, 10.0) / updates) or None, flag)
     strategy = flags.get("save_strategy", "steps")
     if strategy == "no":
         draft.put("save_every", 0, "save_strategy", "save_steps")
     elif strategy == "steps" and "save_steps" in flags:
-        every = math.ceil(in_updates("save_steps", 0.0) / updates) or None
+        every = ceil(in_updates("save_steps", 0.0) / updates) or None
         draft.put("save_every", every, "save_strategy", "save_steps")
     draft.bookkeeping("save_strategy", "save_steps", "eval_steps")
     draft.carry("seed", "seed", 42)

@@ -8,13 +8,8 @@ _NORMALISATIONS = {"dapo": "dapo", "grpo": "grpo", "dr_grpo": "dr_grpo"}
 _SCALINGS = {"group": "group", "batch": "batch", "none": "none"}
 _SCALINGS |= {"true": "group", "True": "group", "false": "none", "False": "none"}
 _ACCURACY = ("accuracy_reward", "reasoning_accuracy_reward", "accuracy")  # the last is Open R1's
-_GENERATION = {
-    "max_new_tokens": "max_response_tokens",
-    "max_tokens": "max_response_tokens",
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-}
+_GENERATION = {name: name for name in ("temperature", "top_p", "top_k")}
+_GENERATION |= dict.fromkeys(("max_new_tokens", "max_tokens"), "max_response_tokens")
 
 
 def translate(draft: Draft) -> int:
@@ -90,10 +85,7 @@ def _rewards(draft: Draft) -> None:
     flags = draft.flags
     models = [model] if (model := flags.get("reward_model_name_or_path")) else []
     names = flags.words("reward_funcs")
-    given = flags.words("reward_weights") or ["1"] * (len(models) + len(names))
-    weights = [convert(weight, float, "--reward_weights") for weight in given]
-    if len(weights) != len(models) + len(names):
-        raise InputError("--reward_weights does not have one weight for each reward.")
+    weights = flags.weights("reward_weights", len(models) + len(names), "reward")
     functions, kept_weights = [], []
     for name, weight in zip(names, weights[len(models) :], strict=True):
         if function := _function(draft, name):
