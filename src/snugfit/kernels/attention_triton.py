@@ -10,11 +10,12 @@ from snugfit.kernels.common_triton import dot_size, tanh
 
 # A row's keys are split among programs until there are about this many, to fill the GPU.
 WANTED_PROGRAMS = 256
-MOST_SPLITS = 16
+MOST_SPLITS = tl.constexpr(16)
+PAGE = tl.constexpr(PAGE_TOKENS)
 
 
 @triton.jit
-def _slot(pages, shared, position, mask, PAGE: tl.constexpr):
+def _slot(pages, shared, position, mask):
     index = position + tl.where(position >= shared, (PAGE - shared % PAGE) % PAGE, 0)
     page = tl.load(pages + index // PAGE, mask=mask, other=0)
     return page.to(tl.int64) * PAGE + index % PAGE
@@ -46,7 +47,6 @@ def _attend(
     DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
-    PAGE: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -70,7 +70,7 @@ def _attend(
     new_key = tl.load(new_keys + new, mask=in_dim, other=0.0)
     new_value = tl.load(new_values + new, mask=in_dim, other=0.0)
     if first:
-        target = (_slot(pages, shared, newest, first, PAGE) * KV_HEADS + kv_head) * DIM + channel
+        target = (_slot(pages, shared, newest, first) * KV_HEADS + kv_head) * DIM + channel
         tl.store(key_cache + target, new_key, mask=in_dim)
         tl.store(value_cache + target, new_value, mask=in_dim)
 
@@ -88,7 +88,7 @@ def _attend(
     for start in range(begin, end, BLOCK_KEYS):
         position = start + tl.arange(0, BLOCK_KEYS)
         in_span = position < end
-        slot = _slot(pages, shared, position, in_span, PAGE)
+        slot = _slot(pages, shared, position, in_span)
         source = (slot[:, None] * KV_HEADS + kv_head) * DIM + channel[None, :]
         in_block = in_span[:, None] & in_dim[None, :]
         key = tl.load(key_cache + source, mask=in_block, other=0.0)
@@ -112,18 +112,10 @@ def _attend(
 
 
 @triton.jit
-def _merge(
-    partials,
-    lse,
-    outputs,
-    splits,
-    DIM: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-):
+def _merge(partials, lse, outputs, splits, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr):
     """Weigh one head's splits by their shares of the softmax."""
     head = tl.program_id(0)
-    split, channel = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
+    split, channel = tl.arange(0, MOST_SPLITS), tl.arange(0, BLOCK_DIM)
     place = head * splits + split
     split_lse = tl.load(lse + place, mask=split < splits, other=-float("inf"))
     weights = tl.exp(split_lse - tl.max(split_lse, 0))
@@ -149,17 +141,14 @@ def decode_attention(
 ) -> Tensor:
     rows, heads, dim = query.shape
     kv_heads = key.shape[1]
-    splits = min(MOST_SPLITS, triton.cdiv(WANTED_PROGRAMS, rows * kv_heads))
+    splits = min(MOST_SPLITS.value, triton.cdiv(WANTED_PROGRAMS, rows * kv_heads))
     block_dim = dot_size(dim)
     output = query.new_empty(query.shape)
     lse = query.new_empty((rows, heads, splits), dtype=torch.float32)
     partials = output if splits == 1 else lse.new_empty((rows, heads, splits, dim))
     _attend[rows, kv_heads, splits](
-        query.contiguous(),
-        key.contiguous(),
-        value.contiguous(),
-        cache[0],
-        cache[1],
+        *(states.contiguous() for states in (query, key, value)),
+        *cache,
         pages,
         shared,
         positions,
@@ -172,13 +161,12 @@ def decode_attention(
         DIM=dim,
         WINDOW=window,
         SOFTCAP=softcap,
-        PAGE=PAGE_TOKENS,
         BLOCK_GROUP=dot_size(heads // kv_heads),
         BLOCK_DIM=block_dim,
         BLOCK_KEYS=64 if block_dim * query.element_size() <= 256 else 32,
     )
     if splits > 1:
-        _merge[(rows * heads,)](partials, lse, output, splits, dim, MOST_SPLITS, block_dim)
+        _merge[(rows * heads,)](partials, lse, output, splits, dim, block_dim)
     return output
 
 

@@ -1,21 +1,20 @@
 """What several kernels need."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
-SMALLEST_DOT = 16
 LOG2E = tl.constexpr(1.4426950408889634)
 NOTHING = tl.constexpr(-1e30)
 """A finite start for a running maximum, so that no difference is NaN."""
-
-_LARGEST_SHARED_MEMORY = 227 << 10
 
 
 def shared_memory(device: torch.device) -> int:
     """The bytes that one program may have. A CPU, in the interpreter, stands for an H100."""
     if device.type == "cpu":
-        return _LARGEST_SHARED_MEMORY
+        return 227 << 10
     return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
@@ -23,9 +22,14 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cpu" or torch.cuda.get_device_properties(device).major == 9
 
 
+def constants(values: Any) -> Any:
+    """A named tuple as a kernel's argument. Triton 3.6 does not wrap the fields itself."""
+    return type(values)(*map(tl.constexpr, values))
+
+
 def dot_size(size: int) -> int:
     """The least extent of a tile that holds `size` and that a product takes."""
-    return max(SMALLEST_DOT, triton.next_power_of_2(size))
+    return max(16, triton.next_power_of_2(size))
 
 
 @triton.jit

@@ -8,8 +8,7 @@ from torch import Tensor
 from snugfit.kernels.common_triton import NOTHING, tanh
 from snugfit.kernels.logits import LogitTransform
 
-BLOCK = 4096
-WARPS = 4
+BLOCK = tl.constexpr(4096)
 
 
 @triton.jit
@@ -25,15 +24,7 @@ def _transform(logits, scale, temperature, CAP: tl.constexpr):
 
 @triton.jit
 def _target_logprobs(
-    logits_ptr,
-    targets,
-    logprobs,
-    lse,
-    width,
-    scale,
-    temperature,
-    CAP: tl.constexpr,
-    BLOCK: tl.constexpr,
+    logits_ptr, targets, logprobs, lse, width, scale, temperature, CAP: tl.constexpr
 ):
     index = tl.program_id(0).to(tl.int64)
     row = logits_ptr + index * width
@@ -54,15 +45,7 @@ def _target_logprobs(
 
 @triton.jit
 def _logprob_backward(
-    logits_ptr,
-    targets,
-    lse,
-    weights,
-    width,
-    scale,
-    temperature,
-    CAP: tl.constexpr,
-    BLOCK: tl.constexpr,
+    logits_ptr, targets, lse, weights, width, scale, temperature, CAP: tl.constexpr
 ):
     index = tl.program_id(0).to(tl.int64)
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -97,9 +80,7 @@ def _pick(shares, number, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _block_logits(
-    logits_ptr, thresholds, block, width, scale, temperature, CAP: tl.constexpr, BLOCK: tl.constexpr
-):
+def _block_logits(logits_ptr, thresholds, block, width, scale, temperature, CAP: tl.constexpr):
     """One block of this program's row: all of its logits, and those that may be drawn."""
     index = tl.program_id(0).to(tl.int64)
     token = block * BLOCK + tl.arange(0, BLOCK)
@@ -113,20 +94,10 @@ def _block_logits(
 
 @triton.jit
 def _weigh_blocks(
-    logits_ptr,
-    thresholds,
-    block_lse,
-    kept_lse,
-    width,
-    scale,
-    temperature,
-    CAP: tl.constexpr,
-    BLOCK: tl.constexpr,
+    logits_ptr, thresholds, block_lse, kept_lse, width, scale, temperature, CAP: tl.constexpr
 ):
     block = tl.program_id(1)
-    scaled, kept = _block_logits(
-        logits_ptr, thresholds, block, width, scale, temperature, CAP, BLOCK
-    )
+    scaled, kept = _block_logits(logits_ptr, thresholds, block, width, scale, temperature, CAP)
     place = tl.program_id(0) * tl.num_programs(1) + block
     tl.store(block_lse + place, _logsumexp(scaled))
     if thresholds is not None:
@@ -146,7 +117,6 @@ def _draw(
     scale,
     temperature,
     CAP: tl.constexpr,
-    BLOCK: tl.constexpr,
     MOST_BLOCKS: tl.constexpr,
 ):
     """First a block, by the blocks' log-sum-exps, and then a token in it."""
@@ -157,9 +127,7 @@ def _draw(
     log_kept = _logsumexp(drawable)
     block, left = _pick(tl.exp(drawable - log_kept), tl.load(uniforms + index), MOST_BLOCKS)
 
-    scaled, kept = _block_logits(
-        logits_ptr, thresholds, block, width, scale, temperature, CAP, BLOCK
-    )
+    scaled, kept = _block_logits(logits_ptr, thresholds, block, width, scale, temperature, CAP)
     place, _ = _pick(tl.exp(kept - log_kept), left, BLOCK)
     logit = tl.sum(tl.where(tl.arange(0, BLOCK) == place, scaled, 0.0), 0)
     tl.store(tokens + index, block * BLOCK + place)
@@ -167,14 +135,8 @@ def _draw(
 
 
 def _shared_arguments(logits: Tensor, transform: LogitTransform) -> dict[str, object]:
-    return {
-        "width": logits.shape[1],
-        "scale": transform.scale,
-        "temperature": transform.temperature,
-        "CAP": transform.cap,
-        "BLOCK": BLOCK,
-        "num_warps": WARPS,
-    }
+    scale, cap, temperature = transform
+    return {"width": logits.shape[1], "scale": scale, "temperature": temperature, "CAP": cap}
 
 
 def target_logprobs(
@@ -190,7 +152,7 @@ def target_logprobs(
 def logprob_backward_(
     logits: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, transform: LogitTransform
 ) -> None:
-    grid = (len(logits), triton.cdiv(logits.shape[1], BLOCK))
+    grid = (len(logits), triton.cdiv(logits.shape[1], BLOCK.value))
     _logprob_backward[grid](logits, targets, lse, weights, **_shared_arguments(logits, transform))
 
 
@@ -200,14 +162,10 @@ def sample(
     tokens = torch.empty_like(uniforms, dtype=torch.int64)
     logprobs = torch.empty_like(uniforms)
     arguments = _shared_arguments(logits, transform)
-    rows, blocks = len(logits), triton.cdiv(logits.shape[1], BLOCK)
+    rows, blocks = len(logits), triton.cdiv(logits.shape[1], BLOCK.value)
     totals = logprobs.new_empty(rows, blocks)
-    shared = (
-        logits,
-        thresholds,
-        totals,
-        totals if thresholds is None else torch.empty_like(totals),
-    )
+    kept = totals if thresholds is None else torch.empty_like(totals)
+    shared = logits, thresholds, totals, kept
     _weigh_blocks[rows, blocks](*shared, **arguments)
     arguments["MOST_BLOCKS"] = triton.next_power_of_2(blocks)
     _draw[(rows,)](*shared, uniforms, tokens, logprobs, **arguments)

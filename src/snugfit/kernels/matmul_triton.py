@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels.common_triton import dot_size, shared_memory
+from snugfit.kernels.common_triton import constants, dot_size, shared_memory
 from snugfit.kernels.matmul import LoRAWeights
 
 _ROWS = 64
@@ -23,41 +23,41 @@ class Tiling(NamedTuple):
     stages: int
 
 
+class Block(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    rank: int
+
+
 @triton.jit
 def _tile(
     inputs,
-    weight,
-    lora_A,
-    lora_B,
+    layer,
     outputs,
-    scale,
+    output_stride,
     tile,
     rows,
     depth,
-    width,
-    lora_A_stride,
-    output_stride,
     RANK: tl.constexpr,
-    BLOCK_RANK: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_OUT: tl.constexpr,
-    BLOCK_IN: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """One tile of one layer's outputs, from one span of the inputs.
 
     Each tile makes LoRA's hidden states anew, which costs less than a launch of its own.
     """
-    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    column = tile * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
-    rank = tl.arange(0, BLOCK_RANK)
+    weight, lora_A, lora_B, scale, width, lora_A_stride = layer
+    row = tl.program_id(0) * BLOCK.rows + tl.arange(0, BLOCK.rows)
+    column = tile * BLOCK.outputs + tl.arange(0, BLOCK.outputs)
+    rank = tl.arange(0, BLOCK.rank)
     in_rows, in_width = (row < rows)[:, None], (column < width)[None, :]
-    span = tl.cdiv(tl.cdiv(depth, tl.num_programs(2)), BLOCK_IN) * BLOCK_IN
+    span = tl.cdiv(tl.cdiv(depth, tl.num_programs(2)), BLOCK.inputs) * BLOCK.inputs
     begin = tl.program_id(2) * span
 
-    total = tl.zeros([BLOCK_ROWS, BLOCK_OUT], tl.float32)
-    lora_hidden = tl.zeros([BLOCK_ROWS, BLOCK_RANK], tl.float32)
-    for start in range(begin, tl.minimum(begin + span, depth), BLOCK_IN):
-        channel = start + tl.arange(0, BLOCK_IN)
+    total = tl.zeros([BLOCK.rows, BLOCK.outputs], tl.float32)
+    lora_hidden = tl.zeros([BLOCK.rows, BLOCK.rank], tl.float32)
+    for start in range(begin, tl.minimum(begin + span, depth), BLOCK.inputs):
+        channel = start + tl.arange(0, BLOCK.inputs)
         across, along = channel[None, :], channel[:, None]
         states = tl.load(inputs + row[:, None] * depth + across, in_rows & (across < depth), 0.0)
         part = tl.load(weight + column[None, :] * depth + along, in_width & (along < depth), 0.0)
@@ -89,37 +89,17 @@ def _lora_matmul(
     lora_A_strides,
     output_stride,
     RANKS: tl.constexpr,
-    BLOCK_RANK: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_OUT: tl.constexpr,
-    BLOCK_IN: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """The layers' tiles are numbered end to end."""
     tile = tl.program_id(1)
-    for layer in tl.static_range(len(weights)):
-        tiles = tl.cdiv(widths[layer], BLOCK_OUT)
+    for i in tl.static_range(len(weights)):
+        tiles = tl.cdiv(widths[i], BLOCK.outputs)
         if (tile >= 0) & (tile < tiles):
-            _tile(
-                inputs,
-                weights[layer],
-                lora_As[layer],
-                lora_Bs[layer],
-                outputs,
-                scales[layer],
-                tile,
-                rows,
-                depth,
-                widths[layer],
-                lora_A_strides[layer],
-                output_stride,
-                RANKS[layer],
-                BLOCK_RANK,
-                BLOCK_ROWS,
-                BLOCK_OUT,
-                BLOCK_IN,
-            )
+            layer = weights[i], lora_As[i], lora_Bs[i], scales[i], widths[i], lora_A_strides[i]
+            _tile(inputs, layer, outputs, output_stride, tile, rows, depth, RANKS[i], BLOCK)
         tile -= tiles
-        outputs += widths[layer]
+        outputs += widths[i]
 
 
 def _tiling(inputs: Tensor, weights: Sequence[Tensor]) -> Tiling:
@@ -165,10 +145,7 @@ def _partial_matmuls(
         tuple(lora_A.stride(0) for lora_A in lora_As),
         sum(widths),
         RANKS=ranks,
-        BLOCK_RANK=block_rank,
-        BLOCK_ROWS=_ROWS,
-        BLOCK_OUT=tiling.outputs,
-        BLOCK_IN=tiling.inputs,
+        BLOCK=constants(Block(_ROWS, tiling.outputs, tiling.inputs, block_rank)),
         num_stages=min(tiling.stages, shared_memory(inputs.device) // stage_bytes),
     )
     return outputs

@@ -4,14 +4,14 @@ A sum that spans programs is stored in shares and added afterwards, since atomic
 their order. The gradient computes the states again, so they are not kept.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from snugfit.kernels import ceil_div
-from snugfit.kernels.common_triton import LOG2E, dot, is_hopper
+from snugfit.kernels.common_triton import LOG2E, constants, dot, is_hopper
 from snugfit.kernels.mlp import GATE_SPAN, GATE_TILE_WIDTH
 
 # GELU's tanh form is x · sigmoid(x · (linear + cubic · x²)).
@@ -199,26 +199,15 @@ def _tile_for(gates: Tensor) -> Tile:
     return Tile(64, GATE_TILE_WIDTH, GATE_SPAN, 3 if is_hopper(gates.device) else 2)
 
 
-def _settings(gates: Tensor, lora_weights: Tensor, activation: str, tile: Tile) -> dict[str, Any]:
-    return {
-        "rows": len(gates),
-        "ACTIVATION": activation,
-        "SHAPE": Shape(*map(tl.constexpr, lora_weights.shape[1:])),
-        "TILE": Tile(*map(tl.constexpr, tile)),  # Triton 3.6 does not wrap the fields itself
-    }
-
-
 def forward(
     gates: Tensor, ups: Tensor, lora_hidden: Tensor, lora_weights: Tensor, activation: str
 ) -> tuple[Tensor, Tensor]:
     (rows, width), tile = gates.shape, _tile_for(gates)
     inputs = [tensor.contiguous() for tensor in (gates, ups, lora_hidden, lora_weights)]
     grid = ceil_div(width, tile.span), ceil_div(rows, tile.rows)
-    states, shares = (
-        gates.new_empty(rows, width),
-        gates.new_empty(grid[0], rows, lora_weights.shape[2]),
-    )
-    _gate[grid](*inputs, states, shares, **_settings(gates, lora_weights, activation, tile))
+    states, shape = gates.new_empty(rows, width), Shape(*lora_weights.shape[1:])
+    shares = gates.new_empty(grid[0], rows, shape.rank)
+    _gate[grid](*inputs, states, shares, rows, activation, constants(shape), constants(tile))
     return states, shares.sum(0)
 
 
@@ -232,7 +221,6 @@ def backward(tensors: list[Tensor], activation: str) -> list[Tensor]:
         gates.new_empty(grid[1], *lora_weights.shape),
     )
     inputs = [tensor.contiguous() for tensor in tensors]
-    _gate_gradients[grid](
-        *inputs, *grads, *shares, **_settings(gates, lora_weights, activation, tile)
-    )
+    shape = constants(Shape(*lora_weights.shape[1:]))
+    _gate_gradients[grid](*inputs, *grads, *shares, rows, activation, shape, constants(tile))
     return [*grads, *(each.sum(0) for each in shares)]

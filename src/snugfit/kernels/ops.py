@@ -47,29 +47,22 @@ def _empty_attention(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("snugfit::row_attention_backward", mutates_args=[])
 def _attention_backward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask_info: Tensor,
-    output: Tensor,
-    lse: Tensor,
-    output_grad: Tensor,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
+    tensors: list[Tensor], scale: float, window: int | None, softcap: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A key head's gradient may come in several shares, side by side."""
+    """Of the query, key and value, given the tensors of `_attention` and its output's gradient.
+
+    A key head's gradient may come in several shares, side by side.
+    """
     from snugfit.kernels.row_attention_triton import backward
 
-    grads = _empty_attention_grads(query, key)
-    backward(
-        (query, key, value, mask_info, output, lse, output_grad), grads, (scale, window, softcap)
-    )
+    grads = _empty_attention_grads(tensors)
+    backward(tensors, grads, (scale, window, softcap))
     return grads
 
 
 @_attention_backward.register_fake
-def _empty_attention_grads(query: Tensor, key: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_attention_grads(tensors: list[Tensor], *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    query, key = tensors[:2]
     tokens, kv_heads, dim = key.shape
     shape = (tokens, kv_heads * key_gradient_copies(query.shape[1], kv_heads), dim)
     return query.new_empty(query.shape), key.new_empty(shape), key.new_empty(shape)
@@ -82,13 +75,13 @@ def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Ten
 
 def _attention_grads(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    query_grad, *shares = _attention_backward(*saved, grad.contiguous(), *ctx.params)
+    query_grad, *shares = _attention_backward([*saved, grad.contiguous()], *ctx.params)
     summed = [each.unflatten(1, (saved[1].shape[1], -1)).sum(2) for each in shares]
     return query_grad, *summed, None, None, None, None
 
 
 _attention.register_autograd(_attention_grads, setup_context=_save_attention)
-WORKSPACES["snugfit::row_attention_backward"] = lambda *args: [args[5].nbytes]  # one more lse
+WORKSPACES["snugfit::row_attention_backward"] = lambda tensors, *_: [tensors[5].nbytes]  # as lse
 
 
 @torch.library.custom_op("snugfit::gate", mutates_args=[])

@@ -9,7 +9,7 @@ from torch import Tensor
 from snugfit.kernels import updates
 from snugfit.kernels.updates import State, Step
 
-_BLOCK = 1024
+BLOCK = tl.constexpr(1024)
 _FEWEST_ACCUMULATED = 1 << 20
 """Below this, PyTorch's quicker launch outweighs its narrower loads."""
 _TINY = tl.constexpr(updates.TINY)
@@ -54,7 +54,7 @@ def _decode(first_codes, second_codes, first_peaks, second_peaks, place, inside,
 
 
 @triton.jit
-def _shares_of_peak(values, peaks, size, GROUP: tl.constexpr, BLOCK: tl.constexpr):
+def _shares_of_peak(values, peaks, size, GROUP: tl.constexpr):
     """Stores each group's largest value, and returns the values over it."""
     grouped = tl.reshape(values, (BLOCK // GROUP, GROUP))
     peak = tl.max(grouped, 1)
@@ -87,7 +87,6 @@ def _update(
     average_rate,
     RULE: tl.constexpr,
     GROUP: tl.constexpr,
-    BLOCK: tl.constexpr,
 ):
     place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = place < size
@@ -115,10 +114,10 @@ def _update(
         master -= lr * weight_decay * master
         master -= lr * first_correction * first / (tl.sqrt(second) * second_correction + eps)
         if RULE == "adamw8bit":
-            share = _shares_of_peak(tl.abs(first), first_peaks, size, GROUP, BLOCK)
+            share = _shares_of_peak(tl.abs(first), first_peaks, size, GROUP)
             code = tl.minimum(tl.sqrt(share) * 127 + dither, 127)
             first = tl.where(first < 0, -code, code)
-            share = _shares_of_peak(second, second_peaks, size, GROUP, BLOCK)
+            share = _shares_of_peak(second, second_peaks, size, GROUP)
             second = tl.minimum(tl.maximum(tl.sqrt(tl.sqrt(share)) * 255 + dither, 1), 255)
         tl.store(firsts + place, first.to(firsts.dtype.element_ty), mask=inside)
         tl.store(seconds + place, second.to(seconds.dtype.element_ty), mask=inside)
@@ -134,7 +133,7 @@ def update(step: Step, weight: Tensor, gradient: Tensor, state: State) -> None:
         return next((state[kind] for kind in kinds if kind in state), None)
 
     (beta1, beta2), size = step.betas, len(weight)
-    _update[(triton.cdiv(size, _BLOCK),)](
+    _update[(triton.cdiv(size, BLOCK.value),)](
         weight,
         gradient,
         *map(state.get, ("remainder", "master", "average")),
@@ -148,12 +147,11 @@ def update(step: Step, weight: Tensor, gradient: Tensor, state: State) -> None:
         *map(float, (step.eps, step.dither, 1 - step.average_decay)),
         RULE=step.rule,
         GROUP=size // len(state.get("first_peaks", weight)),
-        BLOCK=_BLOCK,
     )
 
 
 @triton.jit
-def _accumulate(totals, gradients, size, factor, FIRST: tl.constexpr, BLOCK: tl.constexpr):
+def _accumulate(totals, gradients, size, factor, FIRST: tl.constexpr):
     place = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     total = tl.load(gradients + place, mask=place < size).to(tl.float32) * factor
     if not FIRST:
@@ -166,5 +164,5 @@ def accumulate(total: Tensor, gradient: Tensor, factor: float, first: bool) -> N
     if size < _FEWEST_ACCUMULATED:
         updates.accumulate(total, gradient, factor, first)
     else:
-        grid = (triton.cdiv(size, _BLOCK),)
-        _accumulate[grid](total, gradient, size, float(factor), FIRST=first, BLOCK=_BLOCK)
+        grid = (triton.cdiv(size, BLOCK.value),)
+        _accumulate[grid](total, gradient, size, float(factor), FIRST=first)

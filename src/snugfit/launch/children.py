@@ -66,12 +66,16 @@ def _start(meeting: Path, rank: int, count: int) -> Child:
         "NCCL_SOCKET_IFNAME": _LOOPBACK,
         "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path),
     }
-    command = [sys.executable, "-P", "-m", "snugfit.launch.child", meeting, str(rank), str(count)]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "snugfit.launch.child",
+        *map(str, (meeting, rank, count)),
+    ]
     # A child exits when its input closes. In a session of its own, it hears a terminal's Ctrl-C
     # once, from here, and not twice.
-    return subprocess.Popen(
-        list(map(str, command)), env=environment, stdin=subprocess.PIPE, start_new_session=True
-    )
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
 
 
 def _first_failure(children: list[Child], meeting: Path) -> SnugfitError | None:

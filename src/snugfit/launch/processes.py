@@ -8,7 +8,7 @@ from snugfit.errors import OutOfMemoryError
 from snugfit.launch.children import run_children
 from snugfit.launch.rank import MakeObserver, release_memory, run_rank
 from snugfit.launch.serialize import serialize_job
-from snugfit.launch.torchrun import check_ranks_option, launched_ranks, run_launched
+from snugfit.launch.torchrun import launched_ranks, run_launched
 from snugfit.training.planning import default_ranks, local_device, use_expandable_segments
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,6 @@ log = logging.getLogger(__name__)
 def run_job(config: Config, make_observer: MakeObserver) -> None:
     launched = launched_ranks()
     if launched is not None and launched > 1:
-        check_ranks_option(config.resources.ranks, launched)
         run_launched(config, make_observer)
         return
     count = launched or config.resources.ranks or default_ranks()

@@ -16,12 +16,14 @@ from snugfit.launch.rank import MakeObserver
 
 
 def serialize_job(config: Config, make_observer: MakeObserver) -> bytes:
+    # A user's own method and loss. The pickled options refer to what their files define.
+    plugins = [name for name in (config.method, *config.algorithm.plugin_names) if ".py:" in name]
     with ExitStack() as stack:
         for module in set(_unimportable_reward_modules(config)):
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            return pickle.dumps((_plugins(config), cloudpickle.dumps((config, make_observer))))
+            return pickle.dumps((plugins, cloudpickle.dumps((config, make_observer))))
         except (pickle.PicklingError, TypeError, ValueError, RuntimeError) as error:
             raise InputError(
                 f"A reward cannot be sent to the other ranks ({first_line(error)}). "
@@ -34,11 +36,6 @@ def deserialize_job(payload: bytes) -> tuple[Config, MakeObserver]:
     for plugin in plugins:
         load_plugin(plugin)
     return pickle.loads(job)
-
-
-def _plugins(config: Config) -> list[str]:
-    """A user's own method and loss. The pickled options refer to what their files define."""
-    return [name for name in (config.method, *config.algorithm.plugin_names) if ".py:" in name]
 
 
 def _unimportable_reward_modules(config: Config) -> Iterator[ModuleType]:

@@ -31,18 +31,15 @@ def launched_ranks() -> int | None:
     return size if size > 1 or "LOCAL_RANK" in os.environ else None
 
 
-def check_ranks_option(ranks: int | None, launched: int) -> None:
-    """Several pods without torchrun have one rank each, which would leave their other GPUs idle."""
-    if "LOCAL_RANK" not in os.environ and ranks not in (None, 1, launched):
-        raise InputError(
-            f"RANK and WORLD_SIZE make this process one of {launched} ranks, so it cannot start "
-            f"--ranks {ranks}. Start it with torchrun --nproc-per-node {ranks} on each machine."
-        )
-
-
 def run_launched(config: Config, make_observer: MakeObserver) -> None:
     """The first rank to fail raises its error. The others exit without a word."""
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    # Several pods without torchrun have one rank each, which would leave their other GPUs idle.
+    if "LOCAL_RANK" not in os.environ and (asked := config.resources.ranks) not in (None, 1, size):
+        raise InputError(
+            f"RANK and WORLD_SIZE make this process one of {size} ranks, so it cannot start "
+            f"--ranks {asked}. Start it with torchrun --nproc-per-node {asked} on each machine."
+        )
     index = int(os.environ.get("LOCAL_RANK", 0))
     per_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # The launcher's store outlasts a restart, and a script may train more than once.

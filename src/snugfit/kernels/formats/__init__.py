@@ -163,9 +163,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _matmul(grad, *ctx.saved_tensors, ctx.format, ctx.triton, not ctx.transposed), *[
-        None
-    ] * 5
+    inputs_grad = _matmul(grad, *ctx.saved_tensors, ctx.format, ctx.triton, not ctx.transposed)
+    return inputs_grad, *[None] * 5
 
 
 _matmul.register_autograd(_backward, setup_context=_save)

@@ -4,20 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK_BYTES = 2048
+BLOCK = tl.constexpr(2048)
 
 
 @triton.jit
-def _dequantise(
-    codes,
-    scales,
-    levels,
-    weights,
-    size,
-    PAIRED: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+def _dequantise(codes, scales, levels, weights, size, PAIRED: tl.constexpr, GROUP: tl.constexpr):
     start = tl.program_id(0).to(tl.int64) * BLOCK
     place = start + tl.arange(0, BLOCK)
     inside = place < size
@@ -35,13 +26,6 @@ def _dequantise(
 
 
 def dequantise(codes: Tensor, scales: Tensor, levels: Tensor, out: Tensor) -> None:
-    _dequantise[(triton.cdiv(codes.numel(), _BLOCK_BYTES),)](
-        codes,
-        scales,
-        levels,
-        out,
-        codes.numel(),
-        PAIRED=out.shape[1] > codes.shape[1],
-        GROUP=codes.shape[1] // scales.shape[1],
-        BLOCK=_BLOCK_BYTES,
-    )
+    size, paired = codes.numel(), out.shape[1] > codes.shape[1]
+    group = codes.shape[1] // scales.shape[1]
+    _dequantise[(triton.cdiv(size, BLOCK.value),)](codes, scales, levels, out, size, paired, group)
