@@ -1,6 +1,7 @@
 """The tuned path (compiled blocks, Triton kernels, CUDA graphs) against the portable one."""
 
 from statistics import mean
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -130,10 +131,11 @@ def test_in_bf16_sampler_and_trainer_agree_as_two_stock_forwards_do(
 def test_graphs_are_captured_again_when_their_memory_moves(tiny, tmp_path):
     trainer = build_trainer("grpo", tiny(), tmp_path, pin="keep_cache=true")
     sampler, prompts = trainer.sampler, [Example([5, 6, 7]), Example([9])]
+    capture = sampler.runner.graphs._capture = Mock(wraps=sampler.runner.graphs._capture)
 
     def draw():
         batch = sampler.sample(prompts, 2, SamplingParams(top_p=0.9), np.random.default_rng(0))
-        return [response.ids for response in batch.responses], sampler.runner.graphs.captures
+        return [response.ids for response in batch.responses], capture.call_count
 
     tokens, captures = draw()
     assert draw() == (tokens, captures)

@@ -10,6 +10,7 @@ from snugfit.errors import InputError
 from snugfit.rewards import answers
 
 from support.jobs import build_trainer, train
+from support.scoring import rewarded_numbers, wrapped
 from support.subwords import byte_tokenizer, write_reciter
 from support.tiny import write_rows
 
@@ -35,8 +36,8 @@ GSM8K = Path(__file__).parents[2] / "examples" / "gsm8k.py"
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_final_number(text, number):
-    assert answers.final_number(text) == number
+def test_the_final_number_earns_the_reward_and_no_other_does(text, number):
+    assert rewarded_numbers(text, number) == ([] if number is None else [number])
 
 
 def test_answer_compares_numbers_and_abstains_without_one():
@@ -110,9 +111,9 @@ def test_reasoning_is_seen_whoever_opens_it(tmp_path, special, opening, said, re
 
 
 def test_math_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(answers, "find_spec", lambda name: None)
+    monkeypatch.setattr("snugfit.rewards.functions.find_spec", lambda name: None)
     with pytest.raises(InputError, match="pip install"):
-        answers.built_in("math")
+        wrapped("math")
 
 
 def test_the_gsm8k_example_scores_strings_and_messages():

@@ -8,6 +8,8 @@ import pytest
 
 from snugfit.rewards import answers
 
+from support.scoring import rewarded_numbers
+
 SPELLINGS = {
     "1/2": [
         *("0.5", ".5", "0,5", "0.500", "1/2", "1 / 2", "2/4", "½", "1⁄2", "50%", r"50\%", "5e-1"),
@@ -75,7 +77,7 @@ def test_random_numbers_in_pythons_own_formats_are_read_back():
         texts = [f"{number:f}", grouped, f"{number:e}", str(fraction), grouped.replace(",", " ")]
         texts += [grouped.translate(str.maketrans(",.", ".,"))]
         for text in texts:
-            assert answers.final_number(f"It is {text}, I think.") == fraction, text
+            assert reward(f"It is {text}, I think.", str(fraction)) == 1, text
             assert answers.expected_number(text).value == fraction, text
 
 
@@ -158,7 +160,7 @@ def test_close_numbers_differ():
     ],
 )
 def test_only_what_a_completion_concludes_counts(text, number):
-    assert answers.final_number(text) == number
+    assert rewarded_numbers(text, number) == ([] if number is None else [number])
 
 
 @pytest.mark.parametrize(

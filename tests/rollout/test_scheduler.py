@@ -16,7 +16,7 @@ STOP = -1
 
 def run(scheduler, scripts, pages):
     """Write what a model would write, and check that each row reads back only its own tokens."""
-    cache, widest = {}, 0
+    cache, rounds = {}, []
     while work := scheduler.next_round():
         for prefix in work.new_prefixes:
             cache |= dict(
@@ -36,9 +36,9 @@ def run(scheduler, scripts, pages):
             assert [cache[slot] for slot in slots[:done]] == completion.past_inputs
             drawn.append(scripts[completion][done : done + work.steps])
             cache |= dict(zip(slots[done:], [completion.next_input, *drawn[-1][:-1]], strict=True))
-        widest = max(widest, len(work.running))
+        rounds.append(work)
         scheduler.record(drawn, drawn, {STOP})
-    return widest
+    return rounds
 
 
 def scripted(rng, prompts, samples, limit, stops=True):
@@ -68,7 +68,8 @@ def test_any_cache_that_holds_one_completion_finishes_all(
 ):
     scripts = scripted(random.Random(seed), prompts, samples, limit)
     pages = 1 + pages_for(39) + pages_for(limit) + spare_pages
-    assert run(Scheduler(list(scripts), pages, rows, steps), scripts, pages) <= rows
+    rounds = run(Scheduler(list(scripts), pages, rows, steps), scripts, pages)
+    assert max(len(work.running) for work in rounds) <= rows
     for completion, script in scripts.items():
         assert completion.finished == (STOP in script)
         assert completion.tokens == script[: script.index(STOP) + 1 if STOP in script else None]
@@ -77,9 +78,7 @@ def test_any_cache_that_holds_one_completion_finishes_all(
 
 def test_a_short_cache_preempts():
     scripts = scripted(random.Random(0), 2, 3, 64, stops=False)
-    scheduler = Scheduler(list(scripts), 12, 6, 4)
-    run(scheduler, scripts, 12)
-    assert scheduler.preemptions
+    assert any(work.resumed for work in run(Scheduler(list(scripts), 12, 6, 4), scripts, 12))
     assert all(completion.tokens == script for completion, script in scripts.items())
 
 

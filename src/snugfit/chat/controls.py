@@ -45,9 +45,8 @@ class Controls:
         def is_marker(token: str) -> bool:
             if token in stops or _REPLY.search(token):
                 return False
-            if _REASONING.search(token):
-                return True
-            return token not in frame and bool(token in inside or _ACTION.search(token))
+            is_action = token not in frame and (token in inside or _ACTION.search(token))
+            return bool(_REASONING.search(token) or is_action)
 
         self.tokens = frozenset(
             token
@@ -66,17 +65,16 @@ class Controls:
         return _escaped(text, self._structural)
 
     def escaped_message(self, message: Message) -> Message:
-        if message["role"] != "assistant":
-            return self.escaped(message)
-        return self.escaped(message | {"content": ""}) | {
-            "content": self.escaped_reply(message["content"])
-        }
+        content = _escaped(message["content"], self._forbidden_in(message))
+        return self.escaped(message | {"content": ""}) | {"content": content}
 
     def spelt_in(self, message: Message) -> str | None:
         """The first control token that stays text in the message."""
-        pattern = self._structural if message["role"] == "assistant" else self._any
-        found = pattern.search(message["content"])
+        found = self._forbidden_in(message).search(message["content"])
         return found and found[1]
+
+    def _forbidden_in(self, message: Message) -> re.Pattern[str]:
+        return self._structural if message["role"] == "assistant" else self._any
 
 
 def _escaped(value: Any, starts: re.Pattern[str]) -> Any:

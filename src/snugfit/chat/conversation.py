@@ -1,15 +1,10 @@
 """Helpers for conversations: their messages, an assistant's reasoning, and common prefixes."""
 
-import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from snugfit.chat.examples import Message, Text
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-OPEN, CLOSE = "<think>", "</think>"
-
-_OPENING = re.compile(rf"\s*{OPEN}")
 
 
 def as_messages(text: Text, role: str) -> list[Message]:
@@ -42,56 +37,20 @@ def in_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
-class Reply(NamedTuple):
-    """The words of an assistant's turn. If `is_inline`, its content held both."""
-
-    reasoning: str
-    answer: str
-    is_inline: bool = False
-
-
 def given_reasoning(message: Message) -> str:
     return next((message[key] for key in REASONING_KEYS if message.get(key)), "")
 
 
-def reply_of(message: Message, *, opened: bool) -> Reply:
-    """If the prompt may have `opened` the reasoning, the content needs only the closing tag."""
-    content = message["content"]
-    if (reasoning := given_reasoning(message)).strip():
-        return Reply(reasoning, content)
-    before, closed, answer = content.partition(CLOSE)
-    opening = _OPENING.match(before)
-    if closed and (opening or (opened and OPEN not in before)):
-        return Reply(
-            before[opening.end() if opening else 0 :].strip("\n"), answer.lstrip("\n"), True
-        )
-    return Reply("", content)
-
-
-def with_reply(message: Message, reasoning: str, content: str) -> Message:
-    """Templates differ in the key that they read, so the reasoning stands under each."""
-    rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
-    keys = REASONING_KEYS if reasoning.strip() else ()
-    return rest | {"content": content} | dict.fromkeys(keys, reasoning)
-
-
 def shared_length(first: Sequence[object], *others: Sequence[object]) -> int:
     """How many leading items all the sequences have in common."""
-    length = len(first)
+    stop = min(map(len, (first, *others)))
     for other in others:
-        length = min(length, len(other))
-        if first[:length] != other[:length]:
-            length = _first_difference(first, other, length)
-    return length
-
-
-def _first_difference(first: Sequence[object], other: Sequence[object], stop: int) -> int:
-    """Halves the range, since slices compare far faster than their items do one by one."""
-    start = 0
-    while stop - start > 16:
-        middle = (start + stop) // 2
-        if first[start:middle] == other[start:middle]:
-            start = middle
-        else:
-            stop = middle
-    return next((i for i in range(start, stop) if first[i] != other[i]), stop)
+        # Halves the range, since slices compare far faster than their items do one by one.
+        start, middle = 0, stop
+        while start < stop:
+            if first[start:middle] == other[start:middle]:
+                start = middle
+            else:
+                stop = middle - 1
+            middle = (start + stop + 1) // 2
+    return stop

@@ -7,16 +7,14 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence, Set
 from functools import cached_property, partial
 from itertools import accumulate, islice, takewhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from tokenizers import Tokenizer
+import tokenizers
 
 from snugfit.chat.controls import ESCAPE
 from snugfit.chat.conversation import shared_length
+from snugfit.chat.examples import Tokenizer
 from snugfit.errors import InputError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 Span = tuple[int, int]
 """The characters `text[start:end]`."""
@@ -49,7 +47,7 @@ class Encoder:
     `controls` are the tokens that escaped text must not become.
     """
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", controls: Set[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, controls: Set[str]) -> None:
         if not tokenizer.is_fast:
             raise InputError(
                 f"{type(tokenizer).__name__} does not report where its tokens lie in the text. "
@@ -188,9 +186,8 @@ class Encoder:
         """Between two true control tokens, text that has an escape is tokenised again as text."""
         result = Tokens([], [])
         first = done = 0
-        for place, (token, (start, end)) in enumerate(
-            [*zip(*tokens, strict=True), (None, (len(text), len(text)))]
-        ):
+        closed = [*zip(*tokens, strict=True), (None, (len(text), len(text)))]
+        for place, (token, (start, end)) in enumerate(closed):
             is_escaped = bisect_right(escapes, start) < bisect_right(escapes, end)
             if token is not None and (token not in self._controls or is_escaped):
                 continue
@@ -220,9 +217,9 @@ class Encoder:
         return result
 
     @cached_property
-    def _textual(self) -> Tokenizer:
+    def _textual(self) -> tokenizers.Tokenizer:
         """The same tokenizer without its added tokens."""
-        textual = Tokenizer(self._backend.model)
+        textual = tokenizers.Tokenizer(self._backend.model)
         for step in ("normalizer", "pre_tokenizer"):
             if (own := getattr(self._backend, step)) is not None:
                 setattr(textual, step, own)
@@ -281,8 +278,8 @@ def _settled(text: str, spans: list[Span], *, between_words: bool) -> int:
 class Detokenizer:
     """Decodes a completion after the end of its prompt; alone, it could lose a leading space."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: frozenset[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, stop_ids: frozenset[int]) -> None:
+        self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._stop_ids = stop_ids
         flagged = (i for i, token in tokenizer.added_tokens_decoder.items() if token.special)
         self._special_ids = frozenset((*tokenizer.all_special_ids, *flagged))
@@ -328,6 +325,3 @@ class Detokenizer:
 
     def _added_text(self, context: list[int], ids: list[int]) -> str:
         return self._decode(context + ids)[len(self._decode(context)) :]
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -8,23 +8,20 @@ import inspect
 import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from snugfit.chat.controls import ESCAPE, new_mark
-from snugfit.chat.conversation import given_reasoning, in_parts, is_assistant
-from snugfit.chat.examples import Message, Tools
-from snugfit.chat.tools import EXCHANGE, ToolSupport, uses_tools
+from snugfit.chat.conversation import REASONING_KEYS, given_reasoning, in_parts, is_assistant
+from snugfit.chat.examples import Message, Tokenizer, Tools
+from snugfit.chat.tools import EXCHANGE, QUESTION, ToolSupport, uses_tools
 from snugfit.config.values import user_path
 from snugfit.errors import InputError, first_line
 from snugfit.text import read_text
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 MARK = new_mark()
-QUESTION: Message = {"role": "user", "content": "Hello"}
 ANSWER: Message = {"role": "assistant", "content": "Hello"}
 
 _DATE_FIELD = re.compile(r"(?<!\{)%[-_0^]?[A-Za-z]")
@@ -56,9 +53,7 @@ NAMED_TEMPLATES = {
 class ChatTemplate:
     """A tokenizer's chat template. What it has no place for is written into the messages."""
 
-    def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", variables: Mapping[str, Any], now: datetime
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any], now: datetime) -> None:
         self._tokenizer, self._variables, self._now = tokenizer, variables, now
         self._tools: Tools = ()
         # The templates of some models that also read images show only a list of parts.
@@ -68,7 +63,7 @@ class ChatTemplate:
         self._hides_first_system = self._hides([system, QUESTION])
         self._hides_later_system = self._hides([QUESTION, ANSWER, system, QUESTION])
         self._has_one_system = self._hides([system, system | {"content": "Hello"}, QUESTION])
-        self.tool_support = ToolSupport.probe(self._apply)
+        self.tool_support = ToolSupport.probe(self._tried)
 
     def for_row(self, tools: Tools, variables: Mapping[str, Any]) -> "ChatTemplate":
         template = copy.copy(self)
@@ -79,9 +74,7 @@ class ChatTemplate:
         tools = self._tools
         if uses_tools(messages, tools):
             messages, tools = self.tool_support.adapt(messages, tools)
-        if self.moves_system(messages):
-            messages = self._with_system_moved(messages)
-        return self._apply(messages, tools, **options)
+        return self._apply(self._with_system_moved(messages), tools, **options)
 
     def attempt(self, messages: list[Message], **options: bool) -> str:
         """As `render`, for messages of our own making: a refusal gives no text."""
@@ -89,6 +82,9 @@ class ChatTemplate:
             return self.render(messages, **options)
         except InputError:
             return ""
+
+    def attempt_prompt(self, messages: list[Message]) -> str:
+        return self.attempt(messages, add_generation_prompt=True)
 
     def prompt(self, messages: list[Message]) -> str:
         """The text after which the assistant starts a turn, or goes on with an unfinished one."""
@@ -98,8 +94,7 @@ class ChatTemplate:
 
     def prompt_ending(self) -> str:
         """What follows the user's last words, and calls on the assistant."""
-        question = {"role": "user", "content": MARK}
-        return self.attempt([question], add_generation_prompt=True).partition(MARK)[2]
+        return self.attempt_prompt([{"role": "user", "content": MARK}]).partition(MARK)[2]
 
     def shows_role(self, role: str) -> bool:
         return self._shows([QUESTION, {"role": role, "content": MARK}])
@@ -145,16 +140,16 @@ class ChatTemplate:
         return moved + ([{"role": "user", "content": "\n\n".join(waiting)}] if waiting else [])
 
     def _shows(self, messages: list[Message]) -> bool:
-        try:
-            return MARK in self._apply(messages, ())
-        except InputError:
-            return False
+        return MARK in (self._tried(messages) or "")
 
     def _hides(self, messages: list[Message]) -> bool:
-        try:
-            return MARK not in self._apply(messages, (), add_generation_prompt=True)
-        except InputError:
-            return False
+        text = self._tried(messages, add_generation_prompt=True)
+        return text is not None and MARK not in text
+
+    def _tried(self, messages: list[Message], tools: Tools = (), **options: bool) -> str | None:
+        with suppress(InputError):
+            return self._apply(messages, tools, **options)
+        return None
 
     def _apply(self, messages: list[Message], tools: Tools, **options: Any) -> str:
         if not self._tokenizer.chat_template:
@@ -181,31 +176,24 @@ class ChatTemplate:
 def _with_aliases(message: Message) -> Message:
     """Later versions of transformers do this themselves."""
     reasoning = given_reasoning(message)
-    return (
-        message | {"reasoning_content": reasoning, "thinking": reasoning} if reasoning else message
-    )
+    return message | dict.fromkeys(REASONING_KEYS[:2] if reasoning else (), reasoning)
 
 
-def template_sources(tokenizer: "PreTrainedTokenizerBase") -> list[str]:
+def template_sources(tokenizer: Tokenizer) -> list[str]:
     """A tokenizer may have a second template, for conversations with tools."""
     given = tokenizer.chat_template or {}
     return [given] if isinstance(given, str) else list(given.values())
 
 
-def names_read(tokenizer: "PreTrainedTokenizerBase") -> frozenset[str]:
+def names_read(tokenizer: Tokenizer) -> frozenset[str]:
     """The names in the template's code: its variables, and the keys that it looks up."""
     source = _COMMENT.sub("", "\n".join(template_sources(tokenizer)))
-    code = _STRING.sub(_if_name, " ".join(_CODE.findall(source)))
+    code = " ".join(_CODE.findall(source))
+    code = _STRING.sub(lambda text: text[0] if text[0][1:-1].isidentifier() else " ", code)
     return frozenset(re.findall(r"\w+", code))
 
 
-def _if_name(string: re.Match[str]) -> str:
-    return string[0] if string[0][1:-1].isidentifier() else " "
-
-
-def check_variable_names(
-    names: Iterable[str], tokenizer: "PreTrainedTokenizerBase", origin: str
-) -> None:
+def check_variable_names(names: Iterable[str], tokenizer: Tokenizer, origin: str) -> None:
     """transformers would take some names for arguments of its own, such as `tokenize`."""
     taken = {"messages", "conversations", "strftime_now"}
     taken |= inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
@@ -223,9 +211,7 @@ def dated(source: str, now: datetime, variables: Mapping[str, Any]) -> str:
     if "strftime_now" not in source:
         return source
     fields = sorted(set(_DATE_FIELD.findall(source + repr(variables))))
-    filters = "".join(
-        f" | replace('{field}', {json.dumps(now.strftime(field))})" for field in fields
-    )
+    filters = "".join(f" | replace('{one}', {json.dumps(now.strftime(one))})" for one in fields)
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
 
 
@@ -235,28 +221,20 @@ def find_template(given: str, tokenizer: Any, variables: Mapping[str, Any]) -> s
         # Stock apply_chat_template adds no start token, so the exported template must write it.
         is_started = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         return "{{ bos_token }}" * is_started + NAMED_TEMPLATES[given]
-    template = given if "{{" in given or "{%" in given else _read(given)
-    words = "Does the template show this?"
-    question = {"role": "user", "content": words}
-    render = partial(
-        tokenizer.apply_chat_template, chat_template=template, tokenize=False, **variables
-    )
     try:
-        shown = render([question])
-        if words not in shown:
-            shown = render([in_parts(question)])
-    except Exception as error:  # A template is a program, and may raise anything.
-        raise InputError(f"--chat-template does not render. {first_line(error)}") from error
-    if words not in shown:
-        raise InputError("--chat-template does not show the content of the messages.")
-    return template
-
-
-def _read(name: str) -> str:
-    try:
-        return read_text(user_path(name), name)
+        template = given if "{{" in given or "{%" in given else read_text(user_path(given), given)
     except (OSError, ValueError) as error:
         raise InputError(
             f"--chat-template takes {', '.join(NAMED_TEMPLATES)}, Jinja text or a UTF-8 file "
-            f"of it. {name} is none of these."
+            f"of it. {given} is none of these."
         ) from error
+    words = "Does the template show this?"
+    question = {"role": "user", "content": words}
+    render = partial(tokenizer.apply_chat_template, chat_template=template, tokenize=False)
+    try:
+        is_shown = any(words in render([m], **variables) for m in (question, in_parts(question)))
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise InputError(f"--chat-template does not render. {first_line(error)}") from error
+    if not is_shown:
+        raise InputError("--chat-template does not show the content of the messages.")
+    return template

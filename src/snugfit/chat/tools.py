@@ -2,18 +2,19 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from copy import deepcopy
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from snugfit.chat.examples import Message, Tools
-from snugfit.errors import InputError
 
-_QUESTION = {"role": "user", "content": "Hello"}
+QUESTION: Message = {"role": "user", "content": "Hello"}
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "Any"}}}
 _FUNCTION = {"name": "probed_schema", "description": "A probe", "parameters": _PARAMETERS}
 _CALL = {"name": "probed_call", "arguments": {"x": "probed_argument"}}
 EXCHANGE: list[Message] = [
-    _QUESTION,
+    QUESTION,
     {
         "role": "assistant",
         "content": "",
@@ -21,14 +22,14 @@ EXCHANGE: list[Message] = [
     },
     {"role": "tool", "content": "probed_reply", "tool_call_id": "probe0000"},
 ]
+_json = partial(json.dumps, ensure_ascii=False, default=str)
 
 
 def uses_tools(messages: list[Message], tools: Tools) -> bool:
     return bool(tools) or any("tool_calls" in m or m["role"] == "tool" for m in messages)
 
 
-@dataclass(frozen=True)
-class ToolSupport:
+class ToolSupport(NamedTuple):
     """What a template shows by itself."""
 
     schemas: bool
@@ -37,14 +38,12 @@ class ToolSupport:
     hides_later_calls: bool
 
     @classmethod
-    def probe(cls, render: Callable[[list[Message], Tools], str]) -> "ToolSupport":
+    def probe(cls, render: Callable[[list[Message], Tools], str | None]) -> "ToolSupport":
+        """`render` gives None for a conversation that the template refuses."""
         offered = ({"type": "function", "function": _FUNCTION},)
 
         def shows(messages: list[Message], *words: str) -> bool:
-            try:
-                text = render(messages, offered)
-            except InputError:
-                return False
+            text = render(messages, offered) or ""
             # Python's spelling of the arguments means that the template took them for text.
             return all(word in text for word in words) and "{'x'" not in text
 
@@ -54,9 +53,9 @@ class ToolSupport:
         call = EXCHANGE[1]["tool_calls"][0]
         calls = [call, call | {"id": "probe0001", "function": _CALL | {"name": "probed_next"}}]
         both = EXCHANGE[1] | {"tool_calls": calls}
-        twice = [_QUESTION, _with_text_arguments(both) if as_text else both]
+        twice = [QUESTION, _with_text_arguments(both) if as_text else both]
         hides_later = shows(twice, "probed_call") and not shows(twice, "probed_next")
-        return cls(shows([_QUESTION], "probed_schema"), as_objects or as_text, as_text, hides_later)
+        return cls(shows([QUESTION], "probed_schema"), as_objects or as_text, as_text, hides_later)
 
     def singly(self, turn: Message) -> list[Message]:
         """The turn, or one for each of its calls if the template would show only the first."""
@@ -91,35 +90,25 @@ def tagged_calls(turn: Message) -> list[str]:
 
 def _as_plain_turns(messages: list[Message]) -> list[Message]:
     turns: list[Message] = []
-    follows_reply = False
-    for message in messages:
-        is_reply = message["role"] == "tool"
-        if is_reply:
-            earlier = [turns.pop()["content"]] if follows_reply else []
-            replies = [*earlier, _tagged("tool_response", message["content"])]
+    for are_replies, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_replies:
+            replies = (_tagged("tool_response", message["content"]) for message in run)
             turns.append({"role": "user", "content": "\n".join(replies)})
-        else:
+            continue
+        for message in run:
             turn = {key: value for key, value in message.items() if key != "tool_calls"}
             parts = filter(None, [turn["content"], *tagged_calls(message)])
             turns.append(turn | {"content": "\n".join(parts)})
-        follows_reply = is_reply
     return turns
 
 
 def _with_text_arguments(message: Message) -> Message:
-    def as_text(function: dict[str, Any]) -> dict[str, Any]:
-        given = function["arguments"]
-        return function if isinstance(given, str) else function | {"arguments": _json(given)}
-
-    calls = [
-        call | {"function": as_text(call["function"])} for call in message.get("tool_calls", ())
-    ]
-    return message | {"tool_calls": calls} if calls else message
+    message = deepcopy(message)
+    for function in (call["function"] for call in message.get("tool_calls", ())):
+        if not isinstance(function["arguments"], str):
+            function["arguments"] = _json(function["arguments"])
+    return message
 
 
 def _tagged(tag: str, text: str) -> str:
     return f"<{tag}>\n{text}\n</{tag}>"
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -7,42 +7,41 @@ does not, the turn is put together from what the template writes around a short 
 import copy
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from snugfit.chat.controls import Controls, new_mark
-from snugfit.chat.conversation import (
-    CLOSE,
-    OPEN,
-    Reply,
-    given_reasoning,
-    is_assistant,
-    reply_of,
-    shared_length,
-    with_reply,
-)
-from snugfit.chat.examples import Message
+from snugfit.chat.conversation import REASONING_KEYS, given_reasoning, is_assistant, shared_length
+from snugfit.chat.examples import Message, Tokenizer
 from snugfit.chat.template import ANSWER, MARK, QUESTION, ChatTemplate, template_sources
 from snugfit.chat.tools import EXCHANGE, tagged_calls
 from snugfit.errors import InputError
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 _THOUGHT = new_mark()
 """Marks a turn's reasoning, as MARK does its answer."""
+OPEN, CLOSE = "<think>", "</think>"
 _TAGS = f"{OPEN}\n", f"\n{CLOSE}\n\n"
+_squeezed = partial(re.compile(r"\s+").sub, "")
 
 _SHORT = 32
 """Up to this many messages, each prompt is simply rendered."""
 MAX_MESSAGES_IN_FULL = 500
 
 
+class Reply(NamedTuple):
+    """The words of an assistant's turn. If `is_inline`, its content held both."""
+
+    reasoning: str
+    answer: str
+    is_inline: bool = False
+
+
 class TurnWriter:
     """`stop_ids` gains the token that ends the template's assistant turns."""
 
     def __init__(
-        self, template: ChatTemplate, tokenizer: "PreTrainedTokenizerBase", stop_ids: Iterable[int]
+        self, template: ChatTemplate, tokenizer: Tokenizer, stop_ids: Iterable[int]
     ) -> None:
         self.template = template
         source = "\n".join(template_sources(tokenizer))
@@ -53,16 +52,15 @@ class TurnWriter:
         self._delimiters = (opening[shared_length(opening, plain) :], closing) if found else _TAGS
 
         self._ending = plain.partition(MARK)[2]
-        self._terminator, terminator_ids = _terminator(self._ending, closing, tokenizer)
+        self.trailer, terminator_ids = _terminator(self._ending, closing, tokenizer)
+        """What the template writes after a turn's terminator, which the model never does."""
         self.stop_ids = frozenset((*stop_ids, *terminator_ids))
         stops = set(filter(None, tokenizer.convert_ids_to_tokens(sorted(self.stop_ids))))
         self.stop = re.compile("|".join(rf"\s*{re.escape(stop)}" for stop in stops) or "(?!)")
 
         system = {"role": "system", "content": "Hello"}
         turns = [QUESTION, ANSWER, QUESTION]
-        frames = (
-            template.attempt(m, add_generation_prompt=True) for m in (turns, [system, *turns])
-        )
+        frames = map(template.attempt_prompt, (turns, [system, *turns]))
         added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
         called = template.attempt([{"role": "user", "content": MARK}, EXCHANGE[1]])
         inside = "".join([*self._delimiters, called.partition(MARK)[2]])
@@ -73,13 +71,16 @@ class TurnWriter:
         writer.template = template
         return writer
 
-    @property
-    def trailer(self) -> str:
-        """What the template writes after a turn's terminator, which the model never does."""
-        return self._ending[len(self._terminator) :]
-
     def reply(self, turn: Message, prompt: str = "") -> Reply:
-        return reply_of(turn, opened=self._knows_tags or self._closing_for(prompt) is not None)
+        content = turn["content"]
+        if (reasoning := given_reasoning(turn)).strip():
+            return Reply(reasoning, content)
+        before, closed, answer = content.partition(CLOSE)
+        # If the prompt may have opened the reasoning, the content needs only the closing tag.
+        is_opened = self._knows_tags or self._closing_for(prompt) is not None
+        if closed and (before.lstrip().startswith(OPEN) or (is_opened and OPEN not in before)):
+            return Reply(before.split(OPEN, 1)[-1].strip("\n"), answer.lstrip("\n"), True)
+        return Reply("", content)
 
     def text(self, history: list[Message], prompt: str, turn: Message) -> str:
         """`prompt` is the rendering of `history`."""
@@ -87,23 +88,29 @@ class TurnWriter:
         text = self._from_template(history, prompt, turn, reply)
         if text is None and history != [QUESTION]:
             # The template may have rewritten the history, and a short one has nothing to rewrite.
-            short = self.template.attempt([QUESTION], add_generation_prompt=True)
+            short = self.template.attempt_prompt([QUESTION])
             if short and self._closing_for(short) == self._closing_for(prompt):
                 text = self._from_template([QUESTION], short, turn, reply)
-        return self._trimmed(self._assembled(prompt, turn, reply) if text is None else text)
+        text = self._assembled(prompt, turn, reply) if text is None else text
+        return text.removesuffix(self.trailer)
 
     def rest(self, history: list[Message], begun: Message, prompt: str, turn: Message) -> str:
         """As `text`, where `prompt` stops within the turn, after the words of `begun`."""
         reply = Reply(given_reasoning(turn), turn["content"])
         whole = begun | turn | {"content": begun["content"] + _marked(reply.answer, MARK)}
         text = self._following(history, prompt, whole, reply)
-        return self._trimmed(self._assembled(prompt, turn, reply, True) if text is None else text)
+        text = self._assembled(prompt, turn, reply, is_begun=True) if text is None else text
+        return text.removesuffix(self.trailer)
 
     def _from_template(
         self, history: list[Message], prompt: str, turn: Message, reply: Reply
     ) -> str | None:
-        texts = (self._following(history, prompt, one, reply) for one in _spellings(turn, reply))
-        text = next((text for text in texts if text is not None), None)
+        reasoning, answer = _marked(reply.reasoning, _THOUGHT), _marked(reply.answer, MARK)
+        text = self._following(history, prompt, with_reply(turn, reasoning, answer), reply)
+        if text is None and "tool_calls" in turn and answer.strip():
+            # Some templates show no words beside a call, but do show reasoning.
+            both = "\n\n".join(filter(None, [reasoning, answer]))
+            text = self._following(history, prompt, with_reply(turn, both, ""), reply)
         if not reply.is_inline:
             return text
         before, closing, answer = turn["content"].partition(CLOSE)
@@ -111,15 +118,12 @@ class TurnWriter:
         marked = head + _marked(reply.reasoning.strip(), _THOUGHT) + tail
         content = (marked if reply.reasoning.strip() else before) + closing + _marked(answer, MARK)
         inline = self._following(history, prompt, turn | {"content": content}, reply)
+        if text is None or inline is None:
+            return inline if text is None else text
         # The row's own spacing is kept, unless the template has another place for reasoning.
-        if text is None or (inline is not None and self._is_like(inline, text, reply)):
-            return inline
-        return text
-
-    def _is_like(self, inline: str, text: str, reply: Reply) -> bool:
         if CLOSE in text or reply.reasoning.strip():
-            return inline.count(CLOSE) == text.count(CLOSE)
-        return self._delimiters == _TAGS and not self._knows_tags
+            return inline if inline.count(CLOSE) == text.count(CLOSE) else text
+        return inline if self._delimiters == _TAGS and not self._knows_tags else text
 
     def _following(
         self, history: list[Message], prompt: str, marked: Message, reply: Reply
@@ -143,7 +147,7 @@ class TurnWriter:
 
         template, answered = self.template, [QUESTION, with_reply(ANSWER, "", MARK)]
         header = template.attempt(answered).partition(MARK)[0]
-        short = template.attempt([QUESTION], add_generation_prompt=True)
+        short = template.attempt_prompt([QUESTION])
         is_within = is_begun or closing is not None
         opening = "" if is_within else header[shared_length(header, short) :]
         if "tool_calls" not in turn:
@@ -173,8 +177,12 @@ class TurnWriter:
             return closing if CLOSE in closing else _TAGS[1]
         return closing if opening.strip() and end.endswith(opening.strip()) else None
 
-    def _trimmed(self, text: str) -> str:
-        return text.removesuffix(self.trailer)
+
+def with_reply(message: Message, reasoning: str, content: str) -> Message:
+    """Templates differ in the key that they read, so the reasoning stands under each."""
+    rest = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+    keys = REASONING_KEYS if reasoning.strip() else ()
+    return rest | {"content": content} | dict.fromkeys(keys, reasoning)
 
 
 def holds(text: str, parts: Iterable[str]) -> bool:
@@ -182,31 +190,17 @@ def holds(text: str, parts: Iterable[str]) -> bool:
     return all(part.strip() in text or _squeezed(part) in _squeezed(text) for part in parts)
 
 
-def _squeezed(text: str) -> str:
-    return re.sub(r"\s+", "", text)
-
-
 def _marked(text: str, mark: str) -> str:
     """A short text might be found among the template's own words, but not after a mark."""
     return re.sub(r"(?=\S)", mark, text, count=1)
-
-
-def _spellings(turn: Message, reply: Reply) -> Iterator[Message]:
-    reasoning, answer = _marked(reply.reasoning, _THOUGHT), _marked(reply.answer, MARK)
-    yield with_reply(turn, reasoning, answer)
-    if "tool_calls" in turn and answer.strip():
-        # Some templates show no words beside a call, but do show reasoning.
-        yield with_reply(turn, "\n\n".join(filter(None, [reasoning, answer])), "")
 
 
 def _shows_calls(text: str, turn: Message) -> bool:
     return all(call["function"]["name"] in text for call in turn.get("tool_calls", ()))
 
 
-def _terminator(
-    ending: str, between: str, tokenizer: "PreTrainedTokenizerBase"
-) -> tuple[str, list[int]]:
-    """What follows an assistant's words up to the first control token, and that token.
+def _terminator(ending: str, between: str, tokenizer: Tokenizer) -> tuple[str, list[int]]:
+    """The rest of a turn's `ending` after its first control token, and that token.
 
     A token that also stands `between` the reasoning and the answer does not end the turn.
     """
@@ -215,8 +209,8 @@ def _terminator(
         # Some vocabularies hold runs of white space as added tokens.
         token = added[token_id].content if token_id in added else ""
         if token.strip() and token in ending and token not in between:
-            return ending[: ending.index(token) + len(token)], [token_id]
-    return "", []
+            return ending.partition(token)[2], [token_id]
+    return ending, []
 
 
 class Turn(NamedTuple):
@@ -236,11 +230,12 @@ def transcript(
     prompt is the one before, changed as a copy with only the first and the latest messages
     changes. Whenever the length has doubled, and at the end, the true prompt must agree.
     """
+    rendered = partial(writer.template.render, add_generation_prompt=True)
     previous, is_local = None, True
     for run in _doubling(places):
         if previous is not None and is_local and run[-1] > _SHORT:
             turns, expected = _abridged(writer, messages, [previous, *run], prompt)
-            is_local = expected == _prompt(writer, messages[: run[-1]])
+            is_local = expected == rendered(messages[: run[-1]])
             if is_local:
                 yield from turns
                 previous, prompt = run[-1], expected
@@ -251,8 +246,10 @@ def transcript(
                     f"turns depend on all those before, the most is {MAX_MESSAGES_IN_FULL}."
                 )
         for previous in run:
-            turn, prompt = _in_full(writer, messages, previous, prompt)
-            yield turn
+            history = messages[:previous]
+            earlier, prompt = prompt, rendered(history)
+            kept = shared_length(earlier, prompt)
+            yield Turn(kept, prompt[kept:], writer.text(history, prompt, messages[previous]))
 
 
 def _doubling(places: list[int]) -> Iterator[list[int]]:
@@ -264,19 +261,6 @@ def _doubling(places: list[int]) -> Iterator[list[int]]:
         run.append(place)
     if run:
         yield run
-
-
-def _prompt(writer: TurnWriter, history: list[Message]) -> str:
-    return writer.template.render(history, add_generation_prompt=True)
-
-
-def _in_full(
-    writer: TurnWriter, messages: list[Message], place: int, earlier: str
-) -> tuple[Turn, str]:
-    history = messages[:place]
-    prompt = _prompt(writer, history)
-    kept = shared_length(earlier, prompt)
-    return Turn(kept, prompt[kept:], writer.text(history, prompt, messages[place])), prompt
 
 
 def _abridged(
@@ -292,10 +276,8 @@ def _abridged(
             start = _last(messages, "user", start)
         start = max(head, _last(messages, "assistant", start))
         history = messages[:head] + messages[start:place]
-        before, after = (
-            writer.template.attempt(some, add_generation_prompt=True)
-            for some in (history[: len(history) - (place - previous)], history)
-        )
+        before = writer.template.attempt_prompt(history[: len(history) - (place - previous)])
+        after = writer.template.attempt_prompt(history)
         same = shared_length(before, after)
         if not (before and after and prompt.endswith(before[same:])):
             return [], ""

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,13 +60,6 @@ class Progress:
             state.num_input_tokens_seen += line.get("tokens") or 0
 
 
-class _Scored(NamedTuple):
-    batch: Batch
-    rewards: Tensor
-    columns: dict[str, list[Any]]
-    """From `log_extra`."""
-
-
 class RewardAggregator:
     def __init__(
         self,
@@ -81,7 +74,8 @@ class RewardAggregator:
         self._renderer, self._metrics, self.progress = renderer, metrics, progress
         self._names = _distinct([f.name for f in functions] + [model.name for model in models])
         self._weights = options.reward_weights or (1.0,) * len(self._names)
-        self._scored: list[_Scored] = []
+        self._scored: list[tuple[Batch, Tensor, Tensor, dict[str, list[Any]]]] = []
+        """The step's batches, each with `finished`, its rewards and what `log_extra` was given."""
         self._streaks: Counter[str] = Counter()
         for function in functions:
             function.trainer_state = progress.state
@@ -92,9 +86,8 @@ class RewardAggregator:
         finished = batch.sampled.finished
         penalised = ~finished & bool(self._options.missing_stop_penalty)
         total, counts = torch.zeros(len(batch)), torch.zeros(len(batch), dtype=torch.bool)
-        for name, values, weight in zip(
-            self._names, self._values(batch), self._weights, strict=True
-        ):
+        each = zip(self._names, self._values(batch), self._weights, strict=True)
+        for name, values, weight in each:
             applies = torch.tensor([value is not None for value in values])
             scores = torch.tensor([value or 0.0 for value in values])
             failed = ~scores.isfinite()
@@ -107,32 +100,27 @@ class RewardAggregator:
         self._report("reward", total)
         self._report("response_tokens", batch.lengths.float())
         self._report("finished", finished.float())
-        self._scored.append(_Scored(batch, total, self._take_logged()))
+        self._scored.append((batch, finished, total, self._take_logged()))
         return self._shaped(total, finished)
 
     def end_step(self, keep: int) -> list[dict[str, Any]]:
         """Warn if there is nothing to learn. The leader gets `keep` samples, or all."""
         samples: list[dict[str, Any]] = []
-        for batch, rewards, columns in self._scored:
-            self._watch(batch, rewards)
+        for batch, finished, rewards, columns in self._scored:
+            self._watch(self._shaped(rewards, finished), finished)
             count = (len(batch) if keep < 0 else keep) * self.progress.state.is_world_process_zero
             kept = batch.select(np.arange(len(batch))[:count], fetch=True)
-            assert kept.sampled is not None
-            completions = chain(*decode_groups(kept, self._renderer))
-            for row, completion in enumerate(completions):
-                reward = float(rewards[row])
-                samples.append(
-                    {
-                        "prompt": completion.prompt,
-                        "completion": completion.text,
-                        "prompt_ids": list(completion.example.prompt),
-                        "completion_ids": completion.ids,
-                        "logprobs": kept.sampler_logprobs[row, : len(completion.ids)].tolist(),
-                        "finished": bool(kept.sampled.finished[row]),
-                        "reward": None if math.isnan(reward) else reward,
-                    }
-                    | {name: values[row] for name, values in columns.items()}
-                )
+            for row, completion in enumerate(chain(*decode_groups(kept, self._renderer))):
+                sample = {
+                    "prompt": completion.prompt,
+                    "completion": completion.text,
+                    "prompt_ids": list(completion.example.prompt),
+                    "completion_ids": completion.ids,
+                    "logprobs": kept.sampler_logprobs[row, : len(completion.ids)].tolist(),
+                    "finished": bool(finished[row]),
+                    "reward": None if rewards[row].isnan() else float(rewards[row]),
+                }
+                samples.append(sample | {name: values[row] for name, values in columns.items()})
         self.forget()
         return samples[: None if keep < 0 else keep]
 
@@ -142,8 +130,9 @@ class RewardAggregator:
     def _values(self, batch: Batch) -> list[list[float | None]]:
         """Those of each reward. Async functions run at the same time."""
         groups = decode_groups(batch, self._renderer)
-        calls = [function.start(groups) for function in self._functions]
-        finish([call for call in calls if call is not None])
+        own = [*chain(*groups)]
+        calls = [function.start(own) if own else None for function in self._functions]
+        finish(calls)
         values = [f.score(groups, call) for f, call in zip(self._functions, calls, strict=True)]
         return values + [model.score(batch, groups) for model in self._models]
 
@@ -152,12 +141,11 @@ class RewardAggregator:
         columns: dict[str, list[Any]] = {}
         for owner, function in zip(self._names, self._functions, strict=False):
             for name, value in function.logged.metrics:
-                self._metrics.mean(
-                    f"{owner}/{name}" if _OWN_METRICS.fullmatch(name) else name, value
-                )
+                taken = _OWN_METRICS.fullmatch(name)
+                self._metrics.mean(f"{owner}/{name}" if taken else name, value)
             for name, values in function.logged.columns.items():
-                taken = _OWN_COLUMNS.fullmatch(name) or columns.get(name, values) != values
-                columns[f"{owner}/{name}" if taken else name] = values
+                clashes = _OWN_COLUMNS.fullmatch(name) or columns.get(name, values) != values
+                columns[f"{owner}/{name}" if clashes else name] = values
         return columns
 
     def _shaped(self, rewards: Tensor, finished: Tensor) -> Tensor:
@@ -173,13 +161,11 @@ class RewardAggregator:
         values = values[values.isfinite()]
         self._metrics.mean(name, float(values.mean()), len(values))
 
-    def _watch(self, batch: Batch, rewards: Tensor) -> None:
-        assert batch.sampled is not None
-        shaped = self._shaped(rewards, batch.sampled.finished)
+    def _watch(self, shaped: Tensor, finished: Tensor) -> None:
         given = shaped[shaped.isfinite()]
         constant = len(given) > 1 and len(given.unique()) == 1
         # A few may stop by chance, which is no comfort if none earns anything.
-        unfinished = float((~batch.sampled.finished).float().mean())
+        unfinished = float((~finished).float().mean())
         cut_off = unfinished == 1 or (constant and unfinished > 0.5)
         symptoms = {
             "all or most completions were cut off at the limit. If they need more room to earn a "

@@ -3,12 +3,10 @@
 import re
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from importlib.util import find_spec
 from math import isnan
 from typing import Any
 
 from snugfit.chat.examples import Text
-from snugfit.errors import InputError
 from snugfit.rewards.numerals import CURRENCY, Numeral, in_digits, in_words, plain
 from snugfit.rewards.reasoning import without_reasoning
 
@@ -59,12 +57,6 @@ def math(completions: Sequence[Text], answer: Sequence[Any], **_: Any) -> list[f
 BUILT_IN: dict[str, Callable[..., Any]] = {"answer": answer, "math": math}
 
 
-def built_in(name: str) -> Callable[..., Any]:
-    if name == "math" and find_spec("math_verify") is None:
-        raise InputError('--reward math needs an extra: pip install "math-verify>=0.8"')
-    return BUILT_IN[name]
-
-
 def is_blank(solution: Any) -> bool:
     if isinstance(solution, float):
         return isnan(solution)
@@ -78,12 +70,6 @@ def expected_number(solution: Any) -> Numeral | None:
         return _only(marked[1])
     sentence = re.split(r"\n|(?<=[^\W\d][.!?]) (?=[A-Z])|(?<=\d\.) (?=[A-Z][a-z])", text)[-1]
     return _only(_CUE.split(plain(sentence.rpartition("####")[2]))[-1])
-
-
-def final_number(text: str) -> Fraction | None:
-    """The number that a completion marks as its answer, or else its last number."""
-    numeral = _final(without_reasoning(text))
-    return None if numeral is None else numeral.value
 
 
 def _final(text: str) -> Numeral | None:

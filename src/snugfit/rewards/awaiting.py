@@ -1,45 +1,27 @@
 """Running async rewards. One event loop lasts the whole run, so they can keep connections open."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Coroutine
 from functools import cache
 from threading import Thread
-from typing import Any
+
+_own_loop = cache(asyncio.new_event_loop)
 
 
-def wait_for(awaitable: Awaitable[Any]) -> Any:
+def wait_for(work: Coroutine[None, None, None]) -> None:
     """In the calling thread if possible, where a deadline can interrupt code that never awaits."""
-
-    async def wait() -> Any:
-        return await awaitable
-
-    if _thread_runs_a_loop():
-        future = asyncio.run_coroutine_threadsafe(wait(), _background_loop())
+    if asyncio._get_running_loop():  # as in a notebook, and loops cannot be nested
+        future = asyncio.run_coroutine_threadsafe(work, _background_loop())
         try:
             return future.result()
         finally:
             future.cancel()
-    loop = _own_loop()
-    task = loop.create_task(wait())
+    task = _own_loop().create_task(work)
     try:
-        return loop.run_until_complete(task)
+        _own_loop().run_until_complete(task)
     finally:
         if task.cancel():
-            loop.run_until_complete(asyncio.wait([task]))
-
-
-def _thread_runs_a_loop() -> bool:
-    """A notebook's does, and loops cannot be nested."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
-
-
-@cache
-def _own_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.new_event_loop()
+            _own_loop().run_until_complete(asyncio.wait([task]))
 
 
 @cache

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from snugfit.errors import first_line
 from snugfit.rewards.awaiting import wait_for
 from snugfit.rewards.deadline import DeadlinePassed, interrupted_after
@@ -45,13 +47,15 @@ class Logged:
 class Call:
     """Making one calls the function. If that is async, `finish` has yet to await it."""
 
-    def __init__(self, function: Callable[[Logged], Any], count: int, limit: float) -> None:
+    def __init__(
+        self, function: Callable[[], Any], logged: Logged, count: int, limit: float
+    ) -> None:
         self.count, self.limit = count, limit
-        self.logged, self.seconds = Logged(), 0.0
+        self.logged, self.seconds = logged, 0.0
         self.result: list[Outcome] | Failure = LATE
         self.pending: Awaitable[Any] | None = None
         with self._watched():
-            interrupted_after(limit, lambda: self._take(function(self.logged)))
+            interrupted_after(limit, lambda: self._take(function()))
 
     async def wait(self) -> None:
         assert self.pending is not None
@@ -81,18 +85,17 @@ class Call:
             _restart_trls_grader()
 
 
-def finish(calls: Sequence[Call]) -> None:
+def finish(calls: Sequence[Call | None]) -> None:
     """Await those that are async, all at once."""
-    waiting = [call for call in calls if call.pending is not None]
-    if not waiting:
-        return
+    waiting = [call for call in calls if call and call.pending is not None]
 
     async def together() -> None:
         await asyncio.gather(*(call.wait() for call in waiting))
 
-    limit = max(call.limit for call in waiting) + _SECONDS_TO_CANCEL
-    with suppress(DeadlinePassed):
-        interrupted_after(limit, lambda: wait_for(together()))
+    if waiting:
+        limit = max(call.limit for call in waiting) + _SECONDS_TO_CANCEL
+        with suppress(DeadlinePassed):
+            interrupted_after(limit, lambda: wait_for(together()))
 
 
 def _restart_trls_grader() -> None:
@@ -104,18 +107,12 @@ def _restart_trls_grader() -> None:
 
 
 def _outcomes(returned: Any, count: int) -> list[Outcome] | Failure:
-    if isinstance(returned, str | Mapping | set) or not _is_iterable(returned):
+    if isinstance(returned, str | Mapping | set) or not np.iterable(returned):
         return Failure(f"returned a {type(returned).__name__} and not a list")
     values = list(returned)
     if len(values) != count:
         return Failure(f"returned {len(values)} values in place of {count}")
     return [_checked(value) for value in values]
-
-
-def _is_iterable(value: Any) -> bool:
-    with suppress(TypeError):
-        return iter(value) is not None
-    return False
 
 
 def _checked(value: Any) -> Outcome:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from snugfit.chat.conversation import as_messages
 from snugfit.chat.examples import Example, Text
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
@@ -23,9 +24,7 @@ class Completion:
     @property
     def content(self) -> Text:
         """In the form of its prompt: a string, or a conversation's next message."""
-        if isinstance(self.prompt, str):
-            return self.text
-        return [{"role": "assistant", "content": self.text}]
+        return self.text if isinstance(self.prompt, str) else as_messages(self.text, "assistant")
 
     @property
     def conclusion(self) -> str:

@@ -9,11 +9,9 @@ import time
 from collections.abc import Callable
 from functools import cache
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 # Not SIGALRM: checkers such as math-verify set alarms of their own, which would cancel ours.
 _SIGNAL, _PROCESSOR_TIMER = signal.SIGVTALRM, signal.ITIMER_VIRTUAL
@@ -25,7 +23,7 @@ class DeadlinePassed(BaseException):
     """Not an Exception, so that a reward's own `except Exception` does not swallow it."""
 
 
-def interrupted_after(seconds: float, work: Callable[[], T]) -> T:
+def interrupted_after(seconds: float, work: Callable[[], None]) -> None:
     """Do the work, raising DeadlinePassed in it from then on. It may catch that and return.
 
     A watchdog thread ends code that waits. A huge power or a runaway regular expression never lets
@@ -59,7 +57,7 @@ def interrupted_after(seconds: float, work: Callable[[], T]) -> T:
     watchdog.start()
     try:
         signal.setitimer(_PROCESSOR_TIMER, seconds, _REPEAT_SECONDS)
-        return _do(work)
+        _do(work)
     finally:
         done.set()
         signal.setitimer(_PROCESSOR_TIMER, 0)
@@ -71,9 +69,9 @@ def interrupted_after(seconds: float, work: Callable[[], T]) -> T:
                 worker.kill()
 
 
-def _do(work: Callable[[], T]) -> T:
+def _do(work: Callable[[], None]) -> None:
     """Only what runs under this frame is interrupted, so setting up and tidying never are."""
-    return work()
+    work()
 
 
 def _frames_of_work(frame: FrameType | None) -> list[FrameType]:

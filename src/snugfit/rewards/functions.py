@@ -6,14 +6,16 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
-from itertools import chain, groupby
-from typing import Any, NamedTuple
+from functools import partial
+from importlib.util import find_spec
+from itertools import chain, groupby, zip_longest
+from typing import Any
 
 from snugfit.config.load import callable_name
 from snugfit.config.plugins import load_function
 from snugfit.distributed.ranks import Ranks
 from snugfit.errors import InputError, RewardError
-from snugfit.rewards.answers import BUILT_IN, built_in
+from snugfit.rewards.answers import BUILT_IN
 from snugfit.rewards.calls import LATE, Call, Failure, Logged, Outcome, finish
 from snugfit.rewards.completions import Completion, Group
 
@@ -27,10 +29,8 @@ _FIRST_CALL_SECONDS = 600
 _SLOWDOWN = 4
 _PACES_KEPT = 10
 
-
-class _Verdict(NamedTuple):
-    outcome: Outcome
-    columns: dict[str, Any]
+_Verdict = tuple[Outcome, dict[str, Any]]
+"""With the completion's value in each column that the function logged."""
 
 
 class RewardFunction:
@@ -56,33 +56,22 @@ class RewardFunction:
                 offered = ", ".join([*_ALWAYS_GIVEN, *(c for c in columns if c != "prompt")])
                 raise InputError(f"The reward {self.name} takes {name}, but is given {offered}.")
 
-    def start(self, groups: Sequence[Group]) -> Call | None:
-        """The first call, on this rank's share. Several may `finish` together before `score`."""
-        own = [*chain(*groups)]
-        return self._start(own) if own else None
-
     def score(self, groups: Sequence[Group], first: Call | None = None) -> list[float | None]:
         """For each completion of all ranks: None where it got no reward, NaN where that failed."""
-        own, sizes = [*chain(*groups)], [(group[0].example.row, len(group)) for group in groups]
-        found = self._verdicts(own, first or self._call(own)) if own else ([], [])
-        gathered, ranks = self._ranks.gather((sizes, *found)), self._ranks.size
-        shares = [iter(share) for _, share, _ in gathered]
-        sizes = [
-            gathered[i % ranks][0][i // ranks] for i in range(sum(len(g[0]) for g in gathered))
-        ]
-        verdicts = [next(shares[i % ranks]) for i, (_, n) in enumerate(sizes) for _ in range(n)]
-        names = dict.fromkeys(name for verdict in verdicts for name in verdict.columns)
-        self.logged = Logged(
-            [metric for *_, metrics in gathered for metric in metrics],
-            {name: [verdict.columns.get(name) for verdict in verdicts] for name in names},
-        )
-        outcomes = [verdict.outcome for verdict in verdicts]
-        self._report_failures(sizes, outcomes)
+        own = [*chain(*groups)]
+        found, metrics = self._verdicts(own, first or self._call(own)) if own else ([], [])
+        left = iter(found)
+        share = [[(one.example.row, *next(left)) for one in group] for group in groups]
+        shares, logs = zip(*self._ranks.gather((share, metrics)), strict=True)
+        dealt = [group for turn in zip_longest(*shares) for group in turn if group]
+        rows, outcomes, columns = ([one[i] for one in chain(*dealt)] for i in range(3))
+        names = dict.fromkeys(chain(*columns))
+        logged = {name: [own.get(name) for own in columns] for name in names}
+        self.logged = Logged([*chain(*logs)], logged)
+        self._report_failures(rows, outcomes, max(map(len, dealt), default=0))
         return [math.nan if isinstance(outcome, Failure) else outcome for outcome in outcomes]
 
-    def _report_failures(self, groups: list[tuple[int, int]], outcomes: list[Outcome]) -> None:
-        """Each group is its row in the file, and its size."""
-        rows = (row for row, size in groups for _ in range(size))
+    def _report_failures(self, rows: list[int], outcomes: list[Outcome], group_size: int) -> None:
         failures = [
             f"The reward {self.name} {outcome} on a completion of row {row}."
             for row, outcome in zip(rows, outcomes, strict=True)
@@ -90,9 +79,7 @@ class RewardFunction:
         ]
         sound = 2 * len(failures) <= len(outcomes)
         # One bad row is all of a small step, and stopping there would stop every resume too.
-        isolated = self.last_step_was_sound and len(failures) <= max(
-            (n for _, n in groups), default=0
-        )
+        isolated = self.last_step_was_sound and len(failures) <= group_size
         self.last_step_was_sound = sound
         if not sound and not isolated:
             if outcomes.count(LATE) == len(failures):
@@ -110,13 +97,13 @@ class RewardFunction:
         self, completions: Sequence[Completion], call: Call
     ) -> tuple[list[_Verdict], list[tuple[str, float]]]:
         """With the metrics that the function logged."""
-        outcomes: list[Outcome] = [None] * len(completions)
+        verdicts: list[_Verdict] = [(None, {})] * len(completions)
         passed: Sequence[int] = range(len(completions))
         if isinstance(call.result, Failure) and len(completions) > 1:
-            outcomes = self._one_by_one(completions)
-            passed = [i for i in passed if not isinstance(outcomes[i], Failure)]
+            verdicts = [(outcome, {}) for outcome in self._one_by_one(completions)]
+            passed = [i for i in passed if not isinstance(verdicts[i][0], Failure)]
             if not passed:
-                return [_Verdict(outcome, {}) for outcome in outcomes], []
+                return verdicts, []
             if call.result is LATE and len(passed) == len(completions):
                 log.warning(
                     "The reward %s was stopped after %.3g s on %d completions, though each is "
@@ -126,17 +113,20 @@ class RewardFunction:
             # A reward may compare completions, so those that passed are scored together again.
             call = self._call([completions[i] for i in passed], trusted=True)
 
-        verdicts = [_Verdict(outcome, {}) for outcome in outcomes]
         if isinstance(call.result, Failure):
             # No one completion is at fault. Once is bad luck, but twice is the function's doing.
             for index in passed:
-                verdicts[index] = _Verdict(call.result, {})
+                verdicts[index] = call.result, {}
             return verdicts, []
         self._paces.append(call.seconds / call.count)
-        columns = self._whole_columns(call)
+        columns = call.logged.columns
+        for name in [name for name, values in columns.items() if len(values) != call.count]:
+            log.warning(
+                "The reward %s gave log_extra %d values of %s for %d completions.",
+                *(self.name, len(columns.pop(name)), name, call.count),
+            )
         for place, index in enumerate(passed):
-            own = {name: values[place] for name, values in columns.items()}
-            verdicts[index] = _Verdict(call.result[place], own)
+            verdicts[index] = call.result[place], {name: columns[name][place] for name in columns}
         return verdicts, call.logged.metrics
 
     def _one_by_one(self, completions: Sequence[Completion]) -> list[Outcome]:
@@ -153,38 +143,22 @@ class RewardFunction:
             outcomes += own
         return outcomes
 
-    def _whole_columns(self, call: Call) -> dict[str, list[Any]]:
-        columns = call.logged.columns
-        for name in [name for name, values in columns.items() if len(values) != call.count]:
-            log.warning(
-                "The reward %s gave log_extra %d values of %s for %d completions.",
-                *(self.name, len(columns.pop(name)), name, call.count),
-            )
-        return columns
-
-    def _limit(self, count: int, trusted: bool) -> float:
-        """The timeout for each completion. One hang must not use up a whole batch's time, so
-        beyond the first they get only what the function has been seen to need."""
-        if trusted:
-            return self._timeout * count
-        spare = _SLOWDOWN * max(self._paces) * count if self._paces else _FIRST_CALL_SECONDS
-        return min(self._timeout * count, self._timeout + spare)
-
     def _call(self, completions: Sequence[Completion], trusted: bool = False) -> Call:
-        """They are `trusted` if each has passed alone."""
-        call = self._start(completions, trusted)
+        call = self.start(completions, trusted)
         finish([call])
         return call
 
-    def _start(self, completions: Sequence[Completion], trusted: bool = False) -> Call:
-        arguments = self._arguments(completions)
-
-        def run(logged: Logged) -> Any:
-            own = (self.trainer_state, logged.log_metric, logged.log_extra)
-            from_trainer = {k: v for k, v in zip(_FROM_TRAINER, own, strict=True) if self._takes(k)}
-            return self._function(**arguments | from_trainer)
-
-        return Call(run, len(completions), self._limit(len(completions), trusted))
+    def start(self, completions: Sequence[Completion], trusted: bool = False) -> Call:
+        """A call, which may `finish` beside others. They are `trusted` if each has passed alone."""
+        arguments, logged = self._arguments(completions), Logged()
+        own = (self.trainer_state, logged.log_metric, logged.log_extra)
+        arguments |= {k: v for k, v in zip(_FROM_TRAINER, own, strict=True) if self._takes(k)}
+        # One hang must not use up a whole batch's time, so beyond the first completion's timeout
+        # the rest get only what the function has been seen to need.
+        count, timeout = len(completions), self._timeout
+        spare = _SLOWDOWN * max(self._paces) * count if self._paces else _FIRST_CALL_SECONDS
+        limit = min(timeout * count, math.inf if trusted else timeout + spare)
+        return Call(partial(self._function, **arguments), logged, count, limit)
 
     def _arguments(self, completions: Sequence[Completion]) -> dict[str, Any]:
         columns = {name for c in completions for name in c.example.columns} - {"prompt"}
@@ -208,8 +182,10 @@ class RewardFunction:
 
 
 def _find(name: str) -> Callable[..., Any]:
+    if name == "math" and find_spec("math_verify") is None:
+        raise InputError('--reward math needs an extra: pip install "math-verify>=0.8"')
     if name in BUILT_IN:
-        return built_in(name)
+        return BUILT_IN[name]
     if name.endswith(".py") or not {".", ":"} & set(name):
         raise InputError(
             f"--reward takes FILE.py:FUNCTION, answer or math, or a dotted name such as "

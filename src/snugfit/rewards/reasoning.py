@@ -2,10 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from snugfit.chat.examples import Tokenizer
 
 _MARKERS = {
     "<think>": "</think>",
@@ -29,14 +27,10 @@ def without_reasoning(text: str) -> str:
     return re.split(_OPENING, re.split(_CLOSING, text)[-1])[0]
 
 
-def conclusion(
-    tokenizer: "PreTrainedTokenizerBase", prompt: Sequence[int], completion: Sequence[int]
-) -> str:
+def conclusion(tokenizer: Tokenizer, prompt: Sequence[int], completion: Sequence[int]) -> str:
     """From ids, since a marker may be a special token, and the prompt may open the reasoning."""
-    before, text = (
-        tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
-        for ids in (prompt[-_PROMPT_TOKENS:], completion)
-    )
+    parts = [list(prompt[-_PROMPT_TOKENS:]), list(completion)]
+    before, text = (tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in parts)
     opened = re.search(rf"(?:{_OPENING})\s*$", before)
     text = without_reasoning(opened[0] + text if opened else text)
     for token in set(completion):

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,7 @@ from snugfit.rollout.view import WeightView
 _FEWEST_GRAPH_ROWS = 8
 
 
-@dataclass(frozen=True)
-class _DecodeBuffers:
+class _DecodeBuffers(NamedTuple):
     """What a decode step reads and writes. All zeros is a filler row on the scratch page."""
 
     tokens: Tensor
@@ -43,8 +42,8 @@ class _DecodeBuffers:
         return cls(zeros(whole), zeros(whole), zeros(small), pages, zeros(real), zeros(real))
 
     def clear(self) -> None:
-        for field in fields(self):
-            getattr(self, field.name).zero_()
+        for tensor in self:
+            tensor.zero_()
 
 
 class ModelRunner:
@@ -62,17 +61,16 @@ class ModelRunner:
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Hold the weights and the cache. Outside this, their memory is the trainer's."""
-        view = self._view
+        view, backbone = self._view, self._view.backbone
         self._trunk.use(generating=True)
         with torch.no_grad(), view.opened():
-            view.backbone.context.adapter = self._adapter
+            backbone.context.adapter = self._adapter
             shapes = view.cache_shapes(self.pages * PAGE_TOKENS, self._choices.decode_rows)
             self._cache = self._cache or [
-                varying(torch.empty(shape, dtype=view.backbone.dtype, device=self._trunk.device), 1)
+                varying(torch.empty(shape, dtype=backbone.dtype, device=self._trunk.device), 1)
                 for shape in shapes
             ]
             if self.graphs is not None:
-                backbone = view.backbone
                 self.graphs.depend_on([*self._cache, *backbone.parameters(), *backbone.buffers()])
             try:
                 yield
@@ -110,7 +108,9 @@ class ModelRunner:
             rows = _DecodeBuffers.of(count, self._table_width, device)
             step: Callable[[], None] = partial(self._step, rows, params)
         else:
-            size = _graph_size(count, self._choices.decode_rows)
+            # The next power of two, so that graphs are few and shrink as completions finish.
+            power = 1 << (count - 1).bit_length()
+            size = max(_FEWEST_GRAPH_ROWS, min(self._choices.decode_rows, power))
             if size not in self._graph_rows:
                 self._graph_rows[size] = _DecodeBuffers.of(size, self._table_width, device)
             rows = self._graph_rows[size]
@@ -145,16 +145,12 @@ class ModelRunner:
 
     def _step(self, rows: _DecodeBuffers, params: SamplingParams) -> None:
         """Turn each row's token into the next. This same function is what a graph captures."""
-        kernels = self._trunk.kernels
-        attn_metadata = Decode(
-            kernels.decode_attention, rows.pages, rows.shared, rows.positions, self._cache
-        )
-        context = self._view.backbone.context
+        view, kernels, context = self._view, self._trunk.kernels, self._view.backbone.context
+        tables = rows.pages, rows.shared, rows.positions
+        step = Decode(kernels.decode_attention, *tables, self._cache)
         context.decoding = True
         try:
-            logits = self._view.logits(
-                self._view.hidden(rows.tokens, rows.positions, attn_metadata)
-            )
+            logits = view.logits(view.hidden(rows.tokens, rows.positions, step))
         finally:
             context.decoding = False
         transform = self._trunk.source.transform._replace(temperature=params.temperature)
@@ -165,16 +161,10 @@ class ModelRunner:
         rows.positions.add_(1)
 
 
-def _graph_size(rows: int, most: int) -> int:
-    """The next power of two, so that graphs are few and shrink as completions finish."""
-    return max(_FEWEST_GRAPH_ROWS, min(most, 1 << (rows - 1).bit_length()))
-
-
 class CudaGraphs:
     """A graph fixes addresses, and a stale one reads freed memory without any error."""
 
     def __init__(self) -> None:
-        self.captures = 0
         self._addresses: tuple[int, ...] = ()
         self._graphs: dict[Hashable, tuple[tuple[int, ...], torch.cuda.CUDAGraph]] = {}
         self._stream = torch.cuda.Stream()
@@ -208,7 +198,6 @@ class CudaGraphs:
             finally:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
-        self.captures += 1
         return graph
 
 

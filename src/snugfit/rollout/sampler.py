@@ -99,9 +99,8 @@ class Sampler:
                 scheduler = Scheduler(waiting, runner.pages, choices.decode_rows, steps)
                 while work := scheduler.next_round():
                     runner.prefill(work.new_prefixes, work.resumed)
-                    scheduler.record(
-                        *runner.decode(work.running, work.steps, params), params.stop_ids
-                    )
+                    tokens, logprobs = runner.decode(work.running, work.steps, params)
+                    scheduler.record(tokens, logprobs, params.stop_ids)
                     after_round(work.running)
 
     def _stages(self, requests: Iterable[Request]) -> Iterator[Iterable[Request]]:

@@ -86,7 +86,6 @@ class Scheduler:
         self._running: list[Request] = []
         self._free = [page for page in reversed(range(pages)) if page != SCRATCH_PAGE]
         self._most_rows, self._most_steps = most_rows, most_steps
-        self.preemptions = 0
 
     def next_round(self) -> Round | None:
         """Reserve the pages for some steps ahead. None once every request has ended."""
@@ -117,16 +116,15 @@ class Scheduler:
 
     def _grow_running(self) -> bool:
         """Returns whether all could grow without a pre-emption."""
-        before, wanted = self.preemptions, sum(map(self._pages_wanted, self._running))
+        before, wanted = len(self._running), sum(map(self._pages_wanted, self._running))
         while wanted > len(self._free):
             youngest = self._running.pop()
             wanted -= self._pages_wanted(youngest)
             self._release(youngest)
             self._waiting.appendleft(youngest)
-            self.preemptions += 1
         for request in self._running:
             request.pages += self._take(self._pages_wanted(request))
-        return self.preemptions == before
+        return len(self._running) == before
 
     def _admit(self) -> tuple[list[Prefix], list[Request]]:
         new_prefixes, resumed = [], []

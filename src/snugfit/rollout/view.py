@@ -51,9 +51,8 @@ class ReplicaView(WeightView):
     def __init__(self, trunk: Trunk) -> None:
         super().__init__(trunk)
         self.backbone = second_skeleton(trunk)
-        for (_, ours), (_, theirs) in zip(
-            self.backbone.linears(), trunk.backbone.linears(), strict=True
-        ):
+        for path, theirs in trunk.backbone.linears():
+            ours = self.backbone.stock.get_submodule(path)
             for name, scale in theirs.lora_scales.items():
                 ours.add_adapter(name, theirs.lora_A[name].data, theirs.lora_B[name].data, scale)
 
@@ -109,10 +108,8 @@ class ShardView(WeightView):
         super().__init__(trunk)
         assert trunk.ranks.mesh is not None
         mesh = trunk.ranks.mesh["shards"]
-        self._team = team = TensorParallelGroup(
-            mesh.get_group(), mesh.get_local_rank(), mesh.size()
-        )
-        self.team_size, self.team_rank = team.size, team.index
+        self.team_size, self.team_rank = mesh.size(), mesh.get_local_rank()
+        self._team = team = TensorParallelGroup(mesh.get_group(), self.team_rank, self.team_size)
         self.backbone = second_skeleton(trunk)
 
         sources = trunk.backbone.base_tensors()
@@ -138,9 +135,8 @@ class ShardView(WeightView):
         head = self.backbone.active_head()
         if head.weight is not self.backbone.language_head.weight:  # an adapter's is whole
             return super().logits(hidden)
-        logits = self._team.all_gather(
-            linear(hidden, head.weight), self.trunk.spec.shape.vocabulary
-        )
+        vocabulary = self.trunk.spec.shape.vocabulary
+        logits = self._team.all_gather(linear(hidden, head.weight), vocabulary)
         logits = logits if head.bias is None else logits + head.bias
         return head.with_rows(logits, head.row_logits(hidden))
 
