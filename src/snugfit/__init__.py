@@ -3,7 +3,6 @@
 The names here are the public interface. The modules behind them may change in any release.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from snugfit.chat.examples import Example
@@ -11,10 +10,7 @@ from snugfit.config import MethodOptions, option
 from snugfit.errors import DoesNotFitError, InputError, SnugfitError
 
 if TYPE_CHECKING:
-    from snugfit.api import Result, plan, train
-    from snugfit.engine.batch import Batch
-    from snugfit.methods.base import DeclaredModel, Method
-    from snugfit.planner.plan import Plan
+    from snugfit.api import Batch, DeclaredModel, Method, Plan, Result, plan, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,23 +29,14 @@ __all__ = [
     "train",
 ]
 
-# These need torch, which takes seconds to import.
-_HOMES = {
-    "Batch": "snugfit.engine.batch",
-    "DeclaredModel": "snugfit.methods.base",
-    "Method": "snugfit.methods.base",
-    "Plan": "snugfit.planner.plan",
-    "Result": "snugfit.api",
-    "plan": "snugfit.api",
-    "train": "snugfit.api",
-}
-
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    import snugfit.api  # only now, since torch takes seconds to import
+
+    return getattr(snugfit.api, name)

@@ -7,10 +7,13 @@ from typing import Any, Unpack
 from snugfit.config import Config
 from snugfit.config.keywords import Keywords
 from snugfit.config.load import build_config
+from snugfit.engine.batch import Batch as Batch
 from snugfit.job.limits import explained
 from snugfit.job.prepare import resolve_for_plan
 from snugfit.job.spec import JobSpec
 from snugfit.launch.processes import run_job
+from snugfit.methods.base import DeclaredModel as DeclaredModel
+from snugfit.methods.base import Method as Method
 from snugfit.methods.registry import find_method
 from snugfit.planner.plan import Plan
 from snugfit.run_dir.folder import RunFolder

@@ -22,9 +22,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def marked_encoding(start: bytes) -> str | None:
     """What the byte-order mark says, if these bytes begin with one."""
-    return next(
-        (name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks)), None
-    )
+    named = (name for name, marks in _BYTE_ORDER_MARKS.items() if start.startswith(marks))
+    return next(named, None)
 
 
 def decoded(file: IO[bytes], encoding: str | None = None) -> io.TextIOWrapper:

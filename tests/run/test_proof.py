@@ -41,7 +41,7 @@ def test_the_proof_changes_no_weight_state_or_draw(method, size, tiny, tmp_path)
 
 def test_every_phase_is_proved_with_optimizer_state_allocated(tiny, tmp_path):
     def noting(phase):
-        def run(worst_case, **_):
+        def run(*_, **__):
             optimizers = trainer.optimizers.values()
             met[phase] = {name.split("/")[0] for each in optimizers for name in each.entries()}
 

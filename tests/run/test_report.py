@@ -132,7 +132,7 @@ def test_a_long_curve_is_thinned_and_keeps_its_extremes():
     values = [9.0 if step == 54_321 else 1.0 for step in range(1, 100_001)]
     made = chart("Loss", {"training": list(enumerate(values, 1))})
     points = made.lines["training"]
-    assert [tick.label for tick in made.y_ticks] == ["0", "2", "4", "6", "8", "10"]
+    assert list(made.y_ticks) == ["0", "2", "4", "6", "8", "10"]
     assert len(points) == 200
     assert [p.label for p in points if p.y_of_most == 10] == ["steps 54001 to 54500: 1.016"]
 

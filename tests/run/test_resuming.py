@@ -16,7 +16,7 @@ from snugfit.errors import InputError, RewardError
 from snugfit.run_dir.checkpoints import CheckpointManager
 from snugfit.run_dir.folder import RunFolder
 from snugfit.run_dir.tensor_store import load_tensors
-from snugfit.training import trainer as trainer_module
+from snugfit.training import run as run_module
 from snugfit.training.trainer import Trainer
 
 from support.groups import Group, on_ranks
@@ -166,7 +166,7 @@ def test_by_default_a_run_saves_every_thirty_minutes(tiny, tmp_path):
         figures, samples = stock(trainer, number)
         return figures | {"step_seconds": 11 * 60}, samples
 
-    with patch.object(Trainer, "step", slow), patch.object(trainer_module, "time") as time:
+    with patch.object(Trainer, "step", slow), patch.object(run_module, "time") as time:
         time.monotonic = lambda: clock[0]
         run = interrupted(1, "sft", job_options("sft", tiny(), tmp_path, steps=9), 6)
     assert saved_steps(run) == [2, 4]

@@ -1,6 +1,5 @@
 """`snugfit data`: what the rows become, shown before anything is trained."""
 
-import io
 import json
 import os
 import sys
@@ -47,8 +46,6 @@ def show_data(config: Config, *, as_json: bool, rows_shown: int) -> None:
         except BrokenPipeError:  # as after `| head`; Python would flush once more as it exits
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # rows may hold what the terminal cannot show
     for index, example in enumerate(training[:rows_shown]):
         title = printable(f"{training.source(index)}, row {example.row}")
         results.print(Text(title, "bold underline"))

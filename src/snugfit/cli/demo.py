@@ -2,7 +2,7 @@
 
 import random
 import re
-from dataclasses import dataclass
+from functools import partial
 from statistics import mean
 from typing import Any
 
@@ -19,7 +19,7 @@ from snugfit.job.prepare import policy_renderer
 from snugfit.job.spec import resolve_job
 from snugfit.launch.rank import sharing_the_cores
 from snugfit.models.source import ModelSource
-from snugfit.rewards.completions import decode_groups
+from snugfit.rewards.completions import Completion, decode_groups
 from snugfit.rollout.sampling import SamplingParams
 from snugfit.terminal.console import results
 from snugfit.text import printable
@@ -40,27 +40,14 @@ def right(completions: list[Any], total: list[int], **_: Any) -> list[float]:
     ]
 
 
-@dataclass(frozen=True)
-class _Stopped:
-    stop_ids: frozenset[int]
-    __name__ = "stopped"
-
-    def __call__(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
-        """1 if the answer ended by itself, within the limit."""
-        return [float(ids[-1] in self.stop_ids) for ids in completion_ids]
-
-
-@dataclass(frozen=True)
-class _Answer:
-    question: str
-    text: str
-    right: float
-    stopped: float
+def stopped(stop_ids: list[int], completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """1 if the answer ended by itself, within the limit."""
+    return [float(ids[-1] in stop_ids) for ids in completion_ids]
 
 
 def task_options() -> Keywords:
     """What `snugfit.train("grpo", ...)` takes, less the output."""
-    options: Keywords = {
+    return {
         "model": _MODEL,
         "data": _sums()[_HELD_OUT:],
         "ranks": 1,
@@ -72,9 +59,9 @@ def task_options() -> Keywords:
         "lora_rank": 16,
         "lora_alpha": 32,
         "lr": 1e-4,
+        "reward": [right, partial(stopped, ModelSource.find(_MODEL).stop_ids())],
+        "reward_weights": [0.5, 0.5],
     }
-    stopped = _Stopped(frozenset(ModelSource.find(_MODEL).stop_ids()))
-    return options | {"reward": [right, stopped], "reward_weights": [0.5, 0.5]}
 
 
 def run_demo(output: str, seed: int) -> None:
@@ -85,11 +72,10 @@ def run_demo(output: str, seed: int) -> None:
         before, after = _answers(questions), _answers(questions | {"model": result.model})
 
     _show(before, after)
-    first, last = (
-        mean(line["reward"] for line in part) for part in (result.metrics[:5], result.metrics[-5:])
-    )
+    rewards = [line["reward"] for line in result.metrics]
     results.print(
-        f"\nTraining reward: {first:.2f} over the first five steps, {last:.2f} over the last five."
+        f"\nTraining reward: {mean(rewards[:5]):.2f} over the first five steps, "
+        f"{mean(rewards[-5:]):.2f} over the last five."
     )
     results.print(
         "The model mostly learns brevity, not arithmetic: it knew most of these sums, "
@@ -109,7 +95,7 @@ def _sums() -> list[dict[str, Any]]:
     return rows
 
 
-def _answers(options: Keywords) -> list[_Answer]:
+def _answers(options: Keywords) -> list[Completion]:
     """One sample for each question, drawn as in training and with the same numbers each time."""
     spec = resolve_job(build_config("grpo", GrpoOptions, options))
     renderer = policy_renderer(spec)
@@ -117,31 +103,24 @@ def _answers(options: Keywords) -> list[_Answer]:
     plan = plan_ahead(spec, None, None)
     sampler = make_sampler(spec, load_models(spec, plan, Ranks(local_device())))
     assert sampler is not None
-    batch = sampler.sample(
-        prompts, 1, SamplingParams(stop_ids=renderer.stop_ids), np.random.default_rng(0)
-    )
-    return [
-        _Answer(
-            completion.example.columns["prompt"][-1]["content"],
-            completion.text,
-            right([completion.content], [completion.example.columns["total"]])[0],
-            float(completion.ids[-1] in renderer.stop_ids),
-        )
-        for (completion,) in decode_groups(batch, renderer)
-    ]
+    params = SamplingParams(stop_ids=renderer.stop_ids)
+    batch = sampler.sample(prompts, 1, params, np.random.default_rng(0))
+    return [completion for (completion,) in decode_groups(batch, renderer)]
 
 
-def _show(before: list[_Answer], after: list[_Answer]) -> None:
+def _show(before: list[Completion], after: list[Completion]) -> None:
     table = Table(f"{len(before)} held-out sums", "before", "after", box=None, pad_edge=False)
-    for pair in list(zip(before, after, strict=True))[:_SHOWN]:
-        texts = (" ".join(printable(a.text).split()) + ("" if a.stopped else "…") for a in pair)
-        table.add_row(pair[0].question, *texts)
-    table.add_row()
+    stop_ids = ModelSource.find(_MODEL).stop_ids()
     scores = {
-        "right": lambda answer: answer.right,
-        "stopped": lambda answer: answer.stopped,
-        "score": lambda answer: (answer.right + answer.stopped) / 2,
+        "right": lambda answer: right([answer.content], [answer.example.columns["total"]])[0],
+        "stopped": lambda answer: answer.ids[-1] in stop_ids,
+        "score": lambda answer: (scores["right"](answer) + scores["stopped"](answer)) / 2,
     }
+    for pair in list(zip(before, after, strict=True))[:_SHOWN]:
+        texts = (printable(a.text) + ("" if a.ids[-1] in stop_ids else "…") for a in pair)
+        question = pair[0].example.columns["prompt"][-1]["content"]
+        table.add_row(question, *(" ".join(text.split()) for text in texts))
+    table.add_row()
     for name, score in scores.items():
         table.add_row(name, *(f"{mean(map(score, answers)):.2f}" for answers in (before, after)))
     results.print()

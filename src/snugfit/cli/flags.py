@@ -11,18 +11,17 @@ from snugfit.errors import InputError
 
 
 class Parser(argparse.ArgumentParser):
-    """Collects only the flags that were given, as text. Defaults and checks are `options`' work."""
+    """Collects a job's flags as text, and only those given. `config` has defaults and checks."""
 
     def __init__(self, prog: str, description: str, usage: str | None = None) -> None:
-        super().__init__(
-            prog, usage, description, allow_abbrev=False, argument_default=argparse.SUPPRESS
-        )
+        super().__init__(prog, usage, description, allow_abbrev=False)
         self._job_flags: set[str] = set()
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
     def add_options(self, algorithm: type[MethodOptions]) -> None:
+        self.argument_default = argparse.SUPPRESS
         self.add_argument("--config", metavar="FILE", help="Options as YAML. Flags override it.")
         for section in sections_of(algorithm).values():
             group = self.add_argument_group((section.__doc__ or "Method").splitlines()[0])
@@ -37,7 +36,7 @@ class Parser(argparse.ArgumentParser):
                 self._job_flags.update(added.option_strings)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Refuses a near miss of the command's own flags. `options` knows more about the job's."""
+        """Refuses a near miss of the command's own flags. `config` knows more about the job's."""
         known, others = super().parse_known_args(args, namespace)
         for name in _flags_among(others):
             nearest = get_close_matches(name, self._option_string_actions, n=1)

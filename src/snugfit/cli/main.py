@@ -4,7 +4,9 @@ import io
 import json
 import os
 import sys
+from argparse import REMAINDER
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 import snugfit
@@ -16,12 +18,12 @@ from snugfit.config.values import closest
 from snugfit.errors import DoesNotFitError, InputError, SnugfitError
 from snugfit.startup import importing_torch
 from snugfit.terminal.console import messages, results, show_log
-from snugfit.text import printable
+from snugfit.text import as_text, printable
 
 
 def train(arguments: Sequence[str]) -> None:
     """Plan, train and export. The same command again resumes."""
-    config, _ = _job(arguments, "train", lambda parser: None)
+    config, _ = _job(arguments, "train", lambda _: None)
     with importing_torch():
         from snugfit.api import run_training
 
@@ -59,11 +61,8 @@ def rehearse(arguments: Sequence[str]) -> None:
     (messages if own["json"] else results).print(plan_view(made), soft_wrap=False)
     if not made.fits:
         raise DoesNotFitError(made.refusal)
-    observer = TerminalObserver()
-    try:
+    with closing(TerminalObserver()) as observer:
         measured = dry_run.rehearse(spec, made, observer)
-    finally:
-        observer.close()
     if own["json"]:
         print(json.dumps(measured.as_json(), indent=2))
     else:
@@ -86,7 +85,7 @@ def export(arguments: Sequence[str]) -> None:
     parser = _parser("export")
     parser.add_argument("run", metavar="RUN", help="The run folder.")
     parser.add_argument("--to", metavar="DIR", required=True, help="Where to write the model.")
-    parser.add_argument("--merge", action="store_true", default=False, help="Fold the adapter in.")
+    parser.add_argument("--merge", action="store_true", help="Fold the adapter in.")
     given = parser.parse_args(arguments)
     with importing_torch():
         from snugfit.export.results import export_run
@@ -109,15 +108,27 @@ def report(arguments: Sequence[str]) -> None:
 
 def translate(arguments: Sequence[str]) -> None:
     """Print the config that does what another trainer's command line did."""
-    from snugfit.cli.translation import print_translation
+    from snugfit.translate import command
 
-    print_translation(_parser("translate"), arguments)
+    parser = _parser("translate")
+    parser.usage = f"{parser.prog} [--ranks N] -- OLD COMMAND"
+    meaning = "How many GPUs trained in the old run, if its command does not say."
+    parser.add_argument("--ranks", metavar="N", type=int, help=meaning)
+    meaning = "With its launcher; or a shell script, or - for one on standard input."
+    parser.add_argument("command", nargs=REMAINDER, help=meaning)
+    given = parser.parse_args(arguments)
+    words = given.command[1:] if given.command[:1] == ["--"] else given.command
+    if words == ["-"] or not (words or sys.stdin is None or sys.stdin.isatty()):
+        words = [text] if (text := as_text(sys.stdin.buffer.read(), "The input")).strip() else []
+    if not words:
+        parser.error("the old command is missing")
+    print(printable(command.translate(words, given.ranks)), end="")
 
 
 def demo(arguments: Sequence[str]) -> None:
     """A small real RL run, in a few minutes on a CPU."""
     parser = _parser("demo")
-    parser.add_argument("--output", metavar="DIR", default=None, help="Default: runs/demo-SEED.")
+    parser.add_argument("--output", metavar="DIR", help="Default: runs/demo-SEED.")
     parser.add_argument("--seed", metavar="N", type=int, default=0, help="Default: 0.")
     given = parser.parse_args(arguments)
     with importing_torch():
@@ -126,10 +137,7 @@ def demo(arguments: Sequence[str]) -> None:
     run_demo(given.output or f"runs/demo-{given.seed}", given.seed)
 
 
-COMMANDS = {
-    command.__name__: command
-    for command in (train, plan, rehearse, data, export, report, translate, demo)
-}
+COMMANDS = {f.__name__: f for f in (train, plan, rehearse, data, export, report, translate, demo)}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -171,8 +179,7 @@ def _job(
         raise SystemExit(0)
     if not method or method.startswith("-"):
         raise InputError(f"snugfit {command} takes a method first: {', '.join(METHOD_OPTIONS)}.")
-    algorithm = METHOD_OPTIONS.get(method)
-    if algorithm is None:
+    if (algorithm := METHOD_OPTIONS.get(method)) is None:
         with importing_torch():
             from snugfit.methods.registry import find_method
 
@@ -187,26 +194,16 @@ def _job(
 
 
 def _hardware_flags(parser: Parser) -> None:
-    parser.add_argument(
-        "--hardware",
-        metavar="X",
-        default=None,
-        help="Such as 8xH100-80GB. Default: what is free here.",
-    )
-    parser.add_argument(
-        "--host-memory",
-        metavar="X",
-        default=None,
-        help="Per machine. Default: what is free here, or 128GiB with --hardware.",
-    )
-    parser.add_argument("--json", action="store_true", default=False, help="Print one JSON object.")
+    here = "Default: what is free here"
+    parser.add_argument("--hardware", metavar="X", help=f"Such as 8xH100-80GB. {here}.")
+    meaning = f"Per machine. {here}, or 128GiB with --hardware."
+    parser.add_argument("--host-memory", metavar="X", help=meaning)
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
 
 
 def _data_flags(parser: Parser) -> None:
     parser.add_argument("--show", metavar="N", type=int, default=3, help="Rows shown. Default: 3.")
-    parser.add_argument(
-        "--json", action="store_true", default=False, help="Print one JSON object for each row."
-    )
+    parser.add_argument("--json", action="store_true", help="Print one JSON object for each row.")
 
 
 def _list(usage: str, entries: dict[str, Any]) -> None:

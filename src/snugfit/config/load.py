@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import Field, fields
 from functools import cache
 from pathlib import Path
@@ -79,12 +79,11 @@ def build_config(
         if "steps" in values or "epochs" in values:
             stored = {k: v for k, v in stored.items() if k not in ("steps", "epochs")}
         values = _without_digests(stored | values, algorithm, path)
-    sections = sections_of(algorithm)
-    _refuse_unknown(values, method, sections)
+    _refuse_unknown(values, method, algorithm)
 
     rate_is_default = "lr" not in values
     values = dict(algorithm.defaults) | values
-    built = {name: _build(kind, values) for name, kind in sections.items()}
+    built = {name: _build(kind, values) for name, kind in sections_of(algorithm).items()}
     config = c.Config(method, **built, rate_is_default=rate_is_default)
     return config.with_adapter_rate() if config.model.lora_rank else config
 
@@ -144,16 +143,14 @@ def callable_name(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _refuse_unknown(values: Mapping[str, Any], method: str, sections: Mapping[str, type]) -> None:
-    known = [field.name for section in sections.values() for field in fields(section)]
-    for name in values:
-        if name in known:
-            continue
-        others = [
-            other
-            for other, algorithm in METHOD_OPTIONS.items()
-            if any(name in kind.__dataclass_fields__ for kind in sections_of(algorithm).values())  # type: ignore[attr-defined]
-        ]
+def _option_names(algorithm: type[c.MethodOptions]) -> list[str]:
+    return [field.name for section in sections_of(algorithm).values() for field in fields(section)]
+
+
+def _refuse_unknown(given: Iterable[str], method: str, algorithm: type[c.MethodOptions]) -> None:
+    known = _option_names(algorithm)
+    for name in (name for name in given if name not in known):
+        others = [other for other, kind in METHOD_OPTIONS.items() if name in _option_names(kind)]
         hint = f" It belongs to {', '.join(others)}." if others else ""
         hint = hint or closest(name, known, lambda match: f"{match} ({flag(match)})")
         hint = hint or " See --help, or give another trainer's command to `snugfit translate`."

@@ -89,15 +89,11 @@ class OnlineDpoOptions(PreferenceOptions):
 class KtoOptions(MethodOptions):
     """KTO, on responses labelled good or bad"""
 
-    rows = "labelled"
+    rows, scores_policy = "labelled", True
 
     beta: float = option(0.1, "How closely the policy is tied to the reference.", above=0)
     desirable_weight: float = option(1.0, "Weight of responses labelled true.", at_least=0)
     undesirable_weight: float = option(1.0, "Weight of responses labelled false.", at_least=0)
-
-    @property
-    def scores_policy(self) -> bool:
-        return True
 
 
 @dataclass(frozen=True)

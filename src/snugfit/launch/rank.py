@@ -17,7 +17,7 @@ from snugfit.distributed.ranks import Ranks
 from snugfit.reporting.observer import Observer
 from snugfit.run_dir.signals import stop_requests
 from snugfit.training.planning import bound_cpu_kernel_caches, local_device, use_expandable_segments
-from snugfit.training.trainer import Trainer
+from snugfit.training.run import Run
 
 MakeObserver = Callable[[], Observer]
 
@@ -47,7 +47,7 @@ def run_rank(config: Config, ranks: Ranks, make_observer: MakeObserver) -> None:
         logging.getLogger("snugfit").setLevel(logging.ERROR)
     try:
         with sharing_the_cores(), stop_requests() as stop:
-            Trainer(config, ranks, observer).run(stop)
+            Run(config, ranks, observer).train(stop)
     finally:
         observer.close()
 

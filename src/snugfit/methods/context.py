@@ -32,7 +32,6 @@ class MethodContext:
     rewards: RewardAggregator | None
     training: DataLoader
     pretraining: DataLoader | None
-    steps: int
     response_limit: int
     row_limit: int
     """The most tokens that a prompt and its response may have together."""

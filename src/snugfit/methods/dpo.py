@@ -8,7 +8,7 @@ from snugfit.chat.examples import Example
 from snugfit.config.methods import DpoOptions, PreferenceOptions
 from snugfit.engine.batch import Batch
 from snugfit.methods.base import Method
-from snugfit.methods.preferences import preference_loss
+from snugfit.methods.preferences import pair_arguments, preference_loss
 
 
 class Dpo(Method[PreferenceOptions]):
@@ -23,13 +23,6 @@ class Dpo(Method[PreferenceOptions]):
         reference = torch.zeros(len(pairs))
         if self.options.uses_reference:
             reference = self.reference.sequence_logprobs(pairs)
-        self.policy.backward(
-            pairs,
-            preference_loss,
-            reference=reference,
-            lengths=pairs.lengths,
-            pair_count=len(examples),
-            chosen_tokens=int(pairs.lengths[::2].sum()),
-            options=self.options,
-        )
+        arguments = pair_arguments(pairs, self.options)
+        self.policy.backward(pairs, preference_loss, reference=reference, **arguments)
         self.policy.step()

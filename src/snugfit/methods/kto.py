@@ -31,7 +31,11 @@ class Kto(Method[KtoOptions]):
     def _learn(self, examples: Sequence[Example], neighbours: Sequence[Example | None]) -> None:
         options, batch = self.options, Batch(examples)
         unrelated = mismatched(examples, neighbours).within(self.context.row_limit)
-        reference_point = self._estimate_kl(unrelated)
+        reference_point = torch.zeros(())
+        if len(unrelated):
+            logprobs = self.policy.sequence_logprobs(unrelated)
+            ratios = logprobs - self.reference.sequence_logprobs(unrelated)
+            reference_point = ratios.mean().clamp(min=0)
         self.log(kl=reference_point)
 
         desirable = batch.column("label").bool()
@@ -46,12 +50,6 @@ class Kto(Method[KtoOptions]):
             beta=options.beta,
         )
         self.policy.step()
-
-    def _estimate_kl(self, unrelated: Batch) -> Tensor:
-        if not len(unrelated):
-            return torch.zeros(())
-        logprobs = self.policy.sequence_logprobs(unrelated)
-        return (logprobs - self.reference.sequence_logprobs(unrelated)).mean().clamp(min=0)
 
 
 def rotated(examples: Sequence[Example]) -> list[Example | None]:

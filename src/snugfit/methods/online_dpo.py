@@ -10,7 +10,7 @@ from snugfit.chat.examples import Example
 from snugfit.config.methods import OnlineDpoOptions
 from snugfit.methods.base import Method
 from snugfit.methods.losses import kl_estimate
-from snugfit.methods.preferences import preference_loss
+from snugfit.methods.preferences import pair_arguments, preference_loss
 
 _ROUNDING = 4 * torch.finfo(torch.float32).eps
 
@@ -23,16 +23,9 @@ class OnlineDpo(Method[OnlineDpoOptions]):
         pairs = rollout.select(best_and_worst(rollout.by_prompt(self.score(rollout))))
         if not len(pairs):
             return
-        self.policy.backward(
-            pairs,
-            online_dpo_loss,
-            reference=self.reference.logprobs(pairs) if self.options.uses_reference else None,
-            tokens=int(pairs.lengths.sum()),
-            lengths=pairs.lengths,
-            pair_count=len(pairs.prompts),
-            chosen_tokens=int(pairs.lengths[::2].sum()),
-            options=self.options,
-        )
+        reference = self.reference.logprobs(pairs) if self.options.uses_reference else None
+        arguments = pair_arguments(pairs, self.options) | {"tokens": int(pairs.lengths.sum())}
+        self.policy.backward(pairs, online_dpo_loss, reference=reference, **arguments)
         self.policy.step()
 
 

@@ -11,13 +11,7 @@ from snugfit.config.methods import PpoOptions
 from snugfit.engine.batch import Batch
 from snugfit.methods.advantages import generalised_advantages, whiten
 from snugfit.methods.base import DeclaredModel, Method
-from snugfit.methods.losses import (
-    clipped_loss,
-    kl_estimate,
-    likelihood_loss,
-    token_weights,
-    value_loss,
-)
+from snugfit.methods.losses import clipped_loss, kl_estimate, token_weights, value_loss
 
 log = logging.getLogger(__name__)
 
@@ -62,16 +56,14 @@ class Ppo(Method[PpoOptions]):
         old = old if options.updates_per_rollout > 1 else None
         tensors = {"old": old, "advantages": advantages, "values": values, "returns": returns}
         for part, rows in self.updates(batch, **tensors):
-            weights = token_weights(part.mask)
+            rows["weights"] = token_weights(part.mask)
+            targets = {"old": rows.pop("values"), "returns": rows.pop("returns")}
             with self.policy.measuring(self.step_number <= options.critic_warmup_steps):
-                self._update_policy(part, rows["old"], rows["advantages"], weights)
+                self.policy.backward(part, clipped_loss, **rows, bounds=options.ratio_bounds)
+                self._learn_pretraining_text()
+                self.policy.step()
             self.critic.backward(
-                part,
-                value_loss,
-                old=rows["values"],
-                returns=rows["returns"],
-                weights=weights,
-                clip=options.value_clip,
+                part, value_loss, **targets, weights=rows["weights"], clip=options.value_clip
             )
             self.critic.step()
 
@@ -88,34 +80,19 @@ class Ppo(Method[PpoOptions]):
                 self.state["beta"] = adapted_beta(
                     beta, kl.sum(1), options.kl_target, options.kl_horizon
                 )
-        rewards[torch.arange(len(batch)), batch.mask.cumsum(1, dtype=torch.int32).argmax(1)] += (
-            scores
-        )
+        last = batch.mask.cumsum(1, dtype=torch.int32).argmax(1)
+        rewards[torch.arange(len(batch)), last] += scores
         return whiten(rewards, batch.mask, keep_mean=True) if options.whiten_rewards else rewards
 
-    def _update_policy(
-        self, batch: Batch, old: Tensor | None, advantages: Tensor, weights: Tensor
-    ) -> None:
-        options = self.options
-        self.policy.backward(
-            batch,
-            clipped_loss,
-            old=old,
-            advantages=advantages,
-            weights=weights,
-            bounds=options.ratio_bounds,
-        )
+    def _learn_pretraining_text(self) -> None:
         if self.context.pretraining is not None:
             texts = Batch(self.context.pretraining.of_step(self.step_number))
-            weights = token_weights(texts.mask)
-            self.policy.backward(
-                texts, pretraining_loss, weights=weights, factor=options.pretrain_weight
-            )
-        self.policy.step()
+            weights, factor = token_weights(texts.mask), self.options.pretrain_weight
+            self.policy.backward(texts, pretraining_loss, weights=weights, factor=factor)
 
 
 def pretraining_loss(logprobs: Tensor, weights: Tensor, factor: float) -> dict[str, Tensor]:
-    loss = likelihood_loss(logprobs, weights)["loss"]
+    loss = -(logprobs * weights).sum()
     return {"loss": factor * loss, "pretrain_loss": loss}
 
 

@@ -1,13 +1,14 @@
 """Losses on preference pairs. Each is one function that gives a value for every pair."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from snugfit.config.methods import PreferenceOptions
+from snugfit.engine.batch import Batch
 from snugfit.errors import InputError
 
 
@@ -87,6 +88,12 @@ def preference_loss(
         "accuracy": (gap > 0).sum() / pair_count,
         "margin": options.beta * gap.sum() / pair_count,
     }
+
+
+def pair_arguments(pairs: Batch, options: PreferenceOptions) -> dict[str, Any]:
+    """Those of `preference_loss` that follow from a step's pairs."""
+    counts = {"pair_count": len(pairs) // 2, "chosen_tokens": int(pairs.lengths[::2].sum())}
+    return counts | {"lengths": pairs.lengths, "options": options}
 
 
 def _logistic(gap: Tensor, options: PreferenceOptions) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import Field
 from typing import Any
 
 from snugfit.config import MethodOptions
+from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.config.plugins import is_plugin, load_plugin
 from snugfit.config.values import closest
 from snugfit.errors import InputError
@@ -17,23 +18,15 @@ from snugfit.methods.reward import Reward
 from snugfit.methods.rloo import Rloo
 from snugfit.methods.sft import Sft
 
-METHODS: dict[str, type[Method[Any]]] = {
-    "sft": Sft,
-    "reward": Reward,
-    "dpo": Dpo,
-    "kto": Kto,
-    "ppo": Ppo,
-    "rloo": Rloo,
-    "grpo": Grpo,
-    "online-dpo": OnlineDpo,
-}
+_BUILT_IN: tuple[type[Method[Any]], ...] = (Sft, Reward, Dpo, Kto, Ppo, Rloo, Grpo, OnlineDpo)
 
 
 def find_method(name: str) -> type[Method[Any]]:
-    if name in METHODS:
-        return METHODS[name]
+    if name in METHOD_OPTIONS:
+        return next(method for method in _BUILT_IN if method.Options is METHOD_OPTIONS[name])
     if not is_plugin(name):
-        hint = closest(name, METHODS) or f" There are {', '.join(METHODS)} and FILE.py:NAME."
+        known = METHOD_OPTIONS
+        hint = closest(name, known) or f" There are {', '.join(known)} and FILE.py:NAME."
         raise InputError(f"There is no method {name!r}.{hint}")
     method = load_plugin(name)
     if not (isinstance(method, type) and issubclass(method, Method)):

@@ -1,11 +1,13 @@
 """RLOO (Ahmadian et al. 2024): a completion is one action, and its siblings are its baseline."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
 from snugfit.chat.examples import Example
 from snugfit.config.methods import RlooOptions
+from snugfit.engine.batch import Batch
 from snugfit.methods.advantages import leave_one_out
 from snugfit.methods.base import Method
 from snugfit.methods.losses import clipped_loss, kl_estimate
@@ -22,16 +24,9 @@ class Rloo(Method[RlooOptions]):
             return
 
         if options.beta and options.updates_per_rollout == 1:  # that update's pass gives the KL
-            self.policy.backward(
-                batch,
-                penalised_rloo_loss,
-                reference=self.reference.logprobs(batch),
-                rewards=rewards,
-                samples=len(batch) // len(examples),
-                count=len(batch),
-                tokens=int(batch.lengths.sum()),
-                options=options,
-            )
+            reference = self.reference.logprobs(batch)
+            loss = partial(penalised_rloo_loss, whole=batch, options=options)
+            self.policy.backward(batch, loss, reference=reference, rewards=rewards)
             self.policy.step()
             return
 
@@ -53,17 +48,11 @@ def rloo_loss(
 
 
 def penalised_rloo_loss(
-    logprobs: Tensor,
-    reference: Tensor,
-    rewards: Tensor,
-    samples: int,
-    count: int,
-    tokens: int,
-    options: RlooOptions,
+    logprobs: Tensor, reference: Tensor, rewards: Tensor, whole: Batch, options: RlooOptions
 ) -> dict[str, Tensor]:
-    """Rows come in whole groups of `samples`. The two counts are those of the whole step."""
+    """Rows come in whole groups, out of the `whole` step's batch."""
     log_ratios = logprobs.detach() - reference
     penalised = rewards - options.beta * log_ratios.sum(1)
-    advantages = leave_one_out(penalised.view(-1, samples)).flatten()
-    kl = kl_estimate(log_ratios, "k3").sum() / tokens
-    return rloo_loss(logprobs, None, advantages, count, options) | {"kl": kl}
+    advantages = leave_one_out(penalised.view(-1, len(whole) // len(whole.prompts))).flatten()
+    kl = kl_estimate(log_ratios, "k3").sum() / int(whole.lengths.sum())
+    return rloo_loss(logprobs, None, advantages, len(whole), options) | {"kl": kl}

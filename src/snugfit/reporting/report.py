@@ -4,7 +4,6 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from importlib.resources import files
 from pathlib import Path
@@ -20,6 +19,8 @@ from snugfit.run_dir.folder import RunFolder
 from snugfit.text import printable
 
 Line = Mapping[str, Any]
+Points = Sequence[tuple[int, float]]
+"""(step, value), in order of step."""
 
 _CURVES = {
     "loss": "Loss",
@@ -38,9 +39,6 @@ _NOT_DRAWN = ("step", "step_seconds", "tokens", "lr", "peak_bytes", "planned_byt
 _HEADLINES = ("reward", "loss", "kl", "accuracy", "eval_reward", "eval_loss", "eval_accuracy")
 _SAMPLED_STEPS = 8
 _SAMPLES_A_STEP = 16
-Points = Sequence[tuple[int, float]]
-"""(step, value), in order of step."""
-
 _MOST_POINTS = 200
 _TICKS = 4
 
@@ -55,17 +53,12 @@ class Point(NamedTuple):
     label: str
 
 
-class Tick(NamedTuple):
-    place: float
-    label: str
-
-
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     title: str
     lines: dict[str, list[Point]]
-    x_ticks: list[Tick]
-    y_ticks: list[Tick]
+    x_ticks: dict[str, float]
+    """The place of each label."""
+    y_ticks: dict[str, float]
 
 
 def write_report(folder: RunFolder) -> Path:
@@ -151,44 +144,36 @@ def _some_samples(samples: Iterable[Line], steps: Sequence[int]) -> dict[int, li
 def chart(title: str, series: Mapping[str, Points]) -> Chart:
     """Where the lines and ticks go. The template draws them."""
     steps, values = zip(*(point for points in series.values() for point in points), strict=True)
-    across, up = _Axis.over(0, max(steps), whole=True), _Axis.over(min(values), max(values))
+    across, up = _ticks(0, max(steps), whole=True), _ticks(min(values), max(values))
 
     def down(value: float) -> float:
-        return round(100 - up.place(value), 2)
+        return round(100 - _place(value, up), 2)
 
     def point(points: Points) -> Point:
         steps, values = zip(*points, strict=True)
         mean = fmean(values)
         when = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
         y, least, most = map(down, (mean, min(values), max(values)))
-        return Point(across.place(fmean(steps)), y, least, most, f"{when}: {mean:.4g}")
+        return Point(_place(fmean(steps), across), y, least, most, f"{when}: {mean:.4g}")
 
     lines = {}
     for name, points in series.items():
         size = math.ceil(len(points) / _MOST_POINTS)
         lines[name] = [point(points[i : i + size]) for i in range(0, len(points), size)]
-    return Chart(
-        title,
-        lines,
-        [Tick(across.place(value), f"{value:,.0f}") for value in across.ticks],
-        [Tick(down(value), f"{value:.6g}") for value in up.ticks],
-    )
+    x_ticks = {f"{value:,.0f}": _place(value, across) for value in across}
+    return Chart(title, lines, x_ticks, {f"{value:.6g}": down(value) for value in up})
 
 
-@dataclass(frozen=True)
-class _Axis:
-    ticks: list[float]
+def _ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
+    """Multiples of 1, 2 or 5 times a power of ten, around the two values."""
+    if math.isclose(low, high, rel_tol=1e-4):
+        margin = abs(high) / 10 or 1
+        low, high = low - margin, high + margin
+    least_gap = max((high - low) / (_TICKS + 1), whole)
+    power = 10.0 ** math.floor(math.log10(least_gap))
+    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least_gap)
+    return [gap * i for i in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
 
-    @classmethod
-    def over(cls, low: float, high: float, *, whole: bool = False) -> "_Axis":
-        """Ticks at multiples of 1, 2 or 5 times a power of ten, around the two values."""
-        if math.isclose(low, high, rel_tol=1e-4):
-            margin = abs(high) / 10 or 1
-            low, high = low - margin, high + margin
-        least_gap = max((high - low) / (_TICKS + 1), whole)
-        power = 10.0 ** math.floor(math.log10(least_gap))
-        gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least_gap)
-        return cls([gap * i for i in range(math.floor(low / gap), math.ceil(high / gap) + 1)])
 
-    def place(self, value: float) -> float:
-        return round(100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 2)
+def _place(value: float, ticks: Sequence[float]) -> float:
+    return round(100 * (value - ticks[0]) / (ticks[-1] - ticks[0]), 2)

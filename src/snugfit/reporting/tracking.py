@@ -3,9 +3,9 @@
 import logging
 import os
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any
 
 from snugfit.errors import InputError, first_line
 from snugfit.run_dir.files import write_whole
@@ -14,26 +14,18 @@ from snugfit.run_dir.folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-class _Tracker(Protocol):
-    def record(self, step: int, values: Mapping[str, float]) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class _TensorBoard:
     def __init__(self, folder: RunFolder, options: Mapping[str, Any], logged: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # Steps after the checkpoint run again, so their earlier metrics are hidden.
         self._writer = SummaryWriter(str(folder.tensorboard), purge_step=logged + 1)
+        self.close = self._writer.close
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             self._writer.add_scalar(name, value, step)
         self._writer.flush()
-
-    def close(self) -> None:
-        self._writer.close()
 
 
 class _WeightsAndBiases:
@@ -58,18 +50,14 @@ class _WeightsAndBiases:
         )
         # Its own step counter cannot go back, and a resumed run's may.
         self._run.define_metric("*", step_metric="step")
+        self.close = self._run.finish
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         self._run.log({"step": step, **values})
 
-    def close(self) -> None:
-        self._run.finish()
 
-
-_KINDS: dict[str, Callable[..., _Tracker]] = {
-    "tensorboard": _TensorBoard,
-    "wandb": _WeightsAndBiases,
-}
+_Tracker = _TensorBoard | _WeightsAndBiases
+_KINDS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases}
 
 
 def check_installed(names: Sequence[str]) -> None:
@@ -103,8 +91,7 @@ class Trackers:
                 log.warning("%s gets no more metrics. %s", name, first_line(error))
 
     def close(self) -> None:
-        while self._open:
-            name, tracker = self._open.popitem()
+        for name, tracker in self._open.items():
             try:
                 tracker.close()
             except Exception as error:

@@ -1,6 +1,5 @@
 """A plan as a table with bars."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -45,23 +44,20 @@ def plan_view(plan: Plan) -> Group:
 
 def rehearsal_view(rehearsal: "DryRun") -> Table:
     plan = rehearsal.plan
-    planned: Mapping[str, Parts] = {**plan.phases, "host": plan.host_parts}
+    planned = {**plan.phases, "host": plan.host_parts}
     table = _table("phase", "planned", "measured")
     for phase, measured in {**rehearsal.phases, "host": rehearsal.host_bytes}.items():
         size = format_size(sum(planned[phase].values()))
-        table.add_row(
-            phase, size, "overflowed" if phase == rehearsal.overflowed else format_size(measured)
-        )
+        found = "overflowed" if phase == rehearsal.overflowed else format_size(measured)
+        table.add_row(phase, size, found)
     return table
 
 
 def _table(*columns: str) -> Table:
     table = Table(box=None, pad_edge=False)
     for name in columns:
-        numeric = name in ("memory", "seconds", "planned", "measured")
-        table.add_column(
-            name, justify="right" if numeric else "left", no_wrap=not name.startswith("largest")
-        )
+        justify: Any = "right" if name in ("memory", "seconds", "planned", "measured") else "left"
+        table.add_column(name, justify=justify, no_wrap=not name.startswith("largest"))
     return table
 
 

@@ -55,18 +55,9 @@ class TerminalObserver(Observer):
         step, seconds = metrics["step"], metrics["step_seconds"]
         self._seconds.append(seconds)
         left = (self._steps - step) * sum(self._seconds) / len(self._seconds)
-        text = "  ".join(
-            [
-                f"step {step}/{self._steps}",
-                *(
-                    f"{name} {metrics[name]:.3g}"
-                    for name in _SHOWN
-                    if metrics.get(name) is not None
-                ),
-                f"{metrics['tokens'] / seconds:,.0f} tokens/s",
-                f"{timedelta(seconds=round(left))} left",
-            ]
-        )
+        shown = [f"{name} {metrics[name]:.3g}" for name in _SHOWN if metrics.get(name) is not None]
+        pace = f"{metrics['tokens'] / seconds:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
+        text = "  ".join([f"step {step}/{self._steps}", *shown, pace])
         self._bar.update(self._task, completed=step, metrics=text, description="Learning")
         evaluated = any(name.startswith("eval_") for name in metrics)
         if self._bar.disable or evaluated or step == self._steps:

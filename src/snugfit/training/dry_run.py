@@ -4,7 +4,6 @@ A GPU run makes one as its warm-up, to prove its plan. `snugfit rehearse` makes 
 """
 
 import gc
-import io
 import os
 import subprocess
 import time
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -63,15 +63,12 @@ class WorstCase:
         yield "optimizer", partial(allocate_optimizers, self._spec, self._plan, self._models)
         if job.online:
             yield "generate", self.generate
-        if self._sizes.scored:
-            yield "score", self.score
+        if scored := [role for role, _ in self._sizes.scored]:
+            yield "score", partial(self.score, *scored)
         yield "update", self.update
         if job.evaluates and not job.online:
-            yield "evaluate", self.score_policy
+            yield "evaluate", partial(self.score, job.policy)
         yield "save", partial(self.save, everything=save_all)
-
-    def score_policy(self) -> None:
-        self._score(self._job.policy)
 
     def generate(self) -> None:
         """The widest prefill and decode step, and where it costs more, the longest."""
@@ -92,9 +89,9 @@ class WorstCase:
             completion.uniforms = [0.5] * (said + 1)
         sampler.complete(completions, params)
 
-    def score(self) -> None:
-        for role, _ in self._sizes.scored:
-            self._score(role)
+    def score(self, *roles: Role) -> None:
+        for role in roles:
+            self._models[role.name].outputs(self._full_packs(role, count=1))
 
     def update(self) -> None:
         sizes = self._sizes
@@ -102,7 +99,7 @@ class WorstCase:
         count = 1 + (sizes.step_tokens > sizes.choices.pack_tokens * sizes.hardware.ranks)
         for role, _ in sizes.trained:
             model = self._models[role.name]
-            model.backward(self._full_packs(role, count=count), _any_loss)
+            model.backward(self._full_packs(role, count=count), lambda out: {"loss": out.mean()})
             model.abandon_update()
 
     def save(self, *, everything: bool) -> None:
@@ -110,44 +107,29 @@ class WorstCase:
 
         Tensors go one at a time, so the largest are enough to reach the peak.
         """
-        chosen = list if everything else _largest
+
+        def chosen(tensors: Mapping[str, Tensor]) -> list[str]:
+            return [*tensors] if everything else [max(tensors, key=lambda k: tensors[k].numel())]
+
         optimizers = optimizers_of(self._models)
         for entries in (optimizer.entries() for optimizer in optimizers.values()):
             for key in chosen({key: entry.blank for key, entry in entries.items()}):
-                with without_checksums():
-                    torch.save(entries[key].read(), _Sink())  # type: ignore[arg-type]
+                with without_checksums(), Path(os.devnull).open("wb") as nowhere:
+                    torch.save(entries[key].read(), nowhere)
         policy = optimizers["policy"]
         for name in chosen(policy.parameters):
             policy.whole_weight(name, "master").cpu()
-
-    def _score(self, role: Role) -> None:
-        self._models[role.name].outputs(self._full_packs(role, count=1))
 
     def _full_packs(self, role: Role, count: int) -> Batch:
         """The longest sequences, nearly all trained, that fill `count` packs on each rank."""
         ranks, longest = self._plan.hardware.ranks, self._job.longest(role)
         room = self._sizes.unpadded_pack_tokens(role)
         sizes = [longest] * (room // longest) + [room % longest] * (room % longest > 1)
-        return Batch([self._example(role, size) for size in sizes] * (count * ranks))
-
-    def _example(self, role: Role, tokens: int) -> Example:
-        return Example(self._tokens(role, 1), (Response(self._tokens(role, tokens - 1)),))
+        responses = (Response(self._tokens(role, size - 1)) for size in sizes)
+        return Batch([Example(self._tokens(role, 1), (one,)) for one in responses] * count * ranks)
 
     def _tokens(self, role: Role, count: int) -> list[int]:
         return self._rng.integers(role.shape.vocabulary, size=count).tolist()
-
-
-class _Sink(io.RawIOBase):
-    def write(self, data: Any) -> int:
-        return len(data)
-
-
-def _largest(tensors: Mapping[str, Tensor]) -> list[str]:
-    return [max(tensors, key=lambda name: tensors[name].numel())]
-
-
-def _any_loss(outputs: Tensor) -> dict[str, Tensor]:
-    return {"loss": torch.mean(outputs)}
 
 
 @dataclass
@@ -164,15 +146,11 @@ class DryRun:
     """This rank's peak, times the ranks on a machine."""
     overflowed: str | None = None
 
-    @property
-    def peak_bytes(self) -> int:
-        return max(self.phases.values())
-
     def as_json(self) -> dict[str, Any]:
         return self.plan.as_json() | {
             "passed": self.overflowed is None,
             "overflowed": self.overflowed,
-            "measured_peak_bytes": self.peak_bytes,
+            "measured_peak_bytes": max(self.phases.values()),
             "measured_host_bytes": self.host_bytes,
             "measured_context_bytes": self.context_bytes,
             "measured_phases": self.phases,
@@ -225,16 +203,10 @@ def rehearse(spec: JobSpec, plan: Plan, observer: Observer) -> DryRun:
 def worst_case_phases(spec: JobSpec, plan: Plan, ranks: Ranks) -> Iterator[Phase]:
     """The phases from loading to saving. Each must have run before the next is asked for."""
     models: dict[str, Model] = {}
-    samplers: list[Sampler | None] = []
-
-    def load() -> None:
-        models.update(load_models(spec, plan, ranks))
-        samplers.append(make_sampler(spec, models))
-
-    yield "load", load
-    worst_case = WorstCase(spec, plan, models, *samplers)
+    yield "load", lambda: models.update(load_models(spec, plan, ranks))
+    worst_case = WorstCase(spec, plan, models, make_sampler(spec, models))
     if "reference" in plan.phases:
-        yield "reference", worst_case.score_policy
+        yield "reference", partial(worst_case.score, spec.job.policy)
     yield from worst_case.phases(save_all=True)
 
 

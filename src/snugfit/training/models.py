@@ -1,7 +1,7 @@
 """Loading a job's models as its plan says, and giving them optimizers and a sampler."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 
@@ -51,12 +51,9 @@ def load_models(
         trunk.use()
         if adapter := spec.adapters.get(role.name):
             adapter.attach(trunk.backbone, role.name, seed, trunk.device)
-        is_policy = role.name == "policy"
-        whole_groups, prefix = (
-            spec.job.whole_groups and is_policy,
-            "" if is_policy else f"{role.name}_",
-        )
-        adapter_name = role.name if adapter else None
+        is_policy, adapter_name = role.name == "policy", role.name if adapter else None
+        whole_groups = spec.job.whole_groups and is_policy
+        prefix = "" if is_policy else f"{role.name}_"
         arguments = (role.name, trunk, adapter_name, metrics, profiler, whole_groups, prefix)
         if role.head == "tokens":
             return LanguageModel(*arguments)
@@ -119,16 +116,9 @@ def make_sampler(spec: JobSpec, models: Models, metrics: Metrics | None = None) 
     return None
 
 
-def make_reward_models(spec: JobSpec, models: Mapping[str, ScalarModel]) -> Sequence[RewardModel]:
-    return [
-        RewardModel(
-            role.name.replace("reward", "model"),
-            models[role.name],
-            spec.renderers[role.name],
-            role.shape.positions,
-        )
-        for role in spec.reward_roles
-    ]
+def make_reward_model(spec: JobSpec, role: Role, model: ScalarModel) -> RewardModel:
+    name = role.name.replace("reward", "model")
+    return RewardModel(name, model, spec.renderers[role.name], role.shape.positions)
 
 
 def make_critic(spec: JobSpec, role: Role, model: ScalarModel) -> Critic:

@@ -47,7 +47,7 @@ def plan_ahead(spec: JobSpec, hardware_name: str | None, host_memory: str | None
         hardware = named_hardware(hardware_name, host)
         if ranks is not None:
             hardware = replace(hardware, ranks=ranks, per_machine=ranks_per_machine(ranks))
-    return make_plan(spec.job, _limited(hardware, spec), _pins(spec))
+    return make_plan(spec.job, _limited(hardware, spec), read_pins(spec.config.resources.pin))
 
 
 def plan_run(spec: JobSpec, ranks: Ranks, failed_peak: int | None) -> Plan:
@@ -64,18 +64,18 @@ def plan_run(spec: JobSpec, ranks: Ranks, failed_peak: int | None) -> Plan:
         resident=max(each.resident for each in found),
         untunable=next(filter(None, (each.untunable for each in found)), None),
     )
-    hardware = _limited(hardware, spec)
+    hardware, pins = _limited(hardware, spec), read_pins(spec.config.resources.pin)
     if failed_peak is not None:
         tighter = min(hardware.capacity, int(failed_peak * _AFTER_SHORTAGE))
         # If nothing is that small, this gives the leanest plan there is.
-        plan = search(spec.job, replace(hardware, capacity=tighter), _pins(spec))
+        plan = search(spec.job, replace(hardware, capacity=tighter), pins)
         room = hardware.capacity
         if hardware.is_gpu and hardware.ranks > 1:
             # What ran out may have been NCCL, so the allocator gets only half of what is freed.
             room = min(room, (room + plan.peak_bytes) // 2)
         if (plan := replace(plan, hardware=replace(hardware, capacity=room))).fits:
             return plan
-    return make_plan(spec.job, hardware, _pins(spec))
+    return make_plan(spec.job, hardware, pins)
 
 
 def hold_allocator_to(hardware: Hardware, device: torch.device) -> None:
@@ -88,9 +88,8 @@ def hold_allocator_to(hardware: Hardware, device: torch.device) -> None:
 
 def use_expandable_segments() -> None:
     """The plan's allowance for fragmentation counts on them. Call before the first allocation."""
-    if torch.cuda.is_available() and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(
-        os.environ
-    ):
+    chosen = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+    if torch.cuda.is_available() and not chosen:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
@@ -109,7 +108,3 @@ def _limited(hardware: Hardware, spec: JobSpec) -> Hardware:
         return hardware
     capacity = min(hardware.capacity, parse_size(limit, "--memory-limit"))
     return replace(hardware, capacity=capacity, withheld=hardware.capacity - capacity)
-
-
-def _pins(spec: JobSpec) -> dict[str, object]:
-    return dict(read_pins(spec.config.resources.pin))
