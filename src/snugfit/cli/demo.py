@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections.abc import Callable
 from functools import partial
 from statistics import mean
 from typing import Any
@@ -111,7 +112,7 @@ def _answers(options: Keywords) -> list[Completion]:
 def _show(before: list[Completion], after: list[Completion]) -> None:
     table = Table(f"{len(before)} held-out sums", "before", "after", box=None, pad_edge=False)
     stop_ids = ModelSource.find(_MODEL).stop_ids()
-    scores = {
+    scores: dict[str, Callable[[Completion], float]] = {
         "right": lambda answer: right([answer.content], [answer.example.columns["total"]])[0],
         "stopped": lambda answer: answer.ids[-1] in stop_ids,
         "score": lambda answer: (scores["right"](answer) + scores["stopped"](answer)) / 2,
