@@ -1,48 +1,16 @@
 """Which modules an adapter replaces, from PEFT's settings and back to them."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from snugfit.errors import InputError
 from snugfit.models.backbone import Backbone
 from snugfit.models.linear import LoRALinear
-from snugfit.models.replacements import stored_name
+from snugfit.models.replacements import Part
 
-# A new row has a long way to go, and Adam moves its logit in proportion to its width. So that a few
-# dozen steps do at any width, its learning rate is multiplied by about this over the width.
-# Checkpoints hold rows divided by their gains, so these two numbers are part of the format.
-_GAIN_TIMES_WIDTH = 8192
-_MOST_GAIN = 16
-
-
-@dataclass(frozen=True, eq=False)
-class Part:
-    modules: tuple[str, ...]
-    """One, or the embedding and a head that stays tied to it."""
-    shapes: Mapping[str, tuple[int, ...]]
-    """By the names of the first module's parameters."""
-    ids: tuple[int, ...] | None = None
-    """The tokens whose rows are replaced; None for the whole module."""
-    new_rows: Tensor | None = None
-    """Where the last of those start, if the adapter's file does not have them."""
-
-    @property
-    def gains(self) -> Tensor:
-        """[ids, 1], by which rows are divided while they train. Powers of two lose no digit."""
-        count, width = self.shapes["weight"]
-        gains = torch.ones(count, 1)
-        if self.new_rows is not None:
-            gain = 2 ** round(math.log2(_GAIN_TIMES_WIDTH / width))
-            gains[-len(self.new_rows) :] = min(max(gain, 1), _MOST_GAIN)
-        return gains
-
-    def stored_name(self, parameter: str) -> str:
-        return stored_name(self.modules[0], parameter, self.ids is not None)
+MERGE_FIRST = "Merge it into its base with PEFT's merge_and_unload() first."
 
 
 def rows_part(
@@ -53,7 +21,7 @@ def rows_part(
 
 
 def read_parts(settings: Mapping[str, Any], skeleton: Backbone, adapter: str) -> list[Part]:
-    """As PEFT reads them."""
+    """The parts that an adapter's settings call for, as PEFT reads them."""
     embedding, head = ends = skeleton.end_names
     saved = settings.get("modules_to_save") or []
     copied: list[tuple[str, ...]] = [(name,) for name in _named(skeleton, saved)]
@@ -88,9 +56,8 @@ def part_settings(parts: Sequence[Part], embedding: str) -> dict[str, Any]:
 
 
 def _named(skeleton: Backbone, endings: Sequence[str]) -> Iterator[str]:
-    for name, _ in skeleton.stock.named_modules():
-        if any(f".{name}".endswith(f".{ending}") for ending in endings):
-            yield name
+    suffixes = tuple(f".{ending}" for ending in endings)
+    return (name for name, _ in skeleton.stock.named_modules() if f".{name}".endswith(suffixes))
 
 
 def _copy(skeleton: Backbone, modules: tuple[str, ...], adapter: str) -> Part:
@@ -98,7 +65,6 @@ def _copy(skeleton: Backbone, modules: tuple[str, ...], adapter: str) -> Part:
     if isinstance(module, LoRALinear) or any(True for _ in module.children()):
         raise InputError(
             f"The adapter {adapter} has {modules[0]} among its modules_to_save, which is "
-            "implemented only for embeddings, heads and norms. Merge it into its base with "
-            "PEFT's merge_and_unload() first."
+            f"implemented only for embeddings, heads and norms. {MERGE_FIRST}"
         )
     return Part(modules, {name: tuple(p.shape) for name, p in module.named_parameters()})

@@ -6,17 +6,17 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from snugfit.errors import InputError
-from snugfit.models.adapter_parts import Part, read_parts, rows_part
+from snugfit.models.adapter_parts import MERGE_FIRST, read_parts, rows_part
 from snugfit.models.backbone import Backbone
 from snugfit.models.linear import LoRALinear
-from snugfit.models.replacements import Replacement, TokenRows, stored_name
-from snugfit.models.source import ADAPTER_CONFIG, PEFT_PREFIX, Location, ModelSource, is_end
+from snugfit.models.replacements import ROWS, Part, Replacement
+from snugfit.models.source import ADAPTER_CONFIG, PEFT_PREFIX, SAVED_END, Location, ModelSource
 from snugfit.models.weights import SCORE_HEAD, TensorFiles, Weights, adapter_path, named_generator
 
 # PEFT's settings. An adapter that sets any other is refused.
@@ -61,16 +61,9 @@ class Adapter:
 
     @classmethod
     def new(cls, source: ModelSource, rank: int, alpha: float) -> "Adapter":
-        base = source.base
-        return cls(
-            {
-                "peft_type": "LORA",
-                "base_model_name_or_path": base.name,
-                "revision": base.revision,
-                "r": rank,
-                "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-            }
-        )
+        base = {"base_model_name_or_path": source.base.name, "revision": source.base.revision}
+        alpha = int(alpha) if alpha == int(alpha) else alpha
+        return cls({"peft_type": "LORA", **base, "r": rank, "lora_alpha": alpha})
 
     @classmethod
     def stored(cls, source: ModelSource, *, language_head: bool = True) -> "Adapter":
@@ -83,15 +76,12 @@ class Adapter:
         skeleton = Backbone(source.config, torch.float32)
         parts, head = read_parts(settings, skeleton, location.name), skeleton.end_names[1]
         # A tied head's weights are stored twice.
-        is_twice = any(len(part.modules) > 1 for part in parts)
+        unused = (head,) if not language_head or any(p.modules[1:] for p in parts) else ()
         if not language_head:
             parts = [replace(p, modules=p.modules[:1]) for p in parts if p.modules != (head,)]
-        unused = (head,) if is_twice or not language_head else ()
         return replace(adapter, parts=tuple(parts), unused=unused)
 
-    def with_tokens(
-        self, ids: Sequence[int], skeleton: Backbone, base: Weights | None
-    ) -> "Adapter":
+    def with_tokens(self, ids: Sequence[int], skeleton: Backbone, base: Weights | None) -> Self:
         """Trains these tokens' rows too. Without `base`, a checkpoint has to give their values."""
         parts, ends = list(self.parts), skeleton.end_names
         for modules in [ends] if skeleton.is_tied else [ends[:1], ends[1:]]:
@@ -120,41 +110,30 @@ class Adapter:
         return max([self.settings.get("r", 8), *(self.settings.get("rank_pattern") or {}).values()])
 
     def files(self) -> list[Path]:
-        """Its weights and its config, if it is a stored one."""
-        if self.location is None:
-            return []
-        return [adapter_path(self.location), *filter(None, [self.location.file(ADAPTER_CONFIG)])]
+        """The file of its weights, if it is a stored one."""
+        return [adapter_path(self.location)] if self.location else []
 
     def attach(self, backbone: Backbone, name: str, seed: int, device: torch.device) -> None:
+        def placed(tensor: Tensor) -> Tensor:
+            return tensor.to(device, backbone.dtype, copy=True)
+
         layers = self._read(backbone) if self.location else self._draw(backbone, seed)
-        for layer, linear, *matrices in layers:
-            lora_A, lora_B = (m.to(device, backbone.dtype, copy=True) for m in matrices)
-            linear.add_adapter(name, lora_A, lora_B, self.scale(layer, len(lora_A)))
+        for layer, linear, lora_A, lora_B in layers:
+            linear.add_adapter(name, placed(lora_A), placed(lora_B), self.scale(layer, len(lora_A)))
         for part in self.parts:
-            weights = {
-                key: nn.Parameter(value.to(device, backbone.dtype, copy=True), requires_grad=False)
-                for key, value in self._values(part)
-            }
-            rows = None
-            if part.ids is not None:
-                gains = part.gains.to(device, backbone.dtype)
-                rows = TokenRows(torch.tensor(part.ids, device=device), gains)
+            weights = {key: nn.Parameter(placed(value), False) for key, value in self._values(part)}
             for module in part.modules:
                 stock = backbone.stock.get_submodule(module)
-                backbone.replace(module, name, Replacement(stock, part.modules[0], weights, rows))
+                backbone.replace(module, name, Replacement(stock, part, weights))
 
     def scale(self, layer: str, rank: int) -> float:
-        alpha = self.settings.get("lora_alpha", 8)
-        for pattern, value in (self.settings.get("alpha_pattern") or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", layer):
-                alpha = value
-                break
+        patterns = (self.settings.get("alpha_pattern") or {}).items()
+        matches = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
+        alpha = next(matches, self.settings.get("lora_alpha", 8))
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
     def score_head(self) -> Tensor | None:
-        if self.location is None:
-            return None
-        files, name = TensorFiles(self.files()[:1]), PEFT_PREFIX + SCORE_HEAD
+        files, name = TensorFiles(self.files()), PEFT_PREFIX + SCORE_HEAD
         return files.read(name) if name in files.shapes else None
 
     def _draw(self, backbone: Backbone, seed: int) -> Iterator[_Layer]:
@@ -174,7 +153,7 @@ class Adapter:
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         assert self.location is not None
-        files = TensorFiles(self.files()[:1])
+        files = TensorFiles(self.files())
         if (found := files.shapes.get(PEFT_PREFIX + name)) != shape:
             has = "lacks it" if found is None else f"has {list(found)}"
             raise InputError(
@@ -185,16 +164,12 @@ class Adapter:
 
     def _read(self, backbone: Backbone) -> Iterator[_Layer]:
         assert self.location is not None
-        files = TensorFiles(self.files()[:1])
+        files = TensorFiles(self.files())
         known = [SCORE_HEAD, *(part.stored_name(k) for part in self.parts for k in part.shapes)]
-        known += [
-            stored_name(module, key, is_rows)
-            for module in self.unused
-            for key, is_rows in (("weight", True), ("weight", False), ("bias", False))
-        ]
+        known += [f"{module}.{key}" for module in self.unused for key in (ROWS, "weight", "bias")]
         unused = set(files.shapes) - {PEFT_PREFIX + name for name in known}
         if self.saves_ends:
-            unused = {name for name in unused if not is_end(name)}
+            unused = {name for name in unused if not SAVED_END.fullmatch(name)}
         for layer, linear in backbone.linears():
             names = [f"{PEFT_PREFIX}{layer}.lora_{side}.weight" for side in "AB"]
             if unused.issuperset(names):
@@ -207,7 +182,7 @@ class Adapter:
             raise InputError(
                 f"The adapter {self.location.name} holds {min(unused)}, which is neither LoRA on "
                 "a linear layer of the blocks, nor among its modules_to_save or trainable tokens. "
-                "Merge it into its base with PEFT's merge_and_unload() first."
+                f"{MERGE_FIRST}"
             )
 
 
@@ -219,5 +194,5 @@ def check_settings(settings: Mapping[str, Any], adapter: str) -> None:
         if not (is_off or name in _IMPLEMENTED | _IDLE or value in _CHOICES.get(name, ())):
             raise InputError(
                 f"The adapter {adapter} sets {name} to {json.dumps(value)}, which is not "
-                "implemented. Merge it into its base with PEFT's merge_and_unload() first."
+                f"implemented. {MERGE_FIRST}"
             )

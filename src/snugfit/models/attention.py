@@ -43,6 +43,7 @@ class AttentionMetadata(Protocol):
 
     def at_block(self, index: int) -> "AttentionMetadata":
         """What one block needs. Chosen outside it, so that all blocks share one compiled graph."""
+        return self
 
 
 def _attend(
@@ -67,16 +68,14 @@ def _attend(
         if argument is not None and name not in _IDLE_ARGUMENTS:
             raise ValueError(f"its attention takes {name}, which is not implemented")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    output = attn_metadata.attend(
-        query, key, value, AttentionParams(scale, sliding_window, softcap)
-    )
-    return output.transpose(1, 2).contiguous(), None
+    params = AttentionParams(scale, sliding_window, softcap)
+    return attn_metadata.attend(query, key, value, params).transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
-class TorchAttention:
+class TorchAttention(AttentionMetadata):
     """Packed attention on any device, a tile of queries at a time, so memory stays linear."""
 
     def __init__(self, row: PackedSequence, device: torch.device) -> None:
@@ -84,18 +83,12 @@ class TorchAttention:
         self._visible_until = torch.from_numpy(row.visible_until).to(device)
         self._depths = torch.from_numpy(row.depths).to(device)
 
-    def at_block(self, index: int) -> Self:
-        return self
-
     @torch.compiler.disable
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         outputs = []
         for number, tile in enumerate(query.split(PORTABLE_TILE_TOKENS, dim=2)):
             arguments = (tile, key, value, number * PORTABLE_TILE_TOKENS, params)
-            if torch.is_grad_enabled():
-                outputs.append(checkpoint(self._attend_tile, *arguments, use_reentrant=False))
-            else:
-                outputs.append(self._attend_tile(*arguments))
+            outputs.append(checkpoint(self._attend_tile, *arguments, use_reentrant=False))
         return torch.cat(outputs, dim=2)
 
     def _attend_tile(
@@ -120,7 +113,7 @@ class TorchAttention:
 
 
 @dataclass(frozen=True)
-class TritonAttention:
+class TritonAttention(AttentionMetadata):
     """Packed attention through the Triton kernel, which skips the tiles that nothing sees.
 
     The mask is one plain tensor, so a compiled block takes a new one without compiling again.
@@ -137,9 +130,6 @@ class TritonAttention:
         lines = (row.visible_until, row.depths, row.starts, row.roots, np.resize(order, len(ahead)))
         mask_info = torch.from_numpy(np.stack(lines, dtype=np.int32))
         return cls(kernel, varying(mask_info.to(device, non_blocking=True), 1))
-
-    def at_block(self, index: int) -> Self:
-        return self
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         states = (tensor[0].transpose(0, 1) for tensor in (query, key, value))

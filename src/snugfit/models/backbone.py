@@ -17,7 +17,7 @@ from snugfit.models.attention import IMPLEMENTATION, AttentionMetadata
 from snugfit.models.heads import Head
 from snugfit.models.layers import GroupSize, describe_layers
 from snugfit.models.linear import ForwardContext, FusedLinearGroup, LoRALinear
-from snugfit.models.replacements import Replacement, amplified, replace_output
+from snugfit.models.replacements import Replacement, amplified
 from snugfit.models.rope import short_positions, switch_frequencies
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -40,12 +40,7 @@ class Backbone(nn.Module):
     ) -> None:
         super().__init__()
         with register_module_parameter_registration_hook(_matrix_to_meta):  # type: ignore[arg-type]
-            self.stock: Any = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config),
-                dtype=dtype,
-                attn_implementation=IMPLEMENTATION,
-                trust_remote_code=False,
-            )
+            self.stock = stock_model(config, dtype, IMPLEMENTATION)
         self.dtype = dtype
         embedding, head = self.stock.get_input_embeddings(), self.stock.get_output_embeddings()
         names = {module: name for name, module in self.stock.named_modules()}
@@ -105,18 +100,20 @@ class Backbone(nn.Module):
         own = self.replacements.get(self.end_names[1], {}).get(self.context.adapter)
         if own is None:
             return Head(base.weight, base.bias)
-        if own.rows is None:
+        if own.ids is None:
             return Head(own.twin.weight, own.twin.bias)
-        return Head(
-            base.weight, base.bias, own.rows.ids, amplified(own.twin.weight, own.rows.gains)
-        )
+        return Head(base.weight, base.bias, own.ids, amplified(own.twin.weight, own.gains))
 
     def replace(self, name: str, adapter: str | None, replacement: Replacement) -> None:
         if name not in self.replacements:
             self.replacements[name] = {}
-            hook = partial(replace_output, self.context, self.replacements[name])
+            hook = partial(self._replace_output, name)
             self.stock.get_submodule(name).register_forward_hook(hook, with_kwargs=True)
         self.replacements[name][adapter] = replacement
+
+    def _replace_output(self, name: str, _: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+        own = self.replacements[name].get(self.context.adapter)
+        return output if own is None else own(output, *args, **kwargs)
 
     def share_replacements(self, source: "Backbone") -> None:
         for name, by_adapter in source.replacements.items():
@@ -124,9 +121,7 @@ class Backbone(nn.Module):
                 self.replace(name, adapter, replacement)
 
     def linears(self) -> Iterator[tuple[str, LoRALinear]]:
-        for name, module in self.stock.named_modules():
-            if isinstance(module, LoRALinear):
-                yield name, module
+        return ((name, m) for name, m in self.stock.named_modules() if isinstance(m, LoRALinear))
 
     def tensor_parallel_styles(self, shards: int) -> dict[LoRALinear, str]:
         """Which linear layers are "colwise" and which "rowwise". The rest are not listed."""
@@ -187,6 +182,12 @@ class Backbone(nn.Module):
                     weight = weight.T.contiguous()
                     self.stored_transposed.add(f"{name}.weight")
                 self.stock.set_submodule(name, LoRALinear(weight, layer.bias, self.context))
+
+
+def stock_model(config: Any, dtype: torch.dtype, attention: str) -> Any:
+    return AutoModelForCausalLM.from_config(
+        copy.deepcopy(config), dtype=dtype, attn_implementation=attention, trust_remote_code=False
+    )
 
 
 def block_matrices(block: nn.Module) -> list[nn.Parameter]:

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.initialization import no_init_weights
 
 from snugfit.errors import InputError, first_line
 from snugfit.kernels.logits import LogitTransform
 from snugfit.models.attention import AttentionParams, TorchAttention
-from snugfit.models.backbone import Backbone
+from snugfit.models.backbone import Backbone, stock_model
 from snugfit.models.layers.attention import attention_sizes
 from snugfit.models.rows import PackedSequence, Tree
 from snugfit.models.weights import named_generator
@@ -48,17 +48,11 @@ def _compare(config: Any) -> LogitTransform:
         raise ValueError("it is not a plain decoder of text")
     if getattr(config, "quantization_config", None):
         raise ValueError("its weights are stored quantised; use the original ones")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or not hasattr(
-        config, "num_attention_heads"
-    ):
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if not (is_causal and hasattr(config, "num_attention_heads")):
         raise ValueError("it is not a causal language model with attention")
     small, backbone = _with_every_kind(config)
-    stock = AutoModelForCausalLM.from_config(
-        copy.deepcopy(small),
-        dtype=torch.float32,
-        attn_implementation="eager",
-        trust_remote_code=False,
-    ).eval()
+    stock = stock_model(small, torch.float32, "eager").eval()
     for name, weight in stock.named_parameters():
         # Larger than a fresh model's, so that attention and biases leave a mark on the logits.
         weight.normal_(std=weight.shape[-1] ** -0.5, generator=named_generator(0, name))
@@ -84,9 +78,7 @@ def _compare(config: Any) -> LogitTransform:
         ours = transform.apply(logits[start : start + len(branch)])
         error = float((ours - expected).norm() / expected.norm())
         if not error < _TOLERANCE:
-            raise ValueError(
-                f"its logits for packed rows differ from the stock ones by {error:.2%}"
-            )
+            raise ValueError(f"its packed logits differ from the stock ones by {error:.2%}")
     return transform
 
 

@@ -13,8 +13,7 @@ MOST_VARIANTS = 256
 
 def varying(tensor: Tensor, *axes: int) -> Tensor:
     """Tell the compiler that these axes change from call to call."""
-    for axis in axes:
-        torch._dynamo.maybe_mark_dynamic(tensor, axis)
+    torch._dynamo.maybe_mark_dynamic(tensor, axes)
     return tensor
 
 

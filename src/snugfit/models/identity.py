@@ -97,8 +97,7 @@ def check_base(model: ModelSource) -> None:
 
 
 def _base_record(model: ModelSource) -> dict[str, Any]:
-    record = model.adapter.read_json(BASE_RECORD) if model.adapter else None
-    match record:
+    match record := model.adapter.read_json(BASE_RECORD) if model.adapter else None:
         case None:
             return {}
         case {
@@ -110,11 +109,8 @@ def _base_record(model: ModelSource) -> dict[str, Any]:
 
 
 def _bearing(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in settings.items()
-        if name not in _IDLE and not name.endswith(("dropout", "pdrop"))
-    }
+    idle = _IDLE | {name for name in settings if name.endswith(("dropout", "pdrop"))}
+    return {name: value for name, value in settings.items() if name not in idle}
 
 
 def _digest(paths: Sequence[Path], vocabulary: int) -> str:

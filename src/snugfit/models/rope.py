@@ -5,7 +5,6 @@ forward pass. Here each pass says which it wants, so that a sequence's neighbour
 Dynamic RoPE changes only past the config's positions, which no row may exceed.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -40,9 +39,18 @@ def is_static(config: Any) -> bool:
 
 
 def switch_frequencies(stock: nn.Module, short: int, context: ForwardContext) -> None:
+    """Make the rotary embeddings obey `context.long_rope`."""
+
+    def rotate(own: Any, hidden: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not context.long_rope:
+            # Only a last token, whose output no one reads, can lie past the short positions.
+            return own(hidden, torch.clamp(position_ids, max=short - 1), *args, **kwargs)
+        with_a_far_one = pad(position_ids, (0, 1), value=short)
+        return tuple(part[:, :-1] for part in own(hidden, with_a_far_one, *args, **kwargs))
+
     for module in stock.modules():
         if type(module).__name__.endswith("RotaryEmbedding"):
-            module.forward = partial(_rotations, module.forward, short, context)
+            module.forward = partial(rotate, module.forward)
 
 
 def _ropes(config: Any, kind: str) -> list[dict[str, Any]]:
@@ -50,19 +58,3 @@ def _ropes(config: Any, kind: str) -> list[dict[str, Any]]:
     given = getattr(config, "rope_parameters", None) or {}
     ropes = [given, *(value for value in given.values() if isinstance(value, dict))]
     return [rope for rope in ropes if rope.get("rope_type") == kind]
-
-
-def _rotations(
-    forward: Callable[..., tuple[Tensor, ...]],
-    short: int,
-    context: ForwardContext,
-    hidden: Tensor,
-    position_ids: Tensor,
-    *args: Any,
-    **kwargs: Any,
-) -> tuple[Tensor, ...]:
-    if not context.long_rope:
-        # Only a last token, whose output no one reads, can lie past the short positions.
-        return forward(hidden, torch.clamp(position_ids, max=short - 1), *args, **kwargs)
-    with_a_far_one = pad(position_ids, (0, 1), value=short)
-    return tuple(part[:, :-1] for part in forward(hidden, with_a_far_one, *args, **kwargs))

@@ -44,12 +44,9 @@ class PackedSequence:
     def of(cls, trees: Sequence[Tree], length: int = 0) -> "PackedSequence":
         """Lay the trees out, and fill up to `length` with tokens that see only themselves."""
         length = max(length, sum(tree.size for tree in trees))
-        tokens, depths = np.zeros(length, np.int64), np.zeros(length, np.int64)
-        visible_until, starts, roots = (
-            np.arange(1, length + 1),
-            np.arange(length),
-            np.arange(length),
-        )
+        tokens, depths = np.zeros((2, length), np.int64)
+        starts, roots = np.arange(length), np.arange(length)
+        visible_until = starts + 1
         branch_starts = []
         end = 0
 
@@ -67,12 +64,5 @@ class PackedSequence:
             for branch in tree.branches:
                 branch_starts.append(end)
                 append(branch, len(tree.prefix), len(branch))
-        return cls(
-            tokens,
-            depths.copy(),
-            depths,
-            visible_until,
-            starts,
-            roots,
-            np.array(branch_starts, np.int64),
-        )
+        firsts = np.array(branch_starts, np.int64)
+        return cls(tokens, depths.copy(), depths, visible_until, starts, roots, firsts)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 import transformers
@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 
 from snugfit.cache import cache_folder
 from snugfit.kernels import ops
-from snugfit.models.attention import AttentionParams, TritonAttention
+from snugfit.models.attention import AttentionMetadata, AttentionParams, TritonAttention
 from snugfit.models.backbone import DTYPES, Backbone, block_matrices
 from snugfit.models.layers import Mixer
 from snugfit.models.layers.attention import attention_sizes
@@ -34,7 +34,7 @@ _OVERFLOW_FP16 = (
     *("gemma2", "gemma3", "gemma4", "vaultgemma", "glm"),  # the first GLM-4 is plain "glm"
     *("gpt_oss", "qwen3_5", "qwen3_moe"),
 )
-_TRACED: dict[str, Trace] = {}
+_TRACED: dict[tuple[str, Variant], Trace] = {}
 
 
 def measure_shape(config: Any) -> ModelShape:
@@ -75,25 +75,20 @@ class _Traces:
 
     def __init__(self, config: Any) -> None:
         self.config = config
-        self._known: dict[Variant, Trace] = {}
+        self._settings = str(config.to_dict() | {"_name_or_path": None})
 
     def __call__(self, variant: Variant) -> Trace:
-        if (trace := self._known.get(variant)) is None:
-            settings = self.config.to_dict() | {"_name_or_path": None}
-            text = f"{_code_digest()} {settings} {variant}"
-            key = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
-            if key not in _TRACED:
-                _TRACED[key] = self._load(cache_folder() / "traces" / f"{key}.json", variant)
-            trace = self._known[variant] = _TRACED[key]
-        return trace
+        if (key := (self._settings, variant)) not in _TRACED:
+            _TRACED[key] = self._load(variant)
+        return _TRACED[key]
 
-    def _load(self, path: Path, variant: Variant) -> Trace:
+    def _load(self, variant: Variant) -> Trace:
+        text = f"{_code_digest()} {self._settings} {variant}".encode(errors="backslashreplace")
+        path = cache_folder() / "traces" / f"{hashlib.sha256(text).hexdigest()[:32]}.json"
         with suppress(OSError, ValueError, TypeError):  # it is absent, or was cut short
-            ends, blocks, mlps = json.loads(path.read_bytes())
-            return Trace(
-                _from_json(*ends),
-                *([p and _from_json(*p) for p in each] for each in (blocks, mlps)),
-            )
+            ends, *parts = json.loads(path.read_bytes())
+            blocks, mlps = ([each and _from_json(*each) for each in part] for part in parts)
+            return Trace(_from_json(*ends), blocks, mlps)
         if variant.compile:  # the others take no time
             log.info("Tracing %s's layers, once: %s.", self.config.model_type, variant.summary)
         with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(variant.training):
@@ -127,17 +122,14 @@ def _trace(backbone: Backbone, variant: Variant) -> Trace:
     calls: dict[Any, tuple[tuple[Any, ...], dict[str, Any]]] = {}
 
     def skip(block: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        tracer.mark("blocks")
+        tracer.mark("blocks", hidden)
         calls[block] = tree_map_only(Tensor, unrecorded, ((hidden, *args), kwargs))
         return hidden.clone() if block is backbone.blocks[-1] else hidden
-
-    def read(hidden: Tensor) -> Tensor:
-        tracer.mark("head")
-        return hidden
 
     for block in backbone.blocks:
         block.forward = partial(skip, block)
     tokens = torch.empty(TOKENS, dtype=torch.long, device="meta")
+    read = partial(tracer.mark, "head")
     ends = tracer.profile(backbone, tokens, tokens, _Attention(variant.kernels.triton), read)
 
     blocks, mlps = [], []
@@ -163,28 +155,23 @@ def _skeleton(model: _Traces, variant: Variant) -> Backbone:
     backbone = Backbone(
         model.config, dtype, language_head=False, quantize=quantize, kernels=kernels
     )
-    for _, linear in backbone.linears() if variant.lora_rank else ():
-        rank, like = variant.lora_rank, partial(linear.weight.new_empty, dtype=dtype)
-        linear.add_adapter(
-            "lora", like(rank, linear.in_features), like(linear.out_features, rank), 2.0
-        )
-    backbone.context.adapter = "lora" if variant.lora_rank else None
+    if rank := variant.lora_rank:
+        backbone.context.adapter, like = "lora", partial(torch.empty, dtype=dtype, device="meta")
+        for _, linear in backbone.linears():
+            matrices = like(rank, linear.in_features), like(linear.out_features, rank)
+            linear.add_adapter("lora", *matrices, 2.0)
     return backbone
 
 
 @dataclass(frozen=True)
-class _Attention:
+class _Attention(AttentionMetadata):
     """The attention metadata of a trace, which has no mask."""
 
     triton: bool
 
-    def at_block(self, index: int) -> Self:
-        return self
-
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         if not self.triton:
-            return stand_in(
-                [query, key, value], "capped attention" if params.softcap else "attention"
-            )
+            name = "capped attention" if params.softcap else "attention"
+            return stand_in([query, key, value], name)
         no_mask = query.new_empty(0, dtype=torch.int32)
         return TritonAttention(ops.row_attention, no_mask).attend(query, key, value, params)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ UNDER_ROWS, UNDER_COPY = ".token_adapter.base_layer", ".original_module"
 """Where PEFT keeps a module once it has wrapped it."""
 
 _EMBEDDINGS, _HEADS = ("embed_tokens", "wte", "embed_in"), ("lm_head", "embed_out")
-_END = re.compile(
+SAVED_END = re.compile(
     rf"{PEFT_PREFIX}((?:.*\.)?({'|'.join(_EMBEDDINGS + _HEADS)}))"
     rf"({UNDER_ROWS}|{UNDER_COPY}|\.modules_to_save|)\.(weight|bias)"
 )
@@ -134,13 +133,8 @@ class ModelSource:
 
     def stop_ids(self) -> list[int]:
         generation = self.base.read_json("generation_config.json") or {}
-        ids: list[int] = []
-        for declared in (
-            getattr(self.config, "eos_token_id", None),
-            generation.get("eos_token_id"),
-        ):
-            ids += [declared] if isinstance(declared, int) else declared or []
-        return ids
+        declared = getattr(self.config, "eos_token_id", None), generation.get("eos_token_id")
+        return [each for ids in declared for each in ([ids] if isinstance(ids, int) else ids or [])]
 
     @property
     def has_tokenizer(self) -> bool:
@@ -154,16 +148,11 @@ class ModelSource:
         # AutoTokenizer goes by the model's family, which breaks a tokenizer saved as a generic one.
         saved_as = (location.read_json("tokenizer_config.json") or {}).get("tokenizer_class")
         loader = PreTrainedTokenizerFast if saved_as in _GENERIC_TOKENIZERS else AutoTokenizer
-        load = partial(
-            loader.from_pretrained,
-            location.name,
-            revision=location.revision,
-            trust_remote_code=False,
-        )
+        options = {"revision": location.revision, "trust_remote_code": False}
         try:
             with suppress(GatedRepoError):
-                return load()
-            return load(local_files_only=True)
+                return loader.from_pretrained(location.name, **options)
+            return loader.from_pretrained(location.name, local_files_only=True, **options)
         except Exception as error:
             raise InputError(
                 f"The tokenizer of {location.name} does not load. {first_line(error)}"
@@ -192,10 +181,6 @@ def _read_config(location: Location) -> Any:
         ) from error
 
 
-def is_end(stored_name: str) -> bool:
-    return bool(_END.fullmatch(stored_name))
-
-
 def find_saved_ends(
     path: Path, settings: Mapping[str, Any], config: Any
 ) -> tuple[dict[str, str], int]:
@@ -205,14 +190,14 @@ def find_saved_ends(
     """
     try:
         with safe_open(path, "pt") as file:
-            names = filter(is_end, file.keys())
+            names = filter(SAVED_END.fullmatch, file.keys())
             sizes = {name: file.get_slice(name).get_shape()[0] for name in names}
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} cannot be read safely. {first_line(error)}") from error
     copied = {name.rpartition(".")[2] for name in settings.get("modules_to_save") or ()}
     is_tied = getattr(config, "tie_word_embeddings", False)
     ends: dict[str, str] = {}
-    for found in filter(None, map(_END.fullmatch, sizes)):
+    for found in filter(None, map(SAVED_END.fullmatch, sizes)):
         module, kind, wrapper, parameter = found.groups()
         if is_tied and kind in _HEADS and parameter == "weight":
             continue

@@ -22,6 +22,7 @@ TOKENS = 1021
 _aten = torch.ops.aten
 _MATMULS = {_aten.mm: 0, _aten.bmm: 0, _aten._grouped_mm: 0, _aten.addmm: 1, _aten.baddbmm: 1}
 """With the place of the left factor among the arguments."""
+_zeros_on_cpu = partial(tree_map_only, Tensor, partial(torch.zeros_like, device="cpu"))
 
 
 @torch.library.custom_op("snugfit::stand_in", mutates_args=[])
@@ -50,8 +51,7 @@ def profile(module: nn.Module, *args: Any, compile: bool, **kwargs: Any) -> Prof
     """Of a module on the meta device. One that branches on data runs on zeros, on the CPU."""
     with suppress(RuntimeError):
         return Tracer().profile(module, *args, compile=compile, **kwargs)
-    zeros = partial(torch.zeros_like, device="cpu")
-    args, kwargs = tree_map_only(Tensor, zeros, (args, kwargs))
+    args, kwargs = _zeros_on_cpu((args, kwargs))
     # Only matmuls read the matrices, and those are skipped, so their pages are never touched.
     return Tracer().profile(module.to_empty(device="cpu"), *args, **kwargs)
 
@@ -78,7 +78,7 @@ class Tracer(TorchDispatchMode):
         weights = [weight for weight in module.parameters() if weight.requires_grad]
         if inputs.is_floating_point():
             inputs = inputs.detach().requires_grad_(torch.is_grad_enabled())
-        run = self._compile(module, inputs, args, kwargs) if compile else module
+        run = self._compile(module, (inputs, *args), kwargs) if compile else module
         with self:
             output = tree_leaves(run(inputs.clone(), *args, **kwargs))[0]
             forward_end, flops = len(self._events), self._flops
@@ -94,8 +94,10 @@ class Tracer(TorchDispatchMode):
         forward, backward = _peaks(moments[:forward_end]), _peaks(moments[turn:])
         return Profile(forward, moments[turn - 1], backward, flops / TOKENS)
 
-    def mark(self, name: str) -> None:
+    def mark(self, name: str, hidden: Tensor) -> Tensor:
+        """Name the moment at which `hidden` passes."""
         self._events.append((self, 0, name))
+        return hidden
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -142,15 +144,14 @@ class Tracer(TorchDispatchMode):
                 fixed += size if size % TOKENS else 0
             yield Moment(fixed, per_token, name)
 
-    def _compile(self, module: nn.Module, *call: Any) -> Callable[..., Any]:
+    def _compile(self, module: nn.Module, args: Any, kwargs: Any) -> Callable[..., Any]:
         """As `torch.compile` splits it into two graphs, which decides what is saved."""
         from torch._functorch.aot_autograd import aot_function
         from torch._functorch.partitioners import min_cut_rematerialization_partition
         from torch._inductor.decomposition import select_decomp_table
 
-        inputs, args, kwargs = call
         state = dict(module.named_parameters()) | dict(module.named_buffers())
-        leaves, structure = tree_flatten((state, (inputs, *args), kwargs))
+        leaves, structure = tree_flatten((state, args, kwargs))
 
         def flat(*tensors: Tensor) -> Tensor:
             given = iter(tensors)
@@ -168,7 +169,7 @@ class Tracer(TorchDispatchMode):
         def run(*args: Any, **kwargs: Any) -> Tensor:
             return graphs(*_tensors((state, args, kwargs)))
 
-        run(inputs.clone(), *args, **kwargs)  # compiling is not to be recorded
+        run(args[0].clone(), *args[1:], **kwargs)  # compiling is not to be recorded
         return run
 
     def _interpreter(self, gm: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
@@ -197,9 +198,7 @@ def _without_arithmetic(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return left.new_zeros((*groups, len(left), right.shape[-1]))
     if _is_kernel(op) and not _tensors(args)[0].is_meta:
         on_meta = tree_map_only(Tensor, partial(torch.empty_like, device="meta"), args)
-        return tree_map_only(
-            Tensor, partial(torch.zeros_like, device="cpu"), op(*on_meta, **kwargs)
-        )
+        return _zeros_on_cpu(op(*on_meta, **kwargs))
     if op is _aten._local_scalar_dense.default and args[0].is_meta:  # as dynamic RoPE asks
         return torch.zeros((), dtype=args[0].dtype).item()
     return op(*args, **kwargs)

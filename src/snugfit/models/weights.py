@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
+from zipfile import is_zipfile
 
 import torch
 from safetensors import safe_open
@@ -40,7 +41,7 @@ class TensorFiles:
                 if path.suffix == ".safetensors":
                     self._index_safetensors(path)
                 else:
-                    self.add(torch.load(path, "cpu", weights_only=True, mmap=_is_zip(path)))
+                    self.add(torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path)))
             except Exception as error:
                 raise InputError(f"{path} cannot be read safely. {first_line(error)}") from error
 
@@ -57,11 +58,6 @@ class TensorFiles:
             for name in file.keys():  # noqa: SIM118 (the file is not a mapping)
                 self.shapes[name] = tuple(file.get_slice(name).get_shape())
                 self._readers[name] = partial(_read_safetensor, path, name)
-
-
-def _is_zip(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(2) == b"PK"
 
 
 def _read_safetensor(path: Path, name: str, region: Region) -> Tensor:

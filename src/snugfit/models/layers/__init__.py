@@ -52,7 +52,6 @@ class Sublayer(ABC):
     """Of the kinds that recognise a block, the highest describes it."""
     static: ClassVar[bool] = True
     """Whether it never branches on data, and so can be compiled and captured in a graph."""
-    decodes_from_shards: ClassVar[bool] = True
     parallel: TensorParallel | None = None
     """Without it, each linear layer is split by outputs, which are then gathered."""
 
@@ -66,10 +65,8 @@ class Sublayer(ABC):
 
     def splits(self, shards: int, group_size: GroupSize) -> bool:
         """Whether `parallel` applies to this many shards. None may split a scale's group."""
-        if self.parallel is None:
-            return False
-        width = self.parallel.width
-        return width % (shards * group_size(width)) == 0
+        split = self.parallel
+        return split is not None and split.width % (shards * group_size(split.width)) == 0
 
 
 class Mixer(Sublayer):
@@ -119,13 +116,8 @@ class LayerSpec:
     def static(self) -> bool:
         return all(part.static for part in self.sublayers)
 
-    @property
-    def decodes_from_shards(self) -> bool:
-        return all(part.decodes_from_shards for part in self.sublayers)
-
     def tensor_parallel(self, shards: int, group_size: GroupSize) -> list[TensorParallel]:
-        parts = self.sublayers
-        return [p.parallel for p in parts if p.parallel and p.splits(shards, group_size)]
+        return [p.parallel for p in self.sublayers if p.parallel and p.splits(shards, group_size)]
 
 
 def describe_layers(blocks: Sequence[nn.Module], config: Any) -> tuple[LayerSpec, ...]:

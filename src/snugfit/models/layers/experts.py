@@ -11,7 +11,6 @@ from snugfit.models.layers import FeedForward
 @dataclass(frozen=True)
 class Experts(FeedForward):
     static = False
-    decodes_from_shards = False
     count: int
     active: int
     """How many each token is routed to."""

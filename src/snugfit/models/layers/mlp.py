@@ -72,15 +72,10 @@ def _gate_activation(block: Any) -> str | None:
 class GatedMlp(nn.Module):
     """Takes a stock MLP's place, with its layers under their names."""
 
-    gate_proj: LoRALinear
-    up_proj: LoRALinear
-    down_proj: LoRALinear
-    act_fn: nn.Module
-
-    def __init__(self, stock: nn.Module, activation: str, kernel: Callable[..., Any]) -> None:
+    def __init__(self, stock: Any, activation: str, kernel: Callable[..., Any]) -> None:
         super().__init__()
-        for name, part in stock.named_children():
-            self.add_module(name, part)
+        self.gate_proj, self.up_proj = stock.gate_proj, stock.up_proj
+        self.down_proj, self.act_fn = stock.down_proj, stock.act_fn
         self._activation, self._gate = activation, kernel
 
     def forward(self, hidden: Tensor) -> Tensor:
