@@ -2,8 +2,8 @@
 
 import mmap
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -25,9 +25,6 @@ class HostBuffer:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(memory), 0))
             weakref.finalize(self, _unlock, self.bytes).atexit = False
 
-    def like(self, tensor: Tensor) -> Tensor:
-        return self.bytes[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-
 
 def _unlock(memory: Tensor) -> None:
     torch.cuda.synchronize()
@@ -38,7 +35,7 @@ class HostPool:
     """Lends a buffer, and keeps the last that came back. Locking pages anew takes seconds."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._spare: HostBuffer | None = None
 
     def take(self, size: int) -> HostBuffer:
@@ -46,7 +43,7 @@ class HostPool:
         if spare is not None and len(spare.bytes) >= size:
             return spare
         del spare  # first, so that the two never exist together
-        return HostBuffer(size, self._device)
+        return HostBuffer(size, self.device)
 
     def give_back(self, buffer: HostBuffer) -> None:
         self._spare = buffer
@@ -55,23 +52,18 @@ class HostPool:
 class CopyStream:
     """Copies that overlap the computation on a GPU. On a CPU they simply happen."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    def __init__(self, device: torch.device, priority: int = 0) -> None:
+        self._module: Any = torch.get_device_module(device)
+        self.stream = self._module.Stream(priority=priority)
 
-    @contextmanager
-    def copying(self) -> Iterator[None]:
+    def copying(self) -> AbstractContextManager[Any]:
         """Copies in here start once the computation so far is done."""
-        if self._stream is None:
-            yield
-            return
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            yield
+        self.stream.wait_stream(self._module.current_stream())
+        return self._module.stream(self.stream)
 
     def finish(self) -> None:
         """Further computation waits for the copies so far."""
-        if self._stream is not None:
-            torch.cuda.current_stream().wait_stream(self._stream)
+        self._module.current_stream().wait_stream(self.stream)
 
 
 class Movable:

@@ -29,14 +29,14 @@ def chunk_mlps(backbone: Backbone, chunks: int, *, compile: bool) -> None:
     for block, layer in zip(backbone.blocks, backbone.layers, strict=True):
         mlp = block.get_submodule(layer.feed_forward.module)
         forward = partial(_run_compiled if compile else _stock_forward, mlp)
-        mlp.forward = partial(_run_in_chunks, forward, chunks)
+        mlp.forward = partial(_run_in_chunks, _recomputing(forward, nullcontext()), chunks)
 
 
 def recompute_blocks(backbone: Backbone, count: int, offload: "InputOffload | None") -> None:
     """The first `count` blocks keep only their input, and run again in the backward pass."""
     for index, block in enumerate(backbone.blocks[:count]):
-        keeping = nullcontext if offload is None else partial(offload.keeping, index)
-        block.forward = partial(_run_recomputing, block.forward, keeping)
+        keeping = nullcontext() if offload is None else offload.keeping(index)
+        block.forward = _recomputing(block.forward, keeping)
 
 
 def _stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -53,28 +53,22 @@ def _vary_tokens(tensor: Tensor) -> Tensor:
     return varying(tensor, min(1, tensor.ndim - 1))
 
 
-def _run_recomputing(
-    forward: Forward,
-    keeping: Callable[[], AbstractContextManager[Any]],
-    hidden: Tensor,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(hidden, *args, **kwargs)
-    with keeping():
-        return checkpoint(
-            lambda states: forward(states, *args, **kwargs),
-            hidden,
-            use_reentrant=False,
-            preserve_rng_state=False,
-        )
+def _recomputing(forward: Forward, keeping: AbstractContextManager[Any]) -> Forward:
+    def run(hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def on(states: Tensor) -> Any:
+            return forward(states, *args, **kwargs)
+
+        if not torch.is_grad_enabled():
+            return on(hidden)
+        with keeping:
+            return checkpoint(on, hidden, use_reentrant=False, preserve_rng_state=False)
+
+    return run
 
 
 @torch.compiler.disable
 def _run_in_chunks(forward: Forward, chunks: int, hidden: Tensor) -> Tensor:
-    parts = hidden.chunk(chunks, dim=1)
-    return _vary_tokens(torch.cat([_run_recomputing(forward, nullcontext, p) for p in parts], 1))
+    return _vary_tokens(torch.cat([forward(part) for part in hidden.chunk(chunks, dim=1)], 1))
 
 
 class InputOffload:
@@ -96,7 +90,8 @@ class InputOffload:
         self._stream.finish()
         if index not in self._buffers or len(self._buffers[index].bytes) < tensor.nbytes:
             self._buffers[index] = HostBuffer(tensor.nbytes, self._device)
-        self._on_host[index] = self._buffers[index].like(tensor)
+        memory = self._buffers[index].bytes[: tensor.nbytes]
+        self._on_host[index] = memory.view(tensor.dtype).view(tensor.shape)
         self._travelling = {index: tensor.detach()}
         with self._stream.copying():
             self._on_host[index].copy_(tensor.detach(), non_blocking=True)

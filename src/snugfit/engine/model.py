@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -27,29 +28,27 @@ Loss = Callable[..., Mapping[str, Tensor]]
 responses' share of the whole step, so that shares add up however the step is split."""
 
 
+@dataclass(eq=False, repr=False)
 class Model(ABC):
     """A trunk, perhaps with an adapter, in one role. A subclass says what it puts out."""
 
     _extra_outputs: ClassVar[int] = 0
     """For each response, beyond one for each token."""
 
-    def __init__(
-        self,
-        role: str,
-        trunk: Trunk,
-        adapter: str | None,
-        metrics: Metrics,
-        profiler: PhaseProfiler,
-        whole_groups: bool,
-        metric_prefix: str,
-    ) -> None:
-        self.role, self.trunk, self.adapter = role, trunk, adapter
+    role: str
+    trunk: Trunk
+    adapter: str | None
+    metrics: Metrics
+    profiler: PhaseProfiler
+    whole_groups: bool
+    """Whether a loss compares a prompt's responses, and so needs them together."""
+
+    def __post_init__(self) -> None:
         self.optimizer: Optimizer | None = None
         self.updates = 0
         self.forward_hooks: list[Callable[[Batch, list[tuple[Pack, Tensor]]], None]] = []
         """Called after each pass over a batch, with the packs that ran here and their outputs."""
-        self._metrics, self._profiler, self._whole_groups = metrics, profiler, whole_groups
-        self._metric_prefix, self._learning = metric_prefix, True
+        self._learning = True
         self._logged: defaultdict[str, float] = defaultdict(float)
 
     def own_parameters(self) -> dict[str, nn.Parameter]:
@@ -70,11 +69,11 @@ class Model(ABC):
             if isinstance(value, Tensor) and value.ndim and len(value) != len(batch):
                 raise InputError(f"{name} has {len(value)} rows for {len(batch)} responses.")
         as_run, short = self._as_run(batch)
-        if is_split(as_run, self.trunk.choices.pack_tokens, short, groups=self._whole_groups):
+        if is_split(as_run, self.trunk.choices.pack_tokens, short, groups=self.whole_groups):
             loss, arguments = _with_gradient, {"grads": self._output_grads(batch, loss, arguments)}
             if not self._learning:
                 return
-        with self._profiler.phase("update"):
+        with self.profiler.phase("update"):
             self._run_packs(batch, loss, arguments)
 
     def step(self) -> None:
@@ -82,10 +81,10 @@ class Model(ABC):
         assert self.optimizer is not None, f"the {self.role} is frozen"
         if self._learning:
             self.updates += 1  # first, so that a step that fails halfway counts as a change
-            with self._profiler.phase("optimizer"):
+            with self.profiler.phase("optimizer"):
                 self._logged["grad_norm"] = self.optimizer.step(self._logged.get("loss", 0.0))
         for name, value in self._logged.items():
-            self._metrics.mean(self._metric_prefix + name, value)
+            self.metrics.mean(name if self.role == "policy" else f"{self.role}_{name}", value)
         self._logged.clear()
 
     def abandon_update(self) -> None:
@@ -106,7 +105,7 @@ class Model(ABC):
     @torch.no_grad()
     def outputs(self, batch: Batch) -> Tensor:
         """What a loss would be given, for the whole batch and without gradients."""
-        with self._profiler.phase("score"):
+        with self.profiler.phase("score"):
             outputs = [(pack, self._forward(pack)) for pack in self._own_packs(batch)]
         for hook in self.forward_hooks:
             hook(batch, outputs)
@@ -236,8 +235,8 @@ class ScalarModel(Model):
 
     _extra_outputs = 1
 
-    def __init__(self, *args: Any, head: Tensor, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, *args: Any, head: Tensor) -> None:
+        super().__init__(*args)
         weight = head.to(self.trunk.device, self.trunk.backbone.dtype, copy=True)
         self.head = nn.Parameter(weight, requires_grad=False)
         self.pad_id = getattr(self.trunk.source.model.config, "pad_token_id", None)

@@ -118,27 +118,22 @@ def balance(sizes: ArrayLike, budget: int, multiple: int = 1) -> list[Indices]:
     fewest = -(-int(items.clip(max=budget).sum()) // (budget * multiple))
 
     @cache
-    def filled(more: int) -> Ragged | None:
-        bins = [(0, -1)] * ((fewest + more) * multiple)  # a load, and the item that opened it
-        openers = np.empty_like(items)
+    def filled(more: int) -> list[Indices] | None:
+        bins: list[tuple[int, list[int]]] = [(0, []) for _ in range((fewest + more) * multiple)]
         for index, size in zip(largest_first.tolist(), items[largest_first].tolist(), strict=True):
-            load, opener = bins[0]
-            if opener >= 0 and load + size > budget:
+            load, members = bins[0]
+            if members and load + size > budget:
                 return None
-            openers[index] = opener = index if opener < 0 else opener
-            heapq.heapreplace(bins, (load + size, opener))
-        members = Ragged.of(
-            openers.argsort(kind="stable"), np.bincount(openers, None, len(items) + 1)
-        )
-        return members.take(np.array([opener for _, opener in sorted(bins)[::-1]], np.int64))
+            members.append(index)
+            heapq.heapreplace(bins, (load + size, members))
+        return [np.array(sorted(members), np.int64) for _, members in sorted(bins, reverse=True)]
 
     # A further bin never makes it fail, so the count is found by doubling and then bisecting.
     enough = 0
-    while not filled(enough):
+    while filled(enough) is None:
         enough = 2 * enough + 1
-    best = filled(bisect_left(range(enough), True, enough // 2, key=lambda n: bool(filled(n))))
-    assert best is not None
-    return [best.values[at : at + size] for at, size in zip(best.offsets, best.sizes, strict=True)]
+    more = bisect_left(range(enough), True, enough // 2, key=lambda n: filled(n) is not None)
+    return filled(more) or []
 
 
 def _forest(batch: Batch, budget: int, short: int | None) -> _Forest:

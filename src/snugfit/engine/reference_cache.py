@@ -39,7 +39,8 @@ class CachedReference:
         unknown = [key for key in keys if key not in self._scores]
         if not unknown:
             return
-        self._scores |= ranks.from_leader(self._read(unknown) if ranks.leads else {})
+        lookup = "SELECT key, score FROM scores WHERE key = ? AND score IS NOT NULL"
+        self._scores |= ranks.on_leader(lambda: self._query(lookup, zip(unknown)))
         rows = [row for row, key in enumerate(keys) if key not in self._scores]
         if rows:
             scores = model.sequence_logprobs(batch.select(torch.tensor(rows))).tolist()
@@ -57,10 +58,6 @@ class CachedReference:
                 "The method asks the reference about a response that is not among the first "
                 "epoch's reference_batches. Add --pin reference=live."
             ) from None
-
-    def _read(self, keys: list[bytes]) -> dict[bytes, float]:
-        lookup = "SELECT key, score FROM scores WHERE key = ? AND score IS NOT NULL"
-        return dict(self._query(lookup, [(key,) for key in keys]))
 
     def _query(self, statement: str, arguments: Iterable[tuple[Any, ...]]) -> list[Any]:
         """The file only saves time, so a run goes on without it."""

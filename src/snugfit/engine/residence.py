@@ -1,6 +1,6 @@
 """Which weights are on the device now, for models that are parked or streamed."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -47,20 +47,16 @@ class BlockStream:
         self._residence, self._counts = residence, counts
         # Any first few of these lie evenly apart, so that the blocks between them hide the copies.
         self.movable = sorted(range(layers), key=lambda index: index * GOLDEN % 1)[: max(counts)]
-        self._weights: dict[int, Movable] = {}
+        self.weights: dict[int, Movable] = {}
         self._streamed: list[int] = []
 
-    def add(self, index: int, matrices: Iterable[Tensor]) -> None:
-        self._weights[index] = Movable(matrices, self._residence.device)
-
-    def begin(self, generating: bool) -> tuple[list[Movable], list[Movable]]:
-        """Returns the blocks that stay through this phase, and the two that it streams first."""
+    def begin(self, parked: Collection[Movable], generating: bool) -> None:
+        """Bring `parked`, and the blocks that stay through a phase. Its first two may stay too."""
         count = self._counts.generation if generating else self._counts.packs
         streamed = self._streamed = sorted(self.movable[:count])
-        return (
-            [weights for index, weights in self._weights.items() if index not in streamed],
-            [weights for index, weights in self._weights.items() if index in streamed[:2]],
-        )
+        staying = [weights for index, weights in self.weights.items() if index not in streamed]
+        first = [weights for index, weights in self.weights.items() if index in streamed[:2]]
+        self._residence.hold([*parked, *staying], first, generating)
 
     def feed(self, backbone: Backbone) -> None:
         """Make a backbone's blocks wait for their weights, in both passes."""
@@ -83,9 +79,9 @@ class BlockStream:
             following = place + 1
         upcoming = streamed[following % len(streamed)]
         for other in set(streamed) - {index, upcoming}:
-            self._weights[other].release()
-        arrival = self._residence.fetch(self._weights[index])
-        self._residence.fetch(self._weights[upcoming])
+            self.weights[other].release()
+        arrival = self._residence.fetch(self.weights[index])
+        self._residence.fetch(self.weights[upcoming])
         return arrival
 
     def _await(self, index: int, *_: Any) -> None:

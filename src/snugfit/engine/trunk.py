@@ -57,14 +57,12 @@ class Trunk:
         self.residence = residence
         self._parked: list[Movable] = []
         self._blocks = BlockStream(residence, spec.shape.layers, choices.streamed_counts(spec.name))
-        self.backbone = backbone = self._bare_skeleton()
+        self.backbone = backbone = self.skeleton(fed=ranks.shards == 1)
         self.use()
 
         # Sharding comes before loading, so that a rank reads only its own slices.
         if ranks.mesh is not None and ranks.shards > 1:
             sharding.shard(backbone.requires_grad_(spec.trained), ranks.mesh["shards"])
-        else:
-            self._blocks.feed(backbone)
         load_weights(backbone, source.open(backbone, self.device), self.device, self._send_away)
         if spec.name in choices.parked:
             streamed = (block_matrices(backbone.blocks[index]) for index in self._blocks.movable)
@@ -79,17 +77,11 @@ class Trunk:
         offload = levers.InputOffload(self.device) if choices.offload_activations else None
         levers.recompute_blocks(backbone, choices.recompute_blocks, offload)
 
-    def skeleton(self) -> Backbone:
-        """The same model again, without weights. Its blocks fetch this trunk's streamed ones."""
-        backbone = self._bare_skeleton()
-        self._blocks.feed(backbone)
-        return backbone
-
-    def _bare_skeleton(self) -> Backbone:
-        config, dtype = self.source.model.config, DTYPES[self.choices.precision]
-        spec = self.spec
+    def skeleton(self, *, fed: bool = True) -> Backbone:
+        """The model without weights. If `fed`, its blocks fetch this trunk's streamed ones."""
+        spec, dtype = self.spec, DTYPES[self.choices.precision]
         backbone = Backbone(
-            config,
+            self.source.model.config,
             dtype,
             language_head=spec.language_head,
             quantize=spec.quantize,
@@ -97,6 +89,8 @@ class Trunk:
         )
         if spec.grouped_state:
             backbone.group_size = group_size
+        if fed:
+            self._blocks.feed(backbone)
         return backbone
 
     def _send_away(self, index: int) -> None:
@@ -104,12 +98,12 @@ class Trunk:
             block = self.backbone.blocks[index]
             if self.ranks.shards > 1:
                 sharding.stream_shards(block, self.device, partial(self._blocks.reach, index))
-            self._blocks.add(index, map(sharding.local, block_matrices(block)))
+            matrices = map(sharding.local, block_matrices(block))
+            self._blocks.weights[index] = Movable(matrices, self.device)
 
     def use(self, *, generating: bool = False, writing: bool = False) -> None:
         """Call before touching the weights, which may be on the host."""
-        resident, upcoming = self._blocks.begin(generating)
-        self.residence.hold([*self._parked, *resident], upcoming, generating)
+        self._blocks.begin(self._parked, generating)
         for weights in self._parked if writing and self.spec.trained else ():
             weights.changed = True
 

@@ -12,7 +12,6 @@ from snugfit.chat.examples import Example, Response
 from snugfit.distributed.ranks import Ranks
 from snugfit.engine.batch import Batch
 from snugfit.engine.critic import Critic, TokenAligner
-from snugfit.engine.host import HostPool
 from snugfit.engine.metrics import Metrics, PhaseProfiler
 from snugfit.engine.model import LanguageModel, Model, ScalarModel
 from snugfit.engine.optim.optimizer import Optimizer
@@ -51,10 +50,9 @@ def load_models(
         trunk.use()
         if adapter := spec.adapters.get(role.name):
             adapter.attach(trunk.backbone, role.name, seed, trunk.device)
-        is_policy, adapter_name = role.name == "policy", role.name if adapter else None
-        whole_groups = spec.job.whole_groups and is_policy
-        prefix = "" if is_policy else f"{role.name}_"
-        arguments = (role.name, trunk, adapter_name, metrics, profiler, whole_groups, prefix)
+        whole_groups = spec.job.whole_groups and role.name == "policy"
+        adapter_name = role.name if adapter else None
+        arguments = (role.name, trunk, adapter_name, metrics, profiler, whole_groups)
         if role.head == "tokens":
             return LanguageModel(*arguments)
         return ScalarModel(*arguments, head=_starting_head(spec, role))
@@ -81,7 +79,7 @@ def _starting_head(spec: JobSpec, role: Role) -> Tensor:
 def allocate_optimizers(spec: JobSpec, plan: Plan, models: Models) -> None:
     """Give each trained model its optimizer, with all the state that a step needs."""
     sizes, device = Sizes(spec.job, plan.hardware, plan.choices), models["policy"].trunk.device
-    staging, pool = Staging(sizes.slot_bytes, device), HostPool(device)
+    staging = Staging(sizes.slot_bytes, device)
     for role, trunk in sizes.trained:
         model, options = models[role.name], spec.config.optimizer
         if declared := spec.declared.get(role.name):
@@ -90,7 +88,7 @@ def allocate_optimizers(spec: JobSpec, plan: Plan, models: Models) -> None:
         decay = spec.config.algorithm.ema_decay if role.name == "policy" else None
         layout = sizes.state_layout(role, trunk)
         model.optimizer = Optimizer(
-            model.own_parameters(), options, model.trunk, layout, staging, pool, decay
+            model.own_parameters(), options, model.trunk, layout, staging, decay
         )
     for optimizer in optimizers_of(models).values():
         optimizer.take_empty_step()

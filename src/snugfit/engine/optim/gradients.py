@@ -7,28 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from snugfit.engine.host import HostPool
 from snugfit.engine.optim.pieces import Pieces, Span
 from snugfit.engine.optim.placement import PlacedArray
-from snugfit.engine.optim.staging import Backlog, Operand, Staging
+from snugfit.engine.optim.staging import Backlog, Staging
 from snugfit.engine.trunk import Trunk
+from snugfit.planner.sizes import StateLayout
 
 
 class Gradients:
-    """They take memory only from the first backward pass of an update until `discard`."""
+    """A model's gradient totals, which take memory from a first backward pass until `discard`."""
 
-    def __init__(
-        self,
-        pieces: Pieces,
-        host_share: float,
-        trunk: Trunk,
-        staging: Staging,
-        backlog: Backlog,
-        pool: HostPool,
-    ) -> None:
-        self._pieces, self._host_share, self._ranks = pieces, host_share, trunk.ranks
+    def __init__(self, pieces: Pieces, layout: StateLayout, trunk: Trunk, staging: Staging) -> None:
+        self._pieces, self._host_share, self._ranks = pieces, layout.on_host.gradients, trunk.ranks
         self._accumulate = trunk.kernels.accumulate
-        self._staging, self._backlog, self._pool = staging, backlog, pool
+        self._staging, self._backlog = staging, Backlog(layout.backlog_bytes, trunk.device)
         self._totals: PlacedArray | None = None
         self._begun: set[str] = set()
         """The weights whose totals hold something. The others are neither cleared nor uploaded."""
@@ -38,10 +30,8 @@ class Gradients:
     def allocate(self) -> PlacedArray:
         """Call ahead of a backward pass, whose hooks may run on another stream."""
         if self._totals is None:
-            place = (self._host_share, self._ranks.device)
-            self._totals = PlacedArray(
-                self._pieces, torch.float32, *place, host_buffer=self._pool.take
-            )
+            share, pool = self._host_share, self._staging.pool
+            self._totals = PlacedArray(self._pieces, torch.float32, share, pool, by_group=False)
         return self._totals
 
     def add(self, name: str, gradient: Tensor, factor: float) -> None:
@@ -68,7 +58,7 @@ class Gradients:
         totals, ranks = self.allocate(), self._ranks
         for name in self._pieces.spans.keys() - self._begun:
             for span in self._pieces.spans[name]:
-                self._staging.run(_clear, {"total": totals.span(span, read=False)})
+                self._staging.run(torch.zero_, {"input": totals.span(span, read=False)})
         self._staging.finish()
 
         measured: dict[bool, list[Tensor]] = {True: [], False: []}
@@ -85,13 +75,10 @@ class Gradients:
         squares = ranks.gather(sharded + (whole if ranks.leads else 0.0))
         return math.sqrt(sum(squares[: ranks.shards]))
 
-    def piece(self, index: int) -> Operand:
-        return self.allocate().piece(index, written=False)
-
     def discard(self) -> None:
         self.settle()
         if self._totals is not None and self._totals.host is not None:
-            self._pool.give_back(self._totals.host)
+            self._staging.pool.give_back(self._totals.host)
         self._totals = None
         self._begun.clear()
         self._norms.clear()
@@ -105,7 +92,3 @@ class Gradients:
     def _sum(self, sharded: bool, norms: list[Tensor], total: Tensor) -> None:
         self._ranks.sum_over_copies(total, sharded)
         norms.append(torch.linalg.vector_norm(total))
-
-
-def _clear(total: Tensor) -> None:
-    total.zero_()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_FIRST_FP16_SCALE = 2.0**14
+FIRST_FP16_SCALE = 2.0**14
 _UPDATES_BEFORE_DOUBLING = 200
 MOST_SKIPS = 3
 
@@ -10,14 +10,10 @@ MOST_SKIPS = 3
 @dataclass
 class LossScale:
     dynamic: bool
-    scale: float = 1.0
+    scale: float
     good_updates: int = 0
     skips: int = 0
     """In a row, not counting those that a smaller scale may cure."""
-
-    @classmethod
-    def of(cls, fp16: bool) -> "LossScale":
-        return cls(fp16, _FIRST_FP16_SCALE if fp16 else 1.0)
 
     def record(self, finite: bool) -> None:
         if finite:

@@ -13,11 +13,10 @@ from torch.distributed.tensor import DTensor
 
 from snugfit.config import OptimizerOptions
 from snugfit.distributed.sharding import like, local, whole
-from snugfit.engine.host import HostPool
 from snugfit.engine.optim.gradients import Gradients
-from snugfit.engine.optim.loss_scale import LossScale
+from snugfit.engine.optim.loss_scale import FIRST_FP16_SCALE, LossScale
 from snugfit.engine.optim.pieces import Pieces
-from snugfit.engine.optim.staging import Backlog, Operand, Staging
+from snugfit.engine.optim.staging import Staging
 from snugfit.engine.optim.state import TrainingState
 from snugfit.engine.trunk import Trunk
 from snugfit.kernels.updates import Step
@@ -44,24 +43,23 @@ class Optimizer:
         trunk: Trunk,
         layout: StateLayout,
         staging: Staging,
-        pool: HostPool,
         average_decay: float | None = None,
     ) -> None:
-        """A job's optimizers share `staging`, and the `pool` for gradients on the host."""
         self.parameters, self.options, self.rate = dict(parameters), options, options.lr
-        self.loss_scale = LossScale.of(fp16=trunk.backbone.dtype is torch.float16)
+        fp16 = trunk.backbone.dtype is torch.float16
+        self.loss_scale = LossScale(dynamic=fp16, scale=FIRST_FP16_SCALE if fp16 else 1.0)
         self.skipped_last_step = False
         self.average_decay = average_decay or 0.0
-        self._trunk, self._count = trunk, 0
+        self._trunk, self._staging, self._count = trunk, staging, 0
 
         trunk.use()
         rule, shares = options.optimizer, layout.on_host
         self._pieces = pieces = Pieces(parameters, layout.piece, grouped=rule == "adamw8bit")
-        backlog = Backlog(layout.backlog_bytes, trunk.device)
-        self.gradients = Gradients(pieces, shares.gradients, trunk, staging, backlog, pool)
-        self.state = TrainingState(
-            parameters, pieces, rule, shares, bool(average_decay), trunk, staging
-        )
+        self.gradients = Gradients(pieces, layout, trunk, staging)
+        self.state = TrainingState(pieces, rule, shares, bool(average_decay), trunk)
+        for operands in self.state.by_piece() if self.state.copies else ():
+            staging.run(self._copy_weight, operands)
+        staging.finish()
         # Weakly: the garbage collector cannot see a cycle through these hooks, so no weight would
         # ever be freed, not even for a retry after running out of memory.
         collect = partial(Optimizer._collect, weakref.proxy(self))
@@ -106,9 +104,8 @@ class Optimizer:
         for name, weight in self.parameters.items():
             for kind in state.kinds:
                 read, write = partial(state.read, kind, name), partial(state.write, kind, name)
-                entries[f"{kind}/{name}"] = Entry(
-                    like(weight, state.blank(kind, name)), read, write
-                )
+                blank = like(weight, state.blank(kind, name))
+                entries[f"{kind}/{name}"] = Entry(blank, read, write)
             if self.options.optimizer != "sgd":
                 entries[f"step/{name}"] = counter
         return entries
@@ -125,6 +122,10 @@ class Optimizer:
         parts = [part for part in map(local, self.parameters.values()) if part.numel()]
         return all(end.isfinite() for part in parts for end in part.aminmax())
 
+    def _copy_weight(self, weight: Tensor, **state: Tensor) -> None:
+        for kind in self.state.copies:
+            state[kind].copy_(weight)
+
     def _set_count(self, count: Tensor) -> None:
         self._count = int(count)
 
@@ -136,7 +137,7 @@ class Optimizer:
         weight.grad = None
 
     def _apply(self, count: int, rate: float, scale: float, *, decay: bool = True) -> None:
-        options, kernel = self.options, self._trunk.kernels.update
+        options, totals = self.options, self.gradients.allocate()
         plain = Step(
             rule=options.optimizer,
             number=count,
@@ -149,11 +150,11 @@ class Optimizer:
         )
         decaying = plain._replace(weight_decay=options.weight_decay * decay)
 
-        def task(index: int) -> tuple[Callable[..., None], dict[str, Operand]]:
-            step = decaying if self._pieces[index].decays else plain
-            return (
-                lambda weight, gradient, **state: kernel(step, weight, gradient, state),
-                {"gradient": self.gradients.piece(index)},
-            )
+        def update(step: Step, weight: Tensor, gradient: Tensor, **state: Tensor) -> None:
+            self._trunk.kernels.update(step, weight, gradient, state)
 
-        self.state.visit(task)
+        for index, operands in enumerate(self.state.by_piece()):
+            operands["gradient"] = totals.piece(index, written=False)
+            step = decaying if self._pieces[index].decays else plain
+            self._staging.run(partial(update, step), operands)
+        self._staging.finish()

@@ -4,7 +4,7 @@ A large matrix spans many pieces, and many small ones share one, so that launche
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,11 +37,11 @@ class Piece:
         return self.spans[-1].in_piece.stop if self.spans else 0
 
 
-class Pieces(Sequence[Piece]):
+class Pieces(list[Piece]):
     """Ranks that hold the same numbers cut them alike, and so can sum them piece by piece."""
 
     def __init__(self, weights: Mapping[str, nn.Parameter], size: int, grouped: bool) -> None:
-        self._pieces: list[Piece] = []
+        self.weights = weights
         self.spans: dict[str, list[Span]] = {name: [] for name in weights}
         alike = defaultdict(list)
         for name, weight in weights.items():
@@ -50,22 +50,14 @@ class Pieces(Sequence[Piece]):
         for traits, names in alike.items():
             piece = Piece(*traits)
             for name in names:
-                for part in _parts(local(weights[name]).numel(), size):
-                    length = part.stop - part.start
+                count = local(weights[name]).numel()
+                for start in range(0, count, size):
+                    length = min(size, count - start)
+                    part = slice(start, start + length)
                     if piece.size + length > size:
                         piece = Piece(*traits)
                     if not piece.spans:
-                        self._pieces.append(piece)
+                        self.append(piece)
                     span = Span(name, len(self) - 1, part, slice(piece.size, piece.size + length))
                     piece.spans.append(span)
                     self.spans[name].append(span)
-
-    def __len__(self) -> int:
-        return len(self._pieces)
-
-    def __getitem__(self, index: int) -> Piece:  # type: ignore[override]
-        return self._pieces[index]
-
-
-def _parts(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, min(count, start + size)) for start in range(0, count, size))

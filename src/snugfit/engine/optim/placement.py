@@ -1,12 +1,11 @@
-"""An array with a number for each trained weight, whose pieces lie on the device or on the host."""
+"""Arrays of training state, whose pieces lie on the device or on the host."""
 
-from collections.abc import Callable
 from itertools import compress
 
 import torch
 from torch import Tensor
 
-from snugfit.engine.host import HostBuffer
+from snugfit.engine.host import HostPool
 from snugfit.engine.optim.pieces import Pieces, Span
 from snugfit.engine.optim.staging import Operand
 from snugfit.kernels import round_up
@@ -15,17 +14,10 @@ _ALIGNMENT = 16
 
 
 class PlacedArray:
-    """The device's part starts uninitialised."""
+    """A number for each trained weight. The device's part starts uninitialised."""
 
     def __init__(
-        self,
-        pieces: Pieces,
-        dtype: torch.dtype,
-        host_share: float,
-        device: torch.device,
-        *,
-        by_group: bool = False,
-        host_buffer: Callable[[int], HostBuffer] | None = None,
+        self, pieces: Pieces, dtype: torch.dtype, host_share: float, pool: HostPool, by_group: bool
     ) -> None:
         """With `by_group`, there is one number for each group of weights."""
         self.dtype, self.on_host = dtype, _on_host(pieces, host_share)
@@ -33,10 +25,10 @@ class PlacedArray:
         lengths = [piece.size // group for piece, group in zip(pieces, self._groups, strict=True)]
         rooms = [round_up(length * dtype.itemsize, _ALIGNMENT) for length in lengths]
         host_bytes = sum(compress(rooms, self.on_host))
-        self.device_bytes = torch.empty(sum(rooms) - host_bytes, dtype=torch.uint8, device=device)
-        self.host: HostBuffer | None = None
-        if host_bytes:
-            self.host = host_buffer(host_bytes) if host_buffer else HostBuffer(host_bytes, device)
+        self.device_bytes = torch.empty(
+            sum(rooms) - host_bytes, dtype=torch.uint8, device=pool.device
+        )
+        self.host = pool.take(host_bytes) if host_bytes else None
 
         self._tensors: list[Tensor] = []
         used = [0, 0]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from snugfit.engine.host import CopyStream, HostPool
 from snugfit.kernels import round_up
 from snugfit.planner.sizes import STAGING_SLOTS
 
@@ -30,18 +31,18 @@ class Operand(NamedTuple):
 
 
 class Staging:
-    """A ring of slots on the device. On a CPU the same copies happen, one after another."""
+    """A ring of slots on the device, and a pool of host memory. A job's optimizers share one."""
 
     def __init__(self, slot_bytes: int, device: torch.device) -> None:
         self._module: Any = torch.get_device_module(device)
-        self._slot_bytes = slot_bytes
+        self._slot_bytes, self.pool = slot_bytes, HostPool(device)
         memory = torch.empty(STAGING_SLOTS, slot_bytes, dtype=torch.uint8, device=device)
         self._slots = cycle([(slot, self._module.Event()) for slot in memory])
-        self._upload, self._download = self._module.Stream(), self._module.Stream()
+        self._upload, self._download = self._module.Stream(), CopyStream(device)
         # The slots' memory may have had another use, which is still queued.
         self._upload.wait_stream(self._module.current_stream())
 
-    def run(self, work: Callable[..., None], operands: Mapping[str, Operand]) -> None:
+    def run(self, work: Callable[..., Any], operands: Mapping[str, Operand]) -> None:
         """Call `work(**tensors)` with all of them on the device, in as many parts as that takes."""
         staged = [operand.tensor for operand in operands.values() if operand.on_host]
         if not staged:
@@ -60,9 +61,9 @@ class Staging:
     def finish(self) -> None:
         """Later work on the device, uploads too, finds all that has been written."""
         for stream in (self._upload, self._module.current_stream()):
-            stream.wait_stream(self._download)
+            stream.wait_stream(self._download.stream)
 
-    def _run_in_slot(self, work: Callable[..., None], operands: Mapping[str, Operand]) -> None:
+    def _run_in_slot(self, work: Callable[..., Any], operands: Mapping[str, Operand]) -> None:
         module, (slot, vacated) = self._module, next(self._slots)
         tensors, start = {}, 0
         for name, (tensor, on_host, _, _) in operands.items():
@@ -79,37 +80,35 @@ class Staging:
                     copy.copy_(operand.tensor, non_blocking=True)
         module.current_stream().wait_stream(self._upload)
         work(**tensors)
-        self._download.wait_stream(module.current_stream())
-        with module.stream(self._download):
+        with self._download.copying():
             for copy, operand in staged:
                 if operand.written:
                     operand.tensor.copy_(copy, non_blocking=True)
-        vacated.record(self._download)
+        vacated.record(self._download.stream)
 
 
-class Backlog:
+class Backlog(CopyStream):
     """Work that waits for the host link on a stream of its own, while the backward pass goes on."""
 
     def __init__(self, limit: int, device: torch.device) -> None:
         """The backward pass does wait once the tensors that the work reads pass `limit` bytes."""
-        self._module: Any = torch.get_device_module(device)
-        self._stream, self._limit = self._module.Stream(priority=-1), limit
+        super().__init__(device, priority=-1)
+        self._limit = limit
         self._held: deque[tuple[Tensor, Any, Any]] = deque()
         """A tensor, the stream that may reuse its memory, and the event after which it may."""
 
     @contextmanager
     def reading(self, tensor: Tensor) -> Iterator[None]:
         owner, done = self._module.current_stream(), self._module.Event()
-        self._stream.wait_stream(owner)
-        with self._module.stream(self._stream):
+        with self.copying():
             yield
-        done.record(self._stream)
+        done.record(self.stream)
         self._held.append((tensor, owner, done))
         while len(self._held) > 1 and sum(held[0].nbytes for held in self._held) > self._limit:
             self._let_go()
 
     def finish(self) -> None:
-        self._module.current_stream().wait_stream(self._stream)
+        super().finish()
         while self._held:
             self._let_go()
 
