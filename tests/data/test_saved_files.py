@@ -21,7 +21,7 @@ from snugfit.errors import InputError
 from snugfit.readers.reading import FileSettings, read_rows
 from snugfit.readers.rows import KNOWN_COLUMNS
 from snugfit.readers.sources import find_source
-from snugfit.resume.migration import as_first_read
+from snugfit.resume.earlier_files import as_first_read
 
 ROWS = [
     {"prompt": "Café, “très” cher?", "completion": "042"},

@@ -12,7 +12,7 @@ from snugfit.export.results import export_run
 
 from support.jobs import train
 from support.rewards import low_words
-from support.tiny import stock_logprobs, stock_model, write_model
+from support.tiny import edit_json, stock_logprobs, stock_model, write_model
 
 
 def test_other_weights_under_the_same_name_are_refused(tmp_path):
@@ -38,6 +38,19 @@ def test_a_base_whose_config_has_changed_is_refused(setting, lora_rank, tmp_path
         train("sft", base, tmp_path, lora_rank=lora_rank)
     with pytest.raises(InputError, match=f"its {next(iter(setting))} has changed"):
         export_run(tmp_path / "run", tmp_path / "whole", merge=bool(lora_rank))
+
+
+def test_other_stop_tokens_are_refused_and_other_sampling_defaults_are_not(tmp_path):
+    base = write_model(tmp_path / "base")
+    generation = Path(base, "generation_config.json")
+    run = train("rloo", base, tmp_path, lora_rank=2, steps=1).output
+    edit_json(generation, temperature=0.5, do_sample=True)
+    assert len(train("rloo", base, tmp_path, lora_rank=2).metrics) == 2
+    edit_json(generation, eos_token_id=[9])
+    with pytest.raises(InputError, match=r"eos_token_id in generation_config\.json has changed"):
+        train("rloo", base, tmp_path, lora_rank=2, steps=3)
+    export_run(run, tmp_path / "adapter", merge=False)
+    train("sft", str(tmp_path / "adapter"), tmp_path / "next", steps=1)
 
 
 def test_an_export_says_how_to_follow_a_base_that_has_moved(tmp_path):

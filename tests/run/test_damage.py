@@ -22,6 +22,7 @@ from support.runs import (
     metrics,
     run_on,
 )
+from support.tiny import edit_json
 
 RECORDS = ("exported.json", "started-in.json", "peaks.json", "rows.json", "out-of-memory.json")
 
@@ -54,6 +55,16 @@ def test_a_finished_run_with_an_empty_record_keeps_its_model(save_every, options
     (run / "exported.json").write_bytes(b"")
     assert contents(run_on(1, "sft", options, failing_at(1)) / "model") == model
     assert "has finished its 2 steps" in caplog.text
+
+
+@pytest.mark.parametrize("key", ["step", "models", "data"])
+def test_a_null_in_a_finished_runs_record_counts_as_damage(key, options, caplog):
+    options |= {"save_every": 0}
+    run = run_on(1, "sft", options)
+    model = contents(run / "model")
+    edit_json(run / "exported.json", **{key: None})
+    assert contents(run_on(1, "sft", options, failing_at(1)) / "model") == model
+    assert "exported.json is empty or damaged" in caplog.text
 
 
 @pytest.mark.parametrize("left", [b"", bytes(900)], ids=["empty", "zeros"])

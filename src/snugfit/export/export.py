@@ -22,6 +22,7 @@ from snugfit.errors import InputError
 from snugfit.job.spec import JobSpec
 from snugfit.kernels.formats import weight_format
 from snugfit.models.adapter_parts import part_settings
+from snugfit.models.adapters import Adapter
 from snugfit.models.backbone import DTYPES, Backbone
 from snugfit.models.identity import BASE_RECORD
 from snugfit.models.linear import LoRALinear
@@ -47,7 +48,7 @@ _TYPE_NAMES |= {torch.int64: "I64", torch.bool: "BOOL"}
 
 
 class Export:
-    """One tensor is in memory at a time. `merge` folds an adapter into its base."""
+    """Writes the policy, a tensor at a time. `merge` folds an adapter into its base."""
 
     def __init__(self, spec: JobSpec, precision: str, *, merge: bool = False) -> None:
         self._source = spec.sources["policy"]
@@ -59,20 +60,16 @@ class Export:
         self._skeleton = Backbone(config, self._dtype, language_head=not self._scalar)
         if self._adapter is not None:
             self._adapter.attach(self._skeleton, "policy", 0, torch.device("meta"))
-        job = spec.job
-        self._quantize = job.quantisation(job.policy)
+        self._quantize = spec.job.quantisation(spec.job.policy)
         self._parts = self._adapter.parts if self._adapter else ()
-        self._repeated = self._repeated_names()
-
-    def _repeated_names(self) -> dict[str, str]:
-        """A tied head that has to be written too, with the name that it is read by."""
         ends = embedding, head = self._skeleton.end_names
         if self._whole:
-            is_needed = any(part.modules in (ends[:1], ends[1:]) for part in self._parts)
+            unties = any(part.modules in (ends[:1], ends[1:]) for part in self._parts)
         else:
-            is_needed = any(part.modules == ends and part.ids is None for part in self._parts)
-        is_tied = self._skeleton.is_tied and not self._scalar
-        return {f"{head}.weight": f"{embedding}.weight"} if is_tied and is_needed else {}
+            unties = any(part.modules == ends and part.ids is None for part in self._parts)
+        is_repeated = unties and self._skeleton.is_tied and not self._scalar
+        self._repeated = {f"{head}.weight": f"{embedding}.weight"} if is_repeated else {}
+        """A tied head that has to be written too, with the name that it is read by."""
 
     def templates(self) -> dict[str, Tensor]:
         """What is written, in order. With an adapter and no merge, these are what is read too."""
@@ -84,23 +81,32 @@ class Export:
             tensors[SCORE_HEAD] = torch.empty(1, skeleton.head_width, dtype=self._dtype)
         return tensors
 
-    def write(self, run: RunFolder, target: Path, read: Read, renderer: Renderer) -> None:
-        read = self._with_gains(read)
+    def write(self, run: RunFolder, target: Path, trained: Read, renderer: Renderer) -> None:
+        gains = {part.stored_name("weight"): part.gains for part in self._parts if part.ids}
+
+        def read(name: str) -> Tensor:
+            return trained(name).cpu() * gains[name] if name in gains else trained(name)
+
         with replacing(target, Ledger(run.path)) as folder:
-            if self._whole:
+            if self._adapter is None or self._whole:
                 _write_shards(folder, self.templates(), self._whole_reader(read))
                 self._write_configs(folder, renderer)
             else:
-                self._write_adapter(folder / ADAPTER_WEIGHTS, read)
-                (folder / ADAPTER_CONFIG).write_text(json.dumps(self._adapter_config(), indent=2))
-                (folder / BASE_RECORD).write_text(json.dumps(self._base_record(), indent=2))
+                self._write_adapter(folder / ADAPTER_WEIGHTS, self._adapter, read)
+                self._write_adapter_configs(folder, self._adapter)
             _save_tokenizer(self._tokenizer(renderer), folder)
             base = self._source.model.base.name
             card = model_card(base, run.public_options(), run.read_account(), self._whole)
             (folder / CARD).write_text(card, "utf-8")
 
-    def _write_adapter(self, path: Path, read: Read) -> None:
-        ends = self._saved_ends()
+    def _write_adapter(self, path: Path, adapter: Adapter, read: Read) -> None:
+        # The embedding and head that it came with, by their names in PEFT's model as it is now.
+        files, ends = TensorFiles(adapter.files()), {}
+        wrappers = {m: UNDER_ROWS if p.ids else UNDER_COPY for p in self._parts for m in p.modules}
+        for name, stored in self._source.model.saved_ends.items():
+            if name in self._skeleton.base_tensors():
+                module, _, key = name.rpartition(".")
+                ends[f"{module}{wrappers.get(module, '')}.{key}"] = files.read(stored)
         templates = {PEFT_PREFIX + name: t for name, t in (self.templates() | ends).items()}
 
         def read_prefixed(name: str) -> Tensor:
@@ -108,21 +114,6 @@ class Export:
             return ends[name] if name in ends else read(self._repeated.get(name, name))
 
         write_safetensors(path, templates, read_prefixed)
-
-    def _saved_ends(self) -> dict[str, Tensor]:
-        """Those that the adapter came with, by their names in PEFT's model as it is now."""
-        assert self._adapter is not None
-        files, ends = TensorFiles(self._adapter.files()[:1]), {}
-        wrappers = {m: UNDER_ROWS if p.ids else UNDER_COPY for p in self._parts for m in p.modules}
-        for name, stored in self._source.model.saved_ends.items():
-            if name in self._skeleton.base_tensors():
-                module, _, key = name.rpartition(".")
-                ends[f"{module}{wrappers.get(module, '')}.{key}"] = files.read(stored)
-        return ends
-
-    def _with_gains(self, read: Read) -> Read:
-        gains = {part.stored_name("weight"): part.gains for part in self._parts if part.ids}
-        return lambda name: read(name).cpu() * gains[name] if name in gains else read(name)
 
     def _whole_reader(self, read: Read) -> Read:
         skeleton, tensors = self._skeleton, self._skeleton.base_tensors()
@@ -148,21 +139,15 @@ class Export:
         module, _, key = name.rpartition(".")
         for part in self._parts:
             if module in part.modules and key in part.shapes:
-                own = read(part.stored_name(key))
-                if part.ids is None:
-                    return own
-                return weight.to(own).index_copy(0, torch.tensor(part.ids), own)
+                own, ids = read(part.stored_name(key)), part.ids
+                return own if ids is None else weight.to(own).index_copy(0, torch.tensor(ids), own)
         return weight
 
     def _merged(self, weight: Tensor, name: str, layer: LoRALinear, read: Read) -> Tensor:
         """Onto the base as training saw it: an adapter also makes up for quantisation's error."""
-        weight, stored_as = (
-            weight.to(self._dtype),
-            weight_format(self._quantize).for_shape(weight.shape),
-        )
-        weight = stored_as.unpack(
-            stored_as.pack(weight.contiguous(), layer.in_features), self._dtype
-        )
+        stored_as = weight_format(self._quantize).for_shape(weight.shape)
+        stored = stored_as.pack(weight.to(self._dtype).contiguous(), layer.in_features)
+        weight = stored_as.unpack(stored, self._dtype)
         if "policy" not in layer.lora_scales:
             return weight
         down, up = (read(f"{name}.lora_{side}.weight").float() for side in "AB")
@@ -189,26 +174,18 @@ class Export:
             if set(declared) != set(model.stop_ids()):
                 generation["eos_token_id"] = list(declared)
                 generation.pop("_from_model_config", None)
-            (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
+            _write_json(folder / "generation_config.json", generation)
         config.save_pretrained(folder)
 
-    def _adapter_config(self) -> dict[str, Any]:
-        assert self._adapter is not None
+    def _write_adapter_configs(self, folder: Path, adapter: Adapter) -> None:
         layers = {name.rpartition(".")[2] for name, _ in self._skeleton.linears()}
-        new = {
-            "target_modules": sorted(layers),
-            "fan_in_fan_out": bool(self._skeleton.stored_transposed),
-        }
-        parts = part_settings(self._parts, self._skeleton.end_names[0])
-        task = {
-            "task_type": "SEQ_CLS" if self._scalar else "CAUSAL_LM",
-            "modules_to_save": parts["modules_to_save"] + ["score"] * self._scalar or None,
-        }
-        return new | self._adapter.settings | parts | task
-
-    def _base_record(self) -> dict[str, Any]:
-        assert self._adapter is not None
-        return {"quantize": self._quantize, "identity": self._adapter.base}
+        settings: dict[str, Any] = {"target_modules": sorted(layers)}
+        settings["fan_in_fan_out"] = bool(self._skeleton.stored_transposed)
+        settings |= adapter.settings | part_settings(self._parts, self._skeleton.end_names[0])
+        settings["task_type"] = "SEQ_CLS" if self._scalar else "CAUSAL_LM"
+        settings["modules_to_save"] = settings["modules_to_save"] + ["score"] * self._scalar or None
+        _write_json(folder / ADAPTER_CONFIG, settings)
+        _write_json(folder / BASE_RECORD, {"quantize": self._quantize, "identity": adapter.base})
 
     def _tokenizer(self, renderer: Renderer) -> Any:
         """A reward model learnt on text that ends in the stop token, so its tokenizer adds that."""
@@ -244,7 +221,11 @@ def _write_shards(folder: Path, templates: dict[str, Tensor], read: Read) -> Non
         write_safetensors(folder / file, {name: templates[name] for name in names}, read)
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2))
 
 
 def write_safetensors(path: Path, templates: Mapping[str, Tensor], read: Read) -> None:
@@ -268,15 +249,13 @@ def write_safetensors(path: Path, templates: Mapping[str, Tensor], read: Read) -
 def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
     try:
         tokenizer.save_pretrained(folder)
-    except OSError:
-        raise
     except Exception as error:  # the library's Rust side reports a full disk as a bare one
-        raise OSError(str(error)) from error
+        raise OSError(getattr(error, "strerror", error)) from error
 
 
 def check_target(target: Path, spec: JobSpec) -> None:
-    sources = [spec.sources["policy"].model.base, spec.sources["policy"].model.adapter]
-    if str(target.resolve()) in [source.name for source in sources if source]:
+    model = spec.sources["policy"].model
+    if str(target.resolve()) in (model.base.name, model.name):
         raise InputError(f"{target} is the model that the run started from. Choose another folder.")
     if target.exists() and not target.is_dir():
         raise InputError(f"{target} is a file, and a model needs a folder.")

@@ -19,16 +19,16 @@ from snugfit.export.export import Export, check_target
 from snugfit.job.adapting import with_tokens
 from snugfit.job.prepare import policy_renderer
 from snugfit.job.spec import JobSpec, resolve_job
-from snugfit.models.identity import Identity
 from snugfit.models.weights import SCORE_HEAD
 from snugfit.planner.plan import Plan
-from snugfit.resume.resuming import check_frozen_weights, newest_checkpoint
+from snugfit.resume.resuming import base_record, check_frozen_weights, newest_checkpoint
 from snugfit.run_dir.checkpoints import CheckpointManager
 from snugfit.run_dir.folder import RunFolder
 from snugfit.run_dir.recorded import located
 from snugfit.run_dir.replacing import RESULTS, Ledger, check_replaceable
 from snugfit.run_dir.tensor_store import StoredTensors
 
+_TRAINED = "policy/master/"
 _OTHER_OPTIONS = ("seed", "chat_template", "chat_template_kwargs", "stop_token")
 
 
@@ -65,14 +65,12 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
     folder, target = RunFolder(run), user_path(target)
     options = folder.require_options()
     saved = newest_checkpoint(CheckpointManager(folder.checkpoints, Ranks(torch.device("cpu"))))
-    if saved is None and folder.exported() is not None:
-        raise InputError(
-            f"{folder.path} has finished, and kept no checkpoint. Its result is {folder.model}."
-        )
     if saved is None:
-        raise InputError(f"{folder.path} has no checkpoint yet.")
+        finished = f"has finished, and kept no checkpoint. Its result is {folder.model}"
+        state = finished if folder.exported() else "has no checkpoint yet"
+        raise InputError(f"{folder.path} {state}.")
     tensors = StoredTensors(saved.folder)
-    scalar = f"policy/master/{SCORE_HEAD}" in tensors
+    scalar = _TRAINED + SCORE_HEAD in tensors.read_metadata().state_dict_metadata
     config = _policy_config(options, folder.started_in(), scalar)
     try:
         spec = resolve_job(config, only_policy=True)
@@ -85,25 +83,14 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
         raise InputError(f"{folder.path} trained all weights, so there is no adapter to --merge.")
     if merge or "policy" not in spec.adapters:  # a whole model takes the base's config
         check_frozen_weights(spec, saved.state)
-    spec = _as_trained(spec, saved.state)
+    if (adapter := spec.adapters.get("policy")) and (base := base_record(spec, saved.state)):
+        spec = spec.with_adapter(replace(adapter, base=base))
+    spec = with_tokens(spec, saved.state["trained_tokens"])
     check_target(target, spec)
     _check_holds_nothing_else(target, folder)
-
-    def read(name: str) -> torch.Tensor:
-        return tensors.read(f"policy/master/{name}")
-
     export = Export(spec, saved.state["precision"], merge=merge)
-    export.write(folder, target, read, policy_renderer(spec))
+    export.write(folder, target, lambda name: tensors.read(_TRAINED + name), policy_renderer(spec))
     return saved.step
-
-
-def _as_trained(spec: JobSpec, state: Mapping[str, Any]) -> JobSpec:
-    """An adapter's base is recorded as the run had it, whatever has become of it since."""
-    adapter = spec.adapters.get("policy")
-    if adapter and state["models"] and spec.sources["policy"].random_seed is None:
-        base = Identity(**state["models"]["policy"]).of_base()
-        spec = spec.with_adapter(replace(adapter, base=base.record()))
-    return with_tokens(spec, state["trained_tokens"])
 
 
 def _check_holds_nothing_else(target: Path, folder: RunFolder) -> None:

@@ -29,6 +29,7 @@ _ROWS_AT_A_TIME = 4096
 
 def check_adapters(spec: JobSpec, ranks: Ranks) -> None:
     """Check each stored adapter against its settings and its base."""
+    given = spec.job.quantize
     for role in spec.job.roles:
         source, adapter = spec.sources[role.name], spec.adapters.get(role.name)
         if adapter is None or adapter.location is None or role.is_reference:
@@ -36,19 +37,11 @@ def check_adapters(spec: JobSpec, ranks: Ranks) -> None:
         adapter.attach(_skeleton(spec, role.name), role.name, 0, torch.device("meta"))
         if source.random_seed is None:
             ranks.on_leader(lambda: check_base(source.model))  # noqa: B023
-        if role.stored_quantize and spec.job.quantize is None:
-            log.info(
-                "%s was trained on its base in %s, so that is how the base is loaded.",
-                source.model.name,
-                role.stored_quantize,
-            )
-        elif role.stored_quantize not in (None, spec.job.quantize):
-            log.warning(
-                "%s was trained on its base in %s. Leave out --quantize %s to get that model.",
-                source.model.name,
-                role.stored_quantize,
-                spec.job.quantize,
-            )
+        trained_on = f"{source.model.name} was trained on its base in {role.stored_quantize}"
+        if role.stored_quantize and given is None:
+            log.info("%s, so that is how the base is loaded.", trained_on)
+        elif role.stored_quantize not in (None, given):
+            log.warning("%s. Leave out --quantize %s to get that model.", trained_on, given)
 
 
 def settle_adapter(
@@ -112,8 +105,7 @@ def unlearnt_tokens(
 def _has_twin(spec: JobSpec, base: Weights, token: int) -> bool:
     """Whether the head can hardly tell the token from some other."""
     skeleton = _skeleton(spec, "policy")
-    embedding, head = skeleton.end_names
-    name = f"{embedding if skeleton.is_tied else head}.weight"
+    name = f"{skeleton.end_names[0 if skeleton.is_tied else 1]}.weight"
     shape = skeleton.language_head.weight.shape
     row = base.read(name, shape, (slice(token, token + 1),)).float()
     alike = 0

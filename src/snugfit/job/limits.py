@@ -5,21 +5,22 @@ against every model that will read it.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from snugfit.chat.examples import Example
 from snugfit.config import DEFAULT_TOKEN_LIMIT
+from snugfit.config.load import flag
 from snugfit.data.dataset import Examples
 from snugfit.data.render import Renderer
 from snugfit.distributed.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.job.spec import JobSpec
-from snugfit.models.source import Location, ModelSource
-from snugfit.planner.job import Role
+from snugfit.models.source import ModelSource
 from snugfit.planner.plan import Plan, Suggestion
 
 log = logging.getLogger(__name__)
@@ -34,11 +35,10 @@ def with_data_limits(spec: JobSpec, rows: Sequence[Examples], texts: Examples) -
     prompt, response = given.max_prompt_tokens, given.max_response_tokens
     if prompt and response:
         return spec
+    whole = [texts] if spec.job.online else rows
     if spec.job.online:
         prompt, response = _for_sampling(spec, rows)
-        whole = [texts]
     else:
-        whole = list(rows)
         prompt = prompt or _longest(rows, "prompt_tokens")
         response = response or max(_longest(rows, "response_tokens"), _longest(rows) - prompt)
     _check_positions(spec, whole, 0)
@@ -46,11 +46,11 @@ def with_data_limits(spec: JobSpec, rows: Sequence[Examples], texts: Examples) -
 
     # Every row fits, though the longest prompt and the longest response may not fit together.
     planned_prompt = min(prompt, positions - response) if positions else prompt
-    job = replace(spec.job, prompt_tokens=planned_prompt, response_tokens=response)
+    spec = spec.with_job(prompt_tokens=planned_prompt, response_tokens=response)
     # The options get the limits only if giving them would make the same run.
     if planned_prompt == prompt and not texts:
         given = replace(given, max_prompt_tokens=prompt, max_response_tokens=response)
-    return replace(spec, job=job, config=replace(spec.config, data=given))
+    return replace(spec, config=replace(spec.config, data=given))
 
 
 def with_room_to_score(
@@ -60,13 +60,12 @@ def with_room_to_score(
     given, job, data = spec.given.max_response_tokens, spec.job, spec.config.data
     judges = (role.shape.positions for role in spec.reward_roles)
     needed = given or min(job.response_tokens, _fewest_sampled(*filter(None, judges)))
-    room = check_scorers(spec, rows, ranks, 0 if has_begun else needed)
-    if given or room is None or room >= job.response_tokens:
+    room = min(_rooms(spec, rows, ranks, 0 if has_begun else needed), default=job.response_tokens)
+    if given or room >= job.response_tokens:
         return spec
     log.info("The longest prompt leaves completions %d tokens in the reward model.", room)
     data = replace(data, max_response_tokens=data.max_response_tokens and room)
-    job = replace(job, response_tokens=room)
-    return replace(spec, job=job, config=replace(spec.config, data=data))
+    return replace(spec.with_job(response_tokens=room), config=replace(spec.config, data=data))
 
 
 def explained(plan: Plan, spec: JobSpec, rows: Sequence[Examples]) -> Plan:
@@ -77,25 +76,20 @@ def explained(plan: Plan, spec: JobSpec, rows: Sequence[Examples]) -> Plan:
     examples = max(rows, key=lambda some: _longest([some]))
     longest = examples.place(int(examples.lengths().argmax()))
     note = f" The limits come from the data, whose longest row has {_longest(rows)} tokens"
+    planned = {"max_prompt_tokens": job.prompt_tokens, "max_response_tokens": job.response_tokens}
 
     def with_both_limits(suggestion: Suggestion) -> Suggestion:
         """The plan was checked with the other limit as it is, so that one is named too."""
-        planned = {
-            "max_prompt_tokens": job.prompt_tokens,
-            "max_response_tokens": job.response_tokens,
-        }
         others = {name: size for name, size in planned.items() if name not in suggestion.options}
         if len(others) == len(planned):
             return suggestion
-        flags = "".join(f" with --{k.replace('_', '-')} {size}" for k, size in others.items())
+        flags = "".join(f" with {flag(name)} {size}" for name, size in others.items())
         loses = not job.online or "max_prompt_tokens" in suggestion.options
         loss = ", which drops longer rows unless --overlong cuts them" if loses else ""
         return Suggestion(suggestion.text + flags + loss, {**suggestion.options, **others})
 
-    suggestions = tuple(map(with_both_limits, plan.suggestions))
-    return replace(
-        plan, notes=(f"{''.join(plan.notes)}{note} ({longest}).",), suggestions=suggestions
-    )
+    notes = (f"{''.join(plan.notes)}{note} ({longest}).",)
+    return replace(plan, notes=notes, suggestions=tuple(map(with_both_limits, plan.suggestions)))
 
 
 def _for_sampling(spec: JobSpec, rows: Sequence[Examples]) -> tuple[int, int]:
@@ -118,11 +112,9 @@ def _fewest_sampled(*positions: int) -> int:
 
 def _check_positions(spec: JobSpec, rows: Sequence[Examples], sampled: int) -> None:
     """`sampled` tokens must fit after each row."""
-    if (positions := spec.positions) is None:
-        return
+    positions = spec.positions or np.inf
     over = [(some, np.flatnonzero(some.lengths() + sampled > positions)) for some in rows]
-    count = sum(len(indices) for _, indices in over)
-    if not count:
+    if not (count := sum(len(indices) for _, indices in over)):
         return
     first = next(some.place(int(indices[0])) for some, indices in over if len(indices))
     fault = f"leaves no room for {sampled} sampled tokens in" if sampled else "is longer than"
@@ -158,26 +150,21 @@ def check_ids(spec: JobSpec, renderer: Renderer, rows: Sequence[Examples], ranks
     _check_each(check, rows, ranks)
 
 
-def check_scorers(
-    spec: JobSpec, prompts: Sequence[Examples], ranks: Ranks, sampled: int
-) -> int | None:
-    """Refuse a prompt that a reward model or critic, which renders it anew, cannot read.
+def _rooms(spec: JobSpec, prompts: Sequence[Examples], ranks: Ranks, sampled: int) -> Iterator[int]:
+    """How many tokens fit after the longest prompt in each reward model; at least `sampled`.
 
-    `sampled` tokens must fit after each. Returns how many do, if a reward model sets a bound.
+    Refuses a prompt that a reward model or critic, which renders it anew, cannot read.
     """
-    scorers: dict[Location, Role] = {}
+    seen = set()
     for role in spec.job.roles:
-        if role.retokenises:
-            scorers.setdefault(spec.sources[role.name].model.location, role)
-    rooms = []
-    for role in scorers.values():
         model, renderer = spec.sources[role.name].model, spec.renderers[role.name]
-        # A critic that misses a prompt's start gives a worse baseline, and no wrong reward.
-        positions = None if role in spec.critic_roles else model.positions
-        check = partial(_checked_prompt, model, renderer, positions, sampled)
-        longest = _check_each(check, prompts, ranks)
-        rooms += [positions - longest] if positions else []
-    return min(rooms, default=None)
+        if role.retokenises and model.location not in seen:
+            seen.add(model.location)
+            # A critic that misses a prompt's start gives a worse baseline, and no wrong reward.
+            positions = None if role in spec.critic_roles else model.positions
+            check = partial(_checked_prompt, model, renderer, positions, sampled)
+            longest = _check_each(check, prompts, ranks)
+            yield from [positions - longest] if positions else []
 
 
 def _checked_prompt(
@@ -209,28 +196,16 @@ def _check_known(ids: Sequence[int], model: ModelSource, renderer: Renderer) -> 
         )
 
 
-def _check_each(
-    check: Callable[[Example], int | None], rows: Sequence[Examples], ranks: Ranks
-) -> int:
-    """The largest number that `check` gives.
-
-    The ranks share the rows, and all raise the error of the first that fails.
-    """
-
-    def own_share(examples: Examples) -> tuple[int, tuple[int, str] | None]:
-        largest = 0
-        for index in ranks.share(range(len(examples))):
-            try:
-                largest = max(largest, check(examples[index]) or 0)
-            except InputError as error:
-                return largest, (index, str(error))
-        return largest, None
-
+def _check_each(check: Callable[[Example], Any], rows: Sequence[Examples], ranks: Ranks) -> int:
+    """The largest number that `check` gives. The ranks share the rows, and raise the same error."""
     largest = 0
     for examples in rows:
-        numbers, faults = zip(*ranks.gather(own_share(examples)), strict=True)
-        if any(faults):
-            index, cause = min(filter(None, faults))
-            raise InputError(f"{examples.place(index)}: {cause}")
-        largest = max(largest, *numbers)
-    return largest
+        fault = None
+        try:
+            for index in ranks.share(range(len(examples))):
+                largest = max(largest, check(examples[index]) or 0)
+        except InputError as error:
+            fault = index, f"{examples.place(index)}: {error}"
+        if faults := [*filter(None, ranks.gather(fault))]:
+            raise InputError(min(faults)[1])
+    return max(ranks.gather(largest))

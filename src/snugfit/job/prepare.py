@@ -26,6 +26,8 @@ from snugfit.run_dir.recorded import short_name
 
 log = logging.getLogger(__name__)
 
+_LENGTHS = ("prompt_tokens", "response_tokens")
+
 
 @dataclass(frozen=True)
 class Datasets:
@@ -47,22 +49,17 @@ class Datasets:
 
     def account(self) -> list[str]:
         """For each file, how many rows were kept, dropped and cut. It is published."""
-        uses = {
-            "Training": self.training.examples,
-            "Evaluation": self.held_out if self.has_eval_files else None,
-            "Pretraining": self.pretraining.examples if self.pretraining else None,
-        }
+        uses = zip(("Training", "Evaluation", "Pretraining"), self.all_rows, strict=False)
         return [
             report.account(f"{use} data `{short_name(name)}`")
-            for use, examples in uses.items()
-            if examples is not None
+            for use, examples in uses
+            if use != "Evaluation" or self.has_eval_files
             for name, report in examples.reports
         ]
 
     def held_out_batches(self) -> Iterator[list[Example]]:
-        rows = range(len(self.held_out))
-        for start in rows[:: self.batch_size]:
-            yield [self.held_out[row] for row in rows[start : start + self.batch_size]]
+        for start in range(0, len(self.held_out), self.batch_size):
+            yield self.held_out[start : start + self.batch_size]
 
     def fingerprint(self) -> str:
         """Changes with anything in the data that a step could learn from."""
@@ -105,13 +102,9 @@ def prepare_job(
             log.warning("This run goes on as it began, though a new one would stop: %s", error)
     if not config.model.random_weights:
         _check_weights(spec)
-    data = Datasets(
-        DataLoader(training, run.batch_size, run.seed),
-        held_out,
-        DataLoader(texts, run.batch_size, run.seed) if texts else None,
-        run.batch_size,
-        has_eval_files=bool(config.data.eval_data),
-    )
+    loader = DataLoader(training, run.batch_size, run.seed)
+    pretraining = DataLoader(texts, run.batch_size, run.seed) if texts else None
+    data = Datasets(loader, held_out, pretraining, run.batch_size, bool(config.data.eval_data))
     return settle_adapter(spec, renderer, training, ranks, trained_tokens), data, functions
 
 
@@ -129,8 +122,7 @@ def resolve_for_plan(config: Config) -> tuple[JobSpec, list[Examples]]:
     alone = Ranks(torch.device("cpu"))
     renderer = policy_renderer(spec)
     spec, *rows = _read_rows(spec, renderer, alone)
-    sources = spec.sources.values()
-    if spec.reward_roles and all(source.model.has_tokenizer for source in sources):
+    if spec.reward_roles and all(source.model.has_tokenizer for source in spec.sources.values()):
         spec = with_room_to_score(replace(spec, renderers=_renderers(spec, None)), rows[:2], alone)
     spec = with_tokens(spec, unlearnt_tokens(spec, renderer, rows[0]))
     return spec, [examples for examples in rows if examples]
@@ -156,34 +148,26 @@ def _read_rows(
             overlong=given.overlong,
         )
     spec = with_data_limits(spec, [training, held_out], texts)
-    job = replace(spec.job, mean_tokens=_mean_tokens(training))
-    if (config.run.steps or 1) > math.ceil(len(training) / config.run.batch_size):
-        job = replace(job, repeats_rows=True)
-    spec = replace(spec, job=job)
+    prompt, response = (math.ceil(training.numbers(name).mean()) for name in _LENGTHS)
+    per_epoch = math.ceil(len(training) / config.run.batch_size)
+    repeats = spec.job.repeats_rows or (config.run.steps or 1) > per_epoch
+    spec = spec.with_job(mean_tokens=(prompt, response), repeats_rows=repeats)
     check_ids(spec, renderer, [training, held_out, texts], ranks)
     return spec, training, held_out, texts
 
 
-def _mean_tokens(examples: Examples) -> tuple[int, int]:
-    prompt, response = (examples.numbers(name) for name in ("prompt_tokens", "response_tokens"))
-    return math.ceil(prompt.mean()), math.ceil(response.mean())
-
-
 def _reward_functions(spec: JobSpec, ranks: Ranks) -> list[RewardFunction]:
-    config = spec.config
-    if config.rewards is None:
+    method, rewards = spec.config.method, spec.config.rewards
+    if rewards is None:
         return []
-    if not config.rewards.reward and not config.rewards.reward_model:
-        raise InputError(f"{config.method} needs a --reward FILE.py:FUNCTION or a --reward-model.")
+    if not rewards.reward and not rewards.reward_model:
+        raise InputError(f"{method} needs a --reward FILE.py:FUNCTION or a --reward-model.")
     if spec.job.truncates_sampling:
         log.warning(
             "With --top-k or --top-p, samples no longer follow the policy that is trained. "
             "The gradient and the reported KL are biased."
         )
-    return [
-        RewardFunction(given, config.rewards.reward_timeout, ranks)
-        for given in config.rewards.reward
-    ]
+    return [RewardFunction(given, rewards.reward_timeout, ranks) for given in rewards.reward]
 
 
 def policy_renderer(spec: JobSpec, day: date | None = None) -> Renderer:
@@ -205,19 +189,12 @@ def _start_of(day: date | None) -> datetime:
 
 
 def _renderers(spec: JobSpec, day: date | None) -> dict[str, Renderer]:
-    config, policy = spec.config, spec.sources["policy"].model
-    shared = policy_renderer(spec, day)
-    renderers = {}
+    policy, is_random = spec.sources["policy"].model, spec.config.model.random_weights
+    renderers = dict.fromkeys(spec.sources, policy_renderer(spec, day))
     for role, source in spec.sources.items():
         model = source.model
-        borrows = model.location == policy.location or (
-            config.model.random_weights and not model.has_tokenizer
-        )
-        renderers[role] = (
-            shared
-            if borrows
-            else Renderer(model.load_tokenizer(), model.stop_ids(), now=_start_of(day))
-        )
+        if model.location != policy.location and (not is_random or model.has_tokenizer):
+            renderers[role] = Renderer(model.load_tokenizer(), model.stop_ids(), now=_start_of(day))
         _check_vocabulary(model, renderers[role])
     return renderers
 
@@ -225,9 +202,7 @@ def _renderers(spec: JobSpec, day: date | None) -> dict[str, Renderer]:
 def _check_vocabulary(model: ModelSource, renderer: Renderer) -> None:
     size, tokens = model.config.vocab_size, len(renderer.tokenizer)
     # Some releases add a special token or two that the model never got a row for.
-    if tokens > size and (
-        renderer.tokenizer.vocab_size > size or max(renderer.stop_ids, default=0) >= size
-    ):
+    if tokens > size and max([renderer.tokenizer.vocab_size - 1, *renderer.stop_ids]) >= size:
         raise InputError(f"The tokenizer has {tokens} tokens, but {model.name} knows only {size}.")
 
 
@@ -238,10 +213,8 @@ def _check_weights(spec: JobSpec) -> None:
         weight_paths(model.base)
         if role.head != "scalar":
             continue
-        head = spec.stored_head(role)
+        name, head = model.name, spec.stored_head(role)
         if head is None and not role.trained:
-            raise InputError(
-                f"{model.name} has no reward head. Train one with `snugfit train reward`."
-            )
+            raise InputError(f"{name} has no reward head. Train one with `snugfit train reward`.")
         if head is not None and head.shape != (1, role.shape.head_width):
-            raise InputError(f"The head of {model.name} is {list(head.shape)}, not one score.")
+            raise InputError(f"The head of {name} is {list(head.shape)}, not one score.")

@@ -48,11 +48,8 @@ class JobSpec:
     @property
     def shortest_model(self) -> ModelSource:
         """The model with the fewest positions, among those that read a row's own ids."""
-        roles = (role for role in self.job.roles if not role.retokenises)
-        return min(
-            (self.sources[role.name].model for role in roles),
-            key=lambda model: model.positions or math.inf,
-        )
+        models = (self.sources[role.name].model for role in self.job.roles if not role.retokenises)
+        return min(models, key=lambda model: model.positions or math.inf)
 
     @property
     def positions(self) -> int | None:
@@ -61,18 +58,27 @@ class JobSpec:
     def with_default_limits(self) -> "JobSpec":
         """With the token limits of a plan without data, for those that were not given."""
         data = self.given.with_limits(self.positions)
-        assert data.max_prompt_tokens and data.max_response_tokens
-        job = replace(
-            self.job, prompt_tokens=data.max_prompt_tokens, response_tokens=data.max_response_tokens
-        )
-        _check_positions(job, self.sources)
-        return replace(self, config=replace(self.config, data=data), job=job)
+        prompt, response = data.max_prompt_tokens, data.max_response_tokens
+        spec = self.with_job(prompt_tokens=prompt, response_tokens=response)
+        # A limit of 1 is what the other one left for it, and no part of the cause.
+        limits = {"prompt": prompt, "response": response}.items()
+        named = " and ".join(f"--max-{part}-tokens {size}" for part, size in limits if size != 1)
+        for role in spec.job.roles:
+            if spec.job.longest(role) > (role.shape.positions or math.inf):
+                raise InputError(
+                    f"With {named}, a row can take more than the {role.shape.positions} "
+                    f"positions of {self.sources[role.name].model.name}."
+                )
+        return replace(spec, config=replace(self.config, data=data))
+
+    def with_job(self, **changes: Any) -> "JobSpec":
+        return replace(self, job=replace(self.job, **changes))
 
     def with_adapter(self, adapter: Adapter) -> "JobSpec":
         """With another adapter for the policy."""
         policy = replace(self.job.policy, replaced_weights=adapter.replaced_weights)
-        job = replace(self.job, roles=(policy, *self.job.roles[1:]))
-        return replace(self, job=job, adapters=self.adapters | {"policy": adapter})
+        spec = self.with_job(roles=(policy, *self.job.roles[1:]))
+        return replace(spec, adapters=self.adapters | {"policy": adapter})
 
     def role(self, name: str) -> Role:
         return next(role for role in self.job.roles if role.name == name)
@@ -109,9 +115,8 @@ class JobSpec:
                     f"The {name} reads the policy's tokens, but {self.sources[name].model.name} "
                     "has another vocabulary."
                 )
-        job = replace(self.job, roles=tuple(roles.values()))
-        spec = replace(self, job=job, renderers=renderers)
-        return spec if job == self.job else spec.with_default_limits()
+        spec = replace(self.with_job(roles=tuple(roles.values())), renderers=renderers)
+        return spec if spec.job == self.job else spec.with_default_limits()
 
 
 def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
@@ -128,10 +133,8 @@ def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
     known = {"policy": DeclaredModel(head=config.algorithm.head, trained=True)} | declared
     for name, model in models.items():
         if model.frozen not in measured:
-            measured[model.frozen] = (
-                compare_with_stock(model.config, model.name),
-                measure_shape(model.config),
-            )
+            transform = compare_with_stock(model.config, model.name)
+            measured[model.frozen] = transform, measure_shape(model.config)
         transform, shape = measured[model.frozen]
         use = known.get(name, _REWARD_MODEL)
         if adapter := _adapter_of(model, config, use, is_policy=name == "policy"):
@@ -154,10 +157,9 @@ def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
 
     job = _describe_job(config, method, tuple(roles))
     spec = JobSpec(config, method, job, sources, adapters, declared, config.data)
-    spec = spec.with_default_limits()
     if job.quantize and not only_policy and not any(trunk.quantize for trunk in job.trunks("live")):
         raise InputError("--quantize is for frozen weights, and all are trained. Add --lora-rank.")
-    return spec
+    return spec.with_default_limits()
 
 
 def _find_models(
@@ -170,8 +172,7 @@ def _find_models(
         f"reward{index + 1 if index else ''}": ModelSource.find(name, revision)
         for index, (name, revision) in enumerate(zip(names, revisions, strict=True))
     }
-    frozen: dict[str, ModelSource] = {}
-    trained: dict[str, ModelSource] = {}
+    found = {}
     for role, model in declared.items():
         if not re.fullmatch(r"(?!(policy|reward\d*)$)[a-z]\w*", role):
             raise InputError(
@@ -179,9 +180,9 @@ def _find_models(
                 "A role is a lower-case word other than policy and reward."
             )
         default = rewards.get("reward", policy) if model.head == "values" else policy
-        found = ModelSource.find(model.source) if model.source else default
-        (trained if model.trained else frozen)[role] = found
-    return {"policy": policy} | frozen | rewards | trained
+        found[role] = ModelSource.find(model.source) if model.source else default
+    frozen = {role: model for role, model in found.items() if not declared[role].trained}
+    return {"policy": policy} | frozen | rewards | found
 
 
 def _adapter_of(
@@ -203,15 +204,14 @@ def _adapter_of(
 
 
 def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, ...]) -> Job:
-    algorithm, sampling, data = config.algorithm, config.sampling, config.data.with_limits(None)
-    assert data.max_prompt_tokens and data.max_response_tokens
+    algorithm, sampling = config.algorithm, config.sampling
     has_reference = any(role.is_reference for role in roles)
     return Job(
         roles,
         batch_size=config.run.batch_size,
         responses=sampling.samples_per_prompt if sampling else 1 + (algorithm.rows == "pairs"),
-        prompt_tokens=data.max_prompt_tokens,
-        response_tokens=data.max_response_tokens,
+        prompt_tokens=0,  # until `with_default_limits`
+        response_tokens=0,
         online=sampling is not None,
         whole_groups=algorithm.whole_groups,
         lora_rank=config.model.lora_rank,
@@ -225,18 +225,6 @@ def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, 
         repeats_rows=(config.run.epochs or 1) > 1,
         truncates_sampling=sampling is not None and (sampling.top_k > 0 or sampling.top_p < 1),
         averages_weights=algorithm.ema_decay is not None,
-        evaluates=data.holds_out,
+        evaluates=config.data.holds_out,
         checkpoints=0 if config.run.save_every == 0 else KEPT_CHECKPOINTS + 1,
     )
-
-
-def _check_positions(job: Job, sources: dict[str, TrunkSource]) -> None:
-    for role in job.roles:
-        if job.longest(role) > (role.shape.positions or job.longest(role)):
-            limits = {"prompt": job.prompt_tokens, "response": job.response_tokens}
-            # A limit of 1 is what the other one left for it, and no part of the cause.
-            named = [f"--max-{part}-tokens {size}" for part, size in limits.items() if size > 1]
-            raise InputError(
-                f"With {' and '.join(named)}, a row can take more than the {role.shape.positions} "
-                f"positions of {sources[role.name].model.name}."
-            )

@@ -8,6 +8,7 @@ from typing import Any
 
 from snugfit.config import TOKEN_LIMITS, Config
 from snugfit.distributed.ranks import Ranks
+from snugfit.engine.trunk import TrunkSource
 from snugfit.errors import InputError
 from snugfit.job.prepare import Datasets
 from snugfit.job.spec import JobSpec
@@ -16,6 +17,8 @@ from snugfit.resume.migration import Migration, check_sampled_weights, upgraded,
 from snugfit.run_dir.checkpoints import CheckpointManager, SavedStep
 from snugfit.run_dir.folder import RunFolder
 from snugfit.run_dir.recorded import model_options, recorded_options
+
+_STOP_TOKENS = "eos_token_id in generation_config.json"
 
 
 class ResumeState:
@@ -30,8 +33,8 @@ class ResumeState:
             self.migration = Migration(config, folder, stored, ranks)
             stored |= {"date": self.migration.day.isoformat(), "legacy": self.migration.legacy}
         self.day = date.fromisoformat(stored["date"]) if stored else ranks.from_leader(date.today())
-        self.trained_tokens: list[int] | None = stored["trained_tokens"] if stored else None
-        self.legacy: dict[str, Any] | None = stored["legacy"] if stored else None
+        self.trained_tokens: list[int] | None = stored.get("trained_tokens")
+        self.legacy: dict[str, Any] | None = stored.get("legacy")
         self.config = with_legacy(config, self.legacy)
 
     def total_steps(self, data: Datasets) -> int:
@@ -42,11 +45,12 @@ class ResumeState:
 
     def metadata(self, spec: JobSpec, data: Datasets) -> dict[str, Any]:
         """What each checkpoint and export stores, for later starts to compare."""
+        sources = spec.sources.items()
         return {
             "data": data.fingerprint(),
             "rows": len(data.training.examples),
             "date": self.day.isoformat(),
-            "models": self._ranks.on_leader(lambda: model_records(spec)),
+            "models": self._ranks.on_leader(lambda: {k: _identity(v).record() for k, v in sources}),
             "options": recorded_options(spec.config),
             "legacy": self.legacy,
             "trained_tokens": list(spec.trained_tokens),
@@ -54,24 +58,25 @@ class ResumeState:
 
     def check(self, spec: JobSpec, data: Datasets, metadata: Mapping[str, Any]) -> None:
         """Refuse other options, models or data than the folder's results came from."""
-        stored = self._stored
+        stored, migration = self._stored, self.migration
         # Models, and limits that follow from the rows, are compared by content.
         limits = TOKEN_LIMITS[:1] if spec.job.online else TOKEN_LIMITS
         excused = [name for name in limits if getattr(spec.given, name) is None]
         if self.legacy and self.legacy["ignored"]:
             excused.append("columns")
-        if self.migration is not None:
-            excused += self.migration.moved_models(spec)
-        elif stored:
-            excused += model_options(spec.config)
+        if stored:
+            excused += migration.moved_models(spec) if migration else model_options(spec.config)
         self._folder.check_same_run(spec.config, excused)
-        if self.migration is not None:
-            is_same_data = self.migration.check(spec, data)
-        elif stored:
-            check_models(spec, stored["models"], metadata["models"])
-            is_same_data = stored["data"] == metadata["data"]
-        if stored and not is_same_data:
-            raise InputError(_other_data(self._folder, stored, metadata))
+        if not stored:
+            return
+        if migration is None:
+            _check_models(spec, stored["models"], metadata["models"])
+        if not (migration.check(spec, data) if migration else stored["data"] == metadata["data"]):
+            raise InputError(
+                f"The data is not what {self._folder.path} was trained on: its rows or their "
+                f"tokens have changed ({stored['rows']} rows then, {metadata['rows']} now). "
+                "Restore it and any token limits that were given, or use another --output."
+            )
 
 
 def newest_checkpoint(checkpoints: CheckpointManager) -> SavedStep | None:
@@ -96,24 +101,23 @@ def check_resumable(folder: RunFolder, saved: SavedStep | None, steps: int) -> N
         raise InputError(f"{folder.path} is at step {saved.step}, past the {steps} asked for.")
 
 
-def _other_data(folder: RunFolder, then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    return (
-        f"The data is not what {folder.path} was trained on: its rows or their tokens have "
-        f"changed ({then['rows']} rows then, {now['rows']} now). "
-        "Restore it and any token limits that were given, or use another --output."
-    )
+def _identity(source: TrunkSource, *, weights: bool = True) -> Identity:
+    """With the stop tokens, which are all that a run reads of a generation config."""
+    found = identify(source.model, weights=weights and source.random_seed is None)
+    stops = {_STOP_TOKENS: sorted(set(source.model.stop_ids()))}
+    return replace(found, settings=found.settings | stops)
 
 
-def model_records(spec: JobSpec) -> dict[str, dict[str, Any]]:
-    """The models' identities by role, to be stored with a checkpoint."""
-    return {
-        role: identify(source.model, weights=source.random_seed is None).record()
-        for role, source in spec.sources.items()
-    }
+def base_record(spec: JobSpec, state: Mapping[str, Any]) -> dict[str, Any] | None:
+    """An adapter's base as the run had it. The adapter suits it whatever it stops at."""
+    if not state["models"] or spec.config.model.random_weights:
+        return None
+    base = Identity(**state["models"]["policy"]).of_base()
+    base.settings.pop(_STOP_TOKENS, None)
+    return base.record()
 
 
-def check_models(spec: JobSpec, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Refuse a model that has changed between two `model_records`."""
+def _check_models(spec: JobSpec, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     if then.keys() != now.keys():
         raise InputError(
             f"This run's models were {', '.join(then)}, and are now {', '.join(now)}. "
@@ -126,15 +130,12 @@ def check_models(spec: JobSpec, then: Mapping[str, Any], now: Mapping[str, Any])
 def check_frozen_weights(spec: JobSpec, state: Mapping[str, Any]) -> None:
     """For an export from the checkpoint with this `state`. Weights that it holds may be gone."""
     if state["models"] is None:
-        check_sampled_weights(spec, state)
-        return
+        return check_sampled_weights(spec, state)
     for role in spec.job.roles:
         source, then = spec.sources[role.name], state["models"][role.name]
-        if spec.job.trains_base(role):
-            now = Identity(then["weights"], identify(source.model, weights=False).settings)
-        else:
-            now = identify(source.model, weights=source.random_seed is None)
-        _check(spec, role.name, now, then)
+        is_held = spec.job.trains_base(role)
+        now = _identity(source, weights=not is_held)
+        _check(spec, role.name, replace(now, weights=then["weights"]) if is_held else now, then)
 
 
 def _check(spec: JobSpec, role: str, now: Identity, then: Mapping[str, Any]) -> None:

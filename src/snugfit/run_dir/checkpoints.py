@@ -14,7 +14,7 @@ from snugfit.config.yaml_files import FORMAT_VERSION
 from snugfit.distributed.ranks import Ranks
 from snugfit.engine.optim.optimizer import Entry
 from snugfit.errors import InputError, SnugfitError
-from snugfit.run_dir.files import flush, write_whole
+from snugfit.run_dir.files import flush, write_whole, writing
 from snugfit.run_dir.tensor_store import save_tensors
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 KEPT_CHECKPOINTS = 2
 _MANIFEST = "manifest.json"
 _PARTIAL = ".partial"
-_DIVERGED = "diverged"
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class CheckpointManager:
     def save(self, step: int, tensors: Mapping[str, Entry], state: dict[str, Any]) -> None:
         ranks, partial = self._ranks, self._folder / _PARTIAL
         try:
-            ranks.on_leader(lambda: _make_empty(partial))
+            ranks.on_leader(lambda: shutil.rmtree(partial, ignore_errors=True))
             save_tensors(tensors, partial, ranks)
             names = ranks.on_leader(lambda: sorted(file.name for file in partial.iterdir()))
             checksums = self._checksums(partial, names)
@@ -60,7 +59,7 @@ class CheckpointManager:
     def newest(self) -> SavedStep | None:
         """The newest sound checkpoint. None if there is none; an error if all are damaged."""
         damaged = []
-        for folder in reversed(self._ranks.from_leader(self._folders())):
+        for _, folder in reversed(self._ranks.from_leader(_numbered(self._folder))):
             try:
                 saved = self._verified(folder)
             except (OSError, ValueError, KeyError, TypeError) as error:
@@ -80,39 +79,17 @@ class CheckpointManager:
 
     def set_aside_from(self, step: int) -> int:
         """Keep those from this step on from being used. Returns the newest step left, or 0."""
-
-        def set_aside() -> int:
-            for folder in self._folders():
-                if _step_of(folder) >= step:
-                    shutil.rmtree(self._folder / _DIVERGED, ignore_errors=True)
-                    folder.rename(self._folder / _DIVERGED)
-            return max(map(_step_of, self._folders()), default=0)
-
-        return self._ranks.on_leader(set_aside)
-
-    def amend(self, metadata: Mapping[str, Any]) -> None:
-        """Put this metadata into the state of every checkpoint."""
-
-        def amend() -> None:
-            for folder in self._folders():
-                if manifest := _manifest(folder):
-                    manifest["state"] |= metadata
-                    write_whole(folder / _MANIFEST, json.dumps(manifest, indent=1))
-
-        try:
-            self._ranks.on_leader(amend)
-        except OSError as error:
-            raise SnugfitError(f"{self._folder} could not be written: {error.strerror}.") from error
-
-    def _folders(self) -> list[Path]:
-        return _numbered(self._folder)
+        diverged = self._folder / "diverged"
+        for number, folder in _numbered(self._folder) if self._ranks.leads else ():
+            if number >= step:
+                shutil.rmtree(diverged, ignore_errors=True)
+                folder.rename(diverged)
+        return self._ranks.from_leader(max(dict(_numbered(self._folder)), default=0))
 
     def _verified(self, folder: Path) -> SavedStep:
         manifest = json.loads(self._ranks.on_leader((folder / _MANIFEST).read_bytes))
-        if manifest["format_version"] != FORMAT_VERSION:
-            raise InputError(
-                f"{folder} has format {manifest['format_version']}, from a newer snugfit."
-            )
+        if (version := manifest["format_version"]) != FORMAT_VERSION:
+            raise InputError(f"{folder} has format {version}, from a newer snugfit.")
         for name, checksum in self._checksums(folder, list(manifest["files"])).items():
             if checksum != manifest["files"][name]:
                 raise ValueError(f"{name} is {'missing' if checksum is None else 'not as written'}")
@@ -127,12 +104,12 @@ class CheckpointManager:
         write_whole(partial / _MANIFEST, json.dumps(manifest, indent=1))
         flush(partial)
         # Any from this step on were found damaged, or the run would have started from them.
-        for folder in self._folders():
-            if _step_of(folder) >= step:
+        for number, folder in _numbered(self._folder):
+            if number >= step:
                 self._remove(folder)
         partial.rename(self._folder / f"step-{step:06d}")
         flush(self._folder)
-        for folder in self._folders()[:-KEPT_CHECKPOINTS]:
+        for _, folder in _numbered(self._folder)[:-KEPT_CHECKPOINTS]:
             self._remove(folder)
 
     def _remove(self, folder: Path) -> None:
@@ -149,15 +126,24 @@ class CheckpointManager:
         shutil.rmtree(folder.rename(doomed))
 
 
+def amend_checkpoints(checkpoints: Path, metadata: Mapping[str, Any]) -> None:
+    """Put this metadata into the state of every checkpoint."""
+    for _, folder in _numbered(checkpoints):
+        if manifest := _manifest(folder):
+            manifest["state"] |= metadata
+            with writing(checkpoints):
+                write_whole(folder / _MANIFEST, json.dumps(manifest, indent=1))
+
+
 def newest_state(checkpoints: Path) -> dict[str, Any]:
     """The state in the newest manifest that can be read. Its tensors are not verified."""
-    manifests = filter(None, map(_manifest, reversed(_numbered(checkpoints))))
-    return next((manifest["state"] for manifest in manifests), {})
+    manifests = (_manifest(folder) for _, folder in reversed(_numbered(checkpoints)))
+    return next((manifest["state"] for manifest in manifests if manifest), {})
 
 
-def _numbered(checkpoints: Path) -> list[Path]:
-    numbered = (f for f in checkpoints.glob("step-*") if f.name[len("step-") :].isdigit())
-    return sorted(numbered, key=_step_of)
+def _numbered(checkpoints: Path) -> list[tuple[int, Path]]:
+    named = ((folder.name.removeprefix("step-"), folder) for folder in checkpoints.glob("step-*"))
+    return sorted((int(step), folder) for step, folder in named if step.isdigit())
 
 
 def _manifest(folder: Path) -> dict[str, Any] | None:
@@ -168,21 +154,10 @@ def _manifest(folder: Path) -> dict[str, Any] | None:
     return None
 
 
-def _make_empty(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-
-
-def _step_of(folder: Path) -> int:
-    return int(folder.name[len("step-") :])
-
-
 def _checksum(path: Path) -> int | None:
-    try:
-        with path.open("rb") as file:
-            checksum = 0
-            while piece := file.read(1 << 20):
-                checksum = zlib.crc32(piece, checksum)
-            return checksum
-    except OSError:
-        return None
+    with suppress(OSError), path.open("rb") as file:
+        checksum = 0
+        while piece := file.read(1 << 20):
+            checksum = zlib.crc32(piece, checksum)
+        return checksum
+    return None

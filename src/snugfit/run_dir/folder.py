@@ -4,11 +4,13 @@ import errno
 import fcntl
 import json
 import logging
+import os
 import shutil
 import time
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,11 @@ from snugfit.config import Config
 from snugfit.config.values import user_path
 from snugfit.config.yaml_files import read_config_file
 from snugfit.distributed.ranks import Ranks
-from snugfit.errors import InputError, SnugfitError
+from snugfit.errors import InputError
 from snugfit.planner.plan import Plan
 from snugfit.planner.units import format_size
 from snugfit.run_dir.checkpoints import newest_state
-from snugfit.run_dir.files import flush, read_record, write_whole
+from snugfit.run_dir.files import flush, read_record, write_whole, writing
 from snugfit.run_dir.oom import OomRetries
 from snugfit.run_dir.recorded import differences, published_options, recorded_options
 from snugfit.run_dir.replacing import retire
@@ -32,11 +34,13 @@ logger = logging.getLogger(__name__)
 
 _SECONDS_TO_APPEAR = 90  # NFS can remember for a minute that a name was not there
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ADVICE = " The run's checkpoints are untouched, and the same command carries on."
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = user_path(path)
+        self.name = self.path.resolve().name
         self.config = self.path / "config.yaml"
         self.plan = self.path / "plan.json"
         self.metrics = self.path / "metrics.jsonl"
@@ -52,10 +56,8 @@ class RunFolder:
         self._exported = self.path / "exported.json"
         self._origin = self.path / "started-in.json"
         self.oom_retries = OomRetries(self.path / "out-of-memory.json")
-
-    @property
-    def name(self) -> str:
-        return self.path.resolve().name
+        self._results = (self.model, self.averaged_model)
+        self._writing = partial(writing, self.path, _ADVICE)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -64,9 +66,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("w")
         except OSError as error:
-            raise InputError(
-                f"--output {self.path} cannot be written: {error.strerror}."
-            ) from error
+            raise InputError(f"--output {self.path} cannot be written: {error.strerror}.") from None
         with lock, undone_in_forks(lock.close):  # a lock lasts until every process has closed it
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -103,10 +103,9 @@ class RunFolder:
         if stored is None and self._has_lost_config() and not has_results:
             return
         if stored is None:
-            results = (self.model, self.averaged_model)
             own = [self.config, self.plan, self.metrics, self.samples, self.checkpoints]
-            own += [self.report, self._peaks, self._rows, self._exported]
-            if taken := [p.name for p in (*own, *results, *map(_previous, results)) if p.exists()]:
+            own += [self.report, self._peaks, self._rows, self._exported, *self._results]
+            if taken := [p.name for p in (*own, *map(_previous, self._results)) if p.exists()]:
                 raise InputError(f"{self.path} holds a {taken[0]} that no snugfit run wrote there.")
             return
         changed = "; ".join(differences(stored, self.started_in(), config, excused))
@@ -134,10 +133,8 @@ class RunFolder:
             write_whole(self.plan, json.dumps(plan.as_json(), indent=2) + "\n")
             write_whole(self._rows, json.dumps({"account": account}, indent=2))
             self._peaks.unlink(missing_ok=True)  # they were measured under another plan
-            for log in (self.metrics, self.samples):
-                if log.exists():
-                    with log.open("r+b") as file:
-                        file.truncate(sum(len(line) for line, _ in _lines(log, done)))
+            for log in filter(Path.exists, (self.metrics, self.samples)):
+                os.truncate(log, sum(len(line) for line, _ in _lines(log, done)))
 
     def append(self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
         for log, lines in ((self.samples, samples), (self.metrics, [metrics])):
@@ -147,9 +144,8 @@ class RunFolder:
 
     def flush_logs(self) -> None:
         with self._writing():
-            for path in (self.metrics, self.samples, self.path):
-                if path.exists():
-                    flush(path)
+            for path in filter(Path.exists, (self.metrics, self.samples, self.path)):
+                flush(path)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return [line for _, line in _lines(self.metrics)]
@@ -170,7 +166,7 @@ class RunFolder:
         """The step that `model/` was written after, and the metadata of its run."""
         if not (self._exported.exists() and self.model.exists()):
             return None
-        if metadata := read_record(self._exported, "step"):
+        if metadata := read_record(self._exported, "step", nullable="legacy"):
             return metadata
         return {"step": max((line["step"] for line in self.read_metrics()), default=0)}
 
@@ -183,12 +179,10 @@ class RunFolder:
         """Before more steps: `model/` is only ever the result of the run's last step."""
         self.drop_previous_results()
         with self._writing():
-            for result in (self.model, self.averaged_model):
-                previous = _previous(result)
-                if result.exists() and previous.exists():
+            for result in filter(Path.exists, self._results):
+                if (previous := _previous(result)).exists():
                     previous.rename(previous.with_name(f"{previous.name}-{uuid.uuid4().hex[:6]}"))
-                if result.exists():
-                    result.rename(previous)
+                result.rename(previous)
             self._exported.unlink(missing_ok=True)
 
     def announce_export(self, metadata: Mapping[str, Any]) -> None:
@@ -200,7 +194,7 @@ class RunFolder:
 
     def drop_previous_results(self) -> None:
         """What the user kept with a result goes to the one that has taken its place."""
-        for result in filter(Path.exists, (self.model, self.averaged_model)):
+        for result in filter(Path.exists, self._results):
             with self._writing():
                 retire(self.path, _previous(result), result)
             if _previous(result).exists():
@@ -220,9 +214,7 @@ class RunFolder:
 
     def require_options(self) -> dict[str, Any]:
         if (options := self.stored_options()) is None:
-            raise InputError(
-                f"{self.path} is not a run folder: it has no config.yaml of snugfit's."
-            )
+            raise InputError(f"{self.path} is not a run folder: it lacks snugfit's config.yaml.")
         return options
 
     def read_account(self) -> list[str]:
@@ -246,21 +238,8 @@ class RunFolder:
         except OSError as error:
             if error.errno not in _NO_SPACE:
                 raise
-            raise _not_written(error.filename or "A file", error) from error
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise _not_written(self.path, error) from error
-
-
-def _not_written(place: object, error: OSError) -> SnugfitError:
-    return SnugfitError(
-        f"{place} could not be written: {error.strerror or error}. "
-        "The run's checkpoints are untouched, and the same command carries on."
-    )
+            with writing(error.filename or "A file", _ADVICE):
+                raise
 
 
 def _previous(result: Path) -> Path:
@@ -269,14 +248,9 @@ def _previous(result: Path) -> Path:
 
 def _lines(log: Path, last_step: float = float("inf")) -> Iterator[tuple[bytes, dict[str, Any]]]:
     """A log's whole lines up to a step, raw and parsed. A kill may have left half a line."""
-    if not log.exists():
-        return
-    with log.open("rb") as file:
+    with suppress(FileNotFoundError, ValueError, TypeError, KeyError), log.open("rb") as file:
         for raw in file:
-            try:
-                line = json.loads(raw)
-                if not raw.endswith(b"\n") or line["step"] > last_step:
-                    return
-            except (ValueError, TypeError, KeyError):
+            line = json.loads(raw)
+            if not raw.endswith(b"\n") or line["step"] > last_step:
                 return
             yield raw, line

@@ -7,12 +7,13 @@ from typing import Any
 import yaml
 
 CARD = "README.md"
-_LOCAL_SETTINGS = ("format_version", "output", "track", "ranks", "memory_limit", "pin")
+_LOCAL = ("format_version", "output", "track", "ranks", "memory_limit", "pin")
 _SIGNATURE = "with snugfit, with these settings:"
 
 
 def is_our_card(path: Path) -> bool:
-    return _SIGNATURE.encode() in path.read_bytes()
+    text = path.read_bytes() if path.is_file() else b""
+    return _SIGNATURE.encode() in text and text.endswith(b"```\n")
 
 
 def model_card(base: str, options: Mapping[str, Any], account: Sequence[str], whole: bool) -> str:
@@ -23,11 +24,7 @@ def model_card(base: str, options: Mapping[str, Any], account: Sequence[str], wh
         base = Path(base).name  # a card gets shared, and the full path may name its user
     else:  # the hub accepts only its own names here
         header["base_model"] = base
-    settings = {
-        name: value
-        for name, value in options.items()
-        if name not in _LOCAL_SETTINGS and value not in (None, [])
-    }
+    settings = {k: v for k, v in options.items() if k not in _LOCAL and v not in (None, [])}
     kind = "A model" if whole else "A LoRA adapter"
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ _FREE_TO_CHANGE = {
     *("data", "eval_data", "pretrain_data", "track", "format_version"),
 }
 _MODEL_OPTIONS = ("model", "revision", "tokenizer", "reward_model", "reward_model_revision")
+# Such an option is not recorded at all, so it may be renewed in the middle of a run.
 _SECRET = re.compile(r"(.*_)?(api_?key|secret|password|(hf|hub|api|auth|access)_token)|token")
 _PLACES = {
     *("method", "model", "tokenizer", "chat_template", "reward", "reward_model"),
@@ -43,11 +45,6 @@ def model_options(config: Config) -> list[str]:
     return [*_MODEL_OPTIONS, *config.algorithm.model_options]
 
 
-def is_credential(name: str) -> bool:
-    """Such an option is not recorded at all, so it may be renewed in the middle of a run."""
-    return bool(_SECRET.fullmatch(name))
-
-
 def recorded_options(config: Config) -> dict[str, Any]:
     """With the free text of a user's own method as digests."""
     return _concealed(flatten(config), config)
@@ -58,7 +55,11 @@ def differences(
 ) -> Iterator[str]:
     """`stored_in` is the directory that the stored paths are relative to."""
     # An option that is newer than the run had its default then.
-    before = _concealed(_defaults(config) | dict(stored), config)
+    algorithm = type(config.algorithm)
+    declared = {f.name: f.default for kind in sections_of(algorithm).values() for f in fields(kind)}
+    defaults = declared | dict(algorithm.defaults)
+    defaults = {name: list(v) if isinstance(v, tuple) else v for name, v in defaults.items()}
+    before = _concealed(defaults | dict(stored), config)
     for name, now in recorded_options(config).items():
         then = before.get(name)
         if name in _FREE_TO_CHANGE or name in excused or then == now:
@@ -73,35 +74,23 @@ def located(value: Any, directory: Path) -> Any:
     """A PATH or PATH:NAME made absolute, if it exists from `directory`. Other values stay."""
     if isinstance(value, list):
         return [located(item, directory) for item in value]
-    if not isinstance(value, str) or not value:
+    if not isinstance(value, str):
         return value
     for file in filter(None, (value, value.rpartition(":")[0])):
-        try:
+        with suppress(OSError, ValueError, RuntimeError):
             return f"{(directory / user_path(file)).resolve(True)}{value[len(file) :]}"
-        except (OSError, ValueError, RuntimeError):
-            continue
     return value
 
 
 def _concealed(options: Mapping[str, Any], config: Config) -> dict[str, Any]:
     own = own_text_options(type(config.algorithm))
-    return {
-        name: digested(value, name) if name in own else value
-        for name, value in options.items()
-        if not is_credential(name)
-    }
-
-
-def _defaults(config: Config) -> dict[str, Any]:
-    algorithm = type(config.algorithm)
-    declared = {f.name: f.default for kind in sections_of(algorithm).values() for f in fields(kind)}
-    defaults = declared | dict(algorithm.defaults)
-    return {name: list(v) if isinstance(v, tuple) else v for name, v in defaults.items()}
+    kept = {name: value for name, value in options.items() if not _SECRET.fullmatch(name)}
+    return {name: digested(value, name) if name in own else value for name, value in kept.items()}
 
 
 def published_options(options: Mapping[str, Any], started_in: Path = Path()) -> dict[str, Any]:
     """Text that is not known to be harmless becomes a digest, and a path its last part."""
-    return {k: _safe(k, value, started_in) for k, value in options.items() if not is_credential(k)}
+    return {k: _safe(k, v, started_in) for k, v in options.items() if not _SECRET.fullmatch(k)}
 
 
 def short_name(place: str, started_in: Path = Path()) -> str:

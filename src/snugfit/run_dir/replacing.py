@@ -13,9 +13,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from snugfit.errors import InputError, SnugfitError
+from snugfit.errors import InputError
 from snugfit.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from snugfit.run_dir.files import flush
+from snugfit.run_dir.files import flush, spaced_pieces, writing
 from snugfit.run_dir.model_card import CARD, is_our_card
 
 RESULTS = ("model", "model-ema", "model-previous", "model-ema-previous")
@@ -25,11 +25,7 @@ _WHOLE_FILES = (
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
 )
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-LOADED_FILES = (*_WHOLE_FILES, *_ADAPTER_FILES, *_TOKENIZER_FILES)
-"""What an export may hold, and a stock loader picks up."""
 
-_PIECES = 64
-_PIECE_BYTES = 1 << 20
 _CONFIGS = ("config.json", ADAPTER_CONFIG)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -81,9 +77,7 @@ class Ledger:
             # An export is one or the other, so a model beside an adapter is the user's merge.
             names = _ADAPTER_FILES if (folder / ADAPTER_CONFIG).exists() else _WHOLE_FILES
             files = [file for name in (*names, *_TOKENIZER_FILES) for file in folder.glob(name)]
-            card = folder / CARD
-            if card.is_file() and is_our_card(card) and card.read_bytes().endswith(b"```\n"):
-                files.append(card)
+            files += filter(is_our_card, [folder / CARD])
             lines += self._describe(files, folder, folder)
         return lines
 
@@ -119,26 +113,23 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _digest(path: Path) -> str:
-    """Of all of a small file, and of evenly spaced pieces of a large one."""
-    size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
-        for offset in range(0, size, max(_PIECE_BYTES, size // _PIECES)):
-            file.seek(offset)
-            digest.update(file.read(_PIECE_BYTES))
+    digest = hashlib.sha256(str(path.stat().st_size).encode())
+    for piece in spaced_pieces(path, 64, 1 << 20):
+        digest.update(piece)
     return digest.hexdigest()[:32]
 
 
 def check_replaceable(target: Path, ledger: Ledger) -> None:
     own = ledger.own_files(target)
-    signs = (*LOADED_FILES, "*model*.bin", *([] if own else ["*.safetensors"]))
+    loaded = (*_WHOLE_FILES, *_ADAPTER_FILES, *_TOKENIZER_FILES)  # by a stock loader
+    signs = (*loaded, "*model*.bin", *([] if own else ["*.safetensors"]))
     _check_are_own([file for pattern in signs for file in target.glob(pattern)], own)
 
 
 @contextmanager
 def replacing(target: Path, ledger: Ledger) -> Iterator[Path]:
     """A folder whose files take the place of the run's own in `target` once all are written."""
-    try:
+    with writing(target):
         place = target.resolve()
         place.parent.mkdir(parents=True, exist_ok=True)
         beside, prefix = place.parent if _can_move(place, ledger) else place, f".{place.name}."
@@ -150,8 +141,6 @@ def replacing(target: Path, ledger: Ledger) -> Iterator[Path]:
             yield folder
             _put(folder, place, ledger)
             flush(beside)
-    except OSError as error:
-        raise SnugfitError(f"{target} could not be written: {error.strerror or error}.") from error
 
 
 def _can_move(target: Path, ledger: Ledger) -> bool:
@@ -164,7 +153,7 @@ def _put(folder: Path, target: Path, ledger: Ledger) -> None:
     old = ledger.own_files(target)
     if (target / CARD).exists() and target / CARD not in old:
         (folder / CARD).unlink()
-    new = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    new = [path.relative_to(folder) for path in _files(folder)]
     _check_are_own([target / name for name in new if os.path.lexists(target / name)], old)
     for path in (*folder.rglob("*"), folder):
         flush(path)
@@ -197,7 +186,7 @@ def _check_are_own(files: list[Path], own: list[Path]) -> None:
 
 def _link_others(source: Path, target: Path, own: list[Path]) -> bool:
     """Give the user's files a second name in `target`, if the file system allows."""
-    try:
+    with suppress(OSError):
         for entry in source.iterdir():
             if entry.is_dir() and not entry.is_symlink():
                 (target / entry.name).mkdir(exist_ok=True)
@@ -206,9 +195,8 @@ def _link_others(source: Path, target: Path, own: list[Path]) -> bool:
             elif entry not in own:
                 os.link(entry, target / entry.name, follow_symlinks=False)
         shutil.copymode(source, target)
-    except OSError:
-        return False
-    return True
+        return True
+    return False
 
 
 def _swap(folder: Path, target: Path) -> Path:

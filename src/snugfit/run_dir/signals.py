@@ -88,7 +88,7 @@ def _before() -> None:
     _forking.is_main = threading.current_thread() is threading.main_thread()
 
 
-def _in_parent() -> None:
+def _unblock() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
@@ -99,7 +99,7 @@ def _in_child() -> None:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     while _undoings:
         _undoings.pop()()
-    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+    _unblock()
 
 
-os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
+os.register_at_fork(before=_before, after_in_parent=_unblock, after_in_child=_in_child)

@@ -48,52 +48,31 @@ def without_checksums() -> AbstractContextManager[None]:
 
 def load_tensors(entries: Mapping[str, Entry], folder: Path, ranks: Ranks) -> None:
     """Into the given entries, which may be sharded otherwise than the saved ones were."""
-    reader = _Reader(folder)
+    reader = StoredTensors(folder)
     for key, (blank, _, _) in entries.items():
         if reader.entry(key).size != blank.shape:
             raise InputError(
                 f"{key} is {list(reader.entry(key).size)} in {folder}, and {list(blank.shape)} "
                 "in the model. Has the model changed since?"
             )
-    for keys in _batches(entries):
-        blanks = {key: entries[key].blank for key in keys}
-        parts = {k: torch.empty(local(v).shape, dtype=v.dtype) for k, v in blanks.items()}
-        with _plain_errors():
-            targets = {key: like(blanks[key], part) for key, part in parts.items()}
-            dcp.load(targets, storage_reader=reader, **_team(ranks))
-        for key, part in parts.items():
-            entries[key].write(part)
-        del parts, targets
-
-
-def _batches(entries: Mapping[str, Entry]) -> list[list[str]]:
-    """Small tensors load together. Sizes are the whole ones, so every rank makes the same calls."""
-    batches: list[list[str]] = []
+    # Small tensors load together. Sizes are the whole ones, so every rank makes the same calls.
+    batch: dict[str, Entry] = {}
     held = 0
     for key, entry in entries.items():
-        if not batches or held + entry.blank.numel() > _LOADED_TOGETHER:
-            batches.append([])
-            held = 0
-        batches[-1].append(key)
-        held += entry.blank.numel()
-    return batches
+        if batch and held + entry.blank.numel() > _LOADED_TOGETHER:
+            _load(batch, reader, ranks)
+            batch, held = {}, 0
+        batch[key], held = entry, held + entry.blank.numel()
+    _load(batch, reader, ranks)
 
 
-class StoredTensors:
-    """Reads whole tensors one at a time, in a single process."""
-
-    def __init__(self, folder: Path) -> None:
-        self._reader = _Reader(folder)
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._reader.read_metadata().state_dict_metadata
-
-    def read(self, key: str) -> Tensor:
-        stored = self._reader.entry(key)
-        tensor = torch.empty(stored.size, dtype=stored.properties.dtype)
-        with _plain_errors():
-            dcp.load({key: tensor}, storage_reader=self._reader, no_dist=True)
-        return tensor
+def _load(entries: Mapping[str, Entry], reader: "StoredTensors", ranks: Ranks) -> None:
+    parts = {k: torch.empty(local(v.blank).shape, dtype=v.blank.dtype) for k, v in entries.items()}
+    with _plain_errors():
+        targets = {key: like(entries[key].blank, part) for key, part in parts.items()}
+        dcp.load(targets, storage_reader=reader, **_team(ranks))
+    for key, part in parts.items():
+        entries[key].write(part)
 
 
 def _team(ranks: Ranks) -> dict[str, Any]:
@@ -110,9 +89,7 @@ def _plain_errors() -> Iterator[None]:
     except CheckpointException as wrapper:
         cause, _ = next(iter(wrapper.failures.values()))
         if isinstance(cause, pickle.UnpicklingError):
-            raise InputError(
-                "A checkpoint cannot be read safely: it holds more than tensors."
-            ) from None
+            cause = InputError("A checkpoint cannot be read safely: it holds more than tensors.")
         raise cause from None
 
 
@@ -144,8 +121,8 @@ class _Writer(dcp.FileSystemWriter):
             raise
 
 
-class _Reader(dcp.FileSystemReader):
-    """The stock reader unpickles the index without restriction."""
+class StoredTensors(dcp.FileSystemReader):
+    """A checkpoint's reader. The stock one unpickles the index without restriction."""
 
     _metadata: dcp.Metadata | None = None
 
@@ -163,6 +140,13 @@ class _Reader(dcp.FileSystemReader):
         if key not in entries:
             raise InputError(f"{self.path} lacks {key}. Has the model changed since?")
         return entries[key]
+
+    def read(self, key: str) -> Tensor:
+        """One whole tensor, in a single process."""
+        tensor = torch.empty(self.entry(key).size, dtype=self.entry(key).properties.dtype)
+        with _plain_errors():
+            dcp.load({key: tensor}, storage_reader=self, no_dist=True)
+        return tensor
 
 
 class _IndexUnpickler(pickle.Unpickler):

@@ -16,7 +16,7 @@ from snugfit.reporting.observer import Observer
 from snugfit.reporting.report import write_report
 from snugfit.reporting.tracking import Trackers, check_installed
 from snugfit.resume.resuming import check_resumable, finished_steps, newest_checkpoint
-from snugfit.run_dir.checkpoints import CheckpointManager, SavedStep
+from snugfit.run_dir.checkpoints import CheckpointManager, SavedStep, amend_checkpoints
 from snugfit.run_dir.oom import is_out_of_memory
 from snugfit.run_dir.signals import StopRequest
 from snugfit.run_dir.tensor_store import load_tensors
@@ -99,7 +99,7 @@ class Run:
             raise DoesNotFitError(plan.refusal)
         ranks.on_leader(lambda: folder.check_disk(plan))
         if self.trainer.resume.migration is not None:
-            self._checkpoints.amend(self._metadata)
+            ranks.on_leader(lambda: amend_checkpoints(folder.checkpoints, self._metadata))
         logged, account = self._done - (self._unlogged is not None), self.data.account()
         ranks.on_leader(lambda: folder.begin(self.spec.config, plan, account, logged))
         ranks.on_leader(lambda: self._trackers.open(folder, folder.public_options(), logged))
