@@ -1,5 +1,6 @@
 """The model runner: prefill and decode steps over the KV cache, with CUDA graphs."""
 
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,8 +15,9 @@ from snugfit.kernels.attention import PAGE_TOKENS
 from snugfit.models.compiling import varying
 from snugfit.models.rows import Tree
 from snugfit.rollout.kv_cache import Decode, Prefill, slots_of
+from snugfit.rollout.pages import SCRATCH_PAGE, PagePool
 from snugfit.rollout.sampling import SamplingParams, logit_thresholds
-from snugfit.rollout.scheduler import SCRATCH_PAGE, Prefix, Request, pages_for
+from snugfit.rollout.scheduler import Prefix, Request, pages_for
 from snugfit.rollout.view import WeightView
 
 _FEWEST_GRAPH_ROWS = 8
@@ -47,6 +49,13 @@ class _DecodeBuffers(NamedTuple):
 
 
 class ModelRunner:
+    """Runs a round's passes. The engine uses only what is public here."""
+
+    seats = sys.maxsize
+    """For how many requests it can keep a state, waiting ones too."""
+    rewinds = True
+    """Whether a request can go on from a stop that it has decoded some steps past."""
+
     def __init__(self, view: WeightView, adapter: str | None, longest: int) -> None:
         self._view, self._adapter, self._trunk = view, adapter, view.trunk
         self._choices = view.trunk.choices
@@ -55,7 +64,7 @@ class ModelRunner:
         self._graph_rows: dict[int, _DecodeBuffers] = {}
         if view.trunk.kernel_plan.fused_decode:
             view.backbone.context.decode_matmul = view.trunk.kernels.lora_matmul
-        self.pages = self._choices.cache_tokens // PAGE_TOKENS
+        self._pages = self._choices.cache_tokens // PAGE_TOKENS
         self.graphs = CudaGraphs() if self._choices.graphs else None
 
     @contextmanager
@@ -65,7 +74,7 @@ class ModelRunner:
         self._trunk.use(generating=True)
         with torch.no_grad(), view.opened():
             backbone.context.adapter = self._adapter
-            shapes = view.cache_shapes(self.pages * PAGE_TOKENS, self._choices.decode_rows)
+            shapes = view.cache_shapes(self._pages * PAGE_TOKENS, self._choices.decode_rows)
             self._cache = self._cache or [
                 varying(torch.empty(shape, dtype=backbone.dtype, device=self._trunk.device), 1)
                 for shape in shapes
@@ -77,6 +86,9 @@ class ModelRunner:
             finally:
                 if not self._choices.keep_cache:
                     self._cache = []
+
+    def page_pool(self) -> PagePool:
+        return PagePool(self._pages)
 
     def prefill(self, prefixes: Sequence[Prefix], resumed: Sequence[Request]) -> None:
         """Store the keys and values of new prefixes, and of what pre-empted requests had said."""
@@ -98,6 +110,10 @@ class ModelRunner:
             slots = np.pad(slots, (0, len(row.tokens) - len(slots)), constant_values=SCRATCH_PAGE)
             prefill = Prefill(attn_metadata, varying(upload(slots), 0), self._cache)
             self._view.hidden(upload(row.tokens), upload(row.position_ids), prefill)
+
+    def extend(self, requests: Sequence[Request]) -> None:
+        """Store the keys and values of the tokens that requests have been given."""
+        self.prefill([], requests)
 
     def decode(
         self, completions: Sequence[Request], steps: int, params: SamplingParams

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -14,9 +15,11 @@ from snugfit.engine.metrics import Metrics
 from snugfit.engine.model import LanguageModel
 from snugfit.engine.packs import Pack
 from snugfit.engine.trajectories import TOKEN, Ragged, Trajectories, padded
+from snugfit.rollout.engine import RolloutEngine
 from snugfit.rollout.runner import ModelRunner
 from snugfit.rollout.sampling import SamplingParams
-from snugfit.rollout.scheduler import Prefix, Request, Scheduler
+from snugfit.rollout.scheduler import Prefix, Request
+from snugfit.rollout.stops import StopStrings
 from snugfit.rollout.view import ReplicaView, ShardView, WeightView
 
 # With graphs the host reads tokens back only this often. A completion that stops sooner decodes
@@ -36,6 +39,7 @@ class Sampler:
         else:
             self.view = (ShardView if trunk.choices.generate == "shards" else ReplicaView)(trunk)
         self.runner = ModelRunner(self.view, policy.adapter, prompt_limit + limit)
+        self.stops: StopStrings | None = None
         self.on_progress: Callable[[float], None] = lambda share: None
 
     def sample(
@@ -66,7 +70,7 @@ class Sampler:
             nonlocal done
             for request in running:
                 row, size = request.row, len(request.tokens)
-                has_ended = request.finished or size == limit
+                has_ended = request.has_ended
                 done += (limit if has_ended else size) - int(sizes[row])
                 sizes[row] = size
                 if has_ended and row in kept:
@@ -92,30 +96,21 @@ class Sampler:
         after_round: Callable[[Sequence[Request]], None] = lambda running: None,
     ) -> None:
         """Run these requests to their ends, on this rank or with its team."""
-        runner, choices = self.runner, self._policy.trunk.choices
-        steps = _STEPS_BETWEEN_READS if choices.graphs else 1
-        with runner.opened():
-            for waiting in self._stages(requests):
-                scheduler = Scheduler(waiting, runner.pages, choices.decode_rows, steps)
-                while work := scheduler.next_round():
-                    runner.prefill(work.new_prefixes, work.resumed)
-                    tokens, logprobs = runner.decode(work.running, work.steps, params)
-                    scheduler.record(tokens, logprobs, params.stop_ids)
-                    after_round(work.running)
+        with self.engine(params) as engine:
+            engine.on_tokens = after_round
+            engine.add(requests)
+            while (ended := engine.step()) is not None:
+                for request in ended:
+                    engine.release(request)
 
-    def _stages(self, requests: Iterable[Request]) -> Iterator[Iterable[Request]]:
-        """With LongRoPE, those that outgrow the short frequencies fill their cache anew."""
-        backbone = self.view.backbone
-        if backbone.short_positions is None:
-            yield requests
-            return
-        requests = list(requests)
-        for is_long in (False, True):
-            for request in requests:
-                room = max(0, backbone.short_positions - len(request.prefix.tokens))
-                request.pause_at = len(request.uniforms) if is_long else room
-            backbone.context.long_rope = is_long
-            yield [request for request in requests if request.remaining > 0]
+    @contextmanager
+    def engine(self, params: SamplingParams, *, resumes: bool = False) -> Iterator[RolloutEngine]:
+        """An engine for one rollout. It `resumes` if requests may have several turns."""
+        runner, choices = self.runner, self._policy.trunk.choices
+        runs_ahead = choices.graphs and (runner.rewinds or not resumes)
+        sizes = choices.decode_rows, _STEPS_BETWEEN_READS if runs_ahead else 1
+        with runner.opened():
+            yield RolloutEngine(runner, self.view.backbone, params, self.stops, *sizes)
 
     def _log_gap(self, batch: Batch, outputs: list[tuple[Pack, Tensor]]) -> None:
         """How far the trainer's log-probabilities are from the sampler's, at the same weights."""

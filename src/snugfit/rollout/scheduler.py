@@ -3,17 +3,16 @@
 import sys
 from array import array
 from collections import deque
-from collections.abc import Collection, Iterable, MutableSequence, Sequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from snugfit.kernels import ceil_div
 from snugfit.kernels.attention import PAGE_TOKENS
-
-SCRATCH_PAGE = 0
-"""Takes the writes of filler tokens, and belongs to no one."""
+from snugfit.rollout.pages import PagePool
 
 
 def pages_for(tokens: int) -> int:
@@ -22,7 +21,7 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(eq=False, slots=True)
 class Prefix:
-    """The tokens that a prompt's requests share. So do its pages, while any of them runs."""
+    """The tokens that a prompt's requests share. So do its pages, while any of them has a seat."""
 
     tokens: Sequence[int]
     pages: list[int] = field(default_factory=list)
@@ -31,7 +30,7 @@ class Prefix:
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """One completion while it is generated."""
+    """One completion or episode while it is generated."""
 
     prefix: Prefix
     last_prompt_token: int
@@ -39,20 +38,34 @@ class Request:
     """One random number for each token up to the limit, so no schedule changes what is drawn."""
     row: int = 0
     """Where it stands in the step's batch."""
+    turn_tokens: int = sys.maxsize
+    """The most that one turn may sample."""
     pause_at: int = sys.maxsize
-    """With this many tokens it leaves the scheduler, though it has not ended."""
+    """With this many tokens it leaves the scheduler, though its turn has not ended."""
     tokens: MutableSequence[int] = field(default_factory=lambda: array("i"))
+    """Sampled and given ones."""
     logprobs: MutableSequence[float] = field(default_factory=lambda: array("f"))
+    turn_start: int = 0
     finished: bool = False
+    """Whether the turn ended at a stop."""
     pages: list[int] = field(default_factory=list)
+    cached: int = 0
+    """How many of `past_inputs` are in the pages."""
+    seat: int | None = None
+    """Its own number while it has pages, for whatever a runner keeps for each row."""
 
     @property
     def limit(self) -> int:
-        return min(len(self.uniforms), self.pause_at)
+        return min(len(self.uniforms), self.turn_start + self.turn_tokens)
+
+    @property
+    def has_ended(self) -> bool:
+        """Of its turn."""
+        return self.finished or len(self.tokens) == self.limit
 
     @property
     def remaining(self) -> int:
-        return 0 if self.finished else self.limit - len(self.tokens)
+        return 0 if self.finished else max(0, min(self.limit, self.pause_at) - len(self.tokens))
 
     @property
     def next_input(self) -> int:
@@ -62,106 +75,167 @@ class Request:
     def past_inputs(self) -> list[int]:
         return [self.last_prompt_token, *self.tokens][:-1]
 
+    def give(self, tokens: Sequence[int]) -> None:
+        """Begin another turn, after tokens that the model did not choose."""
+        self.tokens.extend(tokens)
+        self.logprobs.extend([0.0] * len(tokens))
+        self.turn_start, self.finished = len(self.tokens), False
+
 
 class Round(NamedTuple):
-    """Fill the cache for the prefixes and the pre-empted requests, then decode `steps` times."""
+    """Fill the cache for the first three, then decode the running requests `steps` times."""
 
     new_prefixes: list[Prefix]
     resumed: list[Request]
+    """Those that had given up their pages."""
+    extended: list[Request]
+    """Those that kept them, and have been given more tokens."""
     running: list[Request]
     steps: int
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest request waits again.
+    """First come, first served. A request whose turn has ended waits, and keeps its pages.
 
-    It takes a request from `requests` only when that is next, and keeps none that has ended.
+    When pages run out a waiting request gives them up first, and then the youngest running one.
+    A new request takes pages from no one, or each turn would have to fill its cache again.
     """
 
     def __init__(
-        self, requests: Iterable[Request], pages: int, most_rows: int, most_steps: int
+        self, pool: PagePool, most_rows: int, most_steps: int, seats: int = sys.maxsize
     ) -> None:
-        self._arriving = iter(requests)
-        self._waiting: deque[Request] = deque()
+        self._pool, self._most_rows, self._most_steps = pool, most_rows, most_steps
+        self._most_seats, self._seated = seats, 0
+        self._free_seats: list[int] = []
+        self._arriving: Iterator[Request] = iter(())
+        self._ready: deque[Request] = deque()
+        """Those that have begun and can go on. They come before any that is arriving."""
+        self._next: Request | None = None
         self._running: list[Request] = []
-        self._free = [page for page in reversed(range(pages)) if page != SCRATCH_PAGE]
-        self._most_rows, self._most_steps = most_rows, most_steps
+        self._waiting: dict[Request, None] = {}
+        self._displaced: set[Request] = set()
+        """Those that wait without their pages."""
+
+    def add(self, requests: Iterable[Request]) -> None:
+        """Each is taken from `requests` only when it is next."""
+        self._arriving = chain(self._arriving, requests)
+
+    def resume(self, request: Request) -> None:
+        """A waiting request has begun another turn."""
+        self._stop_waiting(request)
+        self._ready.append(request)
+
+    def release(self, request: Request) -> None:
+        """A waiting request has no more turns."""
+        self._stop_waiting(request)
+        self._unseat(request)
 
     def next_round(self) -> Round | None:
-        """Reserve the pages for some steps ahead. None once every request has ended."""
-        new_prefixes, resumed = self._admit() if self._grow_running() else ([], [])
+        """Reserve the pages for some steps ahead. None if no request can run."""
+        work = Round([], [], [], [], 0)
+        if self._grow_running():
+            self._admit(work)
         if not self._running:
-            if self._waiting:
+            if self._ready or (self._next and not self._waiting and not self._displaced):
                 raise RuntimeError("The cache cannot hold even one completion.")
             return None
         steps = min(self._most_steps, *(request.remaining for request in self._running))
-        return Round(new_prefixes, resumed, list(self._running), steps)
+        return work._replace(running=list(self._running), steps=steps)
 
-    def record(
-        self,
-        tokens: Sequence[Sequence[int]],
-        logprobs: Sequence[Sequence[float]],
-        stop_ids: Collection[int],
-    ) -> None:
-        """Take each running request's new tokens, up to its first stop token."""
-        for request, drawn, scores in zip(self._running, tokens, logprobs, strict=True):
-            stop = next((index for index, token in enumerate(drawn) if token in stop_ids), None)
-            end = None if stop is None else stop + 1
-            request.tokens.extend(drawn[:end])
-            request.logprobs.extend(scores[:end])
-            request.finished = stop is not None
-            if not request.remaining:
-                self._release(request)
+    def end_round(self) -> list[Request]:
+        """Call once the running requests have their new tokens. Returns those that now wait."""
+        for request in self._running:
+            request.cached = len(request.tokens)
+        ended = [request for request in self._running if not request.remaining]
         self._running = [request for request in self._running if request.remaining]
+        self._waiting |= dict.fromkeys(ended)
+        return ended
 
     def _grow_running(self) -> bool:
-        """Returns whether all could grow without a pre-emption."""
-        before, wanted = len(self._running), sum(map(self._pages_wanted, self._running))
-        while wanted > len(self._free):
-            youngest = self._running.pop()
-            wanted -= self._pages_wanted(youngest)
-            self._release(youngest)
-            self._waiting.appendleft(youngest)
+        """Returns whether all could grow and go on running."""
+        before = len(self._running)
+        while not self._pool.fits(*map(self._growth, self._running)):
+            if not self._take_idle_pages():
+                self._ready.appendleft(self._running.pop())
+                self._unseat(self._ready[0])
         for request in self._running:
-            request.pages += self._take(self._pages_wanted(request))
+            self._pool.grow(request.pages, self._growth(request)[1])
         return len(self._running) == before
 
-    def _admit(self) -> tuple[list[Prefix], list[Request]]:
-        new_prefixes, resumed = [], []
+    def _admit(self, work: Round) -> None:
         # A spare page for each that may still grow, or the newcomer would be pushed out at once.
         spare = sum(map(_may_grow, self._running))
-        while request := self._waiting.popleft() if self._waiting else next(self._arriving, None):
-            prefix, wanted = request.prefix, self._pages_wanted(request)
-            shared = 0 if prefix.users else pages_for(len(prefix.tokens))
-            if len(self._running) >= self._most_rows or wanted + shared + spare > len(self._free):
-                self._waiting.appendleft(request)
-                break
-            if not prefix.users:
-                prefix.pages = self._take(shared)
-                new_prefixes.append(prefix)
-            prefix.users += 1
-            request.pages = self._take(wanted)
+        while len(self._running) < self._most_rows:
+            if self._ready:
+                request = self._ready[0]
+                while not self._has_room(request, spare):
+                    if not self._take_idle_pages(unless=request):
+                        return
+                self._ready.popleft()
+            else:
+                self._next = self._next or next(self._arriving, None)
+                if not self._next or self._displaced or not self._has_room(self._next, spare):
+                    return
+                request, self._next = self._next, None
+
+            if request.seat is not None:
+                work.extended.append(request)
+            else:
+                self._seat(request, work)
+            self._pool.grow(request.pages, self._growth(request)[1])
             spare += _may_grow(request)
             self._running.append(request)
-            if request.tokens:
-                resumed.append(request)
-        return new_prefixes, resumed
 
-    def _pages_wanted(self, request: Request) -> int:
-        ahead = min(self._most_steps, request.remaining)
-        return pages_for(len(request.tokens) + ahead) - len(request.pages)
+    def _has_room(self, request: Request, spare: int) -> bool:
+        if request.seat is None and self._seated == self._most_seats:
+            return False
+        shared = 0 if request.prefix.users else pages_for(len(request.prefix.tokens))
+        return self._pool.fits((0, shared), self._growth(request), (sys.maxsize, spare))
 
-    def _take(self, count: int) -> list[int]:
-        return [self._free.pop() for _ in range(count)]
+    def _growth(self, request: Request) -> tuple[int, int]:
+        """The pages that it has, and how many more its next round needs."""
+        ahead, held = min(self._most_steps, request.remaining), len(request.pages)
+        return held, max(0, pages_for(len(request.tokens) + ahead) - held)
 
-    def _release(self, request: Request) -> None:
-        self._free += request.pages
-        request.pages = []
+    def _take_idle_pages(self, unless: Request | None = None) -> bool:
+        """From the request that should be idle for longest. Returns whether there was one."""
+        if self._waiting:
+            request, _ = self._waiting.popitem()
+            self._displaced.add(request)
+        else:
+            seated = (r for r in reversed(self._ready) if r.seat is not None and r is not unless)
+            if (found := next(seated, None)) is None:
+                return False
+            request = found
+        self._unseat(request)
+        return True
+
+    def _seat(self, request: Request, work: Round) -> None:
+        prefix = request.prefix
+        if not prefix.users:
+            self._pool.grow(prefix.pages, pages_for(len(prefix.tokens)))
+            work.new_prefixes.append(prefix)
+        prefix.users += 1
+        request.seat = self._free_seats.pop() if self._free_seats else self._seated
+        self._seated += 1
+        if request.tokens:
+            work.resumed.append(request)
+
+    def _unseat(self, request: Request) -> None:
+        if request.seat is None:
+            return
+        self._free_seats.append(request.seat)
+        self._seated -= 1
+        self._pool.release(request.pages)
+        request.seat, request.cached = None, 0
         request.prefix.users -= 1
         if not request.prefix.users:
-            self._free += request.prefix.pages
-            request.prefix.pages = []
+            self._pool.release(request.prefix.pages)
+
+    def _stop_waiting(self, request: Request) -> None:
+        self._waiting.pop(request, None)
+        self._displaced.discard(request)
 
 
 def _may_grow(request: Request) -> bool:
-    return len(request.pages) < pages_for(request.limit)
+    return len(request.pages) * PAGE_TOKENS < min(request.limit, request.pause_at)

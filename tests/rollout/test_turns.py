@@ -1,0 +1,54 @@
+"""Later turns of a request, held to stock transformers on the whole sequence."""
+
+import numpy as np
+import pytest
+import torch
+
+from snugfit.rollout.sampling import SamplingParams
+from snugfit.rollout.scheduler import Prefix, Request
+
+from support.jobs import build_trainer
+from support.tiny import stock_logprobs, stock_model
+
+FAMILIES = ["llama", "gemma2"]
+LIMIT = 72
+
+
+def play(sampler):
+    """Six requests, each with turns of up to 9 tokens between given ones. Replies come late."""
+    rng, requests = np.random.default_rng(0), []
+    for prompt in ([*range(3, 22)], [9]):
+        prefix = Prefix(prompt[:-1])
+        requests += [Request(prefix, prompt[-1], rng.random(LIMIT), turn_tokens=9) for _ in "abc"]
+    with sampler.engine(SamplingParams(stop_ids=frozenset(range(5))), resumes=True) as engine:
+        engine.add(requests)
+        waiting = []
+        while (ended := engine.step()) is not None or waiting:
+            due, waiting = waiting, ended or []
+            for request in due:
+                given = [*range(10, 11 + 7 * request.tokens[-1] % 20)]
+                if len(request.tokens) + len(given) < LIMIT:
+                    engine.resume(request, given)
+                else:
+                    engine.release(request)
+    return requests
+
+
+def assert_as_stock(requests, model):
+    for request in requests:
+        prompt = [*request.prefix.tokens, request.last_prompt_token]
+        ours = torch.tensor(request.logprobs)
+        theirs = stock_logprobs(model, prompt, list(request.tokens)).detach()
+        assert request.turn_start > LIMIT // 3
+        torch.testing.assert_close(ours, theirs * (ours != 0), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_turn_has_stocks_logprobs_with_room_or_without(family, tiny, tmp_path):
+    options = {"max_prompt_tokens": 19, "max_response_tokens": LIMIT}
+    roomy, cramped = (
+        play(build_trainer("grpo", tiny(family), tmp_path, pin=pins, **options).sampler)
+        for pins in ([], ["cache_tokens=208", "decode_rows=3"])
+    )
+    assert_as_stock(roomy + cramped, stock_model(tiny(family)))
+    assert [request.tokens for request in roomy] == [request.tokens for request in cramped]
