@@ -113,9 +113,9 @@ def test_position_ids_have_no_say_in_the_mask():
 
 
 class Fp8(QuantisedFormat):
-    """A new format, which no table lists: a scale for each row, and a matmul for few rows."""
+    """A new format, which no table lists, with a scale for each row."""
 
-    name, codes_per_byte, scale_bytes, most_direct_rows = "test-fp8", 1, 4, 2
+    name, codes_per_byte, scale_bytes = "test-fp8", 1, 4
 
     def group_size(self, columns):
         return columns
@@ -126,9 +126,6 @@ class Fp8(QuantisedFormat):
 
     def dequantise(self, codes, scales, out, triton):
         out.copy_(codes.float() * scales)
-
-    def direct_matmul(self, inputs, codes, scales, triton):
-        return inputs @ codes.float().T * scales.T
 
 
 @pytest.mark.parametrize("name", [None, "int8", "nf4", "test-fp8"])
@@ -141,18 +138,15 @@ def test_a_format_holds_a_weight_in_the_bytes_that_it_says(name, shape):
     assert (stored_as.unpack(stored, weight.dtype) - weight).norm() < 0.12 * weight.norm()
 
 
-@pytest.mark.parametrize(("rows", "unpacked"), [(2, 0), (3, 1)])
-def test_a_format_chooses_its_matmul_by_the_rows(rows, unpacked, monkeypatch):
+def test_a_new_format_multiplies_forward_and_backward():
     backbone = Backbone(tiny_config(), torch.float32, quantize="test-fp8")
-    layer, calls = backbone.blocks[0].mlp.up_proj, []
+    layer = backbone.blocks[0].mlp.up_proj
     stored = layer.format.pack(torch.randn(96, 48), 48)
     layer.weight, layer.scales = (torch.nn.Parameter(tensor, False) for tensor in stored)
-    weight, dequantise = layer.format.unpack(stored, torch.float32), Fp8.dequantise
-    monkeypatch.setattr(Fp8, "dequantise", lambda *args: calls.append(dequantise(*args)))
+    weight = layer.format.unpack(stored, torch.float32)
 
-    inputs = torch.randn(1, rows, 48, requires_grad=True)
+    inputs = torch.randn(1, 3, 48, requires_grad=True)
     outputs = layer(inputs)
-    assert len(calls) == unpacked
     torch.testing.assert_close(outputs, inputs @ weight.T)
     outputs.sum().backward()
     torch.testing.assert_close(inputs.grad, weight.sum(0).expand_as(inputs))

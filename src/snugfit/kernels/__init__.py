@@ -21,6 +21,10 @@ class KernelPlan(NamedTuple):
     """The adapters under which a gated MLP runs as a whole. None is the base alone."""
     fused_decode: bool = False
     """A decode step takes one launch for a group of linear layers and their adapters."""
+    grouped_mm: bool = False
+    """Experts use PyTorch's grouped matmul wherever their shapes suit it, and otherwise ours."""
+    direct_rows: int = 0
+    """Up to this many rows for each quantised matrix, a matmul reads its codes directly."""
 
 
 def group_size(columns: int) -> int:

@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from snugfit.kernels import KernelPlan
+from snugfit.kernels.direct import direct_matmul
 from snugfit.kernels.formats import WeightFormat, weight_format
 from snugfit.kernels.matmul import LoRAWeights, fused_lora_matmul
 
@@ -20,7 +21,7 @@ class ForwardContext:
     decoding: bool = False
     """Rows are few, and need no gradients."""
     decode_matmul: Callable[..., Sequence[Tensor]] | None = None
-    """The kernel for a group of linear layers while decoding, if the plan names one."""
+    """The kernel for a group of unquantised linear layers while decoding, if the plan names one."""
     long_rope: bool = False
     """With LongRoPE, whether the pass takes the frequencies for long sequences."""
 
@@ -30,7 +31,7 @@ class LoRALinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: nn.Parameter | None, context: ForwardContext) -> None:
         super().__init__()
-        self.out_features, self.in_features = weight.shape
+        self.out_features, self.in_features = weight.shape[-2:]
         self.weight = nn.Parameter(weight)
         self.bias = bias
         self.format: WeightFormat = weight_format(None)
@@ -75,7 +76,7 @@ class LoRALinear(nn.Module):
         return outputs if self.collective is None else self.collective(outputs)
 
     def unfused(self, inputs: Tensor) -> Tensor:
-        outputs = self.format.linear(inputs, self.stored(), self.bias, self.context.kernels.triton)
+        outputs = self.format.linear(inputs, self.stored(), self.bias, self.context.kernels)
         update = self.active_update()
         return outputs if update is None else outputs + update.apply(inputs)
 
@@ -88,10 +89,10 @@ class FusedLinearGroup:
 
     def __init__(self, members: Sequence[LoRALinear]) -> None:
         self._members = tuple(members)
+        self._formats = tuple({member.format.name for member in members})
         self._waiting: dict[int, tuple[Tensor, Tensor]] = {}
         """By place: an input, and the output that the member has not yet asked for."""
         for place, member in enumerate(members):
-            assert member.format.name is None, "the fused kernels read unquantised weights"
             member.fused = partial(self.output, place)
 
     def output(self, place: int, inputs: Tensor) -> Tensor:
@@ -105,10 +106,14 @@ class FusedLinearGroup:
         weights = [member.weight for member in members]
         updates = [member.active_update() for member in members]
         present = [update for update in updates if update is not None]
-        context = members[0].context
-        if context.decoding and context.decode_matmul is not None:
+        context, (name, *other_formats) = members[0].context, self._formats
+        if other_formats:  # a checkpoint may leave some of them unquantised
+            return [member.unfused(inputs) for member in members]
+        if name and context.decoding and context.kernels.triton and context.kernels.fused_decode:
+            outputs = direct_matmul(rows, name, [member.stored() for member in members], updates)
+        elif not name and context.decoding and context.decode_matmul is not None:
             outputs = context.decode_matmul(rows, weights, updates)
-        elif len(present) == len(members) and not weights[0].requires_grad:
+        elif not name and len(present) == len(members) and not weights[0].requires_grad:
             outputs = fused_lora_matmul(rows, weights, present)
         else:
             return [member.unfused(inputs) for member in members]

@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+import snugfit.kernels.grouped  # noqa: F401 (it registers the operator)
 from snugfit.kernels.ops import WORKSPACES
 from snugfit.planner.job import Moment, Profile
 
@@ -22,6 +23,7 @@ TOKENS = 1021
 _aten = torch.ops.aten
 _MATMULS = {_aten.mm: 0, _aten.bmm: 0, _aten._grouped_mm: 0, _aten.addmm: 1, _aten.baddbmm: 1}
 """With the place of the left factor among the arguments."""
+_MATMULS[torch.ops.snugfit.grouped_matmul] = 0
 _zeros_on_cpu = partial(tree_map_only, Tensor, partial(torch.zeros_like, device="cpu"))
 
 

@@ -1,7 +1,7 @@
 """Weight formats: how a matrix [out, in], or a stack of them for experts, is stored and multiplied.
 
-A new format is one more module in this package, with a subclass of `QuantisedFormat`. It is found
-by its name without being listed.
+A new format is one more module in this package, with a subclass of `Codebook` or, if it is no table
+of levels, of `QuantisedFormat`. It is found by its name without being listed.
 """
 
 import math
@@ -16,17 +16,25 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from snugfit.kernels import KernelPlan
+from snugfit.kernels.direct import direct_grouped_matmul, direct_matmul
+from snugfit.kernels.grouped import expert_rows, grouped_matmul
+from snugfit.kernels.matmul import LoRAWeights
 from snugfit.kernels.ops import WORKSPACES
 
 Shape = Sequence[int]
 
-_FORMATS: dict[str | None, type["WeightFormat"]] = {}
+_FORMATS: dict[str, Any] = {}
+_UNPACKED_AT_ONCE = 1 << 26
+"""The most weights of a stack that are unpacked at a time, unless one expert has more."""
 
 
 class WeightFormat:
     """Unquantised weights, in the compute type: bf16, fp16 or fp32."""
 
-    name: ClassVar[str | None] = None
+    name: str | None = None
+    most_direct_rows: ClassVar[int] = 0
+    """Up to this many rows for each matrix, reading its codes is faster than unpacking them."""
 
     def __init_subclass__(cls) -> None:
         if cls.name is not None:
@@ -47,9 +55,9 @@ class WeightFormat:
     def nbytes(self, shape: Shape, dtype_bytes: int) -> int:
         return math.prod(shape) * dtype_bytes
 
-    def unpacks(self, rows: float) -> bool:
-        """Whether a matmul with this many rows of input first unpacks the whole weight."""
-        return False
+    def unpacks(self, rows: float, direct_rows: int = 0) -> bool:
+        """Whether a matmul with this many rows for each matrix first unpacks the weight."""
+        return self.name is not None and rows > direct_rows
 
     def pack(self, weight: Tensor, columns: int) -> Sequence[Tensor]:
         """The stored tensors for `weight`, which may be a shard of one with `columns` columns."""
@@ -59,9 +67,32 @@ class WeightFormat:
         return stored[0]
 
     def linear(
-        self, inputs: Tensor, stored: Sequence[Tensor], bias: Tensor | None, triton: bool
+        self, inputs: Tensor, stored: Sequence[Tensor], bias: Tensor | None, kernels: KernelPlan
     ) -> Tensor:
         return linear(inputs, stored[0], bias)
+
+    def grouped(
+        self,
+        inputs: Tensor,
+        stored: Sequence[Tensor],
+        ends: Tensor,
+        kernels: KernelPlan,
+        update: LoRAWeights | None = None,
+        decoding: bool = False,
+    ) -> Tensor:
+        """`grouped_matmul` by a stack, plus that by its update, whose factors are stacks too."""
+        if decoding and kernels.triton and kernels.fused_decode:
+            return direct_grouped_matmul(inputs, self.name, list(stored), ends, *update or ())
+        outputs = self._grouped(inputs, stored, ends, kernels)
+        if update is None:
+            return outputs
+        lora_hidden = grouped_matmul(inputs, update.lora_A, ends, kernels) * update.scale
+        return outputs + grouped_matmul(lora_hidden, update.lora_B, ends, kernels)
+
+    def _grouped(
+        self, inputs: Tensor, stored: Sequence[Tensor], ends: Tensor, kernels: KernelPlan
+    ) -> Tensor:
+        return grouped_matmul(inputs, stored[0], ends, kernels)
 
 
 class QuantisedFormat(WeightFormat, ABC):
@@ -70,8 +101,6 @@ class QuantisedFormat(WeightFormat, ABC):
     codes_per_byte: ClassVar[int]
     scale_bytes: ClassVar[int | None] = None
     """None if scales are in the compute type."""
-    most_direct_rows: ClassVar[int] = 0
-    """Up to this many rows of input, `direct_matmul` runs in place of unpacking."""
     torch_temporaries: ClassVar[int] = 8
     """The bytes for each weight that `dequantise` holds in passing, unless it is in Triton."""
 
@@ -82,10 +111,6 @@ class QuantisedFormat(WeightFormat, ABC):
     @abstractmethod
     def dequantise(self, codes: Tensor, scales: Tensor, out: Tensor, triton: bool) -> None:
         """Write the weight into `out` [rows, columns]."""
-
-    def direct_matmul(self, inputs: Tensor, codes: Tensor, scales: Tensor, triton: bool) -> Tensor:
-        """`inputs @ weight.T`, read from the codes."""
-        raise NotImplementedError
 
     def for_shape(self, shape: Shape) -> WeightFormat:
         unit = math.lcm(self.codes_per_byte, self.group_size(shape[-1]))
@@ -102,9 +127,6 @@ class QuantisedFormat(WeightFormat, ABC):
         codes, scales = map(math.prod, self.stored_shapes(shape).values())
         return codes + scales * (self.scale_bytes or dtype_bytes)
 
-    def unpacks(self, rows: float) -> bool:
-        return not 0 < rows <= self.most_direct_rows
-
     def pack(self, weight: Tensor, columns: int) -> Sequence[Tensor]:
         stored = self.quantise(weight.contiguous().flatten(0, -2), self.group_size(columns))
         return [tensor.unflatten(0, weight.shape[:-1]) for tensor in stored]
@@ -118,53 +140,117 @@ class QuantisedFormat(WeightFormat, ABC):
         return weight
 
     def linear(
-        self, inputs: Tensor, stored: Sequence[Tensor], bias: Tensor | None, triton: bool
+        self, inputs: Tensor, stored: Sequence[Tensor], bias: Tensor | None, kernels: KernelPlan
     ) -> Tensor:
-        outputs = _matmul(inputs, *stored, self.name, triton, True)
+        outputs = _matmul(
+            inputs, *stored, None, self.name, kernels.triton, kernels.direct_rows, False
+        )
         return outputs if bias is None else outputs + bias
+
+    def _grouped(
+        self, inputs: Tensor, stored: Sequence[Tensor], ends: Tensor, kernels: KernelPlan
+    ) -> Tensor:
+        return _matmul(inputs, *stored, ends, self.name, kernels.triton, kernels.direct_rows, False)
 
 
 @cache
 def weight_format(name: str | None) -> Any:
-    """The format with that name. None is the unquantised one."""
+    """The format with that name, which may end in a block size. None is the unquantised one."""
+    if name is None:
+        return WeightFormat()
     for module in pkgutil.iter_modules(__path__):
         if not module.name.endswith("_triton"):
             import_module(f"{__name__}.{module.name}")
-    return WeightFormat() if name is None else _FORMATS[name]()
+    family, _, block = name.rpartition("-")
+    return _FORMATS[family](int(block)) if block.isdigit() else _FORMATS[name]()
 
 
 # One opaque operator, so that neither autograd nor the compiler keeps the unpacked weight.
 @torch.library.custom_op("snugfit::quantised_matmul", mutates_args=[])
 def _matmul(
-    inputs: Tensor, codes: Tensor, scales: Tensor, name: str, triton: bool, transposed: bool
+    inputs: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    ends: Tensor | None,
+    name: str,
+    triton: bool,
+    direct_rows: int,
+    backward: bool,
 ) -> Tensor:
-    stored_as = weight_format(name)
-    if transposed and not stored_as.unpacks(math.prod(inputs.shape[:-1])):
-        return stored_as.direct_matmul(inputs, codes, scales, triton)
-    weight = stored_as.unpack((codes, scales), inputs.dtype, triton)
-    return inputs @ (weight.T if transposed else weight)
+    """By a matrix, or with `ends` by a stack. With `backward`, from outputs to inputs."""
+    rows, stored = inputs.flatten(0, -2), [codes, scales]
+    direct = not backward and 0 < len(rows) <= direct_rows * math.prod(codes.shape[:-2])
+    if ends is not None and direct:
+        return direct_grouped_matmul(inputs, name, stored, ends)
+    if ends is not None:
+        return _grouped_in_pieces(inputs, codes, scales, ends, name, triton, backward)
+    if direct:
+        return direct_matmul(rows, name, [stored], [None])[0].unflatten(0, inputs.shape[:-1])
+    weight = weight_format(name).unpack(stored, inputs.dtype, triton)
+    return inputs @ (weight if backward else weight.T)
 
 
 @_matmul.register_fake
-def _(inputs: Tensor, codes: Tensor, _: Tensor, name: str, __: bool, transposed: bool) -> Tensor:
-    width = len(codes) if transposed else codes.shape[1] * weight_format(name).codes_per_byte
+def _(inputs: Tensor, codes: Tensor, *rest: Any) -> Tensor:
+    _, _, name, *_, backward = rest
+    return _empty_outputs(inputs, codes, name, backward)
+
+
+def _empty_outputs(inputs: Tensor, codes: Tensor, name: str, backward: bool) -> Tensor:
+    width = codes.shape[-1] * weight_format(name).codes_per_byte if backward else codes.shape[-2]
     return inputs.new_empty((*inputs.shape[:-1], width))
 
 
-def _workspace(inputs: Tensor, codes: Tensor, _: Any, name: str, triton: bool, *__: Any) -> Any:
-    stored_as = weight_format(name)
+def _grouped_in_pieces(
+    inputs: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    ends: Tensor,
+    name: str,
+    triton: bool,
+    backward: bool,
+) -> Tensor:
+    def matrices(experts: int | slice) -> Tensor:
+        weights = weight_format(name).unpack(
+            (codes[experts], scales[experts]), inputs.dtype, triton
+        )
+        return weights.mT if backward else weights
+
+    inputs, outputs = inputs.contiguous(), _empty_outputs(inputs, codes, name, backward)
+    if not triton:
+        for expert, rows in expert_rows(ends):
+            torch.mm(inputs[rows], matrices(expert).T, out=outputs[rows])
+        return outputs
+
+    # PyTorch's grouped matmul cannot start at a row that only the device knows.
+    from snugfit.kernels.grouped_triton import multiply
+
+    count = _experts_at_once(codes, name)
+    for first in range(0, len(codes), count):
+        multiply(inputs, [matrices(slice(first, first + count))], ends, outputs, first_expert=first)
+    return outputs
+
+
+def _experts_at_once(codes: Tensor, name: str) -> int:
+    each = math.prod(codes.shape[-2:]) * weight_format(name).codes_per_byte
+    return max(1, min(_UNPACKED_AT_ONCE // each, math.prod(codes.shape[:-2])))
+
+
+def _workspace(inputs: Tensor, codes: Tensor, *rest: Any) -> list[int]:
+    """Of unpacking, whatever the rows: one trace serves them all."""
+    _, _, name, triton, *_ = rest
+    stored_as, matrices = weight_format(name), _experts_at_once(codes, name) if triton else 1
     each = inputs.element_size() + (0 if triton else stored_as.torch_temporaries)
-    return [codes.numel() * stored_as.codes_per_byte * each]
+    return [matrices * math.prod(codes.shape[-2:]) * stored_as.codes_per_byte * each]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, codes, scales, ctx.format, ctx.triton, ctx.transposed = inputs
-    ctx.save_for_backward(codes, scales)
+    ctx.save_for_backward(*inputs[1:4])
+    *ctx.settings, ctx.is_backward = inputs[4:]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    inputs_grad = _matmul(grad, *ctx.saved_tensors, ctx.format, ctx.triton, not ctx.transposed)
-    return inputs_grad, *[None] * 5
+    return _matmul(grad, *ctx.saved_tensors, *ctx.settings, not ctx.is_backward), *[None] * 7
 
 
 _matmul.register_autograd(_backward, setup_context=_save)

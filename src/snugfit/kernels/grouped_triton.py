@@ -1,0 +1,107 @@
+"""`grouped.grouped_matmul` and the gradient of its weights, for any card, format and rank.
+
+The grid follows from shapes alone. Each program reads its expert's span of rows from `ends`.
+"""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from snugfit.kernels import ceil_div
+from snugfit.kernels.common_triton import constants, dot, dot_size
+from snugfit.kernels.formats.codebook_triton import coding_of
+from snugfit.kernels.matmul import LoRAWeights
+from snugfit.kernels.tile_triton import Tile, fitted, layer_of, load_matrix, multiply_tile, rank_of
+
+
+@triton.jit
+def _span(ends, expert):
+    return tl.load(ends + expert - 1, expert > 0, 0), tl.load(ends + expert)
+
+
+@triton.jit(do_not_specialize=["first_expert"])
+def _grouped_matmul(
+    inputs,
+    layer,
+    levels,
+    outputs,
+    ends,
+    first_expert,
+    DEPTH: tl.constexpr,
+    RANK: tl.constexpr,
+    CODING: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """One tile of an expert's outputs. The programs of axis 1 take its tiles of rows in turn."""
+    column, expert = tl.program_id(0) * TILE.outputs, tl.program_id(2)
+    start, stop = _span(ends, first_expert + expert)
+    steps = 0, tl.cdiv(DEPTH, TILE.inputs)
+    for first in range(start + tl.program_id(1) * TILE.rows, stop, tl.num_programs(1) * TILE.rows):
+        row = tl.cast(first, tl.int64)
+        operands = inputs + row * DEPTH, outputs + row * layer.width, layer.width, levels
+        multiply_tile(
+            operands, layer, expert, stop - first, column, steps, DEPTH, RANK, CODING, TILE
+        )
+
+
+@triton.jit
+def _weight_grads(
+    grads, inputs, ends, totals, WIDTH: tl.constexpr, DEPTH: tl.constexpr, TILE: tl.constexpr
+):
+    """One tile of an expert's matrix, over all of its rows."""
+    channel = tl.program_id(0) * TILE.inputs + tl.arange(0, TILE.inputs)
+    column, expert = tl.program_id(1) * TILE.outputs + tl.arange(0, TILE.outputs), tl.program_id(2)
+    start, stop = _span(ends, expert)
+    row = tl.arange(0, TILE.rows)
+    total = tl.zeros([TILE.outputs, TILE.inputs], tl.float32)
+    for first in range(start, stop, TILE.rows):
+        slopes = load_matrix(grads, (WIDTH, WIDTH, 1), first, row, stop - first, column, WIDTH)
+        states = load_matrix(inputs, (DEPTH, DEPTH, 1), first, row, stop - first, channel, DEPTH)
+        total = dot(tl.trans(slopes), states, total)
+    totals += expert.to(tl.int64) * (WIDTH * DEPTH)
+    inside = (column < WIDTH)[:, None] & (channel < DEPTH)[None, :]
+    tl.store(totals + column[:, None] * DEPTH + channel[None, :], total, inside)
+
+
+def tile_for(mean_rows: int, quantised: bool) -> Tile:
+    """Room for twice an expert's mean rows, so that few read their weights a second time."""
+    if mean_rows > 32:
+        return Tile(128, 128, 128 if quantised else 64, 8, 3)
+    return Tile(dot_size(2 * mean_rows), 128 if quantised else 64, 128, 4, 3)
+
+
+def multiply(
+    inputs: Tensor,
+    stored: Sequence[Tensor],
+    ends: Tensor,
+    outputs: Tensor,
+    *,
+    name: str | None = None,
+    update: LoRAWeights | None = None,
+    first_expert: int = 0,
+) -> None:
+    """`stored` may hold only the experts from `first_expert` on. Others' rows are left alone."""
+    layer, rank, mean_rows = layer_of(stored, update), rank_of(update), len(inputs) // len(ends)
+    tile = fitted(tile_for(mean_rows, name is not None), inputs, layer.weight, rank)
+    levels, coding = coding_of(name, stored, inputs)
+    grid = ceil_div(layer.width, tile.outputs), mean_rows // tile.rows + 1, len(layer.weight)
+    _grouped_matmul[grid](
+        *(inputs, layer, levels, outputs, ends, first_expert),
+        *(inputs.shape[1], rank, constants(coding), constants(tile)),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+
+
+def weight_grads(grads: Tensor, inputs: Tensor, ends: Tensor, totals: Tensor) -> None:
+    experts, width, depth = totals.shape
+    side = 128 if inputs.element_size() == 2 else 32
+    outputs, span = min(side, dot_size(width)), min(side, dot_size(depth))
+    tile = Tile(side // 2, outputs, span, 8 if outputs * span > 64 * 128 else 4, 3)
+    _weight_grads[ceil_div(depth, span), ceil_div(width, outputs), experts](
+        *(grads, inputs, ends, totals, width, depth, constants(tile)),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
