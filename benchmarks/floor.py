@@ -61,4 +61,4 @@ def _decoding(shape: ModelShape, step: Sequence[Group]) -> float:
     weights = shape.layers * shape.block_weights + shape.embedding
     longest = max(max(group.responses) for group in step)
     past = sum(p * max(responses) + sum(r * r / 2 for r in responses) for p, responses in step)
-    return BF16 * (longest * weights + past * shape.cache_elements(1, 0, 1)) / BYTES_A_SECOND
+    return BF16 * (longest * weights + past * shape.cache_elements(1, 1, 0, 1)) / BYTES_A_SECOND

@@ -145,7 +145,7 @@ def test_graphs_are_captured_again_when_their_memory_moves(tiny, tmp_path):
     stale.fill_(torch.nan)
     assert draw() == (tokens, captures + 1)
 
-    stale, sampler.runner._cache = sampler.runner._cache, []
+    stale, sampler.runner._cache = sampler.runner._cache, None
     assert draw() == (tokens, captures + 2)
 
 

@@ -47,7 +47,7 @@ def check_row_attention(tuned, dtype, lengths, heads, kv_heads, dim, window, sof
 
     def results(kernels, dtype):
         slopes, *states = (tensor.to(dtype, copy=True).requires_grad_() for tensor in drawn)
-        output = kernels.row_attention(*states, sight, 2 * dim**-0.5, window, softcap)
+        output = kernels.row_attention(*states, sight, 2 * dim**-0.5, window, softcap, None)
         return output, *torch.autograd.grad(output, states, slopes)
 
     for pair in zip(results(tuned, dtype), results(PORTABLE, torch.float32), strict=True):
@@ -82,7 +82,7 @@ def test_a_hidden_score_that_overflows_reaches_no_gradient(tuned, dtype, dim):
     query = torch.ones(len(row.tokens), 1, dim, device=DEVICE, dtype=dtype)
     query[::2] = -1
     states = [tensor.requires_grad_() for tensor in (query, -query, torch.ones_like(query))]
-    output = tuned.row_attention(*states, sight, 200 / dim, None, None)
+    output = tuned.row_attention(*states, sight, 200 / dim, None, None, None)
     *score_grads, value_grad = torch.autograd.grad(output.sum(), states)
     assert not any(grad.any() for grad in score_grads)
     close(value_grad, torch.ones_like(value_grad), dtype)
@@ -128,7 +128,7 @@ def paged_rows(shared, positions, heads, kv_heads, dim, dtype):
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (20, 2.0)])
 def test_the_reference_decode_step_is_plain_attention(window, softcap):
     arguments, pasts = paged_rows([0, 5, 16], [0, 40, 16], 4, 2, 8, torch.float32)
-    output = PORTABLE.decode_attention(*arguments, 0.3, window, softcap).cpu()
+    output = PORTABLE.decode_attention(*arguments, 0.3, window, softcap, None, None).cpu()
     for row, past in enumerate(pasts):
         query, key, value = (states[row].cpu() for states in arguments[:3])
         keys, values = torch.cat((past, torch.stack((key, value))[:, None]), 1)[
@@ -151,7 +151,7 @@ def test_decode_attention(
     monkeypatch.setattr("snugfit.kernels.attention_triton.WANTED_PROGRAMS", programs)
     ours, _ = paged_rows([0, 5, 32, 21], [0, 5, 200, 85], heads, kv_heads, dim, dtype)
     theirs = [tensor.clone() for tensor in ours]
-    scoring = (dim**-0.5, window, softcap)
+    scoring = (dim**-0.5, window, softcap, None, None)
     close(
         tuned.decode_attention(*ours, *scoring), PORTABLE.decode_attention(*theirs, *scoring), dtype
     )

@@ -127,9 +127,7 @@ def test_another_family_runs_if_it_passes_the_comparison(family, tiny, tmp_path)
     ("family", "reason"),
     [
         ("bloom", "does not pass extra arguments"),
-        ("gpt_oss", "its attention takes s_aux"),
         ("doge", "its attention takes attention_mask"),
-        ("deepseek_v3", "its keys and values differ in width"),
         ("mamba", "not a causal language model with attention"),
     ],
 )

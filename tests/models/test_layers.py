@@ -96,7 +96,7 @@ def test_a_new_kind_of_mixer_needs_only_its_class(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(LlamaAttention, "roomy", property(lambda m: m.layer_idx), raising=False)
     model = tiny(rms_norm_eps=2e-6)  # traces are kept by config, and this one is no plain Llama
     sampler = build_trainer("grpo", model, tmp_path, max_response_tokens=6).sampler
-    assert [shape[1] for shape in sampler.view.cache_shapes(32, 1)] == [32, 48]
+    assert [cache.shape[1] for cache in sampler.view.new_cache(32, 0, 1).tensors] == [32, 48]
     prompt, greedy = Example([5, 9, 4]), SamplingParams(top_k=1)
     (response,) = sampler.sample([prompt], 1, greedy, np.random.default_rng(0)).responses
     assert list(response.ids) == stock_greedy(stock_model(model), prompt.prompt, 6)

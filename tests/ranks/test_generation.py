@@ -104,7 +104,7 @@ def watch_generation(ranks, options):
         "copied": [name for name in trained if read[name].data_ptr() != own[name].data_ptr()],
         "held": {name: read[name].numel() / t.numel() for name, t in trained.items() if t.ndim > 1},
         "exchanged": exchanges.shapes,
-        "key heads": view.cache_shapes(1, 1)[0][2],
+        "key heads": view.new_cache(1, 1, 1).tensors[0].shape[2],
     }
 
 

@@ -8,9 +8,11 @@ from snugfit.rollout.sampling import SamplingParams
 from snugfit.rollout.scheduler import Prefix, Request
 
 from support.jobs import build_trainer
-from support.tiny import stock_logprobs, stock_model
+from support.mixers import MIXERS
+from support.tiny import stock_logprobs, stock_model, write_model
 
-FAMILIES = ["llama", "gemma2"]
+FAMILIES = {name: {"family": name} for name in ("llama", "gemma2")}
+FAMILIES |= {name: MIXERS[name] for name in ("gemma-4 with borrowed keys", "deepseek-v3")}
 LIMIT = 72
 
 
@@ -44,11 +46,12 @@ def assert_as_stock(requests, model):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_turn_has_stocks_logprobs_with_room_or_without(family, tiny, tmp_path):
+def test_every_turn_has_stocks_logprobs_with_room_or_without(family, tmp_path):
+    model = write_model(tmp_path / "model", **FAMILIES[family])
     options = {"max_prompt_tokens": 19, "max_response_tokens": LIMIT}
     roomy, cramped = (
-        play(build_trainer("grpo", tiny(family), tmp_path, pin=pins, **options).sampler)
+        play(build_trainer("grpo", model, tmp_path, pin=pins, **options).sampler)
         for pins in ([], ["cache_tokens=208", "decode_rows=3"])
     )
-    assert_as_stock(roomy + cramped, stock_model(tiny(family)))
+    assert_as_stock(roomy + cramped, stock_model(model))
     assert [request.tokens for request in roomy] == [request.tokens for request in cramped]

@@ -3,6 +3,7 @@
 Triton is imported only when one runs, so the planner can trace them where it is not installed.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,11 +32,12 @@ def _attention(
     scale: float,
     window: int | None,
     softcap: float | None,
+    sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     from snugfit.kernels.row_attention_triton import forward
 
     results = _empty_attention(query)
-    forward((query, key, value, mask_info), results, (scale, window, softcap))
+    forward((query, key, value, mask_info, sinks), results, (scale, window, softcap))
     return results
 
 
@@ -48,10 +50,11 @@ def _empty_attention(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op("snugfit::row_attention_backward", mutates_args=[])
 def _attention_backward(
     tensors: list[Tensor], scale: float, window: int | None, softcap: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
     """Of the query, key and value, given the tensors of `_attention` and its output's gradient.
 
-    A key head's gradient may come in several shares, side by side.
+    A key head's gradient may come in several shares, side by side. Last come the deltas,
+    [heads, tokens]: each output times its gradient, summed.
     """
     from snugfit.kernels.row_attention_triton import backward
 
@@ -61,27 +64,31 @@ def _attention_backward(
 
 
 @_attention_backward.register_fake
-def _empty_attention_grads(tensors: list[Tensor], *_: object) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_attention_grads(tensors: list[Tensor], *_: object) -> list[Tensor]:
     query, key = tensors[:2]
     tokens, kv_heads, dim = key.shape
     shape = (tokens, kv_heads * key_gradient_copies(query.shape[1], kv_heads), dim)
-    return query.new_empty(query.shape), key.new_empty(shape), key.new_empty(shape)
+    deltas = tensors[5].new_empty(tensors[5].shape)
+    return [query.new_empty(query.shape), key.new_empty(shape), key.new_empty(shape), deltas]
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output)
-    ctx.params = inputs[4:]
+    ctx.save_for_backward(*inputs[:4], *output, inputs[7])
+    ctx.params = inputs[4:7]
 
 
 def _attention_grads(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    query_grad, *shares = _attention_backward([*saved, grad.contiguous()], *ctx.params)
+    *saved, sinks = ctx.saved_tensors
+    query_grad, *shares, deltas = _attention_backward([*saved, grad.contiguous()], *ctx.params)
     summed = [each.unflatten(1, (saved[1].shape[1], -1)).sum(2) for each in shares]
-    return query_grad, *summed, None, None, None, None
+    sink_grad = None
+    if sinks is not None and ctx.needs_input_grad[7]:
+        weights = torch.exp(sinks.float()[:, None] - saved[5] * math.log(2))  # which is in base 2
+        sink_grad = -(weights * deltas).sum(1).to(sinks.dtype)
+    return query_grad, *summed, None, None, None, None, sink_grad
 
 
 _attention.register_autograd(_attention_grads, setup_context=_save_attention)
-WORKSPACES["snugfit::row_attention_backward"] = lambda tensors, *_: [tensors[5].nbytes]  # as lse
 
 
 @torch.library.custom_op("snugfit::gate", mutates_args=[])

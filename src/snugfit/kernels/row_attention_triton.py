@@ -7,7 +7,6 @@ start of that token's own branch. Scores and their log-sum-exps are kept in base
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -113,6 +112,7 @@ def _forward(
     keys,
     values,
     mask_info,
+    sinks,
     outputs,
     lse,
     tokens,
@@ -129,6 +129,8 @@ def _forward(
 
     row_max = tl.full([TILE.queries], NOTHING, tl.float32)
     row_sum = tl.zeros([TILE.queries], tl.float32)
+    if sinks is not None:  # once it is in the log-sum-exp, the backward kernels need not know
+        row_max, row_sum = row_sum + tl.load(sinks + head).to(tl.float32) * LOG2E, row_sum + 1
     output = tl.zeros([TILE.queries, SHAPE.padded_dim], tl.float32)
     steps, spans = _key_spans(mask_info, tokens, first, WINDOW, TILE)
     for step in range(steps):
@@ -299,13 +301,16 @@ class Tiles(NamedTuple):
 _NARROW = Tiles(Tile(64, 32, 4, 3), Tile(64, 64, 4, 2), Tile(32, 64, 4, 3))
 _HOPPER_WIDE = Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(64, 64, 8, 2))
 _WIDE = Tiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 4, 2))
+_WIDEST = Tiles(Tile(32, 32, 8, 2), Tile(32, 16, 8, 2), Tile(16, 32, 8, 2))  # just within 99 KiB
 _SMALLEST = Tiles(*[Tile(16, 16, 8, 1)] * 3)
 
 
 def tiles_for(query: Tensor) -> Tiles:
     dim = query.shape[2]
-    if query.element_size() > 2 or dim > 2 * _WIDEST_NARROW.value:
+    if query.element_size() > 2 or dim > 4 * _WIDEST_NARROW.value:
         return _SMALLEST
+    if dim > 2 * _WIDEST_NARROW.value:
+        return _WIDEST
     if dim <= _WIDEST_NARROW.value:
         return _NARROW
     return _HOPPER_WIDE if is_hopper(query.device) else _WIDE
@@ -325,7 +330,7 @@ def _settings(query: Tensor, key: Tensor, params: tuple[Any, ...], tile: Tile) -
     }
 
 
-def forward(inputs: Sequence[Tensor], results: Sequence[Tensor], params: tuple[Any, ...]) -> None:
+def forward(inputs: Sequence[Any], results: Sequence[Tensor], params: tuple[Any, ...]) -> None:
     query, key = inputs[:2]
     (tokens, heads, _), tile = query.shape, tiles_for(query).forward
     settings = _settings(query, key, params, tile)
@@ -334,9 +339,9 @@ def forward(inputs: Sequence[Tensor], results: Sequence[Tensor], params: tuple[A
 
 def backward(tensors: Sequence[Tensor], grads: Sequence[Tensor], params: tuple[Any, ...]) -> None:
     *inputs, output, lse, output_grad = tensors
-    (query, key), (query_grad, key_grad, value_grad) = inputs[:2], grads
+    (query, key), (query_grad, key_grad, value_grad, deltas) = inputs[:2], grads
     (tokens, heads, _), tiles = query.shape, tiles_for(query)
-    upstream = output_grad, torch.empty_like(lse)
+    upstream = output_grad, deltas
 
     tile = tiles.query_gradients
     settings = _settings(query, key, params, tile)

@@ -11,6 +11,7 @@ from snugfit.kernels import attention, logits, matmul, ops, updates
 class Kernels(NamedTuple):
     row_attention: Callable[..., Tensor]
     decode_attention: Callable[..., Tensor]
+    extend_attention: Callable[..., Tensor]
     target_logprobs: Callable[..., tuple[Tensor, Tensor]]
     logprob_backward_: Callable[..., None]
     sample: Callable[..., tuple[Tensor, Tensor]]
@@ -22,6 +23,7 @@ class Kernels(NamedTuple):
 PORTABLE = Kernels(
     attention.row_attention,
     attention.decode_attention,
+    attention.extend_attention,
     logits.target_logprobs,
     logits.logprob_backward_,
     logits.sample,
@@ -34,11 +36,18 @@ PORTABLE = Kernels(
 def select_kernels(triton: bool) -> Kernels:
     if not triton:
         return PORTABLE
-    from snugfit.kernels import attention_triton, logits_triton, matmul_triton, updates_triton
+    from snugfit.kernels import (
+        attention_triton,
+        extend_attention_triton,
+        logits_triton,
+        matmul_triton,
+        updates_triton,
+    )
 
     return Kernels(
         ops.row_attention,
         attention_triton.decode_attention,
+        extend_attention_triton.extend_attention,
         logits_triton.target_logprobs,
         logits_triton.logprob_backward_,
         logits_triton.sample,

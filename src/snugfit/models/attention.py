@@ -6,6 +6,7 @@ hand down untouched, and which knows what each token may see: in a pack, a prefi
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -33,6 +34,8 @@ class AttentionParams(NamedTuple):
     scale: float
     window: int | None
     softcap: float | None
+    sinks: Tensor | None = None
+    """[heads]: scores that take a share of each softmax, and have no value."""
 
 
 class AttentionMetadata(Protocol):
@@ -46,6 +49,14 @@ class AttentionMetadata(Protocol):
         return self
 
 
+class CacheAccess(AttentionMetadata):
+    """The metadata of a pass that stores its tokens' keys and values."""
+
+    def prefill(self, *states: Tensor) -> AttentionMetadata | None:
+        """If the pass reads no cache: store these, and return how it attends without storing."""
+        return None
+
+
 def _attend(
     module: nn.Module,
     query: Tensor,
@@ -57,6 +68,7 @@ def _attend(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -68,8 +80,11 @@ def _attend(
         if argument is not None and name not in _IDLE_ARGUMENTS:
             raise ValueError(f"its attention takes {name}, which is not implemented")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    params = AttentionParams(scale, sliding_window, softcap)
-    return attn_metadata.attend(query, key, value, params).transpose(1, 2).contiguous(), None
+    params = AttentionParams(scale, sliding_window, softcap, s_aux)
+    # Latent attention gets here with its latents, and expands them only if the pass wants that.
+    latents = getattr(module, "attend_latents", None)
+    attend = attn_metadata.attend if latents is None else partial(latents, module, attn_metadata)
+    return attend(query, key, value, params).transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
@@ -101,7 +116,8 @@ class TorchAttention(AttentionMetadata):
         if params.window is not None:
             visible &= self._depths[queries] - self._depths[keys] < params.window
         key, value = key.index_select(2, keys), value.index_select(2, keys)
-        return masked_attention(query, key, value, visible[None], params.scale, params.softcap)
+        scoring = params.scale, params.softcap, params.sinks
+        return masked_attention(query, key, value, visible[None], *scoring)
 
     def _keys_seen(self, start: int, stop: int, window: int | None) -> Tensor:
         """The indices of the keys that any query of a tile may see."""

@@ -129,7 +129,7 @@ class Backbone(nn.Module):
             block.get_submodule(name): "rowwise" if name == split.rowwise else "colwise"
             for block, layer in zip(self.blocks, self.layers, strict=True)
             for split in layer.tensor_parallel(shards, self.group_size)
-            for name in (*split.colwise, split.rowwise)
+            for name in (*split.colwise, *split.apart, split.rowwise)
         }
 
     def use_kernels(self, kernels: KernelPlan) -> None:

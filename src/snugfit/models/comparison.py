@@ -96,8 +96,9 @@ def _with_every_kind(config: Any) -> tuple[Any, Backbone]:
 
 def _shrink(config: Any, layers: int) -> Any:
     """The first `layers` layers with the same head width, and everything else small."""
-    small = copy.deepcopy(config)
-    heads, kv_heads, head_dim = attention_sizes(config)
+    small = copy.deepcopy(config.per_layer_config[0])
+    heads, kv_heads, head_dim = attention_sizes(small)
+    left_out = config.num_hidden_layers - layers
     few_heads = min(heads, 2)
     changes: dict[str, Any] = {
         "num_hidden_layers": layers,
@@ -106,6 +107,10 @@ def _shrink(config: Any, layers: int) -> Any:
         "hidden_size": few_heads * head_dim,
         "word_embed_proj_dim": head_dim,
         "vocab_size": _VOCABULARY,
+        "vocab_size_per_layer_input": _VOCABULARY,
+        "num_kv_shared_layers": max(
+            0, (getattr(config, "num_kv_shared_layers", 0) or 0) - left_out
+        ),
         "sliding_window": _WINDOW,
         "attention_chunk_size": _WINDOW,
         **dict.fromkeys(_FEED_FORWARD_KEYS, 2 * head_dim),
@@ -117,6 +122,9 @@ def _shrink(config: Any, layers: int) -> Any:
     for key, value in changes.items():
         if getattr(small, key, None) is not None:
             setattr(small, key, value)
+    if varying := (config.per_layer_attributes or set()) - changes.keys():
+        own = enumerate(config.per_layer_config[:layers])
+        small.per_layer_config = {i: {key: getattr(c, key) for key in varying} for i, c in own}
     return small
 
 
@@ -144,7 +152,7 @@ class _CheckedAttention(TorchAttention):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         self.calls[self._block] += 1
-        self._layers[self._block].mixer.check(query, key, value)
+        self._layers[self._block].mixer.check(query, key, value, params)
         if params.window not in (None, _WINDOW):
             raise ValueError("its attention does not have the window that its config gives")
         return super().attend(query, key, value, params)

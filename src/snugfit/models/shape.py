@@ -21,7 +21,7 @@ from snugfit.kernels import ops
 from snugfit.models.attention import AttentionMetadata, AttentionParams, TritonAttention
 from snugfit.models.backbone import DTYPES, Backbone, block_matrices
 from snugfit.models.layers import Mixer
-from snugfit.models.layers.attention import attention_sizes
+from snugfit.models.layers.attention import Attention, attention_sizes
 from snugfit.models.linear import LoRALinear
 from snugfit.models.rope import is_static, most_positions
 from snugfit.models.tracing import TOKENS, Tracer, profile, stand_in, unrecorded
@@ -42,12 +42,17 @@ def measure_shape(config: Any) -> ModelShape:
     block = max(backbone.blocks, key=lambda block: sum(map(torch.numel, block_matrices(block))))
     linears = (m for m in block.modules() if isinstance(m, LoRALinear))
     kinds, large = list(dict.fromkeys(backbone.layers)), backbone.large_matrices()
-    heads, kv_heads, head_dim = attention_sizes(config)
+    mixers = Counter(layer.mixer for layer in backbone.layers)
+    usual = next((m for m, _ in mixers.most_common() if isinstance(m, Attention)), None)
+    heads, kv_heads, head_dim = (
+        (usual.heads, usual.kv_heads, usual.head_dim) if usual else attention_sizes(config)
+    )
+    small = [p.numel() for p in backbone.parameters() if p not in large]
     plain_gate = all(getattr(kind.feed_forward, "activation", None) for kind in kinds)
     return ModelShape(
         kinds=tuple(map(kinds.index, backbone.layers)),
         trace=_Traces(config),
-        cache_elements=partial(_cache_elements, Counter(layer.mixer for layer in backbone.layers)),
+        cache_elements=partial(_cache_elements, mixers),
         hidden=config.hidden_size,
         heads=heads,
         kv_heads=kv_heads,
@@ -58,16 +63,22 @@ def measure_shape(config: Any) -> ModelShape:
         tied=backbone.is_tied,
         linears=tuple((linear.out_features, linear.in_features) for linear in linears),
         block_weights=sum(map(torch.numel, block_matrices(block))),
-        small_weights=sum(p.numel() for p in backbone.parameters() if p not in large),
+        small_weights=sum(small),
         static=is_static(config) and all(kind.static for kind in kinds),
         separate_mlp=all(kind.feed_forward.module for kind in kinds),
         gate_width=block.mlp.down_proj.in_features if plain_gate else 0,
+        window=max(mixer.window or 0 for mixer in mixers),
+        largest_small_weights=max(small, default=0),
         overflows_fp16=config.model_type.startswith(_OVERFLOW_FP16),
     )
 
 
-def _cache_elements(mixers: Counter[Mixer], *sizes: int) -> int:
-    return sum(count * math.prod(mixer.cache_shape(*sizes)) for mixer, count in mixers.items())
+def _cache_elements(mixers: Counter[Mixer], tokens: int, window_tokens: int, *sizes: int) -> int:
+    return sum(
+        count * math.prod(mixer.cache_shape(window_tokens if mixer.window else tokens, *sizes))
+        for mixer, count in mixers.items()
+        if mixer.cache_of is None
+    )
 
 
 class _Traces:
@@ -122,6 +133,7 @@ def _trace(backbone: Backbone, variant: Variant) -> Trace:
     calls: dict[Any, tuple[tuple[Any, ...], dict[str, Any]]] = {}
 
     def skip(block: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        kwargs = backbone.layers[backbone.blocks.index(block)].mixer.skip(hidden, kwargs)
         tracer.mark("blocks", hidden)
         calls[block] = tree_map_only(Tensor, unrecorded, ((hidden, *args), kwargs))
         return hidden.clone() if block is backbone.blocks[-1] else hidden
@@ -171,7 +183,8 @@ class _Attention(AttentionMetadata):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         if not self.triton:
-            name = "capped attention" if params.softcap else "attention"
+            holds_scores = params.softcap or params.sinks is not None
+            name = "explicit attention" if holds_scores else "attention"
             return stand_in([query, key, value], name)
         no_mask = query.new_empty(0, dtype=torch.int32)
         return TritonAttention(ops.row_attention, no_mask).attend(query, key, value, params)

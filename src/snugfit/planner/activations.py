@@ -61,8 +61,8 @@ class ActivationModel:
         )
         if self.trunk.trained:
             block_grads = shape.block_weights * sizes.element
-            embedding_grads = shape.embedding * sizes.element
-            head_grads = embedding_grads * self.trunk.language_head
+            embedding_grads = (shape.embedding + shape.largest_small_weights) * sizes.element
+            head_grads = shape.embedding * sizes.element * self.trunk.language_head
         # A tied or sharded head's gradient waits for the embedding's.
         waiting = head_grads if shape.tied or choices.shards > 1 else 0.0
         # The head holds the states that it reads, an fp32 sum of their gradient and one term of it.
@@ -92,7 +92,7 @@ class ActivationModel:
         shape = self.role.shape
         queries = min(self.tokens, PORTABLE_TILE_TOKENS)
         keys = min(self.tokens, self.sizes.job.longest(self.role) + PORTABLE_TILE_TOKENS)
-        if name == "capped attention":
+        if name == "explicit attention":
             return queries * keys * shape.heads * FP32 * (1 + _PLAIN_TEMPORARIES)
         return queries * keys * (shape.heads // shape.kv_heads) * (1 + FP32)
 

@@ -67,8 +67,9 @@ class ModelShape:
     kinds: tuple[int, ...]
     """For each layer, the place of its kind in a trace."""
     trace: Callable[[Variant], Trace] = field(compare=False, repr=False)
-    cache_elements: Callable[[int, int, int], int] = field(compare=False, repr=False)
-    """In all layers' caches on one rank, for a number of tokens, of rows and of shards."""
+    cache_elements: Callable[[int, int, int, int], int] = field(compare=False, repr=False)
+    """In all layers' caches on one rank, for a number of tokens, of those in the layers with a
+    sliding window, of rows and of shards."""
     hidden: int
     heads: int
     kv_heads: int
@@ -88,6 +89,10 @@ class ModelShape:
     separate_mlp: bool
     gate_width: int
     """Zero, unless every MLP is the usual gated one, which can run as a whole with its adapter."""
+    window: int = 0
+    """The widest sliding window, if any layer has one."""
+    largest_small_weights: int = 0
+    """In one tensor of `small_weights`, such as Gemma-4's embedding for each layer."""
     overflows_fp16: bool = False
     """Whether the family's activations are known to pass the largest fp16 number."""
 

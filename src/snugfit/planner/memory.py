@@ -162,7 +162,9 @@ class Memory:
 
     @cached_property
     def _cache(self) -> _Bytes:
-        return {"cache": self.sizes.choices.cache_tokens * self.sizes.cache_token_bytes}
+        choices = self.sizes.choices
+        room = choices.cache_tokens, choices.window_tokens, choices.decode_rows
+        return {"cache": self.sizes.cache_bytes(*room)}
 
     @cached_property
     def _between_rollouts(self) -> _Bytes:
@@ -183,7 +185,7 @@ class Memory:
             + rows * shape.vocabulary * logit
         )
         if not choices.tuned:
-            gathered_pages = job.longest(job.policy) * sizes.cache_token_bytes / shape.layers
+            gathered_pages = job.longest(job.policy) * sizes.cache_bytes(1, 1) / shape.layers
             step += rows * (2 * gathered_pages + job.longest(job.policy) * shape.heads * 4 * FP32)
         return step
 
@@ -269,4 +271,6 @@ class Memory:
         """The elements of a trunk's largest tensor."""
         shape = trunk.shape
         linear = [outputs * inputs for outputs, inputs in shape.linears]
-        return max(shape.embedding, *linear, shape.block_weights - sum(linear))
+        return max(
+            shape.embedding, shape.largest_small_weights, *linear, shape.block_weights - sum(linear)
+        )

@@ -16,7 +16,7 @@ _SMALLEST_TUNED_HEAD = 16
 
 def read_pins(texts: Sequence[str]) -> Pins:
     types = get_type_hints(Choices)
-    del types["precision"]
+    del types["precision"], types["window_tokens"]
     pins: dict[str, Any] = {}
     for text in texts:
         lever, equals, value = (part.strip() for part in text.partition("="))

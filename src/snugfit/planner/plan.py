@@ -59,6 +59,8 @@ class Choices:
     graphs: bool = False
     decode_rows: int = 0
     cache_tokens: int = 0
+    window_tokens: int = 0
+    """The cache's size in layers with a sliding window. It follows from the two above."""
     keep_cache: bool = False
     """Keep the cache between rollouts, which saves capturing the graphs again."""
 

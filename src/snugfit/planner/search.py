@@ -238,10 +238,13 @@ class _Search:
             raise InputError(
                 f"--pin cache_tokens must be at least {least}, to hold one completion."
             )
+        tokens -= tokens % PAGE_TOKENS
+        rows, window = self.pins.get("decode_rows", rows), self.job.policy.shape.window
         return replace(
             choices,
-            cache_tokens=tokens - tokens % PAGE_TOKENS,
-            decode_rows=self.pins.get("decode_rows", rows),
+            cache_tokens=tokens,
+            window_tokens=min(tokens, sizes.cache_tokens_for(rows, window)) if window else 0,
+            decode_rows=rows,
             keep_cache=self.pins.get("keep_cache", False),
         )
 

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from snugfit.kernels import LARGEST_GROUP, KernelPlan, ceil_div, round_up
-from snugfit.kernels.attention import PAGE_TOKENS, padded_length
+from snugfit.kernels.attention import PAGE_TOKENS, padded_length, ring_pages
 from snugfit.kernels.formats import weight_format
 from snugfit.kernels.matmul import HIGHEST_FUSED_RANK
 from snugfit.kernels.mlp import HIGHEST_GATE_RANK
@@ -204,27 +204,32 @@ class Sizes:
         job = self.job
         return ceil_div(job.batch_size * job.responses * self.decoding_team, self.hardware.ranks)
 
-    @cached_property
-    def cache_token_bytes(self) -> int:
-        return self.job.policy.shape.cache_elements(1, 0, self.decoding_team) * self.element
+    def cache_bytes(self, tokens: int, window_tokens: int, rows: int = 0) -> int:
+        """On one rank, with `window_tokens` in the layers that have a sliding window."""
+        elements = self.job.policy.shape.cache_elements
+        return elements(tokens, window_tokens, rows, self.decoding_team) * self.element
 
     @cached_property
     def prefills_whole_packs(self) -> bool:
         """With more than prompts: after a pre-emption or a switch of RoPE's frequencies, or to
         prove a long portable step."""
-        is_short = self.choices.cache_tokens < self.cache_tokens_for(self.completions)
-        return is_short or not self.choices.tuned or not self.job.policy.shape.static
+        choices, shape = self.choices, self.job.policy.shape
+        is_short = choices.cache_tokens < self.cache_tokens_for(self.completions)
+        if shape.window:
+            is_short |= choices.window_tokens < self.cache_tokens_for(
+                self.completions, shape.window
+            )
+        return is_short or not choices.tuned or not shape.static
 
-    def cache_tokens_for(self, completions: int) -> int:
+    def cache_tokens_for(self, completions: int, window: int | None = None) -> int:
         """Room for this many neighbouring completions at their limits, and the scratch page."""
         job = self.job
         straddles = completions > 1 and self.completions % job.responses > 0
         stems = min(job.batch_size, ceil_div(completions, job.responses) + straddles)
-        return (
-            stems * round_up(job.prefix_tokens, PAGE_TOKENS)
-            + completions * round_up(job.response_tokens, PAGE_TOKENS)
-            + PAGE_TOKENS
-        )
+        prefix, own = (ceil_div(n, PAGE_TOKENS) for n in (job.prefix_tokens, job.response_tokens))
+        if window is not None:
+            prefix, own = min(prefix, ring_pages(window)), min(own, ring_pages(window))
+        return (stems * prefix + completions * own + 1) * PAGE_TOKENS
 
 
 @cache

@@ -199,7 +199,8 @@ class Timing:
         weights = shape.layers * sizes.block_bytes(trunk) + shape.embedding * sizes.element
         if weight_format(trunk.quantize).unpacks(rows):
             weights += 2 * shape.layers * shape.block_weights * sizes.element
-        history = rows * (job.prompt_tokens + job.response_tokens / 2) * sizes.cache_token_bytes
+        past = job.prompt_tokens + job.response_tokens // 2
+        history = rows * sizes.cache_bytes(past, min(past, shape.window), 1)
         reading = weights / team + history * (1 if choices.tuned else 3)
         step = max(
             reading / (self._memory_rate * DECODE_EFFICIENCY),

@@ -1,57 +1,206 @@
-"""The two ways in which a forward pass uses the paged cache: filling it, and decoding from it."""
+"""The paged cache, and the passes that use it: filling it, extending it, and decoding from it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from snugfit.kernels.attention import PAGE_TOKENS
-from snugfit.models.attention import AttentionMetadata, AttentionParams
+from snugfit.kernels.attention import PAGE_TOKENS, ring_pages, slots_at
+from snugfit.models.attention import AttentionMetadata, AttentionParams, CacheAccess
+from snugfit.models.compiling import varying
+from snugfit.models.layers import Mixer
+from snugfit.rollout.pages import SCRATCH_PAGE
 
-Cache = Sequence[Tensor]
-"""For each block, what its mixer caches. Attention's is [2, slots, kv_heads, dim]."""
+_Upload = Callable[[Any], Tensor]
 
 
-def slots_of(pages: Sequence[int], tokens: int) -> NDArray[np.int64]:
-    starts = np.array(pages, np.int64)[:, None] * PAGE_TOKENS
-    return (starts + np.arange(PAGE_TOKENS)).ravel()[:tokens]
+class BlockCache(NamedTuple):
+    states: Tensor
+    """What the block's mixer caches. Attention's is [2, slots, kv_heads, dim]."""
+    ring: int | None
+    """With a sliding window, how many pages of a sequence it goes round in."""
+    is_last_user: bool
+    """Of blocks that share keys the last stores them, since a ring then loses older ones."""
 
 
 @dataclass(frozen=True)
-class Prefill:
+class KVCache:
+    blocks: Sequence[BlockCache]
+
+    @classmethod
+    def of(
+        cls,
+        mixers: Sequence[Mixer],
+        tokens: int,
+        window_tokens: int,
+        rows: int,
+        shards: int,
+        rank: int,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Self:
+        """Layers with a sliding window have `window_tokens` slots, and the others `tokens`."""
+        owners = [index if m.cache_of is None else m.cache_of for index, m in enumerate(mixers)]
+        blocks: list[BlockCache] = []
+        for index, (mixer, owner) in enumerate(zip(mixers, owners, strict=True)):
+            if owner == index:
+                slots = window_tokens if mixer.window else tokens
+                shape = mixer.cache_shape(slots, rows, shards, rank)
+                states = varying(torch.empty(shape, dtype=dtype, device=device), 1)
+            else:
+                states = blocks[owner].states
+            ring = mixer.window and ring_pages(mixer.window)
+            blocks.append(BlockCache(states, ring, owner not in owners[index + 1 :]))
+        return cls(blocks)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [block.states for block in self.blocks]
+
+    def at_block(self, index: int) -> "KVCache":
+        return KVCache((self.blocks[index],))
+
+
+class Span(NamedTuple):
+    """The tokens that a pass adds to one sequence: `size` of them, from position `start`."""
+
+    pages: Sequence[int]
+    """Its prefix's, then its own. With none, the tokens are not stored."""
+    shared: int
+    """The tokens in its prefix's pages. A span that fills a prefix has none."""
+    start: int
+    size: int
+
+    def slots(self, ring: int | None) -> Tensor:
+        slots = torch.full((self.size,), SCRATCH_PAGE * PAGE_TOKENS)
+        kept = min(self.size, ring * PAGE_TOKENS if ring else self.size)
+        if self.pages and kept:
+            positions = torch.arange(self.size - kept, self.size) + self.start
+            slots[-kept:] = slots_at(torch.tensor(self.pages), self.shared, positions, ring)
+        return slots
+
+
+@dataclass(frozen=True)
+class _Storing(CacheAccess):
+    """A pass over spans that lie end to end in one row."""
+
+    cache: KVCache
+    slots: Mapping[int | None, Tensor]
+    """Of each token, for each size of ring."""
+
+    def at_block(self, index: int) -> Self:
+        ring = self.cache.blocks[index].ring
+        return replace(self, cache=self.cache.at_block(index), slots={ring: self.slots[ring]})
+
+    def store(self, *states: Tensor) -> None:
+        (cache,) = self.cache.blocks
+        if cache.is_last_user:
+            new = torch.cat(states[: len(cache.states)]).transpose(1, 2)
+            cache.states[:, self.slots[cache.ring]] = new
+
+
+@dataclass(frozen=True)
+class Prefill(_Storing):
     """Attends as a training row does, and stores each token's key and value in its slot."""
 
     row: AttentionMetadata
-    slots: Tensor
-    cache: Cache
 
-    def at_block(self, index: int) -> "Prefill":
-        return Prefill(self.row, self.slots, (self.cache[index],))
+    @classmethod
+    def of(
+        cls,
+        row: AttentionMetadata,
+        cache: KVCache,
+        spans: Sequence[Span],
+        length: int,
+        upload: _Upload,
+    ) -> Self:
+        return cls(cache, _slots(cache, _filled(spans, length), upload), row)
+
+    def prefill(self, *states: Tensor) -> AttentionMetadata:
+        self.store(*states)
+        return self.row
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        (cache,) = self.cache
-        cache[:, self.slots] = torch.cat((key, value)).transpose(1, 2)
-        return self.row.attend(query, key, value, params)
+        return self.prefill(key, value).attend(query, key, value, params)
 
 
 @dataclass(frozen=True)
-class Decode:
+class Extend(_Storing):
+    """New tokens that also see their sequences' cached ones. No span sees what another adds."""
+
+    kernel: Callable[..., Tensor]
+    pages: Tensor
+    spans: Tensor
+    owners: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        kernel: Callable[..., Tensor],
+        cache: KVCache,
+        spans: Sequence[Span],
+        length: int,
+        upload: _Upload,
+    ) -> Self:
+        spans = _filled(spans, length)
+        width = 2 + max(len(span.pages) for span in spans)  # a size of one would compile apart
+        pages = np.full((len(spans), width), SCRATCH_PAGE, np.int32)
+        lines, first = np.empty((len(spans), 4), np.int32), 0
+        for index, span in enumerate(spans):
+            pages[index, : len(span.pages)] = span.pages
+            lines[index] = first, first + span.size, span.start, span.shared
+            first += span.size
+        owners = np.arange(len(spans), dtype=np.int32).repeat([span.size for span in spans])
+        tables = varying(upload(pages), 0, 1), varying(upload(lines), 0), varying(upload(owners), 0)
+        return cls(cache, _slots(cache, spans, upload), kernel, *tables)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        tables = self.pages, self.spans, self.owners
+        output = _attend_paged(self.kernel, (query, key, value), self.cache, tables, params)
+        self.store(key, value)
+        return output
+
+
+@dataclass(frozen=True)
+class Decode(CacheAccess):
     """One new token of each completion, side by side where a training row has its tokens."""
 
     kernel: Callable[..., Tensor]
     pages: Tensor
     shared: Tensor
     positions: Tensor
-    cache: Cache
+    cache: KVCache
 
-    def at_block(self, index: int) -> "Decode":
-        return Decode(self.kernel, self.pages, self.shared, self.positions, (self.cache[index],))
+    def at_block(self, index: int) -> Self:
+        return replace(self, cache=self.cache.at_block(index))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        (cache,) = self.cache
-        rows = [states[0].transpose(0, 1).contiguous() for states in (query, key, value)]
-        output = self.kernel(*rows, cache, self.pages, self.shared, self.positions, *params)
-        return output.transpose(0, 1)[None]
+        tables = self.pages, self.shared, self.positions
+        return _attend_paged(self.kernel, (query, key, value), self.cache, tables, params)
+
+
+def _filled(spans: Sequence[Span], length: int) -> list[Span]:
+    """With one more, of the filler tokens that make up the row's length."""
+    return [*spans, Span((), 0, 0, length - sum(span.size for span in spans))]
+
+
+def _slots(cache: KVCache, spans: Sequence[Span], upload: _Upload) -> dict[int | None, Tensor]:
+    return {
+        ring: varying(upload(torch.cat([span.slots(ring) for span in spans])), 0)
+        for ring in {block.ring for block in cache.blocks}
+    }
+
+
+def _attend_paged(
+    kernel: Callable[..., Tensor],
+    states: Sequence[Tensor],
+    cache: KVCache,
+    tables: Sequence[Tensor],
+    params: AttentionParams,
+) -> Tensor:
+    (block,) = cache.blocks
+    rows = [each[0].transpose(0, 1).contiguous() for each in states]
+    return kernel(*rows, block.states, *tables, *params, block.ring).transpose(0, 1)[None]

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from snugfit.engine.packs import balance
-from snugfit.kernels.attention import PAGE_TOKENS
+from snugfit.kernels.attention import PAGE_TOKENS, padded_length
 from snugfit.models.compiling import varying
 from snugfit.models.rows import Tree
-from snugfit.rollout.kv_cache import Decode, Prefill, slots_of
+from snugfit.rollout.kv_cache import Decode, Extend, KVCache, Prefill, Span
 from snugfit.rollout.pages import SCRATCH_PAGE, PagePool
 from snugfit.rollout.sampling import SamplingParams, logit_thresholds
 from snugfit.rollout.scheduler import Prefix, Request, pages_for
@@ -60,60 +60,70 @@ class ModelRunner:
         self._view, self._adapter, self._trunk = view, adapter, view.trunk
         self._choices = view.trunk.choices
         self._table_width = pages_for(longest) + 1  # the prefix's last page may be partly empty
-        self._cache: list[Tensor] = []
+        self._cache: KVCache | None = None
         self._graph_rows: dict[int, _DecodeBuffers] = {}
         if view.trunk.kernel_plan.fused_decode:
             view.backbone.context.decode_matmul = view.trunk.kernels.lora_matmul
-        self._pages = self._choices.cache_tokens // PAGE_TOKENS
         self.graphs = CudaGraphs() if self._choices.graphs else None
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Hold the weights and the cache. Outside this, their memory is the trainer's."""
-        view, backbone = self._view, self._view.backbone
+        view, backbone, choices = self._view, self._view.backbone, self._choices
         self._trunk.use(generating=True)
         with torch.no_grad(), view.opened():
             backbone.context.adapter = self._adapter
-            shapes = view.cache_shapes(self._pages * PAGE_TOKENS, self._choices.decode_rows)
-            self._cache = self._cache or [
-                varying(torch.empty(shape, dtype=backbone.dtype, device=self._trunk.device), 1)
-                for shape in shapes
-            ]
+            room = choices.cache_tokens, choices.window_tokens, choices.decode_rows
+            self._cache = self._cache or view.new_cache(*room)
             if self.graphs is not None:
-                self.graphs.depend_on([*self._cache, *backbone.parameters(), *backbone.buffers()])
+                weights = *backbone.parameters(), *backbone.buffers()
+                self.graphs.depend_on([*self._cache.tensors, *weights])
             try:
                 yield
             finally:
-                if not self._choices.keep_cache:
-                    self._cache = []
+                if not choices.keep_cache:
+                    self._cache = None
 
     def page_pool(self) -> PagePool:
-        return PagePool(self._pages)
+        assert self._cache is not None
+        sizes = self._choices.cache_tokens, self._choices.window_tokens
+        pages, window_pages = (tokens // PAGE_TOKENS for tokens in sizes)
+        return PagePool(pages, window_pages, max(block.ring or 0 for block in self._cache.blocks))
 
     def prefill(self, prefixes: Sequence[Prefix], resumed: Sequence[Request]) -> None:
         """Store the keys and values of new prefixes, and of what pre-empted requests had said."""
+        assert self._cache is not None
         work = [
-            (Tree(prefix.tokens, []), slots_of(prefix.pages, len(prefix.tokens)))
+            (Tree(prefix.tokens, []), [Span(prefix.pages, 0, 0, len(prefix.tokens))])
             for prefix in prefixes
             if prefix.tokens
         ]
-        for completion in resumed:
-            prefix, past = completion.prefix.tokens, completion.past_inputs
-            stored_already = np.full(len(prefix), SCRATCH_PAGE * PAGE_TOKENS)
-            slots = np.concatenate((stored_already, slots_of(completion.pages, len(past))))
-            work.append((Tree(prefix, [past]), slots))
+        for request in resumed:
+            tree = Tree(request.prefix.tokens, [request.past_inputs])
+            work.append((tree, [Span((), 0, 0, len(tree.prefix)), _uncached(request)]))
 
         upload = self._trunk.upload
         for members in balance([tree.size for tree, _ in work], self._choices.pack_tokens):
             row, attn_metadata = self._trunk.lay_out([work[index][0] for index in members])
-            slots = np.concatenate([work[index][1] for index in members])
-            slots = np.pad(slots, (0, len(row.tokens) - len(slots)), constant_values=SCRATCH_PAGE)
-            prefill = Prefill(attn_metadata, varying(upload(slots), 0), self._cache)
+            spans = [span for index in members for span in work[index][1]]
+            prefill = Prefill.of(attn_metadata, self._cache, spans, len(row.tokens), upload)
             self._view.hidden(upload(row.tokens), upload(row.position_ids), prefill)
 
     def extend(self, requests: Sequence[Request]) -> None:
         """Store the keys and values of the tokens that requests have been given."""
-        self.prefill([], requests)
+        assert self._cache is not None
+        requests = [request for request in requests if len(request.tokens) > request.cached]
+        kernel, upload = self._trunk.kernels.extend_attention, self._trunk.upload
+        for members in balance([_uncached(r).size for r in requests], self._choices.pack_tokens):
+            chosen = [requests[index] for index in members]
+            spans = [_uncached(request) for request in chosen]
+            ids = [token for request in chosen for token in request.past_inputs[request.cached :]]
+            places = [span.start + offset for span in spans for offset in range(span.size)]
+            length = padded_length(len(ids)) if self._choices.tuned else len(ids)
+            tokens, positions = upload(np.pad([ids, places], ((0, 0), (0, length - len(ids)))))
+            self._view.hidden(
+                tokens, positions, Extend.of(kernel, self._cache, spans, length, upload)
+            )
 
     def decode(
         self, completions: Sequence[Request], steps: int, params: SamplingParams
@@ -162,6 +172,7 @@ class ModelRunner:
     def _step(self, rows: _DecodeBuffers, params: SamplingParams) -> None:
         """Turn each row's token into the next. This same function is what a graph captures."""
         view, kernels, context = self._view, self._trunk.kernels, self._view.backbone.context
+        assert self._cache is not None
         tables = rows.pages, rows.shared, rows.positions
         step = Decode(kernels.decode_attention, *tables, self._cache)
         context.decoding = True
@@ -175,6 +186,12 @@ class ModelRunner:
         rows.tokens.copy_(tokens)
         rows.logprobs.copy_(logprobs)
         rows.positions.add_(1)
+
+
+def _uncached(request: Request) -> Span:
+    shared, cached = len(request.prefix.tokens), request.cached
+    pages = request.prefix.pages + request.pages
+    return Span(pages, shared, shared + cached, len(request.tokens) - cached)
 
 
 class CudaGraphs:

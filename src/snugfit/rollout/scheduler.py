@@ -169,7 +169,8 @@ class Scheduler:
             if self._ready:
                 request = self._ready[0]
                 while not self._has_room(request, spare):
-                    if not self._take_idle_pages(unless=request):
+                    # Alone, it may have to give up its own: some may be wanted for its ring.
+                    if not self._take_idle_pages(unless=request if self._running else None):
                         return
                 self._ready.popleft()
             else:

@@ -1,6 +1,6 @@
 """Views of the trainer's weights for generation: whole, gathered, or tensor-parallel shards."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,7 @@ from snugfit.models.attention import AttentionMetadata, AttentionParams
 from snugfit.models.backbone import Backbone
 from snugfit.models.layers.attention import own_kv_heads
 from snugfit.models.linear import LoRALinear
+from snugfit.rollout.kv_cache import KVCache
 
 
 class WeightView:
@@ -33,9 +34,10 @@ class WeightView:
     def opened(self) -> Iterator[None]:
         yield
 
-    def cache_shapes(self, tokens: int, rows: int) -> list[tuple[int, ...]]:
-        mixers = (layer.mixer for layer in self.backbone.layers)
-        return [mixer.cache_shape(tokens, rows, self.team_size, self.team_rank) for mixer in mixers]
+    def new_cache(self, tokens: int, window_tokens: int, rows: int) -> KVCache:
+        mixers = [layer.mixer for layer in self.backbone.layers]
+        place = self.team_size, self.team_rank, self.backbone.dtype, self.trunk.device
+        return KVCache.of(mixers, tokens, window_tokens, rows, *place)
 
     def hidden(self, tokens: Tensor, positions: Tensor, attn_metadata: AttentionMetadata) -> Tensor:
         return self.backbone(tokens, positions, attn_metadata, lambda hidden: hidden)
@@ -121,14 +123,14 @@ class ShardView(WeightView):
             _narrow_linear(layer, source, styles.get(source), team)
         self._narrow_embedding()
 
-        layers, group_size = self.backbone.layers, self.backbone.group_size
-        self._split = tuple(layer.mixer.splits(team.size, group_size) for layer in layers)
-        for block, layer, is_split in zip(self.backbone.blocks, layers, self._split, strict=True):
-            if is_split:
-                layer.mixer.narrow(block, team.size)
+        self._divides_heads = []
+        for block, layer in zip(self.backbone.blocks, self.backbone.layers, strict=True):
+            if is_split := layer.mixer.splits(team.size, self.backbone.group_size):
+                layer.mixer.narrow(block, team.size, team.index)
+            self._divides_heads.append(layer.mixer.caches_by_head and not is_split)
 
     def hidden(self, tokens: Tensor, positions: Tensor, attn_metadata: AttentionMetadata) -> Tensor:
-        attn_metadata = _HeadParallelAttention(attn_metadata, self._team, self._split)
+        attn_metadata = _HeadParallelAttention(attn_metadata, self._team, self._divides_heads)
         return super().hidden(tokens, positions, attn_metadata)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -183,17 +185,19 @@ class _HeadParallelAttention:
 
     inner: AttentionMetadata
     team: TensorParallelGroup
-    split: tuple[bool, ...] = ()
-    """For each block, whether its linear layers give a rank only its own heads anyway."""
+    applies: Sequence[bool] = ()
+    """For each block. The linear layers of others give a rank only its own heads anyway."""
 
     def at_block(self, index: int) -> AttentionMetadata:
         inner = self.inner.at_block(index)
-        return inner if self.split[index] else _HeadParallelAttention(inner, self.team)
+        return _HeadParallelAttention(inner, self.team) if self.applies[index] else inner
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         own, counts = own_kv_heads(key.shape[1], self.team.size, self.team.index)
         group = query.shape[1] // key.shape[1]
         queries = slice(own.start * group, own.stop * group)
+        if params.sinks is not None:
+            params = params._replace(sinks=params.sinks[queries])
         output = self.inner.attend(query[:, queries], key[:, own], value[:, own], params)
         before, after = queries.start, query.shape[1] - queries.stop
         output = pad(output if counts else torch.zeros_like(output), (0, 0, 0, 0, before, after))

@@ -15,12 +15,13 @@ from typing import Any, ClassVar, Self
 from torch import Tensor, nn
 
 from snugfit.kernels import KernelPlan
+from snugfit.models.attention import AttentionParams
 from snugfit.models.linear import LoRALinear
 
 GroupSize = Callable[[int], int]
 """From the columns of a matrix, how many neighbours share a scale."""
 
-_NOT_A_SETTING = re.compile(r"_|training$|(.*_)?layer_(idx|index|id|num|number)$")
+_NOT_A_SETTING = re.compile(r"_|training$|(.*_)?layer_(idx|index|id|num|number)$|store_full")
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,17 @@ class TensorParallel:
     """Split by inputs, so the ranks' results are summed."""
     width: int
     """Of the input to `rowwise`."""
+    apart: tuple[str, ...] = ()
+    """Split as the colwise ones are, but with another input."""
 
     @classmethod
     def find(cls, block: nn.Module, endings: Sequence[str] | None) -> Self | None:
-        """The layers whose names end so, the rowwise one last."""
+        """Those layers whose names end so, the rowwise one last."""
         if endings is None:
             return None
         linears = {name: m for name, m in block.named_modules() if isinstance(m, LoRALinear)}
-        *colwise, rowwise = (next(n for n in linears if n.endswith(end)) for end in endings)
+        found = (next((n for n in linears if n.endswith(end)), None) for end in endings)
+        *colwise, rowwise = filter(None, found)
         return cls(tuple(colwise), rowwise, linears[rowwise].in_features)
 
 
@@ -69,11 +73,18 @@ class Sublayer(ABC):
         return split is not None and split.width % (shards * group_size(split.width)) == 0
 
 
+@dataclass(frozen=True, kw_only=True)
 class Mixer(Sublayer):
     """The part of a layer through which tokens see one another."""
 
     attention_calls: ClassVar[int] = 0
     """How often a block calls the registered attention function."""
+    caches_by_head: ClassVar[bool] = False
+    """Whether ranks that decode together each cache some heads, even without `parallel`."""
+    window: int | None = None
+    """How many tokens each one sees, itself included. No more are cached."""
+    cache_of: int | None = None
+    """The earlier block whose cache it uses, if it has none of its own."""
 
     @abstractmethod
     def cache_shape(
@@ -84,11 +95,15 @@ class Mixer(Sublayer):
         The last rank keeps the most. The block finds the cache in its `attn_metadata`.
         """
 
-    def check(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+    def check(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> None:
         """Raise a ValueError unless the attention function is given what was described."""
 
-    def narrow(self, block: nn.Module, shards: int) -> None:
+    def narrow(self, block: nn.Module, shards: int, rank: int) -> None:
         """Tell a block that `parallel` has left it one shard of its heads."""
+
+    def skip(self, hidden: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Where a trace skips the block, leave what later ones need. Returns its own arguments."""
+        return kwargs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,8 +140,8 @@ def describe_layers(blocks: Sequence[nn.Module], config: Any) -> tuple[LayerSpec
         import_module(f"{__name__}.{module.name}")
     return tuple(
         LayerSpec(
-            _describe(Mixer, block, config),
-            _describe(FeedForward, block, config),
+            _describe(Mixer, block, config.per_layer_config[index]),
+            _describe(FeedForward, block, config.per_layer_config[index]),
             tuple(_signature(block, config, index)),
         )
         for index, block in enumerate(blocks)

@@ -1,0 +1,153 @@
+"""Sinks, rings, latents and wide heads, in each kernel and reference, against plain attention."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from snugfit.kernels.attention import PAGE_TOKENS, padded_length, ring_pages
+from snugfit.kernels.select import PORTABLE, select_kernels
+from snugfit.models.attention import TritonAttention
+from snugfit.models.rows import PackedSequence, Tree
+
+pytest.importorskip("triton")
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SCALE = 0.2
+
+
+class Layer(NamedTuple):
+    heads: int
+    kv_heads: int
+    dim: int
+    window: int | None = None
+    softcap: float | None = None
+    has_sinks: bool = False
+    rotary: int = 0
+    """Of a latent, which is `dim` wide without it."""
+    dtype: torch.dtype = torch.float32
+
+
+def real(*sizes, **more):
+    return pytest.param(Layer(*sizes, dtype=torch.bfloat16, **more), marks=pytest.mark.gpu)
+
+
+GPT_OSS, GEMMA_4 = real(64, 8, 64, 128, has_sinks=True), real(16, 2, 512)
+LAYERS = [
+    Layer(6, 2, 24, window=20, has_sinks=True),
+    Layer(2, 1, 16, softcap=2.0),
+    Layer(17, 1, 260, rotary=8),  # more heads than one program takes
+    *(
+        GPT_OSS,
+        GEMMA_4,
+        real(32, 8, 128),
+        real(20, 1, 512, rotary=64),
+        real(128, 1, 512, rotary=64),
+    ),
+]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def draw(layer, *shape):
+    return torch.randn(shape, device=DEVICE).to(layer.dtype)
+
+
+def assert_close(ours, theirs, layer):
+    tolerance = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}[layer.dtype]
+    assert (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
+
+
+def plain_attention(layer, query, key, value, sinks):
+    """The last queries of one whole sequence. All are [tokens, heads, dim]."""
+    key, value = (
+        x.float().repeat_interleave(layer.heads // layer.kv_heads, 1) for x in (key, value)
+    )
+    scores = torch.einsum("qhd,khd->qhk", query.float(), key) * SCALE
+    if layer.softcap:
+        scores = layer.softcap * torch.tanh(scores / layer.softcap)
+    position = torch.arange(len(key), device=DEVICE)
+    age = position[-len(query) :, None, None] - position
+    weights = scores.exp() * ((age >= 0) & (age < (layer.window or len(key))))
+    total = weights.sum(2) + (0 if sinks is None else sinks.float().exp())
+    return torch.einsum("qhk,khd->qhd", weights / total[..., None], value)
+
+
+@pytest.mark.parametrize(
+    "layer", [Layer(2, 1, 16, 40, has_sinks=True, dtype=torch.float16), GPT_OSS, GEMMA_4], ids=str
+)
+def test_a_pack_and_its_gradients_are_those_of_plain_attention(layer):
+    row = PackedSequence.of([Tree([0] * 56, [[0] * 200])], padded_length(256))
+    mask_info = TritonAttention.of(None, row, torch.device(DEVICE)).mask_info
+    counts = layer.heads, layer.heads, layer.kv_heads, layer.kv_heads
+    slopes, *states = (draw(layer, 256, count, layer.dim).requires_grad_() for count in counts)
+    sinks = (2 * draw(layer, layer.heads)).requires_grad_() if layer.has_sinks else None
+
+    def with_gradients(output):
+        leaves = states + [sinks] * layer.has_sinks
+        return output, *torch.autograd.grad(output, leaves, slopes.to(output.dtype))
+
+    expected = with_gradients(plain_attention(layer, *states, sinks))
+    for kernels in (PORTABLE, select_kernels(triton=True)):
+        output = kernels.row_attention(*states, mask_info, SCALE, layer.window, None, sinks)
+        for pair in zip(with_gradients(output), expected, strict=True):
+            assert_close(*pair, layer)
+
+
+class Sequences:
+    """Each is its shared, cached and new tokens. Slots that were never written hold NaN."""
+
+    def __init__(self, layer, counts):
+        self.ring = layer.window and ring_pages(layer.window)
+        sinks = 2 * draw(layer, layer.heads) if layer.has_sinks else None
+        self.params = SCALE, layer.window, layer.softcap, sinks, self.ring
+        width, parts = layer.dim + layer.rotary, 1 if layer.rotary else 2
+        self.pages = torch.randperm(len(counts) * 16, dtype=torch.int32).view(-1, 16).to(DEVICE)
+        self.cache = draw(layer, parts, self.pages.numel() * PAGE_TOKENS, layer.kv_heads, width)
+        self.stored = self.cache.fill_(torch.nan).clone()
+        states, expected = [], []
+        for pages, (shared, cached, new) in zip(self.pages.tolist(), counts, strict=True):
+            whole = draw(layer, parts, cached + new, layer.kv_heads, width)
+            for position in range(cached + new):
+                self.stored[:, self.slot(pages, shared, position)] = whole[:, position]
+                if position < cached:
+                    self.cache[:, self.slot(pages, shared, position)] = whole[:, position]
+            query, key, value = draw(layer, new, layer.heads, width), whole[0], whole[-1]
+            states.append((query, key[cached:], value[cached:, :, : layer.dim]))
+            expected.append(plain_attention(layer, query, key, value[..., : layer.dim], sinks))
+        self.states = [torch.cat(each) for each in zip(*states, strict=True)]
+        self.expected = torch.cat(expected)
+
+    def slot(self, pages, shared, position):
+        if position >= shared:
+            pages, position = pages[-(-shared // PAGE_TOKENS) :], position - shared
+        page, place = divmod(position, PAGE_TOKENS)
+        return pages[page % (self.ring or len(pages))] * PAGE_TOKENS + place
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=str)
+def test_a_decode_step_is_plain_attention_and_stores_its_token(layer, monkeypatch):
+    monkeypatch.setattr("snugfit.kernels.attention_triton.WANTED_PROGRAMS", 7)
+    counts = [(0, 0, 1), (70, 75, 1), (5, 200 if layer.window else 37, 1)]
+    shared, positions, _ = torch.tensor(counts, device=DEVICE).T.contiguous()
+    rows = Sequences(layer, counts)
+    for kernels in (PORTABLE, select_kernels(triton=True)):
+        cache, tables = rows.cache.clone(), (rows.pages, shared.int(), positions)
+        output = kernels.decode_attention(*rows.states, cache, *tables, *rows.params)
+        assert_close(output, rows.expected, layer)
+        torch.testing.assert_close(cache, rows.stored, equal_nan=True, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=str)
+def test_extending_sequences_is_plain_attention(layer):
+    counts = [(0, 0, 2), (21, 21, 1), (5, 18, 3)] + [(70, 170, 60)] * (layer.heads != 17)
+    shared, cached, new = torch.tensor(counts, device=DEVICE).T
+    spans = torch.stack((new.cumsum(0) - new, new.cumsum(0), cached, shared), 1).int()
+    owners, rows = torch.repeat_interleave(new).int(), Sequences(layer, counts)
+    for kernels in (PORTABLE, select_kernels(triton=True)):
+        tables = rows.pages, spans, owners
+        output = kernels.extend_attention(*rows.states, rows.cache, *tables, *rows.params)
+        assert_close(output, rows.expected, layer)
