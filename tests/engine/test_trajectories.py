@@ -102,6 +102,7 @@ SCORES = torch.tensor([1.0, -2.0])
 @pytest.mark.parametrize("method", ["ppo", "grpo", "rloo"])
 def test_given_tokens_count_toward_no_loss_kl_or_discount(tiny, tmp_path, method):
     options = PLAIN_STEP | {"beta": 0.5, "samples_per_prompt": 2, "batch_size": 1}
+    options["importance_cap"] = 0  # no sampler drew these
     if method == "ppo":
         options |= {"gamma": 0.5, "gae_lambda": 1, "whiten_advantages": False}
     trainer = build_trainer(method, tiny(), tmp_path, **options)

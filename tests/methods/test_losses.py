@@ -14,6 +14,7 @@ from snugfit.methods.losses import (
     clipped_loss,
     kl_estimate,
     likelihood_loss,
+    probability_ratios,
     token_weights,
     value_loss,
 )
@@ -73,7 +74,7 @@ def test_kl_estimators(estimator, expected):
 )
 def test_the_surrogate_is_clipped_only_where_that_is_worse(ratio, advantage, loss, slope):
     logprobs = tensor([-1 + log(ratio)], requires_grad=True)
-    figures = clipped_loss(logprobs, tensor([-1.0]), tensor([advantage]), tensor(1.0), (0.8, 1.3))
+    figures = clipped_loss((logprobs + 1).exp(), tensor([advantage]), tensor(1.0), (0.8, 1.3))
     figures["loss"].backward()
     assert floats(figures) == approx({"loss": loss, "clipped": float(slope == 0)})
     assert float(logprobs.grad) == approx(slope)
@@ -81,7 +82,8 @@ def test_the_surrogate_is_clipped_only_where_that_is_worse(ratio, advantage, los
 
 def test_without_old_scores_the_surrogate_has_the_policy_gradient():
     logprobs = tensor([-1.0, -3], requires_grad=True)
-    clipped_loss(logprobs, None, tensor([2.0, -4]), tensor(0.5), (0.8, 1.2))["loss"].backward()
+    ratios = probability_ratios(logprobs, None)
+    clipped_loss(ratios, tensor([2.0, -4]), tensor(0.5), (0.8, 1.2))["loss"].backward()
     assert logprobs.grad.tolist() == [-1, 2]
 
 
@@ -96,7 +98,7 @@ def test_value_loss_takes_the_larger_error(clip, errors):
 def test_rloo_clips_the_ratio_of_a_whole_completion():
     old = tensor([[-1.0, -1], [-2, 0]])
     logprobs = old + tensor([[log(1.15), log(1.15)], [log(0.9), 0]])
-    figures = rloo_loss(logprobs, old, tensor([1.0, -2]), 2, RlooOptions())
+    figures = rloo_loss(logprobs, old, old, tensor([1.0, -2]), 2, RlooOptions())
     assert floats(figures) == approx({"loss": -(1.2 - 1.8) / 2, "clipped": 0.5})
 
 
@@ -105,8 +107,9 @@ def test_grpo_adds_a_kl_term_weighted_by_the_ratio():
     logprobs = old + tensor([[log(1.1), log(1.5)]])
     reference = logprobs - tensor([[0.5, -1]])
     kl = [exp(-0.5) - 0.5, exp(1) - 2]
+    options = GrpoOptions(beta=0.1)
     figures = grpo_loss(
-        logprobs, old, reference, tensor([[2.0]]), tensor([[0.5, 0.5]]), 2, GrpoOptions(beta=0.1)
+        logprobs, old, reference, old, tensor([[2.0]]), torch.ones(1, 2) / 2, 2, options
     )
     loss = -(1.1 + 1.2) + 0.1 * (1.1 * kl[0] + 1.5 * kl[1]) / 2
     assert floats(figures) == approx({"loss": loss, "clipped": 0.5, "kl": sum(kl) / 2})

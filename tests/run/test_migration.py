@@ -180,3 +180,10 @@ def test_a_finished_one_is_left_alone_or_extended_with_the_users_files():
     run = resume("finished", steps=3)
     assert (run / "model/notes.txt").read_text() == "mine"
     assert not (run / "model-previous").exists()
+
+
+def test_it_goes_on_without_the_correction_for_its_sampler(caplog):
+    resume(resume("sampled").name, steps=4)
+    assert stored("sampled", "importance_cap") == 0 and "keeps --importance-cap 0" in caplog.text
+    with pytest.raises(InputError, match=r"importance_cap: 0\.0 then, 3\.0 now"):
+        resume("sampled", steps=5, importance_cap=3)

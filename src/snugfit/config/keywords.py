@@ -55,7 +55,7 @@ class Keywords(TypedDict, total=False):
     margin: float
     center_rewards: float
     beta: float
-    loss_type: Text | Literal["dapo", "grpo", "dr_grpo"]
+    loss_type: Text | Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"]
     label_smoothing: float
     reference_free: bool
     sft_weight: float
@@ -75,10 +75,13 @@ class Keywords(TypedDict, total=False):
     score_clip: float | None
     missing_stop_penalty: float | None
     missing_stop_mode: Literal["subtract", "replace"]
+    overlong_buffer: int
     clip_low: float
     clip_high: float | None
     update_epochs: int
     mini_batches: int
+    importance_cap: float
+    mask_truncated: bool
     kl_estimator: Literal["k1", "k2", "k3"]
     kl_target: float | None
     kl_horizon: int
@@ -94,4 +97,6 @@ class Keywords(TypedDict, total=False):
     ema_decay: float | None
     pretrain_data: Text | Sequence[Text]
     pretrain_weight: float
+    dynamic_sampling: bool
+    dynamic_sampling_rounds: int
     scale_rewards: Literal["group", "batch", "none"]

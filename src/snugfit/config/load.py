@@ -82,7 +82,7 @@ def build_config(
     _refuse_unknown(values, method, algorithm)
 
     rate_is_default = "lr" not in values
-    values = dict(algorithm.defaults) | values
+    values = {**algorithm.defaults_for(values), **values}
     built = {name: _build(kind, values) for name, kind in sections_of(algorithm).items()}
     config = c.Config(method, **built, rate_is_default=rate_is_default)
     return config.with_adapter_rate() if config.model.lora_rank else config

@@ -34,6 +34,19 @@ class RewardModelOptions(MethodOptions):
 
 
 @dataclass(frozen=True)
+class GroupOptions(MethodOptions):
+    fewest_samples = 2
+
+    dynamic_sampling: bool = option(False, "Replace the groups whose rewards are all equal.")
+    dynamic_sampling_rounds: int = option(10, "The most rollouts in such a step.", at_least=1)
+
+    def __post_init__(self) -> None:
+        changed = self.dynamic_sampling_rounds != GroupOptions.dynamic_sampling_rounds
+        if changed and not self.dynamic_sampling:
+            raise InputError("--dynamic-sampling-rounds needs --dynamic-sampling.")
+
+
+@dataclass(frozen=True)
 class PreferenceOptions(MethodOptions):
     whole_groups = True
 
@@ -78,11 +91,14 @@ class DpoOptions(PreferenceOptions):
 
 
 @dataclass(frozen=True)
-class OnlineDpoOptions(PreferenceOptions):
+class OnlineDpoOptions(GroupOptions, PreferenceOptions):
     """DPO on the best and the worst of the policy's own completions"""
 
-    fewest_samples = 2
     defaults: ClassVar = {"lr": 5e-7, "samples_per_prompt": 2}
+
+    def __post_init__(self) -> None:
+        GroupOptions.__post_init__(self)
+        PreferenceOptions.__post_init__(self)
 
 
 @dataclass(frozen=True)
@@ -102,6 +118,10 @@ class ClippedOptions(MethodOptions):
     clip_high: float | None = option(None, "And at 1 + this. Default: clip_low.", above=0)
     update_epochs: int = option(1, "Passes over each rollout.", at_least=1)
     mini_batches: int = option(1, "Updates in each of those passes.", at_least=1)
+    importance_cap: float = option(
+        2.0, "Weigh each token by min(π_trainer / π_sampler, this); 0 is off.", at_least=0
+    )
+    mask_truncated: bool = option(False, "Leave completions that were cut off out of the loss.")
 
     @property
     def ratio_bounds(self) -> tuple[float, float]:
@@ -117,10 +137,9 @@ class ClippedOptions(MethodOptions):
 
 
 @dataclass(frozen=True)
-class RlooOptions(ClippedOptions):
+class RlooOptions(GroupOptions, ClippedOptions):
     """REINFORCE with a leave-one-out baseline"""
 
-    fewest_samples = 2
     defaults: ClassVar = {"samples_per_prompt": 4}
 
     beta: float = option(0.05, "Weight of the KL penalty in the reward.", at_least=0)
@@ -131,17 +150,38 @@ class RlooOptions(ClippedOptions):
 
 
 @dataclass(frozen=True)
-class GrpoOptions(ClippedOptions):
+class GrpoOptions(GroupOptions, ClippedOptions):
     """Group relative policy optimisation"""
 
-    fewest_samples = 2
     defaults: ClassVar = {"samples_per_prompt": 8}
 
     beta: float = option(0.0, "Weight of the KL term in the loss.", at_least=0)
-    loss_type: Normalisation = option("dapo", "What the sum of token losses is divided by.")
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"] = option(
+        "dapo",
+        "The first three differ in what the sum of token losses is divided by. gspo clips a whole "
+        "completion's ratio, by default at 3e-4 and 4e-4. cispo caps ρ, by default at 5.",
+    )
     scale_rewards: Literal["group", "batch", "none"] = option(
         "group", "Whose standard deviation divides the advantages."
     )
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The clip ranges of the two papers, whose ratios are on other scales than PPO's."""
+        loss = str(given.get("loss_type")).lower()
+        if loss == "gspo" and "clip_low" not in given:
+            return {**cls.defaults, "clip_low": 3e-4, "clip_high": 4e-4}
+        return {**cls.defaults, "clip_high": 4.0} if loss == "cispo" else cls.defaults
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.loss_type == "cispo" and self.clip_low != ClippedOptions.clip_low:
+            raise InputError("--clip-low has no meaning for the cispo loss.")
+
+    @property
+    def normalisation(self) -> Normalisation:
+        loss = self.loss_type
+        return "grpo" if loss == "gspo" else "dapo" if loss == "cispo" else loss
 
 
 @dataclass(frozen=True)

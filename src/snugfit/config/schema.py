@@ -208,6 +208,9 @@ class RewardOptions:
     missing_stop_mode: Literal["subtract", "replace"] = option(
         "subtract", "Subtract the penalty, or replace the reward with its negative."
     )
+    overlong_buffer: int = option(
+        0, "Penalise length, from 0 to 1 across this many tokens before the limit.", at_least=0
+    )
 
     def __post_init__(self) -> None:
         count = len(self.reward) + len(self.reward_model)
@@ -239,6 +242,12 @@ class MethodOptions:
     mini_batches = 1
     pretrain_data = tuple[str, ...]()
     ema_decay = cast(float | None, None)
+    mask_truncated = False
+
+    @classmethod
+    def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """`defaults`, with any that depend on the `given` options."""
+        return cls.defaults
 
     @property
     def whole_groups(self) -> bool:
@@ -291,6 +300,9 @@ class Config:
                 f"{self.method} compares a prompt's completions, "
                 f"so --samples-per-prompt must be at least {fewest}."
             )
+        limit = self.data.max_response_tokens
+        if self.rewards and limit and self.rewards.overlong_buffer > limit:
+            raise InputError(f"--overlong-buffer is more than a completion's {limit} tokens.")
         completions = self.sampling and self.run.batch_size * self.sampling.samples_per_prompt
         if completions and self.algorithm.mini_batches > completions:
             raise InputError(

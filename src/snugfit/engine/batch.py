@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from snugfit.chat.examples import Example, Response
-from snugfit.engine.trajectories import Indices, Trajectories, padded
+from snugfit.engine.trajectories import Indices, Trajectories
+
+SAMPLER_LOGPROBS = object()
+"""As an argument of a loss, `Batch.sampler_logprobs`, with no token sent to a rank for it."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,17 @@ class Batch:
         """[responses]: the tokens of each, given ones too."""
         self.width = sampled.width if sampled else int(self.sizes.max(initial=0))
 
+    @classmethod
+    def joined(cls, parts: Sequence["Batch"]) -> "Batch":
+        """Rollouts of one policy, or selections from them, as one. All ranks call this together."""
+        each = [part.sampled for part in parts if part.sampled]
+        finished = torch.cat([sampled.finished for sampled in each])
+        sampled = replace(each[0], finished=finished, width=max(part.width for part in parts))
+        firsts = accumulate((len(part.prompts) for part in parts), initial=0)
+        owners = np.concatenate([part.owners + n for part, n in zip(parts, firsts, strict=False)])
+        prompts = [prompt for part in parts for prompt in part.prompts]
+        return cls(prompts, Trajectories.joined([p.trajectories for p in parts]), owners, sampled)
+
     def __len__(self) -> int:
         return len(self.owners)
 
@@ -88,8 +102,7 @@ class Batch:
     @cached_property
     def sampler_logprobs(self) -> Tensor:
         """[responses, width]. Like `responses`, it needs all the tokens."""
-        tokens = self.trajectories.fetch(np.arange(len(self))).tokens
-        return torch.from_numpy(padded(tokens.flat()["logprob"], self.sizes, self.width))
+        return torch.from_numpy(self.trajectories.fetch(np.arange(len(self))).logprobs(self.width))
 
     def column(self, name: str, default: float = 0.0) -> Tensor:
         """[responses]: a numeric column of the data."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from snugfit.engine.batch import Batch
+from snugfit.engine.batch import SAMPLER_LOGPROBS, Batch
 from snugfit.engine.metrics import Metrics, PhaseProfiler
 from snugfit.engine.optim.optimizer import Optimizer
 from snugfit.engine.packs import Pack, forked_after, is_split, pack_batch, with_tokens
@@ -122,6 +122,8 @@ class Model(ABC):
         Given those, each response can run its backward pass alone, whatever else the loss reads.
         """
         outputs = self.outputs(batch).requires_grad_()
+        asked = (name for name, value in arguments.items() if value is SAMPLER_LOGPROBS)
+        arguments = {**arguments, **dict.fromkeys(asked, batch.sampler_logprobs)}
         with torch.enable_grad():
             share = _checked(loss(outputs, **arguments))
         for name, value in share.items():
@@ -167,6 +169,8 @@ class Model(ABC):
         )
 
     def _cut(self, value: Any, pack: Pack) -> Any:
+        if value is SAMPLER_LOGPROBS:
+            return self.trunk.upload(pack.trajectories.logprobs(pack.batch.width))
         if not isinstance(value, Tensor):
             return value
         return self.trunk.upload(value[pack.rows] if value.ndim else value)

@@ -31,6 +31,11 @@ class Ragged:
         counts = np.asarray(sizes, np.int64)
         return cls(values, counts.cumsum() - counts, counts)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        sizes = np.concatenate([part.sizes for part in parts])
+        return cls.of(np.concatenate([part.flat() for part in parts]), sizes)
+
     def take(self, rows: Indices | slice) -> "Ragged":
         return Ragged(self.values, self.offsets[rows], self.sizes[rows])
 
@@ -99,6 +104,24 @@ class Trajectories:
         return cls(
             tokens, segments, Ragged.of(np.stack((zeros, sizes, zeros), 1), zeros + 1), zeros
         )
+
+    @classmethod
+    def joined(cls, parts: Sequence["Trajectories"]) -> "Trajectories":
+        """One part's rows after another's. Each stays with the rank that holds it."""
+        ranks, held = parts[0].ranks, [len(part.tokens.values) for part in parts]
+        starts = np.cumsum([[0, *own] for own in (ranks.gather(held) if ranks else [held])], 1)
+        tokens = Ragged(
+            np.concatenate([part.tokens.values for part in parts]),
+            np.concatenate([p.tokens.offsets + starts[p.holders, i] for i, p in enumerate(parts)]),
+            np.concatenate([part.tokens.sizes for part in parts]),
+        )
+        segments = Ragged.joined([part.segments for part in parts])
+        branches = Ragged.joined([part.branches for part in parts])
+        return cls(tokens, segments, branches, np.concatenate([p.holders for p in parts]), ranks)
+
+    def logprobs(self, width: int) -> NDArray[np.float32]:
+        """[rows, width]: the sampler's. The tokens must be here."""
+        return padded(self.tokens.flat()["logprob"], self.tokens.sizes, width)
 
     def mask(self, width: int) -> NDArray[np.bool_]:
         """[rows, width]: the trained tokens."""

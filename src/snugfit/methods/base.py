@@ -129,6 +129,11 @@ class Method(ABC, Generic[OptionsT]):
         self.log(kl=kl_estimate(ratios, "k3").sum() / batch.lengths.sum())
         return ratios
 
+    def counted(self, batch: Batch) -> Tensor:
+        """[responses]: those that count toward the loss, which is all unless `mask_truncated`."""
+        assert batch.sampled is not None
+        return batch.sampled.finished | (not self.options.mask_truncated)
+
     def updates(
         self, batch: Batch, **rows: Tensor | None
     ) -> Iterator[tuple[Batch, dict[str, Any]]]:

@@ -7,7 +7,7 @@ any parts of a step add up to the step's own.
 import torch
 from torch import Tensor
 
-from snugfit.config.methods import KlEstimator, Normalisation
+from snugfit.config.methods import ClippedOptions, KlEstimator, Normalisation
 
 
 def token_weights(mask: Tensor, normalisation: Normalisation = "dapo", limit: int = 0) -> Tensor:
@@ -17,8 +17,8 @@ def token_weights(mask: Tensor, normalisation: Normalisation = "dapo", limit: in
     dr_grpo: as if every response had `limit` tokens (Liu et al. 2025).
     """
     if normalisation == "dapo":
-        return mask / mask.sum()
-    lengths = mask.sum(1, keepdim=True) if normalisation == "grpo" else limit
+        return mask / mask.sum().clamp(min=1)
+    lengths = mask.sum(1, keepdim=True).clamp(min=1) if normalisation == "grpo" else limit
     return mask / (lengths * len(mask))
 
 
@@ -40,20 +40,38 @@ def probability_ratios(logprobs: Tensor, old: Tensor | None) -> Tensor:
     return (logprobs - (logprobs.detach() if old is None else old)).exp()
 
 
+def importance_weights(logprobs: Tensor, old: Tensor | None, sampler: Tensor, cap: float) -> Tensor:
+    """min(π_old / μ, cap), as the sampler μ is never quite the trainer (Yao et al. 2025).
+
+    A cap of 0 turns the correction off.
+    """
+    ratios = probability_ratios(logprobs.detach() if old is None else old, sampler)
+    return ratios.clamp(max=cap) if cap else torch.ones_like(ratios)
+
+
 def clipped_loss(
-    logprobs: Tensor,
-    old: Tensor | None,
-    advantages: Tensor,
-    weights: Tensor,
-    bounds: tuple[float, float],
+    ratios: Tensor, advantages: Tensor, weights: Tensor, bounds: tuple[float, float]
 ) -> dict[str, Tensor]:
     """PPO's surrogate: -min(ρA, clip(ρ)A)."""
-    ratios = probability_ratios(logprobs, old)
     plain, clipped = ratios * advantages, ratios.clamp(*bounds) * advantages
     return {
         "loss": -(torch.minimum(plain, clipped) * weights).sum(),
         "clipped": ((clipped < plain) * weights).sum(),
     }
+
+
+def policy_loss(
+    logprobs: Tensor,
+    old: Tensor | None,
+    sampler: Tensor,
+    advantages: Tensor,
+    weights: Tensor,
+    options: ClippedOptions,
+) -> dict[str, Tensor]:
+    """The surrogate on each token's own ratio, corrected for the sampler."""
+    advantages = advantages * importance_weights(logprobs, old, sampler, options.importance_cap)
+    ratios = probability_ratios(logprobs, old)
+    return clipped_loss(ratios, advantages, weights, options.ratio_bounds)
 
 
 def value_loss(

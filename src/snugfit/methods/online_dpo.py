@@ -9,6 +9,7 @@ from torch import Tensor
 from snugfit.chat.examples import Example
 from snugfit.config.methods import OnlineDpoOptions
 from snugfit.methods.base import Method
+from snugfit.methods.dynamic_sampling import scored_groups
 from snugfit.methods.losses import kl_estimate
 from snugfit.methods.preferences import pair_arguments, preference_loss
 
@@ -19,8 +20,10 @@ class OnlineDpo(Method[OnlineDpoOptions]):
     Options = OnlineDpoOptions
 
     def step(self, examples: Sequence[Example]) -> None:
-        rollout = self.sample(examples)
-        pairs = rollout.select(best_and_worst(rollout.by_prompt(self.score(rollout))))
+        rollout, rewards = scored_groups(self, examples)
+        if rewards.isnan().all():
+            return
+        pairs = rollout.select(best_and_worst(rollout.by_prompt(rewards)))
         if not len(pairs):
             return
         reference = self.reference.logprobs(pairs) if self.options.uses_reference else None

@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from snugfit.chat.examples import Example
 from snugfit.config.methods import PpoOptions
-from snugfit.engine.batch import Batch
+from snugfit.engine.batch import SAMPLER_LOGPROBS, Batch
 from snugfit.methods.advantages import generalised_advantages, whiten
 from snugfit.methods.base import DeclaredModel, Method
-from snugfit.methods.losses import clipped_loss, kl_estimate, token_weights, value_loss
+from snugfit.methods.losses import kl_estimate, policy_loss, token_weights, value_loss
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Ppo(Method[PpoOptions]):
         options = self.options
         rollout = self.sample(examples)
         scores = self.score(rollout)
-        scored = scores.isfinite().nonzero()[:, 0]
+        scored = (scores.isfinite() & self.counted(rollout)).nonzero()[:, 0]
         batch, scores = rollout.select(scored), scores[scored]
         if not len(batch):
             return
@@ -55,11 +56,12 @@ class Ppo(Method[PpoOptions]):
 
         old = old if options.updates_per_rollout > 1 else None
         tensors = {"old": old, "advantages": advantages, "values": values, "returns": returns}
+        loss = partial(policy_loss, options=options)
         for part, rows in self.updates(batch, **tensors):
             rows["weights"] = token_weights(part.mask)
             targets = {"old": rows.pop("values"), "returns": rows.pop("returns")}
             with self.policy.measuring(self.step_number <= options.critic_warmup_steps):
-                self.policy.backward(part, clipped_loss, **rows, bounds=options.ratio_bounds)
+                self.policy.backward(part, loss, **rows, sampler=SAMPLER_LOGPROBS)
                 self._learn_pretraining_text()
                 self.policy.step()
             self.critic.backward(

@@ -15,6 +15,7 @@ from typing import Any
 
 from snugfit.config import TOKEN_LIMITS, Config
 from snugfit.config.load import flag
+from snugfit.config.methods import ClippedOptions
 from snugfit.distributed.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.job.adapting import unlearnt_tokens
@@ -39,7 +40,7 @@ def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_legacy(config: Config, legacy: Mapping[str, Any] | None) -> Config:
-    """With the limits, encodings and unread keys that the run had without being given them."""
+    """With all that the run had without being given it, such as its limits and encodings."""
     if legacy is None:
         return config
     limits = {name: getattr(config.data, name) or kept for name, kept in legacy["limits"].items()}
@@ -54,7 +55,17 @@ def with_legacy(config: Config, legacy: Mapping[str, Any] | None) -> Config:
     algorithm: Any = config.algorithm
     if texts := algorithm.pretrain_data:
         algorithm = replace(algorithm, pretrain_data=as_first_read(texts))
+    if _corrects_by_default(config):
+        algorithm = replace(algorithm, importance_cap=0.0)
     return replace(config, data=data, algorithm=algorithm)
+
+
+def _corrects_by_default(config: Config) -> bool:
+    options = config.algorithm
+    return (
+        isinstance(options, ClippedOptions)
+        and options.importance_cap == ClippedOptions.importance_cap
+    )
 
 
 class Migration:
@@ -121,6 +132,8 @@ class Migration:
             yield "Its adapter still leaves the template's control tokens as the base has them."
         if self._config.rewards and {"answer", "math"} & set(map(str, self._config.rewards.reward)):
             yield "Its built-in reward now reads answers as values, and none from reasoning."
+        if _corrects_by_default(self._config):
+            yield "It keeps --importance-cap 0, though a new run corrects for its sampler."
         if self._config.method == "online-dpo":
             yield "Prompts whose rewards are tied are now left out."
 

@@ -21,6 +21,7 @@ from snugfit.engine.trajectories import Indices
 from snugfit.rewards.calls import finish
 from snugfit.rewards.completions import decode_groups
 from snugfit.rewards.functions import RewardFunction
+from snugfit.rewards.groups import equal_groups
 from snugfit.rewards.model import RewardModel
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ _STEPS_BEFORE_WARNING = 3
 _OWN_METRICS = re.compile(
     r"step|(critic_|pretrain_)?(loss|grad_norm)|lr|reward|reward_failures|kl|beta|logprob_gap|clipped|accuracy"
     r"|margin|finished|(response_)?tokens|step_seconds|(peak|planned)_bytes|(reward|seconds)/.*"
-    r"|eval_.*"
+    r"|(initial_)?eval_.*|entropy|reward_std|equal_groups"
 )
 _OWN_COLUMNS = re.compile(r"step|(prompt|completion)(_ids)?|logprobs|finished|reward")
 
@@ -69,9 +70,11 @@ class RewardAggregator:
         renderer: Renderer,
         metrics: Metrics,
         progress: Progress,
+        response_limit: int,
     ) -> None:
         self._functions, self._models, self._options = functions, models, options
         self._renderer, self._metrics, self.progress = renderer, metrics, progress
+        self._limit = response_limit
         self._names = _distinct([f.name for f in functions] + [model.name for model in models])
         self._weights = options.reward_weights or (1.0,) * len(self._names)
         self._scored: list[tuple[Batch, Tensor, Tensor, dict[str, list[Any]]]] = []
@@ -101,13 +104,17 @@ class RewardAggregator:
         self._report("response_tokens", batch.lengths.float())
         self._report("finished", finished.float())
         self._scored.append((batch, finished, total, self._take_logged()))
-        return self._shaped(total, finished)
+        shaped = self._shaped(total, batch.sizes, finished)
+        if len(batch) > len(batch.prompts):
+            self._report("equal_groups", equal_groups(shaped, batch.owners).float())
+        return shaped
 
     def end_step(self, keep: int) -> list[dict[str, Any]]:
         """Warn if there is nothing to learn. The leader gets `keep` samples, or all."""
         samples: list[dict[str, Any]] = []
+        for batch, finished, rewards, _ in self._scored[:1]:
+            self._watch(self._shaped(rewards, batch.sizes, finished), finished)
         for batch, finished, rewards, columns in self._scored:
-            self._watch(self._shaped(rewards, finished), finished)
             count = (len(batch) if keep < 0 else keep) * self.progress.state.is_world_process_zero
             kept = batch.select(np.arange(len(batch))[:count], fetch=True)
             for row, completion in enumerate(chain(*decode_groups(kept, self._renderer))):
@@ -148,10 +155,12 @@ class RewardAggregator:
                 columns[f"{owner}/{name}" if clashes else name] = values
         return columns
 
-    def _shaped(self, rewards: Tensor, finished: Tensor) -> Tensor:
+    def _shaped(self, rewards: Tensor, sizes: Indices, finished: Tensor) -> Tensor:
         clip, penalty = self._options.score_clip, self._options.missing_stop_penalty
         if clip is not None:
             rewards = rewards.clamp(-clip, clip)
+        if buffer := self._options.overlong_buffer:
+            rewards = rewards - (torch.from_numpy(sizes) - self._limit + buffer).relu() / buffer
         if penalty is None:
             return rewards
         kept = rewards if self._options.missing_stop_mode == "subtract" else rewards * 0

@@ -54,10 +54,10 @@ def differences(
     stored: Mapping[str, Any], stored_in: Path, config: Config, excused: Collection[str] = ()
 ) -> Iterator[str]:
     """`stored_in` is the directory that the stored paths are relative to."""
-    # An option that is newer than the run had its default then.
+    # An option that is newer than the run had its default then, or was off.
     algorithm = type(config.algorithm)
     declared = {f.name: f.default for kind in sections_of(algorithm).values() for f in fields(kind)}
-    defaults = declared | dict(algorithm.defaults)
+    defaults = declared | dict(algorithm.defaults) | {"importance_cap": 0.0}
     defaults = {name: list(v) if isinstance(v, tuple) else v for name, v in defaults.items()}
     before = _concealed(defaults | dict(stored), config)
     for name, now in recorded_options(config).items():

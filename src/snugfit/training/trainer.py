@@ -92,8 +92,9 @@ class Trainer:
             models = [make_reward_model(spec, r, scalar[r.name]) for r in spec.reward_roles]
             per_epoch = data.training.steps_per_epoch
             progress = Progress(self.steps, per_epoch, job.batch_size, self.ranks)
+            limit = job.response_tokens
             rewards = RewardAggregator(
-                self._functions, models, options, renderer, self.metrics, progress
+                self._functions, models, options, renderer, self.metrics, progress, limit
             )
         if self.plan.choices.reference == "cached":
             with self.profiler.span("reference"):
