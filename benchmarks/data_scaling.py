@@ -51,8 +51,10 @@ def cpu_seconds() -> float:
 def measure(path: str, tokenizer_name: str) -> dict[str, float]:
     from transformers import AutoTokenizer
 
-    from snugfit.data.load import BatchOrder, load_examples
+    from snugfit.data.load import DataLoader, load_examples
+    from snugfit.data.overlong import Limits
     from snugfit.data.render import Renderer
+    from snugfit.data.tokenising import Recipe
 
     renderer = Renderer(AutoTokenizer.from_pretrained(tokenizer_name))
     before = peak = private_bytes()
@@ -64,10 +66,9 @@ def measure(path: str, tokenizer_name: str) -> dict[str, float]:
             peak = max(peak, private_bytes())
 
     def prepare_first_step() -> int:
-        limits = {"max_prompt_tokens": 64, "max_response_tokens": 64}
-        examples = load_examples([path], "responses", renderer, **limits)
+        examples = load_examples([path], Recipe("responses", Limits(64, 64)), renderer)
         examples.fingerprint()
-        assert all(examples[row].responses for row in BatchOrder(len(examples), 8, 0).rows(1))
+        assert all(example.responses for example in DataLoader(examples, 8, 0).of_step(1))
         return len(examples)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -11,8 +11,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from snugfit.config.values import RowsInMemory
-from snugfit.data.load import load_examples
 from snugfit.data.render import Renderer
+
+from support.loading import load_sources
 
 CONTROL_TOKENS = [
     "<|im_start|>",
@@ -185,7 +186,7 @@ def examples_of(chat):
         entry = RowsInMemory(source) if isinstance(source, list) else str(source)
         renderer = Renderer(chat if tokenizer is None else tokenizer)
         limits = {"max_prompt_tokens": limit, "max_response_tokens": limit}
-        return load_examples([entry], kind, renderer, **limits | options)
+        return load_sources([entry], kind, renderer, **limits | options)
 
     return load
 

@@ -3,9 +3,10 @@ import logging
 
 import pytest
 
-from snugfit.data.load import load_examples
 from snugfit.data.render import Renderer
 from snugfit.errors import InputError
+
+from support.loading import load_sources
 
 QUESTION = {"role": "user", "content": "Sky?"}
 GOOD = {"role": "assistant", "content": "It is blue"}
@@ -19,7 +20,7 @@ def load(tmp_path):
         path = tmp_path / "rows.jsonl"
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         limits = {"max_prompt_tokens": limit, "max_response_tokens": limit}
-        return load_examples([str(path)], kind, Renderer(tokenizer), **limits, **options)
+        return load_sources([str(path)], kind, Renderer(tokenizer), **limits, **options)
 
     return load_rows
 
@@ -192,7 +193,7 @@ def test_files_are_joined_and_keep_their_own_row_numbers(tmp_path, gpt2):
     paths[0].write_text('{"prompt": "a", "level": 1}')
     paths[1].write_text('{"prompt": "b"}')
     limits = {"max_prompt_tokens": 8, "max_response_tokens": 8}
-    examples = load_examples([str(path) for path in paths], "prompts", Renderer(gpt2), **limits)
+    examples = load_sources([str(path) for path in paths], "prompts", Renderer(gpt2), **limits)
     assert [(example.row, example.columns["level"]) for example in examples] == [(1, 1), (1, None)]
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from snugfit.config.methods import METHOD_OPTIONS
-from snugfit.data.load import BatchOrder
+from snugfit.data.load import DataLoader
 
 from support.jobs import OFFLINE, ONLINE, child_environment, job_options
 from support.tiny import random_rows, tiny_config, word_tokenizer, write_rows
@@ -79,7 +79,7 @@ def test_the_first_plan_covers_later_and_longer_steps(tiny, wide_model, tmp_path
     model = tiny(hidden_size=128, intermediate_size=1024)
     rows = random_rows(204, response=(1, 4))["responses"]
     longest = random_rows(4, prompt=(16, 16), response=(399, 399))["responses"]
-    for index, row in zip(BatchOrder(204, 4, seed=0).rows(51), longest, strict=True):
+    for index, row in zip(DataLoader(range(204), 4, seed=0).rows(51), longest, strict=True):
         rows[index] = row
     limits = {"max_response_tokens": 400, "steps": None}
     offline = job_options(

@@ -4,9 +4,7 @@ import fcntl
 import hashlib
 import logging
 import pickle
-import tempfile
 import time
-import uuid
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache
@@ -14,6 +12,7 @@ from importlib.metadata import version
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pyarrow as pa
 
@@ -41,36 +40,28 @@ def tokenised(part: Part, most_rows: int | None, recipe: Recipe, renderer: Rende
 
     def build(path: Path) -> Store:
         # Where files cannot be locked, ranks write at once. Each renames a whole file of its own.
-        draft, report = path.with_suffix(f".{uuid.uuid4().hex}.partial"), Report()
+        report = Report()
         rows = islice(part.rows(recipe.known_columns, report.remarks.append), most_rows)
-        try:
+        with TemporaryDirectory(".partial", dir=path.parent, ignore_cleanup_errors=True) as folder:
             with closing(_batches(rows, part.name, recipe, renderer, report)) as batches:
-                write_store(draft, batches, report)
-            if (store := _open(path)) is not None:
-                return store
-            draft.replace(path)
-            return read_store(path)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
+                write_store(draft := Path(folder, name), batches, report)
+            return _open(path) or read_store(draft.replace(path))
 
     path = cache_folder() / "data" / name
-    if (store := _open(path)) is not None:
+    if store := _open(path):
         return store
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with _locked(cache_folder() / "locks" / path.stem, part.name):
-            return build(path) if (store := _open(path)) is None else store
+            return _open(path) or build(path)
     except OSError as error:
         logger.warning("Tokens are not kept in %s: %s.", path.parent, error.strerror or error)
     try:
-        with tempfile.TemporaryDirectory(prefix="snugfit-", ignore_cleanup_errors=True) as folder:
+        with TemporaryDirectory(prefix="snugfit-", ignore_cleanup_errors=True) as folder:
             return build(Path(folder, name))
     except OSError as error:
-        raise SnugfitError(
-            f"There is no room for the tokens of {part.name} ({error}). "
-            "Set SNUGFIT_CACHE to a folder that has some."
-        ) from error
+        cause = f"There is no room for the tokens of {part.name} ({error})"
+        raise SnugfitError(f"{cause}. Set SNUGFIT_CACHE to a folder that has some.") from error
 
 
 def _batches(

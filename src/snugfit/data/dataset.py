@@ -25,13 +25,9 @@ _Tally = dict[str, dict[str, Any]]
 
 # "rank" is the split key: a hash of the prompt, by which rows are held out.
 _NUMBERS = ("row", "rank", "digest", "prompt_tokens", "response_tokens")
-_BYTES = (
-    "ids",  # int32: the prompt's, then each response's
-    "lengths",  # int32: of the responses
-    "trained",  # a byte for each response token; none if all are trained
-    "forks",  # int32, for each: which response, `start` and `kept`
-    "columns",  # pickled, since Arrow would force one type on a column
-)
+# "ids" are int32: the prompt's, then each response's. "rest" has each response's length, mask and
+# forks, and the columns. It is pickled, since Arrow would force one type on a column.
+_BYTES = ("ids", "rest")
 _SCHEMA = pa.schema(dict.fromkeys(_NUMBERS, pa.int64()) | dict.fromkeys(_BYTES, pa.large_binary()))
 
 
@@ -55,11 +51,11 @@ class Report:
     """By outcome: dropped, cut, or kept for the user to check."""
     remarks: list[str] = field(default_factory=list)
 
-    def count(self, outcome: str, reason: str, row: int) -> None:
-        tally = self._tally(outcome, reason)
-        tally["count"] += 1
-        if len(tally["first"]) < MOST_ROWS_NAMED:
-            tally["first"].append(row)
+    def count(self, outcome: str, reason: str, first: list[int], count: int = 1) -> None:
+        """Adds `count` rows, of which `first` has the first numbers."""
+        tally = self.rows.setdefault(outcome, {}).setdefault(reason, {"count": 0, "first": []})
+        tally["count"] += count
+        tally["first"] += first[: MOST_ROWS_NAMED - len(tally["first"])]
 
     def merge(self, later: "Report") -> None:
         """Adds the account of the rows that follow."""
@@ -69,13 +65,8 @@ class Report:
             elif isinstance(value, list):
                 extend_unique(getattr(self, name), value)
         for outcome, reasons in later.rows.items():
-            for reason, more in reasons.items():
-                tally = self._tally(outcome, reason)
-                tally["count"] += more["count"]
-                tally["first"] = (tally["first"] + more["first"])[:MOST_ROWS_NAMED]
-
-    def _tally(self, outcome: str, reason: str) -> dict[str, Any]:
-        return self.rows.setdefault(outcome, {}).setdefault(reason, {"count": 0, "first": []})
+            for reason, tally in reasons.items():
+                self.count(outcome, reason, **tally)
 
     def account(self, name: str) -> str:
         """What became of the rows, without their numbers."""
@@ -134,11 +125,12 @@ def read_store(path: Path) -> Store:
 
 
 def _fields(example: Example, split_key: int) -> tuple[Any, ...]:
-    responses, longest = example.responses, 0
+    responses, longest, shapes = example.responses, 0, []
     ids, lengths, forks, flags = array("i", example.prompt), array("i"), array("i"), b""
     for place, response in enumerate(responses):
         ids.extend(response.ids)
         lengths.append(len(response.ids))
+        shapes.append((len(response.ids), bytes(response.trained or ()), response.forks))
         longest = max(longest, response.length)
         for fork in response.forks:
             forks.extend((place, *fork))
@@ -147,10 +139,8 @@ def _fields(example: Example, split_key: int) -> tuple[Any, ...]:
     # Pickles of equal values can differ, and a resumed run must know its data again.
     described = repr((len(ids), lengths, flags, sorted(example.columns.items())))
     digest = hashlib.blake2b(described.encode() + (ids + forks).tobytes(), digest_size=8).digest()
-    columns = pickle.dumps(example.columns) if example.columns else b""
-    hashes = split_key, int.from_bytes(digest, signed=True)
-    numbers = example.row, *hashes, len(example.prompt), longest
-    return *numbers, ids.tobytes(), lengths.tobytes(), flags, forks.tobytes(), columns
+    numbers = example.row, split_key, int.from_bytes(digest, signed=True), len(example.prompt)
+    return *numbers, longest, ids.tobytes(), pickle.dumps((shapes, example.columns))
 
 
 def _array(kind: pa.DataType, values: list[Any]) -> pa.Array:
@@ -162,33 +152,22 @@ def _array(kind: pa.DataType, values: list[Any]) -> pa.Array:
     return pa.Array.from_buffers(kind, len(values), [None, *map(pa.py_buffer, buffers)])
 
 
-def _responses(
-    ids: "array[int]", lengths: Iterable[int], flags: bytes, forks: "array[int]"
-) -> Iterator[Response]:
-    start = 0
-    for place, length in enumerate(lengths):
-        marks = flags[start : start + length]
-        trained = None if all(marks) else [*map(bool, marks)]
-        own = ((forks[i + 1], forks[i + 2]) for i in range(0, len(forks), 3) if forks[i] == place)
-        yield Response(ids[start : start + length], trained, tuple(own))
-        start += length
-
-
 class Examples(Sequence[Example]):
     """The examples of several files as one sequence. They stay on disk until they are asked for."""
 
     def __init__(
         self, stores: Sequence[tuple[str, Store]], chosen: NDArray[np.intp] | None = None
     ) -> None:
-        self._stores, self._chosen = stores, chosen
-        tables = [store.table for _, store in stores]
+        self._stores, tables = stores, [store.table for _, store in stores]
+        self.reports = [(name, store.report) for name, store in stores]
         self._table = pa.concat_tables(tables) if tables else pa.Table.from_batches([], _SCHEMA)
+        self._chosen = np.arange(len(self._table)) if chosen is None else chosen
         self._ends = list(accumulate(map(len, tables)))
         # Reward functions take columns by keyword, so every batch must have the same ones.
-        self._blank = dict.fromkeys(name for _, store in stores for name in store.report.passed_on)
+        self._blank = dict.fromkeys(name for _, report in self.reports for name in report.passed_on)
 
     def __len__(self) -> int:
-        return len(self._table) if self._chosen is None else len(self._chosen)
+        return len(self._chosen)
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
@@ -197,20 +176,20 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: int | slice) -> Example | list[Example]:
         if isinstance(index, slice):
             return [self[one] for one in range(len(self))[index]]
-        row = self._row(index)
-        fields = {name: self._table[name][row].as_py() for name in ("row", *_BYTES)}
-        ids, lengths, forks = (array("i", fields[name]) for name in ("ids", "lengths", "forks"))
-        prompt_tokens = len(ids) - sum(lengths)
-        responses = tuple(_responses(ids[prompt_tokens:], lengths, fields["trained"], forks))
-        columns = pickle.loads(fields["columns"]) if fields["columns"] else {}
-        return Example(ids[:prompt_tokens], responses, fields["row"], {**self._blank, **columns})
-
-    @property
-    def reports(self) -> list[tuple[str, Report]]:
-        return [(name, store.report) for name, store in self._stores]
+        row, prompt_tokens, ids, rest = (
+            self._table[name][int(self._chosen[index])].as_py()
+            for name in ("row", "prompt_tokens", *_BYTES)
+        )
+        ids, (shapes, columns) = array("i", ids), pickle.loads(rest)
+        responses, start = [], prompt_tokens
+        for length, flags, forks in shapes:
+            trained = None if all(flags) else [*map(bool, flags)]
+            responses.append(Response(ids[start : start + length], trained, forks))
+            start += length
+        return Example(ids[:prompt_tokens], tuple(responses), row, {**self._blank, **columns})
 
     def source(self, index: int) -> str:
-        return self._stores[bisect_right(self._ends, self._row(index))][0]
+        return self._stores[bisect_right(self._ends, self._chosen[index])][0]
 
     def place(self, index: int) -> str:
         """Where an example stands, for a message."""
@@ -223,8 +202,7 @@ class Examples(Sequence[Example]):
     def numbers(self, name: str) -> NDArray[np.int64]:
         """For each example, its `prompt_tokens`, its longest `response_tokens`, or a hash."""
         pieces = [np.frombuffer(c.buffers()[1], np.int64, len(c)) for c in self._chunks(name)]
-        whole = np.concatenate(pieces) if pieces else np.zeros(0, np.int64)
-        return whole if self._chosen is None else whole[self._chosen]
+        return np.concatenate([np.zeros(0, np.int64), *pieces])[self._chosen]
 
     def holds(self, tokens: Sequence[int]) -> set[int]:
         """Those of `tokens` that some row of the files has."""
@@ -241,12 +219,8 @@ class Examples(Sequence[Example]):
     def split(self, fraction: float) -> tuple["Examples", "Examples"]:
         """Those to train on, and about `fraction` of them with other prompts."""
         held_out = held_out_mask(self.numbers("rank"), fraction)
-        indices = np.arange(len(self)) if self._chosen is None else self._chosen
-        return Examples(self._stores, indices[~held_out]), Examples(self._stores, indices[held_out])
-
-    def _row(self, index: int) -> int:
-        index = range(len(self))[index]
-        return index if self._chosen is None else int(self._chosen[index])
+        stores, chosen = self._stores, self._chosen
+        return Examples(stores, chosen[~held_out]), Examples(stores, chosen[held_out])
 
     def _chunks(self, name: str) -> Iterator[pa.Array]:
         return filter(len, self._table[name].chunks)

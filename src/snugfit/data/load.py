@@ -3,50 +3,40 @@
 import logging
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from snugfit.chat.examples import Example
-from snugfit.config import DEFAULT_TOKEN_LIMIT, Config, Overlong, RowKind
-from snugfit.config.values import RowsInMemory, closest
+from snugfit.config import DEFAULT_TOKEN_LIMIT, Config
+from snugfit.config.values import closest
 from snugfit.data.caching import tokenised
-from snugfit.data.dataset import Examples, Report, Store
+from snugfit.data.dataset import Examples, Report
 from snugfit.data.overlong import Limits
 from snugfit.data.render import Renderer
 from snugfit.data.splits import stage_range
 from snugfit.data.tokenising import Recipe
 from snugfit.errors import InputError
 from snugfit.readers.rows import IGNORE, Renames, folded, parse_renames
-from snugfit.readers.sources import Source, find_source
+from snugfit.readers.sources import Entry, Source, find_source
 
 logger = logging.getLogger(__name__)
 
 
-class BatchOrder:
-    """A fresh shuffle each epoch. It follows from the arguments, so a resume needs no state."""
+class DataLoader:
+    """The examples of each step, shuffled anew each epoch. A resume needs no state of it."""
 
-    def __init__(self, rows: int, batch_size: int, seed: int) -> None:
-        self.steps_per_epoch = math.ceil(rows / batch_size)
-        self._row_count = rows
-        self._batch_size = batch_size
-        self._seed = seed
+    def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
+        self.examples, self._batch_size, self._seed = examples, batch_size, seed
+        self.steps_per_epoch = math.ceil(len(examples) / batch_size)
 
     def rows(self, step: int) -> list[int]:
         """Indices of the rows of `step`, which counts from 1. An epoch's last may be short."""
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         first = batch * self._batch_size
-        return _shuffled(self._row_count, self._seed, epoch)[first : first + self._batch_size]
-
-
-class DataLoader(BatchOrder):
-    """The examples of each step."""
-
-    def __init__(self, examples: Examples, batch_size: int, seed: int) -> None:
-        super().__init__(len(examples), batch_size, seed)
-        self.examples = examples
+        return _shuffled(len(self.examples), self._seed, epoch)[first : first + self._batch_size]
 
     def of_step(self, step: int) -> list[Example]:
         return [self.examples[index] for index in self.rows(step)]
@@ -79,25 +69,20 @@ def load_data(
         raise InputError("--data is required.")
     if positions and algorithm.rows == "prompts":  # a prompt is cut to leave its completion room
         positions -= options.with_limits(positions).max_response_tokens or 0
-    load = partial(
-        load_examples,
-        kind=algorithm.rows,
-        renderer=renderer,
-        max_prompt_tokens=options.max_prompt_tokens,
-        max_response_tokens=options.max_response_tokens,
-        positions=positions,
-        for_scoring=algorithm.head == "scalar",
-        overlong=options.overlong,
-        columns=options.columns,
+    most = options.max_prompt_tokens, options.max_response_tokens
+    limits = Limits(*most, options.overlong, positions)
+    recipe = Recipe(
+        algorithm.rows, limits, algorithm.head == "scalar", parse_renames(options.columns)
     )
-    training, held_out = load(options.data, stage_shares=options.stage_shares), Examples([])
+    staged = replace(recipe, stage=stage_range(options.stage_shares, recipe.kind))
+    training, held_out = load_examples(options.data, staged, renderer), Examples([])
     if options.eval_data:
-        held_out = load(options.eval_data, held_out=True)
+        held_out = load_examples(options.eval_data, recipe, renderer, held_out=True)
     elif options.eval_fraction:
         training, held_out = training.split(options.eval_fraction)
         logger.info("Held out %d rows; %d are left to train on.", len(held_out), len(training))
 
-    ignored = tuple(pair for pair in parse_renames(options.columns) if pair[0] == IGNORE)
+    ignored = tuple(pair for pair in recipe.renames if pair[0] == IGNORE)
     _check_renames(ignored, training.reports + held_out.reports)
     has_conversations = any(report.conversations for _, report in training.reports)
     if (options.chat_template or options.chat_template_kwargs) and not has_conversations:
@@ -112,30 +97,12 @@ def load_data(
 
 
 def load_examples(
-    sources: Sequence[str | RowsInMemory],
-    kind: RowKind,
-    renderer: Renderer,
-    *,
-    max_prompt_tokens: int | None = None,
-    max_response_tokens: int | None = None,
-    positions: int | None = None,
-    for_scoring: bool = False,
-    overlong: Overlong = "drop",
-    columns: Sequence[str] = (),
-    stage_shares: Sequence[float] = (),
-    held_out: bool = False,
+    sources: Sequence[Entry], recipe: Recipe, renderer: Renderer, held_out: bool = False
 ) -> Examples:
-    """`for_scoring` tokenises pairs as a reward model will see them once it is trained.
-
-    `held_out` takes the test split of a source that has several, and not the training split.
-    """
-    limits = Limits(max_prompt_tokens, max_response_tokens, overlong, positions)
-    recipe = Recipe(
-        kind, limits, for_scoring, parse_renames(columns), stage_range(stage_shares, kind)
-    )
+    """`held_out` takes the test split of a source that has several, and not the training split."""
     found = [find_source(entry, held_out=held_out) for entry in sources]
     examples = _examples(found, recipe, renderer)
-    if kind == "responses" and (summed := _with_both(limits, examples)):
+    if recipe.kind == "responses" and (summed := _with_both(recipe.limits, examples)):
         examples = _examples(found, replace(recipe, limits=summed), renderer)
     reports = examples.reports
     for name, report in reports:
@@ -154,10 +121,6 @@ def load_examples(
     return examples
 
 
-def _examples(found: Sequence[Source], recipe: Recipe, renderer: Renderer) -> Examples:
-    return Examples([store for source in found for store in _stores(source, recipe, renderer)])
-
-
 def _with_both(limits: Limits, examples: Examples) -> Limits | None:
     """A whole text is held to the sum of the limits, so one that is given needs the other.
 
@@ -173,21 +136,21 @@ def _with_both(limits: Limits, examples: Examples) -> Limits | None:
     return both if examples.lengths().max() > both.total else None
 
 
-def _stores(source: Source, recipe: Recipe, renderer: Renderer) -> Iterator[tuple[str, Store]]:
-    """The source's first rows, as many as it asks for."""
-    wanted = source.rows
-    if source.fraction is not None and source.fraction < 1:
-        rows = (part.rows(recipe.known_columns, lambda _: None) for part in source.parts)
-        wanted = max(1, round(source.fraction * sum(1 for some in rows for _ in some)))
-    left = wanted
-    for part in source.parts:
-        if left == 0:
-            return
-        store = tokenised(part, left, recipe, renderer)
-        left = None if left is None else left - store.report.read
-        yield part.name, store
-    if source.rows and left:
-        raise InputError(f"{source.name} has {source.rows - left} rows, not rows={source.rows}.")
+def _examples(found: Sequence[Source], recipe: Recipe, renderer: Renderer) -> Examples:
+    """Each source's first rows, as many as it asks for."""
+    stores = []
+    for name, parts, wanted, fraction in found:
+        left = wanted
+        if fraction is not None and fraction < 1:
+            rows = (part.rows(recipe.known_columns, lambda _: None) for part in parts)
+            left = max(1, round(fraction * sum(1 for some in rows for _ in some)))
+        for part in parts:
+            if left != 0:
+                stores.append((part.name, store := tokenised(part, left, recipe, renderer)))
+                left = left and left - store.report.read
+        if wanted and left:
+            raise InputError(f"{name} has {wanted - left} rows, not rows={wanted}.")
+    return Examples(stores)
 
 
 def _check_renames(renames: Renames, named: Sequence[tuple[str, Report]]) -> None:
@@ -195,11 +158,10 @@ def _check_renames(renames: Renames, named: Sequence[tuple[str, Report]]) -> Non
     reports = [report for _, report in named]
     present = {folded(column): column for report in reports for column in report.columns}
     for ours, theirs in renames:
+        option = f"--columns {ours}={theirs}"
         if folded(theirs) not in present:
             hint = closest(theirs, present.values()) or f" It has {', '.join(present.values())}."
-            raise InputError(f"--columns {ours}={theirs}: the data has no column {theirs!r}.{hint}")
+            raise InputError(f"{option}: the data has no column {theirs!r}.{hint}")
         if not any(ours in report.used for report in reports):
             layouts = " and ".join(dict.fromkeys(n for report in reports for n in report.layouts))
-            raise InputError(
-                f"--columns {ours}={theirs}: the rows are read as {layouts}, which has no {ours!r}."
-            )
+            raise InputError(f"{option}: the rows are read as {layouts}, which has no {ours!r}.")

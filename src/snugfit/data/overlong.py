@@ -10,6 +10,8 @@ from snugfit.chat.examples import Response
 from snugfit.config import Overlong
 from snugfit.layouts.records import UnusableRowError
 
+_RAISE = "raise --max-response-tokens"
+
 
 class TokenisedRow(NamedTuple):
     """A row's tokens."""
@@ -36,56 +38,47 @@ class Limits:
             return self.prompt + self.response
         return self.positions if self.positions and self.overlong != "drop" else sys.maxsize
 
-    def excess(self, row: TokenisedRow, *, has_own_prompt: bool) -> str | None:
+    def excess(self, row: TokenisedRow, has_own_prompt: bool) -> str | None:
         """Why the row is too long, if it is."""
         longest = max([0] + [response.length for response in row.responses])
         if has_own_prompt and self.prompt and len(row.prompt) > self.prompt:
             return f"prompt longer than {self.prompt} tokens; raise --max-prompt-tokens"
         if has_own_prompt and self.response and longest > self.response:
-            return f"response longer than {self.response} tokens; raise --max-response-tokens"
+            return f"response longer than {self.response} tokens; {_RAISE}"
         if len(row.prompt) + longest > self.total:
-            return (
-                f"longer than {self.total} tokens in all; "
-                "raise --max-prompt-tokens or --max-response-tokens"
-            )
+            flags = "--max-prompt-tokens or --max-response-tokens"
+            return f"longer than {self.total} tokens in all; raise {flags}"
         return None
 
     def cut_document(self, row: TokenisedRow, start_id: int | None) -> TokenisedRow:
         ids = self._kept([*row.prompt, *row.responses[0].ids], self.total, start_id, ())
-        return TokenisedRow(
-            ids[:1], (Response(ids[1:]),), (f"text cut to its {self._side(self.total)}",)
-        )
+        cuts = (f"text cut to its {self._side(self.total)}",)
+        return TokenisedRow(ids[:1], (Response(ids[1:]),), cuts)
 
     def cut(
-        self,
-        row: TokenisedRow,
-        start_id: int | None,
-        ending: Sequence[int],
-        *,
-        has_own_prompt: bool,
+        self, row: TokenisedRow, start_id: int | None, ending: Sequence[int], has_own_prompt: bool
     ) -> TokenisedRow:
         """The policy picks the prompt's side. A response keeps its start, and gains no stop token:
         that would teach the model to break off."""
         prompt, responses, cuts = row.prompt, row.responses, []
         longest = max((response.length for response in responses), default=0)
-        wanted = min(longest, self.response) if has_own_prompt and self.response else longest
-        room = max(self.prompt or self.total // 2, self.total - wanted)
-        room = self.prompt if has_own_prompt and self.prompt else room
+        own_prompt, own_response = (self.prompt, self.response) if has_own_prompt else (None, None)
+        wanted = min(longest, own_response or longest)
+        room = own_prompt or max(self.prompt or self.total // 2, self.total - wanted)
         if len(prompt) > room:
             prompt = self._kept(prompt, room, start_id, ending)
-            is_fixed = has_own_prompt and self.prompt
-            side = self._side(room) if is_fixed else self.overlong.removeprefix("keep_")
+            side = self._side(room) if own_prompt else self.overlong.removeprefix("keep_")
             cuts.append(f"prompt cut to its {side}")
-        fixed = self.response if has_own_prompt else None
-        room = fixed or self.total - len(prompt)
+        room = own_response or self.total - len(prompt)
         if longest > room:
-            responses = tuple(_start_of(response, room) for response in responses)
+            responses = tuple(response.cut(room) for response in responses)
+            if not all(response.ids for response in responses):
+                raise UnusableRowError(f"nothing to train on within the limit; {_RAISE}")
             if len(responses) == 2 and responses[0] == responses[1]:
-                raise UnusableRowError(
-                    f"chosen and rejected differ only after {room} tokens; "
-                    "raise --max-response-tokens"
-                )
-            cuts.append(f"response cut to its {f'first {room} tokens' if fixed else 'start'}")
+                cause = f"chosen and rejected differ only after {room} tokens"
+                raise UnusableRowError(f"{cause}; {_RAISE}")
+            side = f"first {room} tokens" if own_response else "start"
+            cuts.append(f"response cut to its {side}")
         return TokenisedRow(prompt, responses, tuple(cuts))
 
     def _side(self, tokens: int) -> str:
@@ -100,9 +93,3 @@ class Limits:
         else:
             head = room - min(shared_length(ending[::-1], ids[::-1]), room - 1)
         return ids[:head] + ids[len(ids) - (room - head) :]
-
-
-def _start_of(response: Response, room: int) -> Response:
-    if not (cut := response.cut(room)).ids:
-        raise UnusableRowError("nothing to train on within the limit; raise --max-response-tokens")
-    return cut

@@ -8,17 +8,10 @@ from functools import cached_property
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
+from snugfit.chat import template
 from snugfit.chat.conversation import as_messages, is_assistant, joined, shared_length
 from snugfit.chat.encoding import Detokenizer, Encoder, GrowingText
 from snugfit.chat.examples import Example, Message, Response, Text, Tools
-from snugfit.chat.template import (
-    ChatTemplate,
-    check_variable_names,
-    dated,
-    find_template,
-    names_read,
-    template_sources,
-)
 from snugfit.chat.turns import Turn, TurnWriter, holds, transcript
 from snugfit.errors import InputError
 from snugfit.layouts.keys import template_variables
@@ -28,8 +21,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 MAX_TREE_TOKENS = 1 << 24
-
-_BLANK_LINE = "\n\n"
 
 
 class TreeBuilder:
@@ -90,32 +81,34 @@ class Renderer:
         now: datetime | None = None,
     ) -> None:
         self._variables, self._now = dict(template_kwargs or {}), now or datetime.now()
-        check_variable_names(self._variables, tokenizer, "--chat-template-kwargs")
+        template.check_variable_names(self._variables, tokenizer, "--chat-template-kwargs")
         if chat_template is not None:
-            tokenizer.chat_template = find_template(chat_template, tokenizer, self._variables)
-        self.names_read = names_read(tokenizer)
+            found = template.find_template(chat_template, tokenizer, self._variables)
+            tokenizer.chat_template = found
+        self.names_read = template.names_read(tokenizer)
         for name in sorted(self._variables.keys() - self.names_read):
             raise InputError(f"--chat-template-kwargs: the chat template has no variable {name!r}.")
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.tokenizer = tokenizer
         self.has_template = bool(tokenizer.chat_template)
-        self.template = ChatTemplate(tokenizer, self._variables, self._now)
+        self.template = template.ChatTemplate(tokenizer, self._variables, self._now)
         self._writer = TurnWriter(self.template, tokenizer, [*eos, *stop_ids])
         self.controls = self._writer.controls
         self._encoder = Encoder(tokenizer, self.controls.tokens)
         self.stop_ids: frozenset[int] = self._writer.stop_ids
         self.start_id = self._encoder.start_id
-        self._detokenizer = Detokenizer(tokenizer, self.stop_ids)
+        detokenizer = Detokenizer(tokenizer, self.stop_ids)
+        self.completion_text, self.completion_offsets = detokenizer.text, detokenizer.offsets
         self._plain_stop_id = next(iter([*eos, *stop_ids, *self.stop_ids]), None)
         self._stop_texts = tuple(filter(None, tokenizer.convert_ids_to_tokens([*self.stop_ids])))
 
     @cached_property
     def identity(self) -> str:
         """Changes with anything that could change a row's tokens."""
-        tokenizer = self.tokenizer
-        sources = [dated(one, self._now, self._variables) for one in template_sources(tokenizer)]
-        template = sources, sorted(self._variables.items())
-        settings = template, tokenizer.special_tokens_map, self._plain_stop_id
+        tokenizer, variables = self.tokenizer, sorted(self._variables.items())
+        sources = template.template_sources(tokenizer)
+        texts = [template.dated(one, self._now, self._variables) for one in sources]
+        settings = texts, variables, tokenizer.special_tokens_map, self._plain_stop_id
         described = repr((settings, sorted(self.stop_ids), tokenizer.split_special_tokens))
         backend = tokenizer.backend_tokenizer.to_str()
         return hashlib.sha256((described + backend).encode()).hexdigest()
@@ -129,7 +122,7 @@ class Renderer:
         """A renderer whose conversations offer these tools, and set these template variables."""
         if not tools and not variables:
             return self
-        check_variable_names(variables, self.tokenizer, "'chat_template_kwargs'")
+        template.check_variable_names(variables, self.tokenizer, "'chat_template_kwargs'")
         renderer = copy.copy(self)
         renderer.template = self.template.for_row(*self.controls.escaped((tools, dict(variables))))
         renderer._writer = self._writer.using(renderer.template)
@@ -139,7 +132,8 @@ class Renderer:
         """For a sampled row. Beside a plain prompt, its tools and variables are only data."""
         if isinstance(example.columns["prompt"], str):
             return self
-        return self.for_row(tools(dict(example.columns)), template_variables(example.columns))
+        row = dict(example.columns)
+        return self.for_row(tools(row), template_variables(row))
 
     def within(self, ceiling: int) -> "Renderer":
         """A renderer that breaks off a sequence soon after it has passed `ceiling` tokens."""
@@ -170,9 +164,8 @@ class Renderer:
         plain = [completion for completion in completions if isinstance(completion, str)]
         if isinstance(prompt, str) and len(plain) == len(completions):
             ids, after = self.prompt(prompt), self._encoder.continuation
-            return ids, tuple(
-                [Response(self._stopped(after(prompt, self._trimmed(t)))) for t in plain]
-            )
+            responses = [Response(self._stopped(after(prompt, self._trimmed(t)))) for t in plain]
+            return ids, tuple(responses)
         asked, replies = self._from_first_prompt(
             as_messages(prompt, "user"), [as_messages(text, "assistant") for text in completions]
         )
@@ -221,16 +214,6 @@ class Renderer:
         ids, ends = self._encoder.aligned(context, self.controls.escaped_reply(completion))
         return self._or_stop(self._encoder.opening(context)), ids, ends
 
-    def completion_text(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
-        """What the completion adds to the prompt, less special tokens and a final stop token."""
-        return self._detokenizer.text(prompt_ids, completion_ids)
-
-    def completion_offsets(
-        self, prompt_ids: Sequence[int], completion_ids: Sequence[int]
-    ) -> list[int]:
-        """For each token, how many characters of `completion_text` are complete before it."""
-        return self._detokenizer.offsets(prompt_ids, completion_ids)
-
     def _escaped(self, messages: list[Message]) -> list[Message]:
         return [self.controls.escaped_message(message) for message in messages]
 
@@ -245,12 +228,11 @@ class Renderer:
         self, asked: list[Message], replies: list[list[Message]]
     ) -> tuple[list[Message], list[list[Message]]]:
         """Some templates prompt only once the user has spoken, so a greeting is never sampled."""
-        if len(replies) > 1 or any(message["role"] != "system" for message in asked):
+        is_greeting = len(replies) == 1 and all(message["role"] == "system" for message in asked)
+        if not is_greeting or self.template.attempt(asked, add_generation_prompt=True):
             return asked, replies
         (reply,) = replies
         cut = next((p + 1 for p, message in enumerate(reply) if message["role"] == "user"), 0)
-        if self.template.attempt(asked, add_generation_prompt=True):
-            return asked, replies
         return asked + reply[:cut], [reply[cut:]]
 
     def _tree(
@@ -258,9 +240,8 @@ class Renderer:
     ) -> TreeBuilder:
         """`context` and `ids` are the prompt's."""
         tree, context = TreeBuilder(), context.copy()
-        for turn, following in pairwise(
-            chain(self._turns(context.text, prompt, completion), [None])
-        ):
+        turns = self._turns(context.text, prompt, completion)
+        for turn, following in pairwise(chain(turns, [None])):
             assert turn is not None
             if turn.added or turn.kept < len(context.text):
                 ids = self._or_stop(context.rewrite(turn.kept, turn.added))
@@ -316,4 +297,4 @@ class Renderer:
 
 
 def _without_template(messages: list[Message]) -> str:
-    return _BLANK_LINE.join(message["content"] for message in messages)
+    return "\n\n".join(message["content"] for message in messages)

@@ -14,21 +14,12 @@ from snugfit.data.overlong import Limits, TokenisedRow
 from snugfit.data.render import Renderer
 from snugfit.data.splits import prompt_hashes
 from snugfit.errors import InputError
-from snugfit.layouts.catalogue import Layout
 from snugfit.layouts.interpreting import ParsedRow
 from snugfit.layouts.keys import refusal
 from snugfit.layouts.messages import TEMPLATES_OWN_ROLES
 from snugfit.layouts.records import Record, UnusableRowError, is_empty, wrong
-from snugfit.readers.rows import (
-    IGNORE,
-    KNOWN_COLUMNS,
-    Renames,
-    Row,
-    folded,
-    ignored_names,
-    looks_like_messages,
-    row_error,
-)
+from snugfit.readers import rows
+from snugfit.readers.rows import IGNORE, KNOWN_COLUMNS, Renames, Row, folded
 
 _BATCH_ROWS = 256
 _BESIDE_ANY = ("system", "tools", "kto_tag", "chat_template_kwargs", "enable_thinking", "documents")
@@ -40,9 +31,10 @@ class Recipe:
 
     kind: RowKind
     limits: Limits
-    for_scoring: bool
-    renames: Renames
-    stage: tuple[float, float]
+    for_scoring: bool = False
+    """Whether pairs are tokenised as a reward model will see them once it is trained."""
+    renames: Renames = ()
+    stage: tuple[float, float] = (0.0, 1.0)
 
     @property
     def known_columns(self) -> Set[str]:
@@ -62,19 +54,19 @@ class RowTokeniser:
     def __init__(self, recipe: Recipe, renderer: Renderer) -> None:
         self.report = Report()
         self._recipe, self._renderer = recipe, renderer.within(_ceiling(recipe.limits))
-        self._ignored = ignored_names(recipe.renames)
+        self._ignored = rows.ignored_names(recipe.renames)
         self._seen: set[tuple[int, tuple[str, ...]]] = set()
 
-    def examples(self, rows: Sequence[tuple[int, Row]], name: str) -> list[tuple[Example, int]]:
+    def examples(self, chunk: Sequence[tuple[int, Row]], name: str) -> list[tuple[Example, int]]:
         """Each comes with its prompt's hash, by which rows are held out."""
         examples: list[tuple[Example, int]] = []
-        self.report.read += len(rows)
-        for start in range(0, len(rows), _BATCH_ROWS):
+        self.report.read += len(chunk)
+        for start in range(0, len(chunk), _BATCH_ROWS):
             # A fault waits for its row's turn, so that the first is the one that is named.
             batch: list[tuple[int, _Parsed | Exception]] = []
-            for number, row in rows[start : start + _BATCH_ROWS]:
+            for number, row in chunk[start : start + _BATCH_ROWS]:
                 try:
-                    if (parsed := self._parse(row)) is not None:
+                    if parsed := self._parse(row):
                         batch.append((number, parsed))
                 except (UnusableRowError, InputError) as error:
                     batch.append((number, error))
@@ -86,9 +78,9 @@ class RowTokeniser:
                         raise one
                     examples += self._examples_of(number, one)
                 except UnusableRowError as reason:
-                    self.report.count("dropped", str(reason), number)
+                    self.report.count("dropped", str(reason), [number])
                 except InputError as error:
-                    raise row_error(name, number, error) from error
+                    raise rows.row_error(name, number, error) from error
         return examples
 
     def _parse(self, row: Row) -> _Parsed | None:
@@ -107,39 +99,34 @@ class RowTokeniser:
             extend_unique(report.columns, [key for key in keys if folded(key) in self._ignored])
         content = reading.completed(content, self._renderer.names_read)
         if content.is_chat:
-            self._check_variables(content)
-            self._check_messages(content)
+            self._check_template_shows(content)
         return _Parsed(reading, content, reading.for_method(content), split_key)
 
     def _examples_of(self, number: int, parsed: _Parsed) -> list[tuple[Example, int]]:
         reading, content, records, split_key = parsed
-        report, examples = self.report, []
-        cuts: list[str] = []
-        cautions: list[str] = []
-        for record in records:
-            tokens = self._fit(record, reading.layout)
-            example = Example(tokens.prompt, tokens.responses, number, record.columns)
-            examples.append((example, split_key))
-            cuts += tokens.cuts
-            cautions += _cautions(record, self._renderer)
+        report = self.report
+        fitted = [self._fit(record, reading.layout.has_own_prompt) for record in records]
+        cuts = [cut for row in fitted for cut in row.cuts]
+        cautions = [caution for record in records for caution in _cautions(record, self._renderer)]
         report.kept += 1
         report.conversations += content.is_chat
-        if len(responses := examples[0][0].responses) == 2 and responses[0] == responses[1]:
+        if len(responses := fitted[0].responses) == 2 and responses[0] == responses[1]:
             cautions.append("chosen and rejected have the same tokens")
         for column in reading.unread(content):
             cautions.append(f"the column {column!r} is not part of the prompt")
         if cuts or cautions:
             for outcome, reasons in (("cut", cuts), ("check", cautions)):
                 for reason in dict.fromkeys(reasons):
-                    report.count(outcome, reason, number)
-        return examples
+                    report.count(outcome, reason, [number])
+        pairs = zip(fitted, records, strict=True)
+        return [(Example(t.prompt, t.responses, number, r.columns), split_key) for t, r in pairs]
 
     def _note_layout(self, reading: ParsedRow) -> None:
         layout, report = reading.layout, self.report
         if (seen := (id(layout), tuple(reading.row))) in self._seen:
             return
         self._seen.add(seen)
-        used = [n for n in (*layout.columns, *layout.extras, *_BESIDE_ANY) if n in reading.values]
+        used = [n for n in (*layout.reads, *_BESIDE_ANY) if n in reading.values]
         if reading.kind == "prompts":
             used = list(reading.values)
             extend_unique(report.passed_on, [*map(str.strip, reading.row), *used, "prompt"])
@@ -147,16 +134,14 @@ class RowTokeniser:
         extend_unique(report.columns, list(reading.row))
         extend_unique(report.used, [*used, IGNORE])
 
-    def _check_variables(self, record: Record) -> None:
-        """A switch that the template lacks loses nothing, but any other value would be lost."""
+    def _check_template_shows(self, record: Record) -> None:
+        """For what only some templates have a place for."""
         for name, value in record.variables.items():
+            # A switch that the template lacks loses nothing, but any other value would be lost.
             is_idle = isinstance(value, bool) or is_empty(value) or name == "documents"
             if not is_idle and name not in self._renderer.names_read:
                 cause = f"sets {name!r}, which the chat template does not read"
                 raise refusal("chat_template_kwargs", cause)
-
-    def _check_messages(self, record: Record) -> None:
-        """For what only some templates have a place for."""
         template = self._renderer.template
         for message in record.messages():
             if (role := message["role"]) in TEMPLATES_OWN_ROLES and not template.shows_role(role):
@@ -166,20 +151,19 @@ class RowTokeniser:
                     expected = "an object or its JSON text, for this chat template"
                     raise wrong("the arguments of a tool call", expected, arguments)
 
-    def _fit(self, record: Record, layout: Layout) -> TokenisedRow:
+    def _fit(self, record: Record, has_own_prompt: bool) -> TokenisedRow:
         limits, renderer = self._recipe.limits, self._renderer
         row = self._tokenise(record)
         if not all(response.ids for response in row.responses):
             raise UnusableRowError("no response text to train on")
-        excess = limits.excess(row, has_own_prompt=layout.has_own_prompt)
-        if excess is None:
+        if (excess := limits.excess(row, has_own_prompt)) is None:
             return row
         if limits.overlong == "drop":
             raise UnusableRowError(excess)
         if record.prompt is None:
             return limits.cut_document(row, renderer.start_id)
         ending = renderer.prompt_ending if record.is_chat else []
-        return limits.cut(row, renderer.start_id, ending, has_own_prompt=layout.has_own_prompt)
+        return limits.cut(row, renderer.start_id, ending, has_own_prompt)
 
     def _tokenise(self, record: Record) -> TokenisedRow:
         renderer = self._renderer.for_row(record.tools, record.variables)
@@ -216,7 +200,7 @@ def _cautions(record: Record, renderer: Renderer) -> Iterator[str]:
     """Warnings about what is trained as given, but may not be what the user meant."""
     if record.prompt is not None and not record.request():
         yield "the prompt is empty"
-    if any(map(looks_like_messages, record.strings())):
+    if any(map(rows.looks_like_messages, record.strings())):
         yield "a string spells out messages, and is used as the plain text that it is"
     if any(map(is_blank, record.completions)):
         yield "a response is empty"

@@ -12,7 +12,9 @@ from snugfit.chat.examples import Example
 from snugfit.config import Config
 from snugfit.data.dataset import Examples
 from snugfit.data.load import DataLoader, load_data, load_examples
+from snugfit.data.overlong import Limits
 from snugfit.data.render import Renderer
+from snugfit.data.tokenising import Recipe
 from snugfit.distributed.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.job.adapting import check_adapters, settle_adapter, unlearnt_tokens, with_tokens
@@ -137,16 +139,10 @@ def _read_rows(
     training, held_out = load_data(config, renderer, positions=positions)
     texts = Examples([])
     if text_files := config.algorithm.pretrain_data:
-        texts = load_examples(
-            text_files,
-            "responses",
-            renderer,
-            max_prompt_tokens=given.max_prompt_tokens,
-            # On its own, this one is about sampling.
-            max_response_tokens=given.max_prompt_tokens and given.max_response_tokens,
-            positions=positions,
-            overlong=given.overlong,
-        )
+        # On its own, the second limit is about sampling.
+        most = given.max_prompt_tokens, given.max_prompt_tokens and given.max_response_tokens
+        recipe = Recipe("responses", Limits(*most, given.overlong, positions))
+        texts = load_examples(text_files, recipe, renderer)
     spec = with_data_limits(spec, [training, held_out], texts)
     prompt, response = (math.ceil(training.numbers(name).mean()) for name in _LENGTHS)
     per_epoch = math.ceil(len(training) / config.run.batch_size)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from snugfit.chat.conversation import as_messages, is_assistant, shared_length
 from snugfit.chat.examples import Message, Text
@@ -12,24 +13,40 @@ from snugfit.layouts import messages
 from snugfit.layouts.records import Record, UnusableRowError, boolean, is_given, number, string
 from snugfit.readers.rows import Row
 
-Read = Callable[[Row, bool], Record]
-"""Takes a row, and whether the tokenizer has a chat template."""
+Columns = tuple[str, ...]
 
-_ALPACA_EXTRAS = ("input", "context", "history", "system")
+_SIDES = ("chosen", "rejected")
+_CONVERSATIONS = ("messages", "conversations")
+_ALPACA = ("instruction", "query")
+_EXTRAS: dict[str, Columns] = {
+    **dict.fromkeys(_ALPACA, ("input", "context", "history", "system")),
+    **dict.fromkeys(("question", *_CONVERSATIONS), ("system",)),
+    "history": ("margin",),
+}
+"""By a layout's first column."""
 _PAIR_EXTRAS = ("margin", "chosen_wins", "rejected_wins")
 _ASSISTANT = "\n\nAssistant:"
+_WORD = re.compile(r"\w+", re.ASCII)
+_HH_TRANSCRIPT = re.compile(rf"\n*+Human:.*?{_ASSISTANT}", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Layout:
-    columns: tuple[str, ...]
-    read: Read
-    extras: tuple[str, ...] = ()
-    """Columns that it reads if they are there."""
+    """A set of columns, with the prompt's first, and how they are read."""
+
+    columns: Columns
+    read: Callable[[Row, Columns, bool], Record]
+    """Takes a row, these columns, and whether the tokenizer has a chat template."""
     known_as: str = ""
     has_own_prompt: bool = True
     """If not, the split is ours, and only the whole row is held to a limit."""
     applies: Callable[[Row], bool] = lambda row: True
+
+    @cached_property
+    def reads(self) -> Columns:
+        """Its columns, and those that it also reads if they are there."""
+        of_pair = _PAIR_EXTRAS if self.read in (_pair, _hh) else ()
+        return *self.columns, *_EXTRAS.get(self.columns[0], ()), *of_pair
 
     @property
     def name(self) -> str:
@@ -41,102 +58,78 @@ def _turns(row: Row, column: str) -> list[Message]:
     return messages.with_system(row, messages.conversation(row, column))
 
 
-def _question(row: Row, chat: bool) -> Text:
-    question = messages.text(row, "question")
-    if chat or not isinstance(question, str):
-        return messages.with_system(row, as_messages(question, "user"))
+def _prompt(row: Row, column: str, chat: bool) -> Text:
+    if column in _ALPACA:
+        return messages.alpaca_prompt(row, column)
+    text = string(row, column) if column == "text" else messages.text(row, column)
+    if column != "question":
+        return text
+    if chat or not isinstance(text, str):
+        return messages.with_system(row, as_messages(text, "user"))
     system = string(row, "system") + "\n\n" if is_given(row, "system") else ""
-    return system + question + "\n"
+    return system + text + "\n"
 
 
-def _prompt(row: Row, chat: bool) -> Text:
-    return messages.text(row, "prompt")
+def _answered(row: Row, columns: Columns, chat: bool) -> Record:
+    prompt, answer = _prompt(row, columns[0], chat), messages.text(row, columns[1])
+    if isinstance(answer, list) and not is_assistant(answer[0]):
+        # It may be the whole conversation, as the sides of a pair often are.
+        asked = as_messages(prompt, "user")
+        if answer[: len(asked)] == asked:
+            answer = answer[len(asked) :]
+    return Record(prompt, (answer,))
 
 
-def _instruction(row: Row, chat: bool) -> Text:
-    return messages.alpaca_prompt(row)
+def _unanswered(row: Row, columns: Columns, chat: bool) -> Record:
+    return Record(_prompt(row, columns[0], chat))
 
 
-def _query(row: Row, chat: bool) -> Text:
-    return messages.alpaca_prompt(row, "query")
-
-
-def _input(row: Row, chat: bool) -> Text:
-    return messages.text(row, "input")
-
-
-def _no_prompt(row: Row, chat: bool) -> None:
-    return None
-
-
-def _answered(ask: Callable[[Row, bool], Text], column: str) -> Read:
-    def read(row: Row, chat: bool) -> Record:
-        prompt, answer = ask(row, chat), messages.text(row, column)
-        if isinstance(answer, list) and not is_assistant(answer[0]):
-            # It may be the whole conversation, as the sides of a pair often are.
-            asked = as_messages(prompt, "user")
-            if answer[: len(asked)] == asked:
-                answer = answer[len(asked) :]
-        return Record(prompt, (answer,))
-
-    return read
-
-
-def _unanswered(ask: Callable[[Row, bool], Text]) -> Read:
-    return lambda row, chat: Record(ask(row, chat))
-
-
-def _document(row: Row, chat: bool) -> Record:
+def _document(row: Row, columns: Columns, chat: bool) -> Record:
     return Record(None, (string(row, "text"),))
 
 
-def _from_first_reply(column: str) -> Read:
-    def read(row: Row, chat: bool) -> Record:
-        turns = _turns(row, column)
-        for turn in range(1, len(turns)):
-            if is_assistant(turns[turn]) and not is_assistant(turns[turn - 1]):
-                return Record(turns[:turn], (turns[turn:],))
-        raise UnusableRowError("no assistant reply to train on")
-
-    return read
+def _from_first_reply(row: Row, columns: Columns, chat: bool) -> Record:
+    turns = _turns(row, columns[0])
+    for turn in range(1, len(turns)):
+        if is_assistant(turns[turn]) and not is_assistant(turns[turn - 1]):
+            return Record(turns[:turn], (turns[turn:],))
+    raise UnusableRowError("no assistant reply to train on")
 
 
-def _before_last_reply(column: str) -> Read:
-    def read(row: Row, chat: bool) -> Record:
-        turns = _turns(row, column)
-        cut = len(turns)
-        while cut and is_assistant(turns[cut - 1]):
-            cut -= 1
-        if not cut:
-            raise UnusableRowError("no message before the assistant's")
-        return Record(turns[:cut], (turns[cut:],))
-
-    return read
+def _before_last_reply(row: Row, columns: Columns, chat: bool) -> Record:
+    turns = _turns(row, columns[0])
+    if not (cut := _before_assistant(turns, len(turns))):
+        raise UnusableRowError("no message before the assistant's")
+    return Record(turns[:cut], (turns[cut:],))
 
 
-def _pair(
-    ask: Callable[[Row, bool], Text | None], chosen: str = "chosen", rejected: str = "rejected"
-) -> Read:
-    def read(row: Row, chat: bool) -> Record:
-        sides = messages.text(row, chosen), messages.text(row, rejected)
-        return split_pair(row, ask(row, chat), *sides)
-
-    return read
+def _before_assistant(turns: list[Message], cut: int) -> int:
+    """A prompt that ends with the assistant would be continued instead of answered."""
+    while cut and is_assistant(turns[cut - 1]):
+        cut -= 1
+    return cut
 
 
-def _shared_turns(column: str) -> Callable[[Row, bool], Text | None]:
-    def ask(row: Row, chat: bool) -> Text | None:
-        chosen = as_messages(messages.text(row, "chosen"), "assistant")
-        # Beside two whole conversations, this column is only a copy of one of them.
-        if not is_assistant(chosen[0]):
-            return None
-        turns = _turns(row, column)
-        for side in (chosen, as_messages(messages.text(row, "rejected"), "assistant")):
-            if len(turns) > len(side) and turns[-len(side) :] == side:
-                return turns[: -len(side)]
-        return turns
+def _pair(row: Row, columns: Columns, chat: bool) -> Record:
+    """The last two columns are the chosen and the rejected side."""
+    sides = [messages.text(row, column) for column in columns[-2:]]
+    if len(columns) == 2:
+        return _split_pair(row, None, *sides)
+    if columns[0] in _CONVERSATIONS:
+        return _split_pair(row, _shared_turns(row, columns[0], sides), *sides)
+    return _split_pair(row, _prompt(row, columns[0], chat), *sides)
 
-    return ask
+
+def _shared_turns(row: Row, column: str, sides: list[Text]) -> Text | None:
+    replies = [as_messages(side, "assistant") for side in sides]
+    # Beside two whole conversations, this column is only a copy of one of them.
+    if not is_assistant(replies[0][0]):
+        return None
+    turns = _turns(row, column)
+    for side in replies:
+        if len(turns) > len(side) and turns[-len(side) :] == side:
+            return turns[: -len(side)]
+    return turns
 
 
 def _is_unanswered(row: Row) -> bool:
@@ -145,85 +138,59 @@ def _is_unanswered(row: Row) -> bool:
 
 
 def _is_hh(row: Row) -> bool:
-    return messages.is_hh_transcript(row["chosen"]) and messages.is_hh_transcript(row["rejected"])
+    return all(isinstance(row[side], str) and _HH_TRANSCRIPT.match(row[side]) for side in _SIDES)
 
 
-def _hh(row: Row, chat: bool) -> Record:
+def _hh(row: Row, columns: Columns, chat: bool) -> Record:
     chosen, rejected = string(row, "chosen"), string(row, "rejected")
     if chat:
-        return split_pair(row, None, messages.hh_messages(chosen), messages.hh_messages(rejected))
+        return _split_pair(row, None, *map(messages.hh_messages, (chosen, rejected)))
     cut = chosen.rfind(_ASSISTANT)
     while cut >= 0 and not rejected.startswith(chosen[: cut + len(_ASSISTANT)]):
         cut = chosen.rfind(_ASSISTANT, 0, cut)
-    return split_pair(row, chosen[: cut + len(_ASSISTANT)] if cut >= 0 else None, chosen, rejected)
+    return _split_pair(row, chosen[: cut + len(_ASSISTANT)] if cut >= 0 else None, chosen, rejected)
 
 
-def _shp(row: Row, chat: bool) -> Record:
+def _shp(row: Row, columns: Columns, chat: bool) -> Record:
     first, second = string(row, "human_ref_a"), string(row, "human_ref_b")
     sides = (first, second) if boolean(row, "labels") else (second, first)
-    return split_pair(row, _question({"question": string(row, "history")}, chat), *sides)
+    prompt = _prompt({"question": string(row, "history")}, "question", chat)
+    return _split_pair(row, prompt, *sides)
 
 
-def _plain_prompt(row: Row, chat: bool) -> Text:
-    return string(row, "text")
-
-
-def _named_pair(
-    ask: Callable[[Row, bool], Text | None], *names: str, extras: tuple[str, ...] = (), by: str = ""
-) -> Layout:
-    """The last two names are those of the chosen and the rejected side."""
-    return Layout(names, _pair(ask, *names[-2:]), (*extras, *_PAIR_EXTRAS), by)
-
-
-_SIDES = ("chosen", "rejected")
 _PAIRS = (
-    _named_pair(_prompt, "prompt", *_SIDES),
-    _named_pair(
-        _shared_turns("conversations"), "conversations", *_SIDES, extras=("system",), by="ShareGPT"
-    ),
-    _named_pair(_shared_turns("messages"), "messages", *_SIDES, extras=("system",)),
-    _named_pair(_instruction, "instruction", *_SIDES, extras=_ALPACA_EXTRAS, by="Alpaca"),
-    _named_pair(_question, "question", *_SIDES, extras=("system",)),
-    _named_pair(_input, "input", *_SIDES),
-    _named_pair(_query, "query", *_SIDES, extras=_ALPACA_EXTRAS),
-    Layout(_SIDES, _hh, _PAIR_EXTRAS, "Anthropic HH", applies=_is_hh),
-    _named_pair(_no_prompt, *_SIDES),
-    Layout(("history", "human_ref_a", "human_ref_b", "labels"), _shp, ("margin",), "SHP"),
-    _named_pair(_input, "input", "preferred_output", "non_preferred_output", by="OpenAI"),
+    Layout(("prompt", *_SIDES), _pair),
+    Layout(("conversations", *_SIDES), _pair, "ShareGPT"),
+    Layout(("messages", *_SIDES), _pair),
+    Layout(("instruction", *_SIDES), _pair, "Alpaca"),
+    *(Layout((prompt, *_SIDES), _pair) for prompt in ("question", "input", "query")),
+    Layout(_SIDES, _hh, "Anthropic HH", applies=_is_hh),
+    Layout(_SIDES, _pair),
+    Layout(("history", "human_ref_a", "human_ref_b", "labels"), _shp, "SHP"),
+    Layout(("input", "preferred_output", "non_preferred_output"), _pair, "OpenAI"),
 )
 _RESPONSE_PAIRS = tuple(
-    _named_pair(ask, column, chosen, "rejected_response", extras=extras)
-    for ask, column, extras in (
-        (_prompt, "prompt", ()),
-        (_instruction, "instruction", _ALPACA_EXTRAS),
-        (_question, "question", ("system",)),
-        (_query, "query", _ALPACA_EXTRAS),
-    )
+    Layout((prompt, chosen, "rejected_response"), _pair)
+    for prompt in ("prompt", "instruction", "question", "query")
     for chosen in ("chosen_response", "response")
 )
 _SWIFT_PAIRS = tuple(
-    _named_pair(_no_prompt, chosen, rejected, extras=("system",), by="ms-swift")
-    for chosen in ("messages", "conversations")
+    Layout((chosen, rejected), _pair, "ms-swift")
+    for chosen in _CONVERSATIONS
     for rejected in ("rejected_response", "rejected_messages")
 )
-
-
-def _conversations(split: Callable[[str], Read], *, has_own_prompt: bool) -> tuple[Layout, ...]:
-    return (
-        Layout(("messages",), split("messages"), ("system",), "", has_own_prompt),
-        Layout(("conversations",), split("conversations"), ("system",), "ShareGPT", has_own_prompt),
-    )
-
-
-_COMPLETION = Layout(("prompt", "completion"), _answered(_prompt, "completion"))
+_COMPLETION = Layout(("prompt", "completion"), _answered)
 _OTHER_ANSWERS = (
-    Layout(("instruction", "output"), _answered(_instruction, "output"), _ALPACA_EXTRAS, "Alpaca"),
-    Layout(("instruction", "response"), _answered(_instruction, "response"), _ALPACA_EXTRAS),
-    Layout(("question", "answer"), _answered(_question, "answer"), ("system",)),
-    Layout(("prompt", "response"), _answered(_prompt, "response")),
-    Layout(("query", "response"), _answered(_query, "response"), _ALPACA_EXTRAS, "ms-swift"),
+    Layout(("instruction", "output"), _answered, "Alpaca"),
+    Layout(("instruction", "response"), _answered),
+    Layout(("question", "answer"), _answered),
+    Layout(("prompt", "response"), _answered),
+    Layout(("query", "response"), _answered, "ms-swift"),
 )
-_LAST_REPLIES = _conversations(_before_last_reply, has_own_prompt=True)
+_LAST_REPLIES = (
+    Layout(("messages",), _before_last_reply),
+    Layout(("conversations",), _before_last_reply, "ShareGPT"),
+)
 _LABELLED = tuple(
     replace(layout, columns=(*layout.columns, "label"))
     for layout in (_COMPLETION, *_LAST_REPLIES, *_OTHER_ANSWERS)
@@ -233,7 +200,7 @@ LAYOUTS: Mapping[RowKind, tuple[Layout, ...]] = {
     "responses": (
         _COMPLETION,
         *(replace(layout, applies=_is_unanswered) for layout in _PAIRS[1:3]),
-        *_conversations(_from_first_reply, has_own_prompt=False),
+        *(replace(one, read=_from_first_reply, has_own_prompt=False) for one in _LAST_REPLIES),
         *_OTHER_ANSWERS,
         _PAIRS[0],
         *_PAIRS[3:],
@@ -244,18 +211,18 @@ LAYOUTS: Mapping[RowKind, tuple[Layout, ...]] = {
     "labelled": (*_LABELLED, *_PAIRS, *_SWIFT_PAIRS, *_RESPONSE_PAIRS),
     "prompts": (
         *_PAIRS,
-        Layout(("prompt",), _unanswered(_prompt)),
-        Layout(("question",), _unanswered(_question), ("system",)),
+        Layout(("prompt",), _unanswered),
+        Layout(("question",), _unanswered),
         *_LAST_REPLIES,
-        Layout(("instruction",), _unanswered(_instruction), _ALPACA_EXTRAS, "Alpaca"),
-        Layout(("text",), _unanswered(_plain_prompt)),
-        Layout(("query",), _unanswered(_query), _ALPACA_EXTRAS, "ms-swift"),
+        Layout(("instruction",), _unanswered, "Alpaca"),
+        Layout(("text",), _unanswered),
+        Layout(("query",), _unanswered, "ms-swift"),
     ),
 }
 """For each kind of method, in order of preference."""
 
 
-def split_pair(row: Row, prompt: Text | None, chosen: Text, rejected: Text) -> Record:
+def _split_pair(row: Row, prompt: Text | None, chosen: Text, rejected: Text) -> Record:
     """The sides may be responses alone, or may each repeat the prompt."""
     margin = {"margin": number(row, "margin")} if is_given(row, "margin") else {}
     if isinstance(chosen, str) and isinstance(rejected, str) and not isinstance(prompt, list):
@@ -270,16 +237,11 @@ def _split_strings(prompt: str | None, chosen: str, rejected: str) -> tuple[Text
         words = re.match(r".*\S(?=\s)", chosen[: shared_length(chosen, rejected)], re.DOTALL)
         cut = words.end() if words else 0
         return chosen[:cut], (chosen[cut:], rejected[cut:])
-    if _opens_with(chosen, prompt) and _opens_with(rejected, prompt):
-        return prompt, (chosen[len(prompt) :], rejected[len(prompt) :])
-    return prompt, (chosen, rejected)
-
-
-def _opens_with(side: str, prompt: str) -> bool:
-    if not side.startswith(prompt):
-        return False
+    sides, cut = (chosen, rejected), len(prompt)
     # The answer "10" begins like the one-word prompt "1", but does not repeat it.
-    return not re.fullmatch(r"\w+", side[: len(prompt) + 1], re.ASCII)
+    if all(s.startswith(prompt) and not _WORD.fullmatch(s[: cut + 1]) for s in sides):
+        return prompt, (chosen[cut:], rejected[cut:])
+    return prompt, sides
 
 
 def _split_conversations(
@@ -298,10 +260,7 @@ def _split_conversations(
         if not (chosen and rejected):
             raise InputError("one side of the pair is a conversation that lacks its last reply.")
         return whole[:cut], (chosen, rejected)
-    cut = shared_length(chosen[:-1], rejected[:-1])
-    # A prompt that ends with the assistant would be continued instead of answered.
-    while cut and is_assistant(chosen[cut - 1]):
-        cut -= 1
+    cut = _before_assistant(chosen, shared_length(chosen[:-1], rejected[:-1]))
     if not cut and all(map(is_assistant, [*chosen, *rejected])):
         raise InputError("the pair has no prompt. Name its column with --columns prompt=COLUMN.")
     if not cut:

@@ -9,19 +9,10 @@ from snugfit.chat.examples import Text
 from snugfit.chat.turns import holds
 from snugfit.config import RowKind
 from snugfit.errors import InputError
-from snugfit.layouts import messages
+from snugfit.layouts import keys, messages
 from snugfit.layouts.catalogue import LAYOUTS, Layout
-from snugfit.layouts.keys import (
-    refusal,
-    template_variables,
-    with_flags_read,
-    with_others_read,
-    with_request_opened,
-    with_winner_first,
-    without_keys,
-)
 from snugfit.layouts.records import Record, UnusableRowError, boolean, is_given, truth
-from snugfit.readers.rows import Renames, Row, column_keys, folded, ignored_names, named_values
+from snugfit.readers.rows import Renames, Row, column_keys, folded, ignored_names
 
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios", "rejected_images")
 _CONTEXT = ("system", "instruction", "input", "context")
@@ -41,15 +32,16 @@ class ParsedRow:
 
     row: Row
     values: Row
+    spellings: dict[str, str]
+    """By our name, the row's own."""
     layout: Layout
     kind: RowKind
     renames: Renames
 
     @classmethod
     def of(cls, row: Row, kind: RowKind, renames: Renames) -> "ParsedRow":
-        keys = tuple(row)
-        values = with_request_opened(named_values(row, column_keys(keys, renames)))
-        candidates, media = _candidates(keys, kind, renames)
+        spellings, candidates, media = _candidates(tuple(row), kind, renames)
+        values = keys.with_request_opened({name: row[key] for name, key in spellings.items()})
         for column in media:
             if is_given(row, column):
                 raise InputError(f"{column!r} holds an image or other media. Only text is read.")
@@ -62,16 +54,16 @@ class ParsedRow:
         # In a table of mixed layouts, each row has the others' columns as nulls.
         if len(fitting) > 1:
             fitting.sort(key=lambda one: any(values[column] is None for column in one.columns))
-        return cls(row, values, fitting[0], kind, renames)
+        return cls(row, values, spellings, fitting[0], kind, renames)
 
     def content(self, has_template: bool) -> Record:
         """What the layout's own columns hold."""
-        return self.layout.read(self.values, has_template)
+        return self.layout.read(self.values, self.layout.columns, has_template)
 
     def completed(self, record: Record, template_reads: Set[str]) -> Record:
         """The content, with all that the row's other columns and its messages' keys ask for."""
         values, prompt = self.values, record.prompt
-        others = _others(tuple(self.row), self.renames, (*self.layout.columns, *self.layout.extras))
+        others = _others(tuple(self.row), self.renames, self.layout.reads)
         if len(values) == len(self.layout.columns) and not (others or record.is_chat):
             return record  # It has no other columns, and no messages.
         if self.layout.columns[0] == "question":
@@ -80,21 +72,20 @@ class ParsedRow:
             assert prompt is not None
             if is_given(values, "system"):
                 prompt = messages.with_system(values, as_messages(prompt, "user"))
-            variables = template_variables(values)
+            variables = keys.template_variables(values)
             record = replace(record, tools=messages.tools(values), variables=variables)
         elif isinstance(prompt, str) and isinstance(system := values.get("system"), str):
             prompt = prompt if system.strip() in prompt else f"{system}\n\n{prompt}"
-        record = without_keys(replace(record, prompt=prompt), ignored_names(self.renames))
+        record = keys.without_keys(replace(record, prompt=prompt), ignored_names(self.renames))
         if self.kind == "prompts":
             return record  # Nothing of the row is trained, and its keys may be for the rewards.
-        keys = column_keys(tuple(self.row), self.renames)
         if prompt is not None and (key := next(self.unread(record), None)):
             cause = f"seems to be part of the prompt, but {self.layout.name} has no place for it"
-            raise refusal(key, cause)
-        record = with_flags_read(record, template_reads)
-        if "chosen_wins" in self.layout.extras:
-            record = with_winner_first(record, self.row, keys, others)
-        return with_others_read(record, self.row, others)
+            raise keys.refusal(key, cause)
+        record = keys.with_flags_read(record, template_reads)
+        if "chosen_wins" in self.layout.reads:
+            record = keys.with_winner_first(record, self.row, self.spellings, others)
+        return keys.with_others_read(record, self.row, others)
 
     def _with_context(self, question: Text | None) -> Text | None:
         """A passage follows its question, as Alpaca's `input` does its instruction."""
@@ -123,11 +114,10 @@ class ParsedRow:
     def unread(self, record: Record) -> Iterator[str]:
         """Columns that seem to belong to the prompt, and whose text is nowhere in the record."""
         for column in _CONTEXT:
-            if column not in self.values or column in (*self.layout.columns, *self.layout.extras):
-                continue
-            passages = [*_passages(self.values.get(column))]
-            if passages and not holds("\n".join(record.texts()), passages):
-                yield column_keys(tuple(self.row), self.renames)[column]
+            if column in self.values and column not in self.layout.reads:
+                texts = [*(turn["content"] for turn in record.messages()), *record.strings()]
+                if not holds("\n".join(texts), [*_passages(self.values[column])]):
+                    yield self.spellings[column]
 
     def for_method(self, record: Record) -> list[Record]:
         """One record, except that a pair makes two labelled responses."""
@@ -141,9 +131,8 @@ class ParsedRow:
                 raise UnusableRowError("its label is false")
             if is_blank(record.completions[0]):
                 raise UnusableRowError("no response text to train on")
-            return [
-                Record(record.prompt, record.completions[:1], {}, record.tools, record.variables)
-            ]
+            first = record.completions[:1]
+            return [Record(record.prompt, first, {}, record.tools, record.variables)]
         if is_pair and record.completions[0] == record.completions[1]:
             raise UnusableRowError("chosen and rejected are the same")
         if self.kind == "pairs":
@@ -164,12 +153,9 @@ class ParsedRow:
         if str(label).strip().lower() == "false":
             return True
         if truth(label) is False and self.layout.columns[-1] in _LABELLED_BY_OTHERS:
-            key = column_keys(tuple(self.row), self.renames)["label"]
-            raise refusal(
-                key,
-                f"is {label!r}, which may mark a response as unwanted. "
-                f"To leave such rows out, add --columns kto_tag={key}",
-            )
+            key = self.spellings["label"]
+            cause = f"is {label!r}, which may mark a response as unwanted"
+            raise keys.refusal(key, f"{cause}. To leave such rows out, add --columns kto_tag={key}")
         return False
 
 
@@ -185,22 +171,21 @@ def _passages(value: object) -> Iterator[str]:
 
 
 @lru_cache(maxsize=256)
-def _others(keys: tuple[str, ...], renames: Renames, read: tuple[str, ...]) -> dict[str, str]:
-    """By its folded name, each key that is neither `read` by the layout nor mapped by the user."""
+def _others(columns: tuple[str, ...], renames: Renames, read: tuple[str, ...]) -> dict[str, str]:
+    """By its folded name, each column that is neither `read` by the layout nor mapped."""
     taken = {*read, *(folded(theirs) for _, theirs in renames)}
-    return {folded(key): key for key in keys if folded(key) not in taken}
+    return {folded(column): column for column in columns if folded(column) not in taken}
 
 
 @lru_cache(maxsize=256)
 def _candidates(
-    keys: tuple[str, ...], kind: RowKind, renames: Renames
-) -> tuple[list[Layout], list[str]]:
-    """The layouts that a row with these keys may be in, and its columns that may hold media."""
-    names = column_keys(keys, renames)
+    columns: tuple[str, ...], kind: RowKind, renames: Renames
+) -> tuple[dict[str, str], list[Layout], list[str]]:
+    """For a row with these columns: their meanings, its possible layouts, and any for media."""
+    names = column_keys(columns, renames)
     mapped = {ours for ours, theirs in renames if folded(names.get(ours, "")) == folded(theirs)}
     layouts = [layout for layout in LAYOUTS[kind] if names.keys() >= set(layout.columns)]
     # Naming a column says which layout is meant.
-    if mapped:
-        layouts.sort(key=lambda layout: -len(mapped & {*layout.columns, *layout.extras}))
+    layouts.sort(key=lambda layout: -len(mapped & set(layout.reads)))
     media = set(_MEDIA) - ignored_names(renames)
-    return layouts, [key for key in keys if folded(key) in media]
+    return names, layouts, [column for column in columns if folded(column) in media]

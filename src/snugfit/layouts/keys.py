@@ -1,6 +1,5 @@
 """Columns and message keys that other trainers give a meaning. Each is honoured or refused."""
 
-import json
 import re
 from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
@@ -9,17 +8,8 @@ from typing import Any
 from snugfit.chat.conversation import REASONING_KEYS, is_assistant
 from snugfit.chat.examples import Message, Text
 from snugfit.errors import InputError
-from snugfit.layouts.records import (
-    Record,
-    RefusedKeyError,
-    UnusableRowError,
-    boolean,
-    is_empty,
-    is_given,
-    structured,
-    truth,
-    wrong,
-)
+from snugfit.layouts import records
+from snugfit.layouts.records import Record, UnusableRowError, boolean, is_empty, is_given, truth
 from snugfit.readers.rows import Row, folded
 
 _WEIGHTS = ("weight", "loss_weight", "sample_weight", "loss_scale")
@@ -38,7 +28,7 @@ _VERDICTS = (
 _TIE = re.compile(r"(tied?|draw|equal(ly)?|both|neither)([\W_]*(both|are|is|good|bad))*\W*")
 _REQUEST_KEYS = {"messages", "tools", "parallel_tool_calls", "tool_choice"}
 
-FLAGS = {
+_FLAGS = {
     "weight": True,  # OpenAI, Mistral
     **dict.fromkeys(("train", "training"), True),  # Axolotl
     **dict.fromkeys(("loss", "loss_scale"), True),  # ms-swift
@@ -62,14 +52,14 @@ _USUAL_VALUES = {"prefix": False, "eot": True, "ipython": False}
 
 
 def refusal(key: str, cause: str) -> InputError:
-    return RefusedKeyError(f"the column {key!r} {cause}", key)
+    return records.RefusedKeyError(f"the column {key!r} {cause}", key)
 
 
 def with_request_opened(values: Row) -> Row:
     """OpenAI's pairs hold their prompt and tools in one object, the `input`."""
     request = values.get("input")
     if isinstance(request, str) and re.match(r'\s*\{\s*"(messages|tools)"\s*:', request):
-        request = structured(request, "'input'")
+        request = records.structured(request, "'input'")
     if not isinstance(request, dict) or "messages" not in request:
         return values
     for key in request.keys() - _REQUEST_KEYS:
@@ -79,9 +69,8 @@ def with_request_opened(values: Row) -> Row:
     return values | {"input": request["messages"]} | tools
 
 
-def template_variables(values: Mapping[str, Any]) -> dict[str, Any]:
+def template_variables(row: Row) -> dict[str, Any]:
     """TRL's `chat_template_kwargs`, verl's `enable_thinking`, and transformers' `documents`."""
-    row = dict(values)
     variables: dict[str, Any] = {}
     documents = row.get("documents")
     if documents and isinstance(documents, list) and all(isinstance(d, dict) for d in documents):
@@ -89,9 +78,9 @@ def template_variables(values: Mapping[str, Any]) -> dict[str, Any]:
     if is_given(row, "enable_thinking"):
         variables["enable_thinking"] = boolean(row, "enable_thinking")
     if is_given(row, "chat_template_kwargs"):
-        given = structured(row["chat_template_kwargs"], "'chat_template_kwargs'")
+        given = records.structured(row["chat_template_kwargs"], "'chat_template_kwargs'")
         if not isinstance(given, dict):
-            raise wrong("'chat_template_kwargs'", "an object", given)
+            raise records.wrong("'chat_template_kwargs'", "an object", given)
         variables |= {name: value for name, value in given.items() if value is not None}
     return variables
 
@@ -113,7 +102,7 @@ def with_others_read(record: Record, row: Row, others: Mapping[str, str]) -> Rec
         if name in _WEIGHTS and not truth(value):
             raise UnusableRowError(f"its {key} is 0")
         if name == "only_last" and boolean(row, key):
-            record = _only_last(record)
+            record = replace(record, completions=tuple(map(_only_last, record.completions)))
     return record
 
 
@@ -130,9 +119,8 @@ def with_winner_first(
         return swapped if boolean(row, keys["rejected_wins"]) else record
     sides = [folded(keys.get(name, name)) for name in ("chosen", "rejected")]
     is_ranked = bool(re.search("chosen|preferred", sides[0]))
-    for key in (others[name] for name in _VERDICTS if name in others):
-        if is_empty(row[key]):
-            continue
+    columns = (others[name] for name in _VERDICTS if name in others)
+    for key in (column for column in columns if not is_empty(row[column])):
         verdict = folded(str(row[key]))
         named = [_names(verdict, side) for side in sides]
         if named.count(True) == 1:
@@ -154,22 +142,17 @@ def _names(verdict: str, side: str) -> bool:
     return verdict == side or (ending.isalpha() and ending == side.rpartition("_")[2])
 
 
-def _only_last(record: Record) -> Record:
-    completions = []
-    for turns in record.completions:
-        if isinstance(turns, list):
-            last = max((p for p, turn in enumerate(turns) if is_assistant(turn)), default=0)
-            turns = [turn | {"weight": 0} for turn in turns[:last]] + turns[last:]
-        completions.append(turns)
-    return replace(record, completions=tuple(completions))
+def _only_last(turns: Text) -> Text:
+    if isinstance(turns, str):
+        return turns
+    last = max((place for place, turn in enumerate(turns) if is_assistant(turn)), default=0)
+    return [turn | {"weight": 0} for turn in turns[:last]] + turns[last:]
 
 
 def without_keys(record: Record, ignored: Set[str]) -> Record:
-    def one(message: Message) -> Message:
-        return {key: value for key, value in message.items() if folded(str(key)) not in unread}
-
-    unread = ignored - {"role", "content"}
-    return _changed(record, one) if unread else record
+    if not (unread := ignored - {"role", "content"}):
+        return record
+    return _changed(record, lambda m: {k: v for k, v in m.items() if folded(str(k)) not in unread})
 
 
 def with_flags_read(record: Record, template_reads: Set[str]) -> Record:
@@ -179,7 +162,7 @@ def with_flags_read(record: Record, template_reads: Set[str]) -> Record:
         if len(message) == 2:
             return message
         kept = dict(message)
-        flags = {key: kept.pop(key) for key in [*kept] if folded(str(key)) in FLAGS}
+        flags = {key: kept.pop(key) for key in message if folded(str(key)) in _FLAGS}
         for key, value in kept.items():
             is_usual = key in _USUAL_VALUES and truth(value) == _USUAL_VALUES[key]
             is_known = key in _READ or key in _IDLE or is_usual or is_empty(value)
@@ -208,7 +191,7 @@ def _is_trained(message: Message, flags: dict[str, Any]) -> bool:
             continue
         if (meaning := truth(value)) is None:
             raise _refusal(message, key, "but a turn is either trained (1) or not (0)")
-        meanings.add(is_on := meaning == FLAGS[folded(key)])
+        meanings.add(is_on := meaning == _FLAGS[folded(key)])
         if is_on and not is_assistant(message):
             raise _refusal(message, key, "but only the assistant's turns are trained")
         if len(meanings) > 1:
@@ -217,8 +200,5 @@ def _is_trained(message: Message, flags: dict[str, Any]) -> bool:
 
 
 def _refusal(message: Message, key: str, cause: str) -> InputError:
-    value = json.dumps(message[key], default=repr)
-    shown = value if len(value) <= 40 else value[:40] + "…"
-    return RefusedKeyError(
-        f"a message from the {message['role']} has {key!r}: {shown}, {cause}", key
-    )
+    found = f"a message from the {message['role']} has {key!r}: {records.quoted(message[key], 40)}"
+    return records.RefusedKeyError(f"{found}, {cause}", key)

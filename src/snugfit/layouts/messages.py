@@ -76,11 +76,10 @@ def with_system(row: Row, messages: list[Message]) -> list[Message]:
     return messages
 
 
-def alpaca_prompt(row: Row, column: str = "instruction") -> list[Message]:
+def alpaca_prompt(row: Row, column: str) -> list[Message]:
     history = structured(row["history"], "'history'") if is_given(row, "history") else []
-    if not isinstance(history, list) or any(
-        not isinstance(exchange, list | tuple) or len(exchange) != 2 for exchange in history
-    ):
+    is_list = isinstance(history, list)
+    if not is_list or not all(isinstance(one, list | tuple) and len(one) == 2 for one in history):
         raise wrong("'history'", "a list of [instruction, output] pairs", history)
     messages = [
         {"role": role, "content": checked_string(words, "a turn of 'history'")}
@@ -96,14 +95,6 @@ def with_context(row: Row, request: str) -> str:
     return "\n\n".join(filter(None, [request, *extras]))
 
 
-def is_hh_transcript(value: Any) -> bool:
-    return (
-        isinstance(value, str)
-        and value.lstrip("\n").startswith("Human:")
-        and "\n\nAssistant:" in value
-    )
-
-
 def hh_messages(transcript: str) -> list[Message]:
     _, *parts = _HH_SPEAKER.split(transcript)
     turns = zip(parts[::2], parts[1::2], strict=True)
@@ -113,8 +104,7 @@ def hh_messages(transcript: str) -> list[Message]:
 def tools(row: Row) -> Tools:
     # The older names of OpenAI and Mistral might, beside any other layout, mean something else.
     names = ("tools", "functions", "available_tools") if "messages" in row else ("tools",)
-    column = next((name for name in names if is_given(row, name)), None)
-    if column is None:
+    if not (column := next((name for name in names if is_given(row, name)), None)):
         return ()
     given = structured(row[column], f"'{column}'")
     schemas = []
@@ -146,9 +136,8 @@ def _message(turn: Any, name: str) -> Message:
     has_words = "content" in turn or "value" in turn
     if speaker is None or not (calls or has_words or given_reasoning(rest)):
         raise wrong(name, "an object with 'role' and 'content', or 'from' and 'value'", turn)
-    if _speaker(turn) not in _ROLES:
+    if (role := _ROLES.get(_speaker(turn))) is None:
         raise wrong(f"the role of {name}", "one of system, user, assistant, tool", speaker)
-    role = _ROLES[_speaker(turn)]
     if _speaker(turn) in _CALLERS and not calls:
         if not content:
             raise wrong(f"the content of {name}", "a tool call", content)

@@ -13,7 +13,6 @@ from snugfit.errors import InputError
 from snugfit.readers.json_rows import parse_json
 from snugfit.readers.rows import Row
 
-_QUOTED_CHARACTERS = 60
 _TRUTH = {"true": True, "yes": True, "1": True, "1.0": True}
 _TRUTH |= {"false": False, "no": False, "0": False, "0.0": False}
 # With three digits after it, a comma might as well separate thousands.
@@ -54,9 +53,6 @@ class Record:
 
     def strings(self) -> list[str]:
         return [part for part in (self.prompt, *self.completions) if isinstance(part, str)]
-
-    def texts(self) -> list[str]:
-        return [*(turn["content"] for turn in self.messages()), *self.strings()]
 
     def request(self) -> str:
         """What was asked, in a form that is the same for every method and tokenizer."""
@@ -127,8 +123,10 @@ def checked_string(value: Any, name: str) -> str:
     return value
 
 
+def quoted(value: Any, most: int) -> str:
+    text = json.dumps(value, default=repr, skipkeys=True)
+    return text if len(text) <= most else text[:most] + "…"
+
+
 def wrong(name: str, expected: str, value: Any) -> InputError:
-    quoted = json.dumps(value, default=repr, skipkeys=True)
-    if len(quoted) > _QUOTED_CHARACTERS:
-        quoted = quoted[:_QUOTED_CHARACTERS] + "…"
-    return InputError(f"{name} must be {expected}, but is {quoted}.")
+    return InputError(f"{name} must be {expected}, but is {quoted(value, 60)}.")

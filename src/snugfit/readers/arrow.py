@@ -1,28 +1,21 @@
 """Parquet and Arrow files, a batch at a time."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
 
 from snugfit.errors import InputError, first_line
 from snugfit.readers.rows import NumberedRows, Row, check_bounds, row_error
-from snugfit.readers.text import open_bytes
 
 _BATCH_ROWS = 256
 
 
-def read_arrow(path: Path, name: str) -> NumberedRows:
+def read_arrow(file: IO[bytes], name: str) -> NumberedRows:
     try:
-        with open_bytes(path) as file:
-            rows = (
-                row
-                for batch in _batches(file)
-                for start in range(0, len(batch), _BATCH_ROWS)
-                for row in batch.slice(start, _BATCH_ROWS).to_pylist()
-            )
-            yield from from_columnar(rows, name)
+        tables = (pa.Table.from_batches([batch]) for batch in _batches(file))
+        pieces = (piece for table in tables for piece in table.to_batches(_BATCH_ROWS))
+        yield from from_columnar((row for piece in pieces for row in piece.to_pylist()), name)
     except pa.ArrowException as error:
         raise InputError(f"Cannot read {name} as Parquet or Arrow. {first_line(error)}") from error
 

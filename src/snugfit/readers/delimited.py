@@ -3,26 +3,17 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from contextlib import suppress
 from functools import cache, partial
 from itertools import dropwhile, islice
 from typing import NamedTuple
 
 from snugfit.errors import InputError
+from snugfit.readers import tables
 from snugfit.readers.rows import MAX_ROW_BYTES, NumberedRows
-from snugfit.readers.tables import (
-    HEADER_WITHIN,
-    REMARKS_OF_A_KIND,
-    Cells,
-    Lines,
-    and_later,
-    count_filled,
-    count_known,
-    find_header,
-    read_table,
-)
-from snugfit.readers.text import TextFile
+from snugfit.readers.tables import HEADER_WITHIN, Cells, Lines, count_filled
+from snugfit.readers.text import InputFile
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
@@ -48,13 +39,12 @@ def sniff(head: str, known: Set[str], preferred: str) -> Dialect:
         lines = _sample(head, delimiter)
         if not lines:
             return (0, 0), Dialect(delimiter, False, False)
-        place = find_header(lines, known)
+        place = tables.find_header(lines, known)
         header, body = lines[place], lines[place + 1 : -1] or lines[place + 1 :]
-        names = count_known(header, known)
+        names = tables.count_known(header, known)
         is_regular = len(header) > 1 and bool(body) and all(len(c) == len(header) for c in body)
-        has_names = (delimiter == "\t" and count_filled(header) > 1) or all(
-            map(_NAME.fullmatch, header)
-        )
+        has_tabs = delimiter == "\t" and count_filled(header) > 1
+        has_names = has_tabs or all(map(_NAME.fullmatch, header))
         is_padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:] if cell)
         is_convincing = names > 1 or (is_regular and (has_names or names > 0))
         # One column shows no delimiter, and a program that uses semicolons leaves commas bare.
@@ -64,14 +54,12 @@ def sniff(head: str, known: Set[str], preferred: str) -> Dialect:
     return max(map(judge, preferred + _DELIMITERS), key=lambda judged: judged[0])[1]
 
 
-def read_delimited(
-    file: TextFile, dialect: Dialect, known: Set[str], quoting: bool | None
-) -> NumberedRows:
+def read_delimited(file: InputFile, dialect: Dialect, quoting: bool | None) -> NumberedRows:
     """`quoting` says whether double quotes enclose cells or are text, if the user has told."""
-    lines: Lines = _split_lines(file, dialect, quoting is not False)
+    lines = _split_lines(file, dialect, quoting is not False)
     if quoting is None:
         lines = _checked_for_stray_quotes(lines, file, dialect)
-    return read_table(file.name, lines, known, file.warn)
+    return tables.read_table(file, lines)
 
 
 def _sample(head: str, delimiter: str) -> list[Cells]:
@@ -82,7 +70,7 @@ def _sample(head: str, delimiter: str) -> list[Cells]:
     return lines
 
 
-def _split_lines(file: TextFile, dialect: Dialect, quoting: bool) -> Iterator[tuple[int, Cells]]:
+def _split_lines(file: InputFile, dialect: Dialect, quoting: bool) -> Lines:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     reader = csv.reader(
         file.lines("line"),
@@ -106,14 +94,15 @@ def _split_lines(file: TextFile, dialect: Dialect, quoting: bool) -> Iterator[tu
         raise InputError(f"{file.name}, line {line}: {cause}") from error
 
 
-def _checked_for_stray_quotes(lines: Lines, file: TextFile, dialect: Dialect) -> Lines:
+def _checked_for_stray_quotes(lines: Lines, file: InputFile, dialect: Dialect) -> Lines:
     """Two stray quotes make one cell of all that lies between them, and the file stays valid:
 
     Quote him  │ "To be
     Add 2, 3   │ 5
     How wide?  │ 12"
     """
-    doubtful, is_unquoted_table = 0, cache(partial(_is_a_table_unquoted, file, dialect))
+    warn = tables.first_few(file.warn)
+    is_unquoted_table = cache(partial(_is_a_table_unquoted, file, dialect))
     for line, cells in lines:
         joins = [c for at, c in enumerate(cells) if "\n" in c and _holds_rows(cells, at, dialect)]
         if joins:
@@ -125,12 +114,10 @@ def _checked_for_stray_quotes(lines: Lines, file: TextFile, dialect: Dialect) ->
                     f"each is a whole row. If quotes are part of the text, give {file.name}"
                     ":quoting=false. If they enclose a cell, give :quoting=true."
                 )
-            doubtful += 1
-            if doubtful <= REMARKS_OF_A_KIND:
-                file.warn(
-                    f"double quotes join {span} into one row. If they are stray, remove them; "
-                    f"if they enclose a cell, :quoting=true says so{and_later(doubtful)}"
-                )
+            warn(
+                f"double quotes join {span} into one row. If they are stray, remove them; "
+                "if they enclose a cell, :quoting=true says so"
+            )
         yield line, cells
 
 
@@ -154,7 +141,7 @@ def _is_prose(cell: str, dialect: Dialect) -> bool:
     return mark != "\t" and not dialect.is_padded and cell.count(mark) == cell.count(f"{mark} ")
 
 
-def _is_a_table_unquoted(file: TextFile, dialect: Dialect, width: int) -> bool:
+def _is_a_table_unquoted(file: InputFile, dialect: Dialect, width: int) -> bool:
     """Whether no row needs its quotes. Narrower lines may stand above the table."""
     widths = (len(cells) for _, cells in _split_lines(file, dialect, False) if count_filled(cells))
     return all(each == width for each in dropwhile(lambda each: each < width, widths))

@@ -2,23 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
 from itertools import count
 from typing import Any
 
 from snugfit.errors import InputError
-from snugfit.readers.rows import (
-    MAX_DEPTH,
-    MAX_ROW_BYTES,
-    TOO_DEEP,
-    TOO_LARGE,
-    NumberedRows,
-    as_row,
-    byte_length,
-    check_bounds,
-    row_error,
-)
-from snugfit.readers.text import TextFile
+from snugfit.readers import rows
+from snugfit.readers.rows import MAX_ROW_BYTES, TOO_LARGE, NumberedRows, as_row, row_error
+from snugfit.readers.text import InputFile
 
 _PIECE = 1 << 16
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -29,10 +20,7 @@ _LONGEST_LITERAL = len("-Infinity")
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):
-        keys = [key for key, _ in pairs]
-        repeated = next(
-            key for key, kept in zip(keys, [*values, None], strict=False) if key != kept
-        )
+        ((repeated, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise InputError(f"the key {repeated!r} stands twice in one object.")
     return values
 
@@ -50,16 +38,16 @@ def parse_json(text: str) -> Any:
     return value
 
 
-def read_json(file: TextFile, *, by_line: bool) -> NumberedRows:
+def read_json(file: InputFile, *, by_line: bool) -> NumberedRows:
     """`by_line` is what the file's name promises. The content has the last word."""
     head = file.head().lstrip()
     if head.startswith("[") and not _opens_with_turn(head):
-        return _read_values(_Stream(file), "[", "]")
+        return _read_values(file, "[", "]")
     if not by_line and (wrapper := _WRAPPED_LIST.match(head)):
-        return _read_values(_Stream(file), wrapper[0], "]}")
+        return _read_values(file, wrapper[0], "]}")
     if by_line and head.partition("\n")[0].strip() not in ("{", "["):
         return _read_lines(file)
-    return _read_values(_Stream(file), "", "")
+    return _read_values(file, "", "")
 
 
 def _opens_with_turn(head: str) -> bool:
@@ -68,13 +56,10 @@ def _opens_with_turn(head: str) -> bool:
         first, _ = _value_at(head, _skip_space(head, 1))
     except (json.JSONDecodeError, InputError):
         return bool(re.match(r'\[\s*\{\s*"(from|role)"', head))
-    return isinstance(first, dict) and any(
-        {speaker, words} <= first.keys()
-        for speaker, words in (("role", "content"), ("from", "value"))
-    )
+    return isinstance(first, dict) and rows.are_message_keys(first.keys())
 
 
-def _read_lines(file: TextFile) -> NumberedRows:
+def _read_lines(file: InputFile) -> NumberedRows:
     for number, line in enumerate(file.lines(), start=1):
         if line.strip():
             try:
@@ -83,8 +68,9 @@ def _read_lines(file: TextFile) -> NumberedRows:
                 raise row_error(file.name, number, error) from error
 
 
-def _read_values(stream: "_Stream", opening: str, closing: str) -> NumberedRows:
+def _read_values(file: InputFile, opening: str, closing: str) -> NumberedRows:
     """Values between two brackets with commas, or with no brackets one after the other."""
+    stream = _Stream(file)
     stream.take(opening)
     for number in count(1):
         if stream.peek() == closing[:1]:
@@ -94,19 +80,18 @@ def _read_values(stream: "_Stream", opening: str, closing: str) -> NumberedRows:
             if closing and not stream.take(",") and stream.peek() != "]":
                 raise InputError(f"',' or ']' must follow it, on line {stream.line}.")
         except InputError as error:
-            if str(error).startswith(stream.name):
+            if str(error).startswith(file.name):
                 raise
-            raise row_error(stream.name, number, error) from error
+            raise row_error(file.name, number, error) from error
     if not all(map(stream.take, closing)) or stream.peek():
-        raise InputError(f"{stream.name}, line {stream.line}: more follows the list of rows.")
+        raise InputError(f"{file.name}, line {stream.line}: more follows the list of rows.")
 
 
 class _Stream:
     """A window on a file that grows until it holds the next value."""
 
-    def __init__(self, file: TextFile) -> None:
-        self.name = file.name
-        self._pieces: Iterator[str] = file.pieces("line", _PIECE)
+    def __init__(self, file: InputFile) -> None:
+        self._pieces = file.pieces("line", _PIECE)
         self._text, self._at, self._lines_passed = "", 0, 0
 
     @property
@@ -139,7 +124,7 @@ class _Stream:
                         continue
                 line = self._lines_passed + error.lineno
                 raise InputError(f"broken JSON on line {line} ({error.msg}).") from error
-            if byte_length(self._text[self._at : end]) > MAX_ROW_BYTES:
+            if rows.byte_length(self._text[self._at : end]) > MAX_ROW_BYTES:
                 raise InputError(TOO_LARGE)
             self._at = end
             return value
@@ -165,11 +150,11 @@ def _value_at(text: str, start: int) -> tuple[Any, int]:
     try:
         value, end = _DECODER.raw_decode(text, start)
     except RecursionError:
-        raise InputError(TOO_DEEP) from None
+        raise InputError(rows.TOO_DEEP) from None
     except json.JSONDecodeError:
         raise
     except ValueError as error:
         raise InputError(f"the JSON cannot be read ({error}).") from error
-    if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
-        check_bounds(value)
+    if text.count("[", start, end) + text.count("{", start, end) > rows.MAX_DEPTH:
+        rows.check_bounds(value)
     return value, end

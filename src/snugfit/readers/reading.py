@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Callable, Set
+from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from snugfit.readers.delimited import read_delimited, sniff
 from snugfit.readers.json_rows import read_json
 from snugfit.readers.rows import KNOWN_COLUMNS, NumberedRows
 from snugfit.readers.sheets import read_workbook
-from snugfit.readers.text import TextFile, open_bytes, read_plain_text
+from snugfit.readers.text import InputFile, Warn, open_bytes, read_plain_text
 from snugfit.text import refuse_code_fence
 
 _JSON_LINES = (".jsonl", ".ndjson")
@@ -53,20 +53,21 @@ def read_rows(
     name: str,
     known: Set[str] = KNOWN_COLUMNS,
     settings: FileSettings = FileSettings(),
-    warn: Callable[[str], None] = lambda _: None,
+    warn: Warn = lambda _: None,
 ) -> NumberedRows:
     """`known` are the column names by which a table's header is found."""
-    path, suffix = user_path(name), format_suffix(name)
+    file = InputFile(user_path(name), name, known, warn, settings.encoding)
+    suffix = format_suffix(name)
     try:
-        with open_bytes(path) as file:
-            magic = file.read(8)
-        if suffix == ".xlsx":
-            yield from _noting_spaces(read_workbook(path, name, known, settings.sheet, warn), warn)
-        elif suffix in _COLUMNAR or magic.startswith(_COLUMNAR_MAGIC):
-            yield from read_arrow(path, name)
-        else:
-            text = TextFile(path, name, warn, settings.encoding)
-            yield from _noting_spaces(_read_text(text, suffix, known, settings.quoting), warn)
+        with open_bytes(file.path) as content:
+            magic = content.read(8)
+            content.seek(0)
+            if suffix == ".xlsx":
+                yield from _noting_spaces(read_workbook(file, settings.sheet), warn)
+            elif suffix in _COLUMNAR or magic.startswith(_COLUMNAR_MAGIC):
+                yield from read_arrow(content, name)
+            else:
+                yield from _noting_spaces(_read_text(file, suffix, settings.quoting), warn)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {name}: {cause}.") from error
@@ -77,29 +78,27 @@ def read_rows(
         ) from error
 
 
-def _noting_spaces(rows: NumberedRows, warn: Callable[[str], None]) -> NumberedRows:
+def _noting_spaces(rows: NumberedRows, warn: Warn) -> NumberedRows:
     """Text from a web page may hold spaces that look plain, but give other tokens."""
+    found = None
     for number, row in rows:
-        if _NO_BREAK_BETWEEN_WORDS.search(repr(list(row.values()))):
+        if not found and (found := _NO_BREAK_BETWEEN_WORDS.search(repr(list(row.values())))):
             warn(
                 f"row {number} is the first with a no-break space between words. Such spaces are "
                 "kept, and give other tokens than plain ones"
             )
-            yield number, row
-            yield from rows
-        else:
-            yield number, row
+        yield number, row
 
 
-def _read_text(file: TextFile, suffix: str, known: Set[str], quoting: bool | None) -> NumberedRows:
+def _read_text(file: InputFile, suffix: str, quoting: bool | None) -> NumberedRows:
     head = file.head()
     if suffix != ".txt":
         refuse_code_fence(head, file.name)
     if suffix == ".json" or suffix in _JSON_LINES or _LIKE_JSON.match(head):
         return read_json(file, by_line=suffix != ".json")
-    dialect = sniff(head, known, _DELIMITERS.get(suffix, "\t"))
+    dialect = sniff(head, file.known, _DELIMITERS.get(suffix, "\t"))
     if suffix in _DELIMITERS or dialect.is_convincing:
-        return read_delimited(file, dialect, known, quoting)
+        return read_delimited(file, dialect, quoting)
     if suffix == ".txt":
-        return read_plain_text(file, known)
+        return read_plain_text(file)
     raise InputError(f"{file.name} is in no known format. Those are {', '.join(SUFFIXES)}.")

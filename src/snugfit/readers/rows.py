@@ -1,8 +1,7 @@
 """A row as it comes from a source: the bounds on its size, and the names of its columns."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from snugfit.errors import InputError
@@ -42,15 +41,12 @@ def row_error(source: str, number: int, cause: object) -> InputError:
     return InputError(f"{source}, row {number}: {cause}")
 
 
-def is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or "from" in value)
-
-
 def looks_like_messages(text: str) -> bool:
     """Whether a text spells one message or a list of them, and not some other JSON."""
-    if not _FIRST_KEY.match(text):
-        return False
-    keys = set(_KEY.findall(text))
+    return bool(_FIRST_KEY.match(text)) and are_message_keys(set(_KEY.findall(text)))
+
+
+def are_message_keys(keys: Set[str]) -> bool:
     return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
@@ -58,7 +54,8 @@ def as_row(value: Any) -> Row:
     """An object as it is, or a bare list of turns as a conversation."""
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, list) and value and is_turn(value[0]):
+    first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first, dict) and ("role" in first or "from" in first):
         return {"messages": value}
     raise InputError("this is neither an object with named columns nor a list of messages.")
 
@@ -71,10 +68,10 @@ def check_bounds(row: Any) -> None:
     """Goes level by level, since recursion is what a deep row would break."""
     level, size = [row], 0
     for _ in range(MAX_DEPTH + 1):
-        containers = {}
+        containers: dict[int, Iterable[Any]] = {}
         for value in level:
             if isinstance(value, dict | list | tuple):
-                containers[id(value)] = value
+                containers[id(value)] = value.values() if isinstance(value, dict) else value
             elif isinstance(value, str):
                 size += byte_length(value)
             else:
@@ -83,11 +80,7 @@ def check_bounds(row: Any) -> None:
             raise InputError(TOO_LARGE)
         if not containers:
             return
-        level = [
-            item
-            for container in containers.values()
-            for item in (container.values() if isinstance(container, dict) else container)
-        ]
+        level = [item for items in containers.values() for item in items]
     raise InputError(TOO_DEEP)
 
 
@@ -113,7 +106,6 @@ def ignored_names(renames: Renames) -> set[str]:
     return {folded(theirs) for ours, theirs in renames if ours == IGNORE}
 
 
-@lru_cache(maxsize=256)
 def column_keys(keys: tuple[str, ...], renames: Renames) -> dict[str, str]:
     """For each known or mapped name that a row with these keys has, the key that holds it."""
     for key in keys:
@@ -131,10 +123,5 @@ def column_keys(keys: tuple[str, ...], renames: Renames) -> dict[str, str]:
         elif matches:
             found[name] = matches[0]
     found.pop(IGNORE, None)
-    return {
-        ours: found[other] for other, ours in _OTHER_SPELLINGS.items() if other in found
-    } | found
-
-
-def named_values(row: Row, keys: dict[str, str]) -> Row:
-    return {name: row[key] for name, key in keys.items()}
+    others = {ours: found[other] for other, ours in _OTHER_SPELLINGS.items() if other in found}
+    return others | found

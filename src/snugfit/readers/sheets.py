@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Iterator, Set
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from datetime import datetime, time
 from functools import cache, partial
 from itertools import islice
@@ -12,25 +12,23 @@ from typing import Any
 
 from snugfit.errors import InputError, first_line
 from snugfit.readers.rows import NumberedRows
-from snugfit.readers.tables import HEADER_WITHIN, Cells, count_known, read_table
-from snugfit.readers.text import open_bytes
+from snugfit.readers.tables import HEADER_WITHIN, Lines, count_known, read_table
+from snugfit.readers.text import InputFile, open_bytes
 
 _PLAIN_FORMAT = re.compile(r"(0+)(?:\.(0+))?(%?)")
 _DIGITS_SHOWN = 15
 
 
-def read_workbook(
-    path: Path, name: str, known: Set[str], sheet: str | None, warn: Callable[[str], None]
-) -> NumberedRows:
+def read_workbook(file: InputFile, sheet: str | None) -> NumberedRows:
     try:
-        with _opened(path, data_only=True) as book:
-            chosen = _choose(book, name, known, sheet)
-            lines = _lines(chosen, name, cache(partial(_formula_cells, path, chosen.title)))
-            yield from read_table(name, lines, known, warn)
+        with _opened(file.path, data_only=True) as book:
+            chosen = _choose(book.worksheets, file, sheet)
+            formulas = cache(partial(_formula_cells, file.path, chosen.title))
+            yield from read_table(file, _lines(chosen, file.name, formulas))
     except InputError:
         raise
     except Exception as error:  # zip and XML errors of many kinds
-        raise InputError(f"Cannot read {name} as a workbook. {first_line(error)}") from error
+        raise InputError(f"Cannot read {file.name} as a workbook. {first_line(error)}") from error
 
 
 @contextmanager
@@ -40,20 +38,18 @@ def _opened(path: Path, *, data_only: bool) -> Iterator[Any]:
     with open_bytes(path) as file:
         with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
             book = openpyxl.load_workbook(file, read_only=True, data_only=data_only)
-        with closing(book):
-            yield book
+        yield book
 
 
 def _formula_cells(path: Path, title: str) -> Set[str]:
     """openpyxl gives a sheet's values or its formulas, so this is a second pass."""
     with _opened(path, data_only=False) as book:
         book[title].reset_dimensions()
-        rows = book[title].iter_rows()
-        return {cell.coordinate for cells in rows for cell in cells if cell.data_type == "f"}
+        return {c.coordinate for cells in book[title].rows for c in cells if c.data_type == "f"}
 
 
-def _choose(book: Any, name: str, known: Set[str], title: str | None) -> Any:
-    sheets = book.worksheets
+def _choose(sheets: list[Any], file: InputFile, title: str | None) -> Any:
+    name, known = file.name, file.known
     if title is not None:
         candidates = [sheet for sheet in sheets if sheet.title == title]
     else:
@@ -69,9 +65,7 @@ def _has_header(sheet: Any, name: str, known: Set[str]) -> bool:
     return any(count_known(cells, known) for _, cells in islice(_lines(sheet, name), HEADER_WITHIN))
 
 
-def _lines(
-    sheet: Any, name: str, formulas: Callable[[], Set[str]] = frozenset
-) -> Iterator[tuple[int, Cells]]:
+def _lines(sheet: Any, name: str, formulas: Callable[[], Set[str]] = frozenset) -> Lines:
     sheet.reset_dimensions()  # some programs state a wrong size, which would hide rows
     width = 0
     for line, cells in enumerate(sheet.iter_rows(), start=1):

@@ -7,7 +7,7 @@ import logging
 import os
 import pickle
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -21,11 +21,12 @@ from snugfit.errors import InputError, first_line
 from snugfit.readers.arrow import from_columnar
 from snugfit.readers.reading import SUFFIXES, FileSettings, format_suffix, read_rows, settings_of
 from snugfit.readers.rows import NumberedRows, Row, as_row, check_bounds, row_error
+from snugfit.readers.text import Warn
 from snugfit.text import read_text
 
 logger = logging.getLogger(__name__)
 
-Warn = Callable[[str], None]
+Entry = str | RowsInMemory
 
 _SETTINGS: dict[str, type] = {"config": str, "split": str, "rows": int, "fraction": float}
 _SETTINGS |= {"sheet": str, "encoding": str, "quoting": bool}
@@ -75,7 +76,7 @@ class _Collection:
 
     def rows(self, known: Set[str], warn: Warn) -> NumberedRows:
         if not isinstance(self.items, list | tuple):
-            yield from from_columnar(plain_rows(self.items, self.name), self.name)
+            yield from from_columnar(_plain_rows(self.items, self.name), self.name)
             return
         for number, item in enumerate(self.items, start=1):
             try:
@@ -96,7 +97,7 @@ class Source(NamedTuple):
     fraction: float | None = None
 
 
-def find_source(entry: str | RowsInMemory, *, held_out: bool = False) -> Source:
+def find_source(entry: Entry, *, held_out: bool = False) -> Source:
     """`held_out` says which split is meant where the entry has several and names none."""
     if isinstance(entry, RowsInMemory):
         return Source(str(entry), [_Collection(str(entry), entry.rows)])
@@ -142,11 +143,11 @@ def _parts(name: str, settings: dict[str, Any], usual: Sequence[str]) -> list[Pa
     if not name or re.fullmatch(r"<.* in memory>", name):
         raise InputError(f"{name!r} names no data. Rows from Python must be given again.")
     path = user_path(name)
-    if is_data_set(name) or (path.is_dir() and "config" in settings):
+    if _is_data_set(name) or (path.is_dir() and "config" in settings):
         config, split = settings.pop("config", None), settings.pop("split", None)
-        return [_Collection(*open_data_set(name, config, split, usual))]
+        return [_open_data_set(name, config, split, usual)]
     if path.is_dir():
-        files = _of_split(path, _files_in(path), settings.pop("split", None), usual)
+        files = _of_split(path, settings.pop("split", None), usual)
     elif path.is_file():
         files = [name]
     elif path.exists():
@@ -164,41 +165,28 @@ def _parts(name: str, settings: dict[str, Any], usual: Sequence[str]) -> list[Pa
 
 
 def _files_in(folder: Path) -> list[Path]:
-    found = [
-        file
-        for file in sorted(folder.rglob("*"))
-        if file.is_file() and not any(map(_NOT_DATA.match, file.relative_to(folder).parts))
-    ]
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    found = [one for one in paths if not any(map(_NOT_DATA.match, one.relative_to(folder).parts))]
     files = [file for file in found if format_suffix(file.name) in SUFFIXES]
     if not files:
         raise InputError(f"{folder} holds no data files. Those end in {', '.join(SUFFIXES)}.")
     others = sorted(set(found) - set(files))
     for other in others:
-        is_packed = other.suffix.lower() in _UNREAD_COMPRESSION
-        if (
-            is_packed
-            and format_suffix(other.stem) in SUFFIXES
-            and other.with_suffix("") not in files
-        ):
+        plain, is_packed = other.with_suffix(""), other.suffix.lower() in _UNREAD_COMPRESSION
+        if is_packed and format_suffix(plain.name) in SUFFIXES and plain not in files:
             raise InputError(
                 f"{other} holds rows, but of compressed files only .gz is read. Unpack it, or "
                 f"choose the others with a pattern such as '{folder}/*{files[0].suffix}'."
             )
     if others:
-        logger.warning(
-            "%s: %d of its %d files are in no known format and are left out, such as %s.",
-            folder,
-            len(others),
-            len(found),
-            others[0].name,
-        )
+        remark = "%s: %d of its %d files are in no known format and are left out, such as %s."
+        logger.warning(remark, folder, len(others), len(found), others[0].name)
     return files
 
 
-def _of_split(
-    folder: Path, files: list[Path], split: str | None, usual: Sequence[str]
-) -> list[str]:
+def _of_split(folder: Path, split: str | None, usual: Sequence[str]) -> list[str]:
     """A folder with train.jsonl and test.jsonl must not be trained on whole."""
+    files = _files_in(folder)
 
     def named(word: str) -> list[str]:
         pattern = re.compile(rf"(?<![a-z]){re.escape(word)}(?![a-z])", re.IGNORECASE)
@@ -219,7 +207,7 @@ def _of_split(
     return chosen
 
 
-def is_data_set(name: str) -> bool:
+def _is_data_set(name: str) -> bool:
     """A saved data set, a copy of a hub repository, or a name that only the hub could know."""
     path = user_path(name)
     if path.is_dir():
@@ -229,24 +217,21 @@ def is_data_set(name: str) -> bool:
     return not looks_local and bool(_HUB_NAME.fullmatch(name))
 
 
-def open_data_set(
+def _open_data_set(
     name: str, config: str | None, split: str | None, usual: Sequence[str]
-) -> tuple[str, Any]:
-    """A name for messages, and the data set. Without a `split`, it is the first `usual` one."""
+) -> _Collection:
+    """Without a `split`, it is the first `usual` one."""
     import datasets  # here, since it is slow to import
 
     path = user_path(name)
-    if _is_saved(path) and config is not None:
+    is_saved, card = _is_saved(path), path / "README.md"
+    if is_saved and config is not None:
         raise InputError(f"{name} is a saved data set, so it has no config {config!r}.")
-    card = path / "README.md"
-    if (
-        card.is_file()
-        and not _is_saved(path)
-        and (front := _FRONT_MATTER.match(read_text(card, str(card))))
-    ):
+    text = read_text(card, str(card)) if card.is_file() and not is_saved else ""
+    if front := _FRONT_MATTER.match(text):
         parse_yaml(front[1], str(card))  # the library would follow its aliases without end
     try:
-        if _is_saved(path):
+        if is_saved:
             loaded = datasets.load_from_disk(str(path))
         else:
             loaded = datasets.load_dataset(str(path), config, split=split)
@@ -261,12 +246,12 @@ def open_data_set(
                 f"{name} has the splits {', '.join(loaded)}. Choose one with {name}:split=NAME."
             )
         loaded = loaded[split]
-    elif split is not None and _is_saved(path):
+    elif split is not None and is_saved:
         raise InputError(f"{name} is a single split, so split={split} has no meaning for it.")
-    return (f"{name}:split={split}" if split else name), loaded
+    return _Collection(f"{name}:split={split}" if split else name, loaded)
 
 
-def plain_rows(data_set: Any, name: str) -> Iterator[Row]:
+def _plain_rows(data_set: Any, name: str) -> Iterator[Row]:
     for column, feature in data_set.features.items():
         if _MEDIA_FEATURE.search(repr(feature)):
             raise InputError(f"{name}: {column!r} holds images or other media. Only text is read.")

@@ -2,13 +2,14 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from itertools import chain, islice
 from typing import Any
 
 from snugfit.errors import InputError
 from snugfit.readers.json_rows import parse_json
 from snugfit.readers.rows import NumberedRows, Row, check_bounds, folded, looks_like_messages
+from snugfit.readers.text import InputFile, Warn
 
 Cells = Sequence[str]
 Lines = Iterable[tuple[int, Cells]]
@@ -16,7 +17,7 @@ Lines = Iterable[tuple[int, Cells]]
 
 HEADER_WITHIN = 30
 """How many lines may be searched for the header."""
-REMARKS_OF_A_KIND = 5
+_REMARKS_OF_A_KIND = 5
 
 # `Dataset.to_csv` writes NumPy's spelling of a list, which has no commas between its items.
 _QUOTED_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")|(?<=\})\s+(?=\{)""")
@@ -33,9 +34,10 @@ def count_filled(cells: Cells) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def and_later(count: int) -> str:
-    """What the last remark of its kind ends with."""
-    return ". Any later ones are not named" if count == REMARKS_OF_A_KIND else ""
+def first_few(warn: Warn) -> Warn:
+    """Passes on only the first remarks of a kind."""
+    endings = iter([""] * (_REMARKS_OF_A_KIND - 1) + [". Any later ones are not named"])
+    return lambda remark: None if (end := next(endings, None)) is None else warn(remark + end)
 
 
 def find_header(lines: Sequence[Cells], known: Set[str]) -> int:
@@ -46,10 +48,9 @@ def find_header(lines: Sequence[Cells], known: Set[str]) -> int:
     return scores.index(max(scores))
 
 
-def read_table(
-    name: str, lines: Lines, known: Set[str], warn: Callable[[str], None]
-) -> NumberedRows:
+def read_table(file: InputFile, lines: Lines) -> NumberedRows:
     """Rows count from the first below the header, and empty ones do not count."""
+    name, known, warn = file.name, file.known, file.warn
     filled = (line for line in lines if count_filled(line[1]))
     first = list(islice(filled, HEADER_WITHIN))
     if not first:
@@ -75,27 +76,25 @@ def _top_of_table(lines: Sequence[tuple[int, Cells]], place: int, known: Set[str
     It is a row if full rows lead up from it, with no gap, to a line with a known name.
     """
     top, width = place, count_filled(lines[place][1])
-    while (
-        top and lines[top - 1][0] + 1 == lines[top][0] and count_filled(lines[top - 1][1]) == width
-    ):
+    for line, cells in reversed(lines[:place]):
+        if line + 1 != lines[top][0] or count_filled(cells) != width:
+            break
         top -= 1
     return top if place - top > 1 and count_known(lines[top][1], known) else place
 
 
-def _data_lines(lines: Lines, header: Cells, warn: Callable[[str], None]) -> Lines:
+def _data_lines(lines: Lines, header: Cells, warn: Warn) -> Lines:
     """All but the units under the header, the totals at the end, and the header's repeats."""
     names = [column.casefold() for column in header]
     is_wide = count_filled(header) > 1
-    repeats, totals = 0, None
+    warn_of_repeat, totals = first_few(warn), None
     for place, (line, cells) in enumerate(lines):
         if totals is not None:  # it was not the last line, so it is a row
             yield totals
             totals = None
         texts = [cell.strip() for cell in cells]
         if texts == header or (is_wide and [text.casefold() for text in texts] == names):
-            repeats += 1
-            if repeats <= REMARKS_OF_A_KIND:
-                warn(f"line {line} repeats the header, and is left out{and_later(repeats)}")
+            warn_of_repeat(f"line {line} repeats the header, and is left out")
         elif is_wide and place == 0 and all(map(_UNIT.fullmatch, texts)):
             warn(f"line {line} holds only units or dashes, and is left out")
         elif is_wide and place > 1 and _holds_totals(texts):

@@ -10,8 +10,9 @@ from snugfit.errors import InputError
 from snugfit.readers.rows import MAX_ROW_BYTES, TOO_LARGE, NumberedRows, byte_length, folded
 from snugfit.text import decoded, undecoded
 
-BYTE_ORDER_MARK = "\ufeff"
+Warn = Callable[[str], None]
 
+_BYTE_ORDER_MARK = "\ufeff"
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
@@ -22,16 +23,19 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 
 @dataclass(frozen=True)
-class TextFile:
+class InputFile:
+    """A file that is being read. `known` are the column names by which a header is found."""
+
     path: Path
     name: str
-    warn: Callable[[str], None]
-    encoding: str | None = None
+    known: Set[str]
+    warn: Warn
+    encoding: str | None
 
-    def head(self, characters: int = 1 << 16) -> str:
+    def head(self) -> str:
         """Enough to tell the format by. Bad bytes are left for `pieces` to report."""
         with decoded(open_bytes(self.path), self.encoding) as text:
-            return text.read(characters).lstrip(BYTE_ORDER_MARK)
+            return text.read(1 << 16).lstrip(_BYTE_ORDER_MARK)
 
     def lines(self, unit: str = "row") -> Iterator[str]:
         """`unit` is what errors call a line."""
@@ -39,7 +43,7 @@ class TextFile:
             if byte_length(line) - line.endswith("\n") > MAX_ROW_BYTES:
                 raise InputError(f"{self.name}, {unit} {number}: {TOO_LARGE}")
             # Files that were joined end to end have byte-order marks in the middle.
-            yield line.lstrip(BYTE_ORDER_MARK)
+            yield line.lstrip(_BYTE_ORDER_MARK)
 
     def pieces(self, unit: str, longest: int) -> Iterator[str]:
         """The text, broken after each line and wherever a line grows too long to hold."""
@@ -65,11 +69,11 @@ class TextFile:
         )
 
 
-def read_plain_text(file: TextFile, known: Set[str]) -> NumberedRows:
+def read_plain_text(file: InputFile) -> NumberedRows:
     """A row for each line. A first line that is only a column's name is a header."""
     column = "text"
     for number, line in enumerate(file.lines(), start=1):
-        if number == 1 and folded(line) in known:
+        if number == 1 and folded(line) in file.known:
             column = line.strip()
         elif line.strip():
             yield number, {column: line.rstrip()}
