@@ -4,8 +4,8 @@ import copy
 import re
 import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence, Set
-from functools import cached_property, partial
+from collections.abc import Iterator, Sequence, Set
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, islice, takewhile
 from typing import NamedTuple
 
@@ -63,22 +63,14 @@ class Encoder:
         self._backend = tokenizer.backend_tokenizer
         self._controls = frozenset(map(self._backend.token_to_id, controls))
         self._unknown_id = tokenizer.unk_token_id
-        self._prefetched: dict[str, Tokens] = {}
+        # A prompt is encoded again for each of its completions, to find where they begin.
+        self._plain = lru_cache(2)(partial(self._backend.encode, add_special_tokens=False))
 
     def within(self, ceiling: int) -> "Encoder":
         """An encoder that breaks off soon after a text has passed `ceiling` tokens."""
         encoder = copy.copy(self)
         encoder.ceiling = ceiling
         return encoder
-
-    def prefetch(self, texts: Iterable[str]) -> None:
-        """Encodes a batch of short texts ahead of their use, which is faster than one by one.
-
-        Not with `encode_batch`, whose threads would only compete with the other workers.
-        """
-        short = (text for text in texts if len(text) <= _REACH and ESCAPE not in text)
-        encode = partial(self._backend.encode, add_special_tokens=False)
-        self._prefetched = {text: encode(text) for text in dict.fromkeys(short)}
 
     def tokens(self, text: str) -> list[int]:
         """The tokens of `text` and no others."""
@@ -168,10 +160,8 @@ class Encoder:
 
     def _encode(self, text: str) -> Tokens:
         """Calls the backend, since the wrapper costs more than a short text does."""
-        if (encoded := self._prefetched.get(text)) is not None:
-            return encoded
         plain = text.replace(ESCAPE, "")
-        encoded = self._backend.encode(plain, add_special_tokens=False)
+        encoded = self._plain(plain)
         if len(plain) == len(text):
             return encoded  # which builds its offsets only if they are asked for
         escapes, size = _escapes(text), len(ESCAPE)

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import chain, pairwise
@@ -140,14 +140,6 @@ class Renderer:
         renderer = copy.copy(self)
         renderer._encoder = self._encoder.within(ceiling)
         return renderer
-
-    def prefetch(self, rows: Iterable[tuple[Text | None, Sequence[Text]]]) -> None:
-        """Speeds up the plain strings among the prompts and completions that are to come."""
-        texts = []
-        for prompt, completions in rows:
-            if isinstance(prompt, str):
-                texts += [prompt, *[prompt + text for text in completions if isinstance(text, str)]]
-        self._encoder.prefetch(texts)
 
     def prompt(self, prompt: Text) -> list[int]:
         """The ids to sample from."""

@@ -21,7 +21,6 @@ from snugfit.layouts.records import Record, UnusableRowError, is_empty, wrong
 from snugfit.readers import rows
 from snugfit.readers.rows import IGNORE, KNOWN_COLUMNS, Renames, Row, folded
 
-_BATCH_ROWS = 256
 _BESIDE_ANY = ("system", "tools", "kto_tag", "chat_template_kwargs", "enable_thinking", "documents")
 
 
@@ -61,26 +60,14 @@ class RowTokeniser:
         """Each comes with its prompt's hash, by which rows are held out."""
         examples: list[tuple[Example, int]] = []
         self.report.read += len(chunk)
-        for start in range(0, len(chunk), _BATCH_ROWS):
-            # A fault waits for its row's turn, so that the first is the one that is named.
-            batch: list[tuple[int, _Parsed | Exception]] = []
-            for number, row in chunk[start : start + _BATCH_ROWS]:
-                try:
-                    if parsed := self._parse(row):
-                        batch.append((number, parsed))
-                except (UnusableRowError, InputError) as error:
-                    batch.append((number, error))
-            records = (r for _, one in batch if isinstance(one, _Parsed) for r in one.records)
-            self._renderer.prefetch([(record.prompt, record.completions) for record in records])
-            for number, one in batch:
-                try:
-                    if isinstance(one, Exception):
-                        raise one
-                    examples += self._examples_of(number, one)
-                except UnusableRowError as reason:
-                    self.report.count("dropped", str(reason), [number])
-                except InputError as error:
-                    raise rows.row_error(name, number, error) from error
+        for number, row in chunk:
+            try:
+                if parsed := self._parse(row):
+                    examples += self._examples_of(number, parsed)
+            except UnusableRowError as reason:
+                self.report.count("dropped", str(reason), [number])
+            except InputError as error:
+                raise rows.row_error(name, number, error) from error
         return examples
 
     def _parse(self, row: Row) -> _Parsed | None:
