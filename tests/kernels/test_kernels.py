@@ -184,17 +184,20 @@ def test_sampling(tuned, dtype, transform, floored):
     floors = raw.topk(5).values[:, -1].float().contiguous() if floored else None
     if floored:
         uniforms[:2] = torch.tensor([0.0, 1 - 2.0**-24])
-    tokens, logprobs = tuned.sample(raw, uniforms, floors, transform)
-    expected_tokens, expected_logprobs = PORTABLE.sample(raw, uniforms, floors, transform)
+    tokens, logprobs, entropies = tuned.sample(raw, uniforms, floors, transform)
+    expected_tokens, expected_logprobs, expected_entropies = PORTABLE.sample(
+        raw, uniforms, floors, transform
+    )
     assert tokens.tolist() == expected_tokens.tolist()
     close(logprobs, expected_logprobs, torch.float32)
+    close(entropies, expected_entropies, torch.float32)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_row_of_nan_still_gives_a_token_of_the_vocabulary(tuned):
     raw, uniforms = torch.full((2, 70), torch.nan, device=DEVICE), torch.rand(2, device=DEVICE)
     for kernels in (PORTABLE, tuned):
-        tokens, _ = kernels.sample(raw, uniforms, None, LogitTransform())
+        tokens, *_ = kernels.sample(raw, uniforms, None, LogitTransform())
         assert 0 <= tokens.min() <= tokens.max() < 70
 
 

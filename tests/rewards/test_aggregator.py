@@ -25,7 +25,11 @@ def test_functions_and_models_are_weighted_summed_and_each_logged(tiny, tmp_path
     first, second = (standalone_scores(model, texts) for model in models)
     totals = [2 * low[i] - i * (i % 2) + 0.5 * first[i] + 3 * second[i] for i in range(4)]
     assert [sample["reward"] for sample in samples] == approx(totals, abs=1e-4)
-    assert {name: value for name, value in figures.items() if name.startswith("reward")} == approx(
+    assert {
+        name: value
+        for name, value in figures.items()
+        if name.startswith("reward") and name != "reward_std"
+    } == approx(
         {
             "reward": mean(totals),
             "reward_failures": 0,

@@ -64,17 +64,18 @@ def _pieces(logits: Tensor) -> list[slice]:
 
 def sample(
     logits: Tensor, uniforms: Tensor, thresholds: Tensor | None, transform: LogitTransform
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """The token at which each row's cumulative probability passes its number from [0, 1).
 
-    Tokens whose logit is below the row's threshold are left out of the draw. Returns the tokens
-    and their log-probabilities under the whole softmax.
+    Tokens whose logit is below the row's threshold are left out of the draw. Returns the tokens,
+    and under the whole softmax their log-probabilities and each row's entropy.
     """
     logprobs = transform.apply(logits).log_softmax(-1)
     probabilities = logprobs.exp()
+    entropies = -(probabilities * logprobs).nansum(-1)
     if thresholds is not None:
         probabilities.masked_fill_(logits < thresholds[:, None], 0)
     cumulative = probabilities.cumsum(-1, dtype=torch.float64)
     tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
     tokens.clamp_(max=logits.shape[1] - 1)  # reached only by a row of NaN
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0], entropies

@@ -94,12 +94,24 @@ def _block_logits(logits_ptr, thresholds, block, width, scale, temperature, CAP:
 
 @triton.jit
 def _weigh_blocks(
-    logits_ptr, thresholds, block_lse, kept_lse, width, scale, temperature, CAP: tl.constexpr
+    logits_ptr,
+    thresholds,
+    block_lse,
+    kept_lse,
+    block_means,
+    width,
+    scale,
+    temperature,
+    CAP: tl.constexpr,
 ):
     block = tl.program_id(1)
     scaled, kept = _block_logits(logits_ptr, thresholds, block, width, scale, temperature, CAP)
     place = tl.program_id(0) * tl.num_programs(1) + block
-    tl.store(block_lse + place, _logsumexp(scaled))
+    lse = _logsumexp(scaled)
+    tl.store(block_lse + place, lse)
+    # The block's mean logit, for the entropy.
+    logprobs = tl.where(scaled > -float("inf"), scaled - lse, NOTHING)
+    tl.store(block_means + place, tl.maximum(lse, NOTHING) + tl.sum(tl.exp(logprobs) * logprobs, 0))
     if thresholds is not None:
         tl.store(kept_lse + place, _logsumexp(kept))
 
@@ -110,9 +122,11 @@ def _draw(
     thresholds,
     block_lse,
     kept_lse,
+    block_means,
     uniforms,
     tokens,
     logprobs,
+    entropies,
     width,
     scale,
     temperature,
@@ -131,7 +145,10 @@ def _draw(
     place, _ = _pick(tl.exp(kept - log_kept), left, BLOCK)
     logit = tl.sum(tl.where(tl.arange(0, BLOCK) == place, scaled, 0.0), 0)
     tl.store(tokens + index, block * BLOCK + place)
-    tl.store(logprobs + index, logit - _logsumexp(totals))
+    lse = _logsumexp(totals)
+    tl.store(logprobs + index, logit - lse)
+    means = tl.load(block_means + index * blocks + each, each < blocks, 0.0)
+    tl.store(entropies + index, tl.sum(tl.exp(totals - lse) * (lse - means), 0))
 
 
 def _shared_arguments(logits: Tensor, transform: LogitTransform) -> dict[str, object]:
@@ -158,15 +175,15 @@ def logprob_backward_(
 
 def sample(
     logits: Tensor, uniforms: Tensor, thresholds: Tensor | None, transform: LogitTransform
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     tokens = torch.empty_like(uniforms, dtype=torch.int64)
-    logprobs = torch.empty_like(uniforms)
+    logprobs, entropies = torch.empty_like(uniforms), torch.empty_like(uniforms)
     arguments = _shared_arguments(logits, transform)
     rows, blocks = len(logits), triton.cdiv(logits.shape[1], BLOCK.value)
     totals = logprobs.new_empty(rows, blocks)
     kept = totals if thresholds is None else torch.empty_like(totals)
-    shared = logits, thresholds, totals, kept
+    shared = logits, thresholds, totals, kept, torch.empty_like(totals)
     _weigh_blocks[rows, blocks](*shared, **arguments)
     arguments["MOST_BLOCKS"] = triton.next_power_of_2(blocks)
-    _draw[(rows,)](*shared, uniforms, tokens, logprobs, **arguments)
-    return tokens, logprobs
+    _draw[(rows,)](*shared, uniforms, tokens, logprobs, entropies, **arguments)
+    return tokens, logprobs, entropies

@@ -14,7 +14,7 @@ class Kernels(NamedTuple):
     extend_attention: Callable[..., Tensor]
     target_logprobs: Callable[..., tuple[Tensor, Tensor]]
     logprob_backward_: Callable[..., None]
-    sample: Callable[..., tuple[Tensor, Tensor]]
+    sample: Callable[..., tuple[Tensor, Tensor, Tensor]]
     lora_matmul: Callable[..., list[Tensor]]
     accumulate: Callable[..., None]
     update: Callable[..., None]

@@ -21,12 +21,13 @@ from snugfit.engine.trajectories import Indices
 from snugfit.rewards.calls import finish
 from snugfit.rewards.completions import decode_groups
 from snugfit.rewards.functions import RewardFunction
-from snugfit.rewards.groups import equal_groups
+from snugfit.rewards.groups import best_of_groups, equal_groups
 from snugfit.rewards.model import RewardModel
 
 log = logging.getLogger(__name__)
 
 _STEPS_BEFORE_WARNING = 3
+_ROUNDING = 1e-6  # weights that add up to a threshold may fall just short of it
 _OWN_METRICS = re.compile(
     r"step|(critic_|pretrain_)?(loss|grad_norm)|lr|reward|reward_failures|kl|beta|logprob_gap|clipped|accuracy"
     r"|margin|finished|(response_)?tokens|step_seconds|(peak|planned)_bytes|(reward|seconds)/.*"
@@ -79,6 +80,9 @@ class RewardAggregator:
         self._weights = options.reward_weights or (1.0,) * len(self._names)
         self._scored: list[tuple[Batch, Tensor, Tensor, dict[str, list[Any]]]] = []
         """The step's batches, each with `finished`, its rewards and what `log_extra` was given."""
+        self._totals: list[Tensor] = []
+        self._bests: list[Tensor] = []
+        """Since the last `summarise`: each completion's reward, and each prompt's best."""
         self._streaks: Counter[str] = Counter()
         for function in functions:
             function.trainer_state = progress.state
@@ -104,16 +108,33 @@ class RewardAggregator:
         self._report("response_tokens", batch.lengths.float())
         self._report("finished", finished.float())
         self._scored.append((batch, finished, total, self._take_logged()))
+        self._totals.append(total)
+        self._bests.append(best_of_groups(total, batch.owners))
         shaped = self._shaped(total, batch.sizes, finished)
-        if len(batch) > len(batch.prompts):
+        if self._names and len(batch) > len(batch.prompts):
             self._report("equal_groups", equal_groups(shaped, batch.owners).float())
         return shaped
 
     def end_step(self, keep: int) -> list[dict[str, Any]]:
         """Warn if there is nothing to learn. The leader gets `keep` samples, or all."""
-        samples: list[dict[str, Any]] = []
-        for batch, finished, rewards, _ in self._scored[:1]:
+        for batch, finished, rewards, _ in self._scored[:1] if self._names else ():
             self._watch(self._shaped(rewards, batch.sizes, finished), finished)
+        self.summarise()
+        return self.take_samples(keep)
+
+    def summarise(self, pass_at: int | None = None, threshold: float = 1.0) -> None:
+        """Report what takes all of a step's or an evaluation's rewards at once."""
+        rewards, bests = (torch.cat([torch.zeros(0), *own]) for own in (self._totals, self._bests))
+        self._totals, self._bests = [], []
+        if len(given := rewards[rewards.isfinite()]):
+            self._metrics.mean("reward_std", float(given.std()) if len(given) > 1 else 0.0)
+        if pass_at:
+            passes = bests[bests.isfinite()] >= threshold - _ROUNDING
+            self._report(f"pass@{pass_at}", passes.float())
+
+    def take_samples(self, keep: int) -> list[dict[str, Any]]:
+        """Of the batches scored since the last call."""
+        samples: list[dict[str, Any]] = []
         for batch, finished, rewards, columns in self._scored:
             count = (len(batch) if keep < 0 else keep) * self.progress.state.is_world_process_zero
             kept = batch.select(np.arange(len(batch))[:count], fetch=True)
@@ -128,11 +149,8 @@ class RewardAggregator:
                     "reward": None if rewards[row].isnan() else float(rewards[row]),
                 }
                 samples.append(sample | {name: values[row] for name, values in columns.items()})
-        self.forget()
-        return samples[: None if keep < 0 else keep]
-
-    def forget(self) -> None:
         self._scored.clear()
+        return samples[: None if keep < 0 else keep]
 
     def _values(self, batch: Batch) -> list[list[float | None]]:
         """Those of each reward. Async functions run at the same time."""

@@ -31,6 +31,7 @@ class RolloutEngine:
         self._short_positions = backbone.short_positions
         self._paused: list[Request] = []
         self._waiting = 0
+        self.sampled_tokens, self.total_entropy = 0, 0.0
         self.on_tokens: Callable[[Sequence[Request]], None] = lambda requests: None
         if self._short_positions is not None:
             backbone.context.long_rope = False
@@ -50,8 +51,8 @@ class RolloutEngine:
         runner.prefill(work.new_prefixes, work.resumed)
         runner.extend(work.extended)
         drawn = runner.decode(work.running, work.steps, self._params)
-        for request, tokens, logprobs in zip(work.running, *drawn, strict=True):
-            self._record(request, tokens, logprobs)
+        for request, tokens, logprobs, entropies in zip(work.running, *drawn, strict=True):
+            self._record(request, tokens, logprobs, entropies)
         self.on_tokens(work.running)
 
         ended = []
@@ -76,7 +77,9 @@ class RolloutEngine:
         self._waiting -= 1
         self._scheduler.release(request)
 
-    def _record(self, request: Request, tokens: list[int], logprobs: list[float]) -> None:
+    def _record(
+        self, request: Request, tokens: list[int], logprobs: list[float], entropies: list[float]
+    ) -> None:
         """Keep the new tokens up to the first that is a stop token, or completes a stop string."""
         stop_ids = self._params.stop_ids
         end = next((count for count, token in enumerate(tokens, 1) if token in stop_ids), None)
@@ -85,6 +88,8 @@ class RolloutEngine:
         request.tokens.extend(tokens[:end])
         request.logprobs.extend(logprobs[:end])
         request.finished = end is not None
+        self.sampled_tokens += len(tokens[:end])
+        self.total_entropy += sum(entropies[:end])
 
     def _able_to_run(self, requests: Iterable[Request]) -> Iterator[Request]:
         for request in requests:

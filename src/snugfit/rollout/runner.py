@@ -32,6 +32,7 @@ class _DecodeBuffers(NamedTuple):
     pages: Tensor
     uniforms: Tensor
     logprobs: Tensor
+    entropies: Tensor
 
     @classmethod
     def of(cls, rows: int, table_width: int, device: torch.device) -> "_DecodeBuffers":
@@ -41,7 +42,8 @@ class _DecodeBuffers(NamedTuple):
 
         whole, small, real = torch.int64, torch.int32, torch.float32
         pages = zeros(small, table_width)
-        return cls(zeros(whole), zeros(whole), zeros(small), pages, zeros(real), zeros(real))
+        numbers = zeros(real), zeros(real), zeros(real)
+        return cls(zeros(whole), zeros(whole), zeros(small), pages, *numbers)
 
     def clear(self) -> None:
         for tensor in self:
@@ -127,8 +129,8 @@ class ModelRunner:
 
     def decode(
         self, completions: Sequence[Request], steps: int, params: SamplingParams
-    ) -> tuple[list[list[int]], list[list[float]]]:
-        """Each completion's next tokens and their log-probabilities. The host waits only once."""
+    ) -> tuple[list[list[int]], list[list[float]], list[list[float]]]:
+        """Each completion's next tokens, log-probabilities and entropies. The host waits once."""
         count, device = len(completions), self._trunk.device
         if self.graphs is None:
             rows = _DecodeBuffers.of(count, self._table_width, device)
@@ -147,12 +149,13 @@ class ModelRunner:
 
         uniforms = self._load(rows, completions, steps)
         tokens = rows.tokens.new_empty(steps, count)
-        logprobs = rows.logprobs.new_empty(steps, count)
+        logprobs, entropies = rows.logprobs.new_empty(2, steps, count)
         for index in range(steps):
             rows.uniforms[:count] = uniforms[index]
             step()
             tokens[index], logprobs[index] = rows.tokens[:count], rows.logprobs[:count]
-        return tokens.T.tolist(), logprobs.T.tolist()
+            entropies[index] = rows.entropies[:count]
+        return tokens.T.tolist(), logprobs.T.tolist(), entropies.T.tolist()
 
     def _load(self, rows: _DecodeBuffers, completions: Sequence[Request], steps: int) -> Tensor:
         """Write the completions' state into `rows`. Returns their random numbers, [steps, rows]."""
@@ -182,9 +185,10 @@ class ModelRunner:
             context.decoding = False
         transform = self._trunk.source.transform._replace(temperature=params.temperature)
         thresholds = logit_thresholds(logits, transform, params)
-        tokens, logprobs = kernels.sample(logits, rows.uniforms, thresholds, transform)
+        tokens, logprobs, entropies = kernels.sample(logits, rows.uniforms, thresholds, transform)
         rows.tokens.copy_(tokens)
         rows.logprobs.copy_(logprobs)
+        rows.entropies.copy_(entropies)
         rows.positions.add_(1)
 
 

@@ -14,7 +14,7 @@ from snugfit.engine.batch import Batch, Sampled
 from snugfit.engine.metrics import Metrics
 from snugfit.engine.model import LanguageModel
 from snugfit.engine.packs import Pack
-from snugfit.engine.trajectories import TOKEN, Ragged, Trajectories, padded
+from snugfit.engine.trajectories import TOKEN, Ragged, Trajectories
 from snugfit.rollout.engine import RolloutEngine
 from snugfit.rollout.runner import ModelRunner
 from snugfit.rollout.sampling import SamplingParams
@@ -110,7 +110,11 @@ class Sampler:
         runs_ahead = choices.graphs and (runner.rewinds or not resumes)
         sizes = choices.decode_rows, _STEPS_BETWEEN_READS if runs_ahead else 1
         with runner.opened():
-            yield RolloutEngine(runner, self.view.backbone, params, self.stops, *sizes)
+            engine = RolloutEngine(runner, self.view.backbone, params, self.stops, *sizes)
+            yield engine
+        own = engine.total_entropy, engine.sampled_tokens
+        for total, count in self._policy.trunk.ranks.gather(own):
+            self._metrics.mean("entropy", total / max(count, 1), count)
 
     def _log_gap(self, batch: Batch, outputs: list[tuple[Pack, Tensor]]) -> None:
         """How far the trainer's log-probabilities are from the sampler's, at the same weights."""
@@ -118,8 +122,7 @@ class Sampler:
             return
         own = 0.0
         for pack, output in outputs:
-            tokens = pack.trajectories.tokens
-            sampled = padded(tokens.flat()["logprob"], tokens.sizes, batch.width)
+            sampled = pack.trajectories.logprobs(batch.width)
             own += float(np.abs(output.cpu().numpy() - sampled)[pack.states() >= 0].sum())
         gap = sum(self._policy.trunk.ranks.gather(own))
         if count := int(batch.lengths.sum()):

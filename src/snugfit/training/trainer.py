@@ -82,6 +82,7 @@ class Trainer:
         for phase, run in WorstCase(self.spec, self.plan, self.models, self.sampler).phases():
             self.observer.doing(f"Proving the plan: {phase}")
             run()
+        self.metrics.take()  # of made-up tokens
 
     def _make_context(self) -> MethodContext:
         spec, job, data, renderer = self.spec, self.job, self.data, self.spec.renderers["policy"]
@@ -140,7 +141,7 @@ class Trainer:
 
         line: Line = {"step": number, "loss": None, "grad_norm": None}
         if self.rewards is not None:
-            line |= dict.fromkeys(("reward", "kl", "logprob_gap"))
+            line |= dict.fromkeys(("reward", "reward_std", "equal_groups", "kl", "logprob_gap"))
         line |= _finite(self.metrics.take())
         line |= {
             "lr": self.optimizers["policy"].rate,
@@ -164,7 +165,8 @@ class Trainer:
                     if name != "tokens":
                         totals.mean(f"eval_{name}", value, weight)
                 if self.rewards is not None:
-                    self.rewards.forget()
+                    self.rewards.summarise()
+                    self.rewards.take_samples(0)
                 done += len(examples)
         return _finite(totals.take())
 
