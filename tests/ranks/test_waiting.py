@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from snugfit.errors import RewardError
-from snugfit.export import export
+from snugfit.export import shards
 from snugfit.launch.rank import join_ranks
 from snugfit.run_dir import tensor_store
 
@@ -87,7 +87,7 @@ def slow_disk(_):
     writer = tensor_store._Writer
     with (
         patch.object(writer, "write_data", slowly(writer.write_data)),
-        patch.object(export, "write_safetensors", slowly(export.write_safetensors)),
+        patch.object(shards, "write_safetensors", slowly(shards.write_safetensors)),
     ):
         yield
 

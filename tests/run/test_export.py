@@ -15,7 +15,7 @@ from snugfit.chat.examples import Example, Response
 from snugfit.cli.main import main
 from snugfit.engine.batch import Batch
 from snugfit.errors import InputError
-from snugfit.export import export
+from snugfit.export import shards
 from snugfit.export.results import export_run
 
 from support import faulty
@@ -77,7 +77,7 @@ def test_exported_from_two_ranks_twice_and_loaded_by_the_stock_library(tmp_path,
     options = job_options("rloo", model, tmp_path, **changes)
     run, target = run_on(2, "rloo", options | {"steps": 1}), tmp_path / "exported"
     with monkeypatch.context() as small:
-        small.setattr(export, "SHARD_BYTES", 30_000)
+        small.setattr(shards, "SHARD_BYTES", 30_000)
         export_run(run, target, merge=False)
     assert len(list(target.glob("*.safetensors"))) > 1
     torch.testing.assert_close(logprobs(stock_model(target)), logprobs(stock_model(run / "model")))

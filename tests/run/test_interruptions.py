@@ -17,7 +17,7 @@ import pytest
 from torch.distributed.checkpoint import filesystem
 
 from snugfit.errors import InputError, SnugfitError, StoppedError
-from snugfit.export import export
+from snugfit.export import shards
 from snugfit.models.weights import TensorFiles
 from snugfit.run_dir import checkpoints as checkpoints_module
 from snugfit.run_dir import tensor_store
@@ -256,7 +256,7 @@ def test_a_full_disk_loses_nothing_already_saved(fault, size, tiny, tmp_path):
 def test_a_full_disk_during_the_export_is_mended_by_the_same_command(tiny, tmp_path):
     options = sft_options(tiny, tmp_path, 2)
     with pytest.raises(SnugfitError, match=r"model could not be written: No space left"):
-        run_on(2, "sft", options, lambda _: patch.object(export, "write_safetensors", no_space))
+        run_on(2, "sft", options, lambda _: patch.object(shards, "write_safetensors", no_space))
     assert not (tmp_path / "run/model").exists()
     whole = run_on(2, "sft", options | {"output": str(tmp_path / "whole")})
     assert_same_run(run_on(2, "sft", options, failing_at(STEPS)), whole)

@@ -1,24 +1,24 @@
 """Writing a trained model so that stock transformers, or stock PEFT, loads it."""
 
 import copy
-import json
-import struct
-from collections.abc import Callable, Mapping
+import logging
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import split_state_dict_into_shards_factory
-from tokenizers.processors import TemplateProcessing
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     GenerationConfig,
-    PreTrainedTokenizerFast,
 )
 
 from snugfit.data.render import Renderer
 from snugfit.errors import InputError
+from snugfit.export.hub_tensors import HubTensors
+from snugfit.export.shards import Read, write_json, write_safetensors, write_shards
+from snugfit.export.tokenizer import copy_processor, write_tokenizer
 from snugfit.job.spec import JobSpec
 from snugfit.kernels.formats import weight_format
 from snugfit.models.adapter_parts import part_settings
@@ -33,18 +33,12 @@ from snugfit.models.source import (
     UNDER_COPY,
     UNDER_ROWS,
 )
-from snugfit.models.weights import SCORE_HEAD, TensorFiles
-from snugfit.run_dir.files import flush
+from snugfit.models.weights import SCORE_HEAD, Checkpoint, has_weights
 from snugfit.run_dir.folder import RunFolder
 from snugfit.run_dir.model_card import CARD, model_card
 from snugfit.run_dir.replacing import Ledger, replacing
 
-Read = Callable[[str], Tensor]
-"""Gives one of the policy's trained tensors, whole, by its name."""
-
-SHARD_BYTES = 5 * 10**9
-_TYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-_TYPE_NAMES |= {torch.int64: "I64", torch.bool: "BOOL"}
+log = logging.getLogger(__name__)
 
 
 class Export:
@@ -61,6 +55,7 @@ class Export:
         if self._adapter is not None:
             self._adapter.attach(self._skeleton, "policy", 0, torch.device("meta"))
         self._quantize = spec.job.quantisation(spec.job.policy)
+        self._keeps_template = not (spec.config.data.chat_template or spec.config.model.tokenizer)
         self._parts = self._adapter.parts if self._adapter else ()
         ends = embedding, head = self._skeleton.end_names
         if self._whole:
@@ -75,7 +70,7 @@ class Export:
         """What is written, in order. With an adapter and no merge, these are what is read too."""
         skeleton = self._skeleton
         tensors = skeleton.base_tensors() if self._whole else skeleton.adapter_parameters("policy")
-        tensors = {k: v.T if k in skeleton.stored_transposed else v for k, v in tensors.items()}
+        tensors = {k: v.mT if k in skeleton.stored_transposed else v for k, v in tensors.items()}
         tensors |= {name: tensors[first] for name, first in self._repeated.items()}
         if self._scalar:
             tensors[SCORE_HEAD] = torch.empty(1, skeleton.head_width, dtype=self._dtype)
@@ -89,36 +84,52 @@ class Export:
 
         with replacing(target, Ledger(run.path)) as folder:
             if self._adapter is None or self._whole:
-                _write_shards(folder, self.templates(), self._whole_reader(read))
+                tensors = HubTensors(self._input(), self.templates(), self._whole_reader(read))
+                write_shards(folder, tensors.templates, tensors.read)
                 self._write_configs(folder, renderer)
             else:
                 self._write_adapter(folder / ADAPTER_WEIGHTS, self._adapter, read)
                 self._write_adapter_configs(folder, self._adapter)
-            _save_tokenizer(self._tokenizer(renderer), folder)
+            write_tokenizer(renderer.tokenizer, folder, for_scoring=self._scalar)
+            copy_processor(self._source.model, folder, with_template=self._keeps_template)
             base = self._source.model.base.name
             card = model_card(base, run.public_options(), run.read_account(), self._whole)
             (folder / CARD).write_text(card, "utf-8")
 
     def _write_adapter(self, path: Path, adapter: Adapter, read: Read) -> None:
         # The embedding and head that it came with, by their names in PEFT's model as it is now.
-        files, ends = TensorFiles(adapter.files()), {}
+        model = self._source.model
+        files, ends = adapter.tensors(), {}
         wrappers = {m: UNDER_ROWS if p.ids else UNDER_COPY for p in self._parts for m in p.modules}
-        for name, stored in self._source.model.saved_ends.items():
+        for name, stored in model.saved_ends.items():
             if name in self._skeleton.base_tensors():
                 module, _, key = name.rpartition(".")
                 ends[f"{module}{wrappers.get(module, '')}.{key}"] = files.read(stored)
-        templates = {PEFT_PREFIX + name: t for name, t in (self.templates() | ends).items()}
+        templates = self.templates() | ends
+        names = {PEFT_PREFIX + model.nesting.outer(name): name for name in templates}
 
-        def read_prefixed(name: str) -> Tensor:
-            name = name.removeprefix(PEFT_PREFIX)
+        def read_stored(stored: str) -> Tensor:
+            name = names[stored]
             return ends[name] if name in ends else read(self._repeated.get(name, name))
 
-        write_safetensors(path, templates, read_prefixed)
+        write_safetensors(path, {stored: templates[names[stored]] for stored in names}, read_stored)
+
+    def _input(self) -> Checkpoint:
+        """What the run began with, for its names and for the tensors that were left aside."""
+        model = self._source.model
+        if self._source.random_seed is None:
+            if self._adapter or model.multimodal or has_weights(model.base):
+                return Checkpoint(model, self._skeleton)
+            log.warning(
+                "%s has lost its weights, so only those that trained are written.", model.name
+            )
+        return Checkpoint.blank(model, self._skeleton)
 
     def _whole_reader(self, read: Read) -> Read:
         skeleton, tensors = self._skeleton, self._skeleton.base_tensors()
-        trained = {name for name, _ in skeleton.stock.named_parameters()}
-        layers = {f"{name}.weight": (name, layer) for name, layer in skeleton.linears()}
+        trained = {name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
+        names = {tensor: name for name, tensor in tensors.items()}
+        layers = {names[layer.weight]: (name, layer) for name, layer in skeleton.linears()}
         needs_base = self._adapter is not None or not trained.issuperset(tensors)
         base = self._source.open(skeleton, torch.device("cpu")) if needs_base else None
         shapes = {name: template.shape for name, template in self.templates().items()}
@@ -126,12 +137,12 @@ class Export:
         def read_whole(name: str) -> Tensor:
             transposed = name in skeleton.stored_transposed
             if base is None or name == SCORE_HEAD or (self._adapter is None and name in trained):
-                return read(name).T if transposed else read(name)
+                return read(name).mT if transposed else read(name)
             weight = base.read(self._repeated.get(name, name), shapes[name])
             if name not in layers:
                 return self._replaced(weight, name, read)
-            merged = self._merged(weight.T if transposed else weight, *layers[name], read)
-            return merged.T if transposed else merged
+            merged = self._merged(weight.mT if transposed else weight, *layers[name], read)
+            return merged.mT if transposed else merged
 
         return read_whole
 
@@ -155,18 +166,20 @@ class Export:
 
     def _write_configs(self, folder: Path, renderer: Renderer) -> None:
         model = self._source.model
-        config = copy.deepcopy(model.config)
-        config.dtype = self._dtype
+        config = copy.deepcopy(model.whole_config)
+        text = config.get_text_config()
+        config.dtype = text.dtype = self._dtype
         if self._repeated:
-            config.tie_word_embeddings = False
-        config.architectures = [type(self._skeleton.stock).__name__]
+            config.tie_word_embeddings = text.tie_word_embeddings = False
+        stock = model.multimodal.skeleton if model.multimodal else self._skeleton.stock
+        config.architectures = [type(stock).__name__]
         if self._scalar:
             config.num_labels = 1
             if classifier := MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None):
                 config.architectures = [classifier.__name__]
             pad = renderer.tokenizer.pad_token_id
-            if getattr(config, "pad_token_id", None) is None and pad not in renderer.stop_ids:
-                config.pad_token_id = pad  # without one, the stock classifier takes no batches
+            if getattr(text, "pad_token_id", None) is None and pad not in renderer.stop_ids:
+                text.pad_token_id = pad  # without one, the stock classifier takes no batches
         else:
             generation = model.base.read_json("generation_config.json")
             generation = generation or GenerationConfig.from_model_config(config).to_diff_dict()
@@ -174,83 +187,24 @@ class Export:
             if set(declared) != set(model.stop_ids()):
                 generation["eos_token_id"] = list(declared)
                 generation.pop("_from_model_config", None)
-            _write_json(folder / "generation_config.json", generation)
+            write_json(folder / "generation_config.json", generation)
         config.save_pretrained(folder)
 
     def _write_adapter_configs(self, folder: Path, adapter: Adapter) -> None:
         layers = {name.rpartition(".")[2] for name, _ in self._skeleton.linears()}
         settings: dict[str, Any] = {"target_modules": sorted(layers)}
         settings["fan_in_fan_out"] = bool(self._skeleton.stored_transposed)
-        settings |= adapter.settings | part_settings(self._parts, self._skeleton.end_names[0])
+        nesting = self._source.model.nesting
+        if nesting.places:  # other towers have layers of the same names
+            settings["exclude_modules"] = rf"(?!{re.escape(nesting.places[0][1])}\.).*"
+        parts = [replace(p, modules=tuple(map(nesting.outer, p.modules))) for p in self._parts]
+        settings |= adapter.settings | part_settings(
+            parts, nesting.outer(self._skeleton.end_names[0])
+        )
         settings["task_type"] = "SEQ_CLS" if self._scalar else "CAUSAL_LM"
         settings["modules_to_save"] = settings["modules_to_save"] + ["score"] * self._scalar or None
-        _write_json(folder / ADAPTER_CONFIG, settings)
-        _write_json(folder / BASE_RECORD, {"quantize": self._quantize, "identity": adapter.base})
-
-    def _tokenizer(self, renderer: Renderer) -> Any:
-        """A reward model learnt on text that ends in the stop token, so its tokenizer adds that."""
-        tokenizer = renderer.tokenizer
-        eos, plain = tokenizer.eos_token_id, tokenizer.encode("a")
-        if not self._scalar or eos is None or plain[-1:] == [eos]:
-            return tokenizer
-        # Not through add_eos_token, which drops a start token that is not the declared bos_token.
-        start = plain[: len(plain) - len(tokenizer.encode("a", add_special_tokens=False))]
-        *opening, stop = names = tokenizer.convert_ids_to_tokens([*start, eos])
-        backend = copy.deepcopy(tokenizer.backend_tokenizer)
-        backend.post_processor = TemplateProcessing(
-            single=[*opening, "$A", stop],
-            pair=[*opening, "$A", "$B", stop],
-            special_tokens=list(zip(names, [*start, eos], strict=True)),
-        )
-        # As the generic class: some others, such as GPT-NeoX's, reset the post-processor on load.
-        kept = ("chat_template", "model_max_length", "padding_side", "split_special_tokens")
-        settings = {name: getattr(tokenizer, name) for name in kept}
-        return PreTrainedTokenizerFast(
-            tokenizer_object=backend, **tokenizer.special_tokens_map, **settings
-        )
-
-
-def _write_shards(folder: Path, templates: dict[str, Tensor], read: Read) -> None:
-    split = split_state_dict_into_shards_factory(
-        templates,
-        get_storage_size=lambda template: template.nbytes,
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=SHARD_BYTES,
-    )
-    for file, names in split.filename_to_tensors.items():
-        write_safetensors(folder / file, {name: templates[name] for name in names}, read)
-    if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        _write_json(folder / "model.safetensors.index.json", index)
-
-
-def _write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2))
-
-
-def write_safetensors(path: Path, templates: Mapping[str, Tensor], read: Read) -> None:
-    """One file, a tensor at a time. `save_file` would hold all of it, which no plan counts."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, template in templates.items():
-        start, end = end, end + template.nbytes
-        kind, shape = _TYPE_NAMES[template.dtype], list(template.shape)
-        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for name, template in templates.items():
-            tensor = read(name).to("cpu", template.dtype, copy=True).contiguous()
-            file.write(tensor.view(-1).view(torch.uint8).numpy().data)
-    flush(path)
-
-
-def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    try:
-        tokenizer.save_pretrained(folder)
-    except Exception as error:  # the library's Rust side reports a full disk as a bare one
-        raise OSError(getattr(error, "strerror", error)) from error
+        write_json(folder / ADAPTER_CONFIG, settings)
+        write_json(folder / BASE_RECORD, {"quantize": self._quantize, "identity": adapter.base})
 
 
 def check_target(target: Path, spec: JobSpec) -> None:

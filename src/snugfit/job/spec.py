@@ -133,7 +133,7 @@ def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
     known = {"policy": DeclaredModel(head=config.algorithm.head, trained=True)} | declared
     for name, model in models.items():
         if model.frozen not in measured:
-            transform = compare_with_stock(model.config, model.name)
+            transform = compare_with_stock(model.config, model.name, model.multimodal)
             measured[model.frozen] = transform, measure_shape(model.config)
         transform, shape = measured[model.frozen]
         use = known.get(name, _REWARD_MODEL)

@@ -8,6 +8,7 @@ from torch import Tensor
 from snugfit.errors import InputError
 from snugfit.models.backbone import Backbone
 from snugfit.models.linear import LoRALinear
+from snugfit.models.multimodal import Nesting
 from snugfit.models.replacements import Part
 
 MERGE_FIRST = "Merge it into its base with PEFT's merge_and_unload() first."
@@ -20,11 +21,13 @@ def rows_part(
     return Part(modules, {"weight": (len(ids), width)}, tuple(ids), new_rows)
 
 
-def read_parts(settings: Mapping[str, Any], skeleton: Backbone, adapter: str) -> list[Part]:
+def read_parts(
+    settings: Mapping[str, Any], skeleton: Backbone, adapter: str, nesting: Nesting
+) -> list[Part]:
     """The parts that an adapter's settings call for, as PEFT reads them."""
     embedding, head = ends = skeleton.end_names
     saved = settings.get("modules_to_save") or []
-    copied: list[tuple[str, ...]] = [(name,) for name in _named(skeleton, saved)]
+    copied: list[tuple[str, ...]] = [(name,) for name in _named(skeleton, nesting, saved)]
     names_an_end = any(name.rpartition(".")[2] in ("embed_tokens", "lm_head") for name in saved)
     if skeleton.is_tied and settings.get("ensure_weight_tying") and names_an_end:
         copied = [ends, *(modules for modules in copied if modules[0] not in ends)]
@@ -32,7 +35,7 @@ def read_parts(settings: Mapping[str, Any], skeleton: Backbone, adapter: str) ->
 
     given = settings.get("trainable_token_indices") or {}
     given = given if isinstance(given, dict) else {embedding: given}
-    rows = {name: ids for key, ids in given.items() for name in _named(skeleton, [key])}
+    rows = {name: ids for key, ids in given.items() for name in _named(skeleton, nesting, [key])}
     whole = {name for modules in copied for name in modules}
     for name, ids in rows.items():
         known = set(range(skeleton.stock.config.vocab_size))
@@ -55,9 +58,11 @@ def part_settings(parts: Sequence[Part], embedding: str) -> dict[str, Any]:
     }
 
 
-def _named(skeleton: Backbone, endings: Sequence[str]) -> Iterator[str]:
+def _named(skeleton: Backbone, nesting: Nesting, endings: Sequence[str]) -> Iterator[str]:
     suffixes = tuple(f".{ending}" for ending in endings)
-    return (name for name, _ in skeleton.stock.named_modules() if f".{name}".endswith(suffixes))
+    for name, _ in skeleton.stock.named_modules():
+        if any(f".{each}".endswith(suffixes) for each in (name, nesting.outer(name))):
+            yield name
 
 
 def _copy(skeleton: Backbone, modules: tuple[str, ...], adapter: str) -> Part:

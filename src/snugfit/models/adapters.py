@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +15,16 @@ from snugfit.errors import InputError
 from snugfit.models.adapter_parts import MERGE_FIRST, read_parts, rows_part
 from snugfit.models.backbone import Backbone
 from snugfit.models.linear import LoRALinear
+from snugfit.models.multimodal import Nesting
 from snugfit.models.replacements import ROWS, Part, Replacement
-from snugfit.models.source import ADAPTER_CONFIG, PEFT_PREFIX, SAVED_END, Location, ModelSource
+from snugfit.models.source import (
+    ADAPTER_CONFIG,
+    PEFT_PREFIX,
+    SAVED_END,
+    Location,
+    ModelSource,
+    adapter_files,
+)
 from snugfit.models.weights import SCORE_HEAD, TensorFiles, Weights, adapter_path, named_generator
 
 # PEFT's settings. An adapter that sets any other is refused.
@@ -58,6 +66,8 @@ class Adapter:
     """Whether its file also has its base's embedding and head."""
     base: dict[str, Any] | None = None
     """The record of its base's identity, for an export."""
+    nesting: Nesting = field(default_factory=Nesting)
+    """Its file and its settings have the names of the whole model, which may be multimodal."""
 
     @classmethod
     def new(cls, source: ModelSource, rank: int, alpha: float) -> "Adapter":
@@ -70,11 +80,14 @@ class Adapter:
         location = source.location
         settings = location.read_json(ADAPTER_CONFIG) or {}
         check_settings(settings, location.name)
-        adapter = cls(settings, location, saves_ends=bool(source.saved_ends))
+        adapter = cls(
+            settings, location, saves_ends=bool(source.saved_ends), nesting=source.nesting
+        )
         if not (settings.get("modules_to_save") or settings.get("trainable_token_indices")):
             return adapter
         skeleton = Backbone(source.config, torch.float32)
-        parts, head = read_parts(settings, skeleton, location.name), skeleton.end_names[1]
+        parts = read_parts(settings, skeleton, location.name, source.nesting)
+        head = skeleton.end_names[1]
         # A tied head's weights are stored twice.
         unused = (head,) if not language_head or any(p.modules[1:] for p in parts) else ()
         if not language_head:
@@ -113,6 +126,9 @@ class Adapter:
         """The file of its weights, if it is a stored one."""
         return [adapter_path(self.location)] if self.location else []
 
+    def tensors(self) -> TensorFiles:
+        return adapter_files(self.files(), self.nesting)
+
     def attach(self, backbone: Backbone, name: str, seed: int, device: torch.device) -> None:
         def placed(tensor: Tensor) -> Tensor:
             return tensor.to(device, backbone.dtype, copy=True)
@@ -127,13 +143,14 @@ class Adapter:
                 backbone.replace(module, name, Replacement(stock, part, weights))
 
     def scale(self, layer: str, rank: int) -> float:
+        layer = self.nesting.outer(layer)
         patterns = (self.settings.get("alpha_pattern") or {}).items()
         matches = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
         alpha = next(matches, self.settings.get("lora_alpha", 8))
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
     def score_head(self) -> Tensor | None:
-        files, name = TensorFiles(self.files()), PEFT_PREFIX + SCORE_HEAD
+        files, name = self.tensors(), PEFT_PREFIX + SCORE_HEAD
         return files.read(name) if name in files.shapes else None
 
     def _draw(self, backbone: Backbone, seed: int) -> Iterator[_Layer]:
@@ -153,7 +170,7 @@ class Adapter:
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         assert self.location is not None
-        files = TensorFiles(self.files())
+        files = self.tensors()
         if (found := files.shapes.get(PEFT_PREFIX + name)) != shape:
             has = "lacks it" if found is None else f"has {list(found)}"
             raise InputError(
@@ -164,7 +181,7 @@ class Adapter:
 
     def _read(self, backbone: Backbone) -> Iterator[_Layer]:
         assert self.location is not None
-        files = TensorFiles(self.files())
+        files = self.tensors()
         known = [SCORE_HEAD, *(part.stored_name(k) for part in self.parts for k in part.shapes)]
         known += [f"{module}.{key}" for module in self.unused for key in (ROWS, "weight", "bias")]
         unused = set(files.shapes) - {PEFT_PREFIX + name for name in known}

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.kernels import KernelPlan
@@ -17,6 +16,7 @@ from snugfit.models.attention import IMPLEMENTATION, AttentionMetadata
 from snugfit.models.heads import Head
 from snugfit.models.layers import GroupSize, describe_layers
 from snugfit.models.linear import ForwardContext, FusedLinearGroup, LoRALinear
+from snugfit.models.multimodal import causal_lm
 from snugfit.models.replacements import Replacement, amplified
 from snugfit.models.rope import short_positions, switch_frequencies
 
@@ -185,9 +185,7 @@ class Backbone(nn.Module):
 
 
 def stock_model(config: Any, dtype: torch.dtype, attention: str) -> Any:
-    return AutoModelForCausalLM.from_config(
-        copy.deepcopy(config), dtype=dtype, attn_implementation=attention, trust_remote_code=False
-    )
+    return causal_lm(copy.deepcopy(config), dtype=dtype, attn_implementation=attention)
 
 
 def block_matrices(block: nn.Module) -> list[nn.Parameter]:

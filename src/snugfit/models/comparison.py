@@ -17,6 +17,7 @@ from snugfit.kernels.logits import LogitTransform
 from snugfit.models.attention import AttentionParams, TorchAttention
 from snugfit.models.backbone import Backbone, stock_model
 from snugfit.models.layers.attention import attention_sizes
+from snugfit.models.multimodal import Multimodal
 from snugfit.models.rows import PackedSequence, Tree
 from snugfit.models.weights import named_generator
 
@@ -27,28 +28,30 @@ _TREES = (Tree([3, 9, 4, 17], [[5, 11, 6], [21, 7, 8, 30]]), Tree([12, 13], [[14
 _FEED_FORWARD_KEYS = ("intermediate_size", "ffn_dim", "n_inner", "moe_intermediate_size")
 
 
-def compare_with_stock(config: Any, name: str) -> LogitTransform:
+def compare_with_stock(config: Any, name: str, whole: Multimodal | None = None) -> LogitTransform:
     """What the family does to its raw logits.
 
     Raises an InputError with the reason unless packed rows give the stock model's logits.
+    The text model of a multimodal one is held to the `whole`, which may change its logits or mask.
     """
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            return _compare(config)
+            return _compare(config, whole)
     except Exception as error:
         reason = str(error) if type(error) is ValueError else first_line(error)
+        family = (whole.config if whole else config).model_type
         raise InputError(
-            f"{name} is a {config.model_type} model, which snugfit cannot run: "
+            f"{name} is a {family} model, which snugfit cannot run: "
             f"{reason.splitlines()[0].rstrip('.')}."
         ) from error
 
 
-def _compare(config: Any) -> LogitTransform:
+def _compare(config: Any, whole: Multimodal | None) -> LogitTransform:
     if config.get_text_config() is not config or getattr(config, "is_encoder_decoder", False):
         raise ValueError("it is not a plain decoder of text")
     if getattr(config, "quantization_config", None):
         raise ValueError("its weights are stored quantised; use the original ones")
-    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    is_causal = whole is not None or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
     if not (is_causal and hasattr(config, "num_attention_heads")):
         raise ValueError("it is not a causal language model with attention")
     small, backbone = _with_every_kind(config)
@@ -70,6 +73,7 @@ def _compare(config: Any) -> LogitTransform:
     if attn_metadata.calls != [layer.mixer.attention_calls for layer in backbone.layers]:
         raise ValueError("not all of its blocks use the registered attention function once")
 
+    stock = whole.around(stock) if whole else stock
     transform = _read_transform(stock)
     sequences = [(tree.prefix, branch) for tree in _TREES for branch in tree.branches]
     for start, (prefix, branch) in zip(row.branch_starts, sequences, strict=True):

@@ -10,14 +10,17 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
-from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import cached_file
 
 from snugfit.config.values import user_path
 from snugfit.errors import InputError, first_line
+from snugfit.models.multimodal import Multimodal, Nesting, is_multimodal
 from snugfit.models.rope import most_positions
+from snugfit.models.tensor_files import TensorFiles
 
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+PROCESSOR_TEMPLATE = "chat_template.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
@@ -75,6 +78,15 @@ class Location:
         except ValueError as error:
             raise InputError(f"{path} is not valid JSON: {error}") from error
 
+    def tensor_names(self) -> list[str] | None:
+        """Those of its weights, if they can be told without downloading any."""
+        for name in WEIGHT_FILES:
+            if (path := Path(self.name, name)).is_file():
+                return list(TensorFiles([path]).shapes)
+            if index := self.read_json(f"{name}.index.json"):
+                return list(index["weight_map"])
+        return None
+
     def _is_cached(self) -> bool:
         return any(
             isinstance(try_to_load_from_cache(self.name, name, revision=self.revision), str)
@@ -88,6 +100,8 @@ class ModelSource:
 
     base: Location
     config: Any
+    """Of its text model."""
+    multimodal: Multimodal | None = None
     adapter: Location | None = None
     saved_ends: dict[str, str] = field(default_factory=dict)
     """Tensors of the base that are read from the adapter's file, with their names there."""
@@ -97,21 +111,31 @@ class ModelSource:
         location = Location.of(name, revision)
         adapter = location.read_json(ADAPTER_CONFIG)
         if adapter is None:
-            return cls(location, _read_config(location))
+            return cls(location, *_read_model(location))
         if not adapter.get("base_model_name_or_path"):
             raise InputError(f"The adapter {name} does not name its base model.")
         try:
             base = Location.of(adapter["base_model_name_or_path"], adapter.get("revision"))
-            config = _read_config(base)
+            model = cls(base, *_read_model(base), location)
         except InputError as error:
             raise InputError(
                 f"The base model of the adapter {name} is missing: {error} If it has moved, "
                 f"set base_model_name_or_path in the adapter's {ADAPTER_CONFIG}."
             ) from error
-        ends: dict[str, str] = {}
+        config = model.config
         if hasattr(config, "vocab_size") and (weights := location.file(ADAPTER_WEIGHTS)):
-            ends, config.vocab_size = find_saved_ends(weights, adapter, config)
-        return cls(base, config, location, ends)
+            files = adapter_files([weights], model.nesting)
+            ends, config.vocab_size = _saved_ends(files, adapter, config)
+            model.saved_ends.update(ends)
+        return model
+
+    @property
+    def whole_config(self) -> Any:
+        return self.multimodal.config if self.multimodal else self.config
+
+    @property
+    def nesting(self) -> Nesting:
+        return self.multimodal.nesting if self.multimodal else Nesting()
 
     @property
     def frozen(self) -> Location:
@@ -133,7 +157,9 @@ class ModelSource:
 
     def stop_ids(self) -> list[int]:
         generation = self.base.read_json("generation_config.json") or {}
-        declared = getattr(self.config, "eos_token_id", None), generation.get("eos_token_id")
+        configs = (self.multimodal.config, self.config) if self.multimodal else (self.config,)
+        declared = [getattr(config, "eos_token_id", None) for config in configs]
+        declared.append(generation.get("eos_token_id"))
         return [each for ids in declared for each in ([ids] if isinstance(ids, int) else ids or [])]
 
     @property
@@ -145,22 +171,55 @@ class ModelSource:
         location = next((place for place in places if place and _holds_tokenizer(place)), None)
         if location is None:  # given a config alone, transformers would build an empty one
             raise InputError(f"{override or self.name} has no tokenizer files.")
-        # AutoTokenizer goes by the model's family, which breaks a tokenizer saved as a generic one.
-        saved_as = (location.read_json("tokenizer_config.json") or {}).get("tokenizer_class")
-        loader = PreTrainedTokenizerFast if saved_as in _GENERIC_TOKENIZERS else AutoTokenizer
-        options = {"revision": location.revision, "trust_remote_code": False}
-        try:
-            with suppress(GatedRepoError):
-                return loader.from_pretrained(location.name, **options)
-            return loader.from_pretrained(location.name, local_files_only=True, **options)
-        except Exception as error:
-            raise InputError(
-                f"The tokenizer of {location.name} does not load. {first_line(error)}"
-            ) from error
+        tokenizer = _load_tokenizer(location)
+        if self.multimodal and not tokenizer.chat_template:  # some keep it with their processor
+            tokenizer.chat_template = (location.read_json(PROCESSOR_TEMPLATE) or {}).get(
+                "chat_template"
+            )
+        return tokenizer
+
+
+def adapter_files(paths: list[Path], nesting: Nesting) -> TensorFiles:
+    """An adapter's tensors, named as if it had been made for the text model alone."""
+    return TensorFiles(paths, nesting.under(PEFT_PREFIX).inner)
+
+
+def _load_tokenizer(location: Location) -> Any:
+    # AutoTokenizer goes by the model's family, which breaks a tokenizer saved as a generic one.
+    saved_as = (location.read_json("tokenizer_config.json") or {}).get("tokenizer_class")
+    loader = PreTrainedTokenizerFast if saved_as in _GENERIC_TOKENIZERS else AutoTokenizer
+    options = {"revision": location.revision, "trust_remote_code": False}
+    try:
+        with suppress(GatedRepoError):
+            return loader.from_pretrained(location.name, **options)
+        return loader.from_pretrained(location.name, local_files_only=True, **options)
+    except Exception as error:
+        raise InputError(
+            f"The tokenizer of {location.name} does not load. {first_line(error)}"
+        ) from error
 
 
 def _holds_tokenizer(location: Location) -> bool:
     return any(location.file(name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def _read_model(location: Location) -> tuple[Any, Multimodal | None]:
+    """The config of its text model, and the multimodal model that this is part of, if any."""
+    config = _read_config(location)
+    if not is_multimodal(config):
+        return config, None
+    text, is_tied = config.get_text_config(), getattr(config, "tie_word_embeddings", False)
+    # Mistral-3's config ties by default, and transformers unties on finding a head in the files.
+    if is_tied and not getattr(text, "tie_word_embeddings", False):
+        is_tied = not any(name.endswith("lm_head.weight") for name in location.tensor_names() or ())
+    config.tie_word_embeddings = text.tie_word_embeddings = is_tied
+    try:
+        return text, Multimodal(config)
+    except Exception as error:
+        raise InputError(
+            f"{location.name} is a {config.model_type} model, which snugfit cannot run: its text "
+            f"model cannot be built alone. {first_line(error)}"
+        ) from error
 
 
 def _read_config(location: Location) -> Any:
@@ -181,19 +240,14 @@ def _read_config(location: Location) -> Any:
         ) from error
 
 
-def find_saved_ends(
-    path: Path, settings: Mapping[str, Any], config: Any
+def _saved_ends(
+    files: TensorFiles, settings: Mapping[str, Any], config: Any
 ) -> tuple[dict[str, str], int]:
     """The embedding and head that PEFT saves with an adapter whose base was given more tokens.
 
     Returns their names in the file by their names in the base, and the size of their vocabulary.
     """
-    try:
-        with safe_open(path, "pt") as file:
-            names = filter(SAVED_END.fullmatch, file.keys())
-            sizes = {name: file.get_slice(name).get_shape()[0] for name in names}
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{path} cannot be read safely. {first_line(error)}") from error
+    sizes = {name: shape[0] for name, shape in files.shapes.items() if SAVED_END.fullmatch(name)}
     copied = {name.rpartition(".")[2] for name in settings.get("modules_to_save") or ()}
     is_tied = getattr(config, "tie_word_embeddings", False)
     ends: dict[str, str] = {}

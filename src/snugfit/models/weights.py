@@ -1,27 +1,32 @@
 """Reading weights one tensor, or one slice of a tensor, at a time."""
 
+import re
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
-from zipfile import is_zipfile
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
 
-from snugfit.errors import InputError, first_line
+from snugfit.errors import InputError
 from snugfit.models.backbone import Backbone
-from snugfit.models.source import ADAPTER_WEIGHTS, Location, ModelSource
+from snugfit.models.conversions import NameMapping
+from snugfit.models.source import (
+    ADAPTER_WEIGHTS,
+    WEIGHT_FILES,
+    Location,
+    ModelSource,
+    adapter_files,
+)
+from snugfit.models.tensor_files import Region, TensorFiles
 
-Region = tuple[slice, ...]
 SCORE_HEAD = "score.weight"
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 # DeepSpeed-Chat's reward models; its early releases misspelt the backbone's name.
-_OTHER_PREFIXES = ("rwtransformer.", "rwtranrsformer.")
+_OTHER_PREFIX = re.compile(r"^rwtranr?sformer\.")
 _SCORE_HEADS = (SCORE_HEAD, "v_head.weight")
 
 
@@ -30,44 +35,8 @@ class Weights(Protocol):
         """A region of the tensor that a stock checkpoint holds under `name` with this shape."""
 
 
-class TensorFiles:
-    """The tensors of safetensors or PyTorch files. Nothing is read until it is asked for."""
-
-    def __init__(self, paths: list[Path]) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._readers: dict[str, Callable[[Region], Tensor]] = {}
-        for path in paths:
-            try:
-                if path.suffix == ".safetensors":
-                    self._index_safetensors(path)
-                else:
-                    self.add(torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path)))
-            except Exception as error:
-                raise InputError(f"{path} cannot be read safely. {first_line(error)}") from error
-
-    def add(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, tensor in tensors.items():
-            self.shapes[name] = tuple(tensor.shape)
-            self._readers[name] = tensor.__getitem__
-
-    def read(self, name: str, region: Region = ()) -> Tensor:
-        return self._readers[name](region)
-
-    def _index_safetensors(self, path: Path) -> None:
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118 (the file is not a mapping)
-                self.shapes[name] = tuple(file.get_slice(name).get_shape())
-                self._readers[name] = partial(_read_safetensor, path, name)
-
-
-def _read_safetensor(path: Path, name: str, region: Region) -> Tensor:
-    # Opened anew each time, so that pages already read do not stay mapped.
-    with safe_open(path, "pt") as file:
-        return file.get_slice(name)[region] if region else file.get_tensor(name)
-
-
 def weight_paths(location: Location) -> list[Path]:
-    for name in _WEIGHT_FILES:
+    for name in WEIGHT_FILES:
         if path := location.file(name):
             return [path]
         if index := location.read_json(f"{name}.index.json"):
@@ -77,9 +46,16 @@ def weight_paths(location: Location) -> list[Path]:
             return sorted(path for path in parts.values() if path)
     access = "" if Path(location.name).is_dir() else "Check your access to it. "
     raise InputError(
-        f"{location.name} has no weights: neither {' nor '.join(_WEIGHT_FILES)}. {access}"
+        f"{location.name} has no weights: neither {' nor '.join(WEIGHT_FILES)}. {access}"
         "To run from its config alone, pass --random-weights."
     )
+
+
+def has_weights(location: Location) -> bool:
+    try:
+        return bool(weight_paths(location))
+    except InputError:
+        return False
 
 
 def adapter_path(location: Location) -> Path:
@@ -95,66 +71,86 @@ def stored_score_head(location: Location) -> Tensor | None:
 
 
 class Checkpoint:
-    """A model's stored weights, whichever head it was saved with."""
+    """A model's stored weights by a backbone's names, whichever head they were saved with."""
 
-    def __init__(self, source: ModelSource, backbone: Backbone, only: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        backbone: Backbone,
+        only: Collection[str] = (),
+        files: TensorFiles | None = None,
+    ) -> None:
         """`only` names the tensors that will be read, if not all will."""
-        self._name, self._only = source.base.name, only
-        self._prefixes = (*_OTHER_PREFIXES, f"{backbone.stock.base_model_prefix}.")
-        self._files = TensorFiles(weight_paths(source.base))
-        self._ends = source.saved_ends
-        self._adapter = TensorFiles([adapter_path(source.location)] if self._ends else [])
-        self._index(backbone)
-        scores = any(name in self._files.shapes for name in _SCORE_HEADS)
-        # Converting loads the whole model, and would not give a reward model a language head.
-        if any(not scores or self._bare(name) != name for name in self._missing(backbone)):
-            self._convert(source, backbone.dtype)
-            self._index(backbone)
-        if missing := self._missing(backbone):
-            hint = " Is it a reward model?" if scores else ""
-            raise InputError(f"{self._name} lacks the weight {missing[0]}.{hint}")
+        self._source, self.nesting = source, source.nesting
+        self.files = files or TensorFiles(weight_paths(source.base), partial(_OTHER_PREFIX.sub, ""))
+        with_ends = [adapter_path(source.location)] if source.saved_ends else []
+        self._adapter = adapter_files(with_ends, self.nesting)
+        self._mapping = NameMapping(_whole_model(source, backbone))
+        self._head = self.nesting.outer(backbone.end_names[1])
+        firsts: dict[Tensor, str] = {}
+        tensors = backbone.stock.state_dict(keep_vars=True)
+        names = {self.nesting.outer(name): tensor for name, tensor in tensors.items()}
+        self.tied = {k: firsts[v] for k, v in names.items() if firsts.setdefault(v, k) != k}
+        """The first name of a tensor, by each of its others. These are the whole model's names."""
+        try:
+            found = [*self._mapping.conversions(self.files.shapes, names)]
+        except ValueError as error:
+            raise InputError(f"In {source.base.name}, {error}.") from error
+        self.conversions = {name: conversion for conversion in found for name in conversion.shapes}
+        # A tied weight may have been saved under any of its names.
+        self._saved_as = {self.tied.get(name, name): name for name in reversed(self.conversions)}
+        wanted = [name for name in backbone.base_tensors() if not name.endswith(".scales")]
+        for name in [name for name in wanted if name in only] or wanted:
+            if self.nesting.outer(name) not in self._saved_as:
+                scores = any(head in self.files.shapes for head in _SCORE_HEADS)
+                hint = " Is it a reward model?" if scores else ""
+                name = self.nesting.outer(name)
+                raise InputError(f"{source.base.name} lacks the weight {name}.{hint}")
+
+    @classmethod
+    def blank(cls, source: ModelSource, backbone: Backbone) -> "Checkpoint":
+        """With the names and shapes that transformers would save, for a model without files."""
+        tensors = {
+            source.nesting.outer(name): (v.mT if name in backbone.stored_transposed else v)
+            for name, v in backbone.base_tensors().items()
+        }
+        blanks = {name: tensor.detach().to("meta") for name, tensor in tensors.items()}
+        files = TensorFiles([])
+        files.add(revert_weight_conversion(_whole_model(source, backbone), blanks))
+        return cls(source, backbone, files=files)
+
+    @property
+    def others(self) -> list[str]:
+        """The stored tensors that the backbone lacks, such as other towers'. Heads are left out."""
+        used = {stored for each in set(self.conversions.values()) for stored in each.stored}
+        unused = (name for name in self.files.shapes if name not in used)
+        return [
+            name
+            for name in unused
+            if name not in _SCORE_HEADS
+            and not self._mapping.target(name)[0].startswith(f"{self._head}.")
+        ]
 
     def read(self, name: str, shape: torch.Size, region: Region = ()) -> Tensor:
-        files, stored = self._files, self._stored[self._bare(name)]
-        if name in self._ends:
-            files, stored = self._adapter, self._ends[name]
-        if files.shapes[stored] != shape:
+        if stored := self._source.saved_ends.get(name):
+            self._check_shape(stored, self._adapter.shapes[stored], shape)
+            return self._adapter.read(stored, region)
+        name = self._saved_as[self.nesting.outer(name)]
+        conversion = self.conversions[name]
+        self._check_shape(name, conversion.shapes[name], shape)
+        region += (slice(None),) * (len(shape) - len(region))
+        return conversion.read(name, region, self.files.read)
+
+    def _check_shape(self, name: str, found: tuple[int, ...], shape: torch.Size) -> None:
+        if found != shape:
             raise InputError(
-                f"{stored} of {self._name} has the shape {list(files.shapes[stored])}, "
+                f"{name} of {self._source.base.name} has the shape {list(found)}, "
                 f"but its config asks for {list(shape)}."
             )
-        return files.read(stored, region)
 
-    def _index(self, backbone: Backbone) -> None:
-        self._stored = {self._bare(name): name for name in self._files.shapes}
-        # A tied weight may have been saved under either of its names.
-        names: dict[Tensor, str] = {}
-        for name, tensor in backbone.stock.state_dict(keep_vars=True).items():
-            first = names.setdefault(tensor, self._bare(name))
-            if first not in self._stored and self._bare(name) in self._stored:
-                self._stored[first] = self._stored[self._bare(name)]
 
-    def _bare(self, name: str) -> str:
-        for prefix in self._prefixes:
-            name = name.removeprefix(prefix)
-        return name
-
-    def _missing(self, backbone: Backbone) -> list[str]:
-        wanted = [name for name in backbone.base_tensors() if not name.endswith(".scales")]
-        wanted = [name for name in wanted if name in self._only] or wanted
-        return [name for name in wanted if self._bare(name) not in self._stored]
-
-    def _convert(self, source: ModelSource, dtype: torch.dtype) -> None:
-        """Some families are stored under other names, which only transformers' loader knows."""
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source.base.name,
-            revision=source.base.revision,
-            dtype=dtype,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-        made_up = set(report["missing_keys"])
-        self._files.add({k: v for k, v in model.state_dict().items() if k not in made_up})
+def _whole_model(source: ModelSource, backbone: Backbone) -> Any:
+    return source.multimodal.skeleton if source.multimodal else backbone.stock
 
 
 class RandomWeights:

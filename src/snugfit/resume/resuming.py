@@ -133,7 +133,7 @@ def check_frozen_weights(spec: JobSpec, state: Mapping[str, Any]) -> None:
         return check_sampled_weights(spec, state)
     for role in spec.job.roles:
         source, then = spec.sources[role.name], state["models"][role.name]
-        is_held = spec.job.trains_base(role)
+        is_held = spec.job.trains_base(role) and not source.model.multimodal  # no towers are
         now = _identity(source, weights=not is_held)
         _check(spec, role.name, replace(now, weights=then["weights"]) if is_held else now, then)
 
