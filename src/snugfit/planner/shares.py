@@ -41,9 +41,12 @@ class Shares:
     def filling_the_device(self, choices: Choices) -> Choices:
         """Bring back all that there is room for. `choices` must have room."""
         for lever, values in self._free_levers(choices):
-            value = last_true(values, _trying(choices, lever, self.has_room))
-            choices = replace(choices, **{lever: value})
+            choices = self._lowest_with_room(choices, lever, values)
         return choices
+
+    def _lowest_with_room(self, choices: Choices, lever: str, values: Sequence[Any]) -> Choices:
+        value = last_true(values, lambda each: self.has_room(replace(choices, **{lever: each})))
+        return replace(choices, **{lever: value})
 
     def within_the_host(self, choices: Choices, share: float = 1.0) -> Choices:
         """Bring back only what this share of the host cannot hold."""
@@ -87,12 +90,6 @@ class Shares:
 
     def _memory(self, choices: Choices) -> Memory:
         return Memory(Sizes(self.job, self.hardware, choices))
-
-
-def _trying(
-    choices: Choices, lever: str, holds: Callable[[Choices], bool]
-) -> Callable[[Any], bool]:
-    return lambda value: holds(replace(choices, **{lever: value}))
 
 
 def last_true(values: Sequence[Any], holds: Callable[[Any], bool]) -> Any:

@@ -9,8 +9,7 @@ from snugfit.distributed.ranks import Ranks
 from snugfit.job.spec import JobSpec
 from snugfit.planner.advice import make_plan
 from snugfit.planner.hardware import Hardware, named_hardware, ranks_per_machine
-from snugfit.planner.host_link import with_measured_link
-from snugfit.planner.local import local_hardware
+from snugfit.planner.local import local_hardware, with_measured_link
 from snugfit.planner.memory import CUDA_CONTEXT, NCCL_BUFFERS
 from snugfit.planner.pins import read_pins
 from snugfit.planner.plan import Plan
