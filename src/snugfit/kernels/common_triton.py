@@ -38,6 +38,16 @@ def dot(left, right, total=None):
 
 
 @triton.jit
+def load_matrix(matrix, strides, expert, line, lines, column, COLUMNS: tl.constexpr):
+    """A tile of one matrix [lines, COLUMNS] of a stack, with zeros beyond it."""
+    places = line[:, None] * strides[1] + column[None, :] * strides[2]
+    inside = (line < lines)[:, None]
+    if tl.constexpr(COLUMNS) % column.shape[0]:
+        inside &= (column < COLUMNS)[None, :]
+    return tl.load(matrix + tl.cast(expert, tl.int64) * strides[0] + places, inside, 0)
+
+
+@triton.jit
 def tanh(x):
     # The closed form cancels near zero, where a large cap puts most values.
     square = x * x

@@ -59,7 +59,7 @@ def multiply(
 ) -> None:
     (splits, rows, width), depth = partials.shape, inputs.shape[1]
     layers, ranks = tuple(map(layer_of, stored, updates)), tuple(map(rank_of, updates))
-    tile = fitted(tile_for(rows), inputs, max((codes for codes, _ in stored), key=len), max(ranks))
+    tile = fitted(tile_for(rows), inputs, max(layers, key=lambda layer: layer.width), max(ranks))
     levels, coding = coding_of(name, stored[0], inputs)
     tiles = sum(ceil_div(layer.width, tile.outputs) for layer in layers)
     _direct_matmuls[ceil_div(rows, tile.rows), tiles, splits](

@@ -10,10 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from snugfit.kernels import ceil_div
-from snugfit.kernels.common_triton import constants, dot, dot_size
+from snugfit.kernels.common_triton import constants, dot, dot_size, load_matrix
 from snugfit.kernels.formats.codebook_triton import coding_of
 from snugfit.kernels.matmul import LoRAWeights
-from snugfit.kernels.tile_triton import Tile, fitted, layer_of, load_matrix, multiply_tile, rank_of
+from snugfit.kernels.tile_triton import Tile, fitted, layer_of, multiply_tile, rank_of
 
 
 @triton.jit
@@ -57,9 +57,10 @@ def _weight_grads(
     row = tl.arange(0, TILE.rows)
     total = tl.zeros([TILE.outputs, TILE.inputs], tl.float32)
     for first in range(start, stop, TILE.rows):
-        slopes = load_matrix(grads, (WIDTH, WIDTH, 1), first, row, stop - first, column, WIDTH)
+        places = grads + tl.cast(first, tl.int64) * WIDTH + row[None, :] * WIDTH + column[:, None]
+        slopes = tl.load(places, (row < stop - first)[None, :] & (column < WIDTH)[:, None], 0.0)
         states = load_matrix(inputs, (DEPTH, DEPTH, 1), first, row, stop - first, channel, DEPTH)
-        total = dot(tl.trans(slopes), states, total)
+        total = dot(slopes, states, total)
     totals += expert.to(tl.int64) * (WIDTH * DEPTH)
     inside = (column < WIDTH)[:, None] & (channel < DEPTH)[None, :]
     tl.store(totals + column[:, None] * DEPTH + channel[None, :], total, inside)
@@ -69,7 +70,10 @@ def tile_for(mean_rows: int, quantised: bool) -> Tile:
     """Room for twice an expert's mean rows, so that few read their weights a second time."""
     if mean_rows > 32:
         return Tile(128, 128, 128 if quantised else 64, 8, 3)
-    return Tile(dot_size(2 * mean_rows), 128 if quantised else 64, 128, 4, 3)
+    rows = dot_size(2 * mean_rows)
+    return (
+        Tile(rows, 128, 128, 4 if rows < 64 else 8, 3) if quantised else Tile(rows, 64, 128, 4, 3)
+    )
 
 
 def multiply(
@@ -84,7 +88,7 @@ def multiply(
 ) -> None:
     """`stored` may hold only the experts from `first_expert` on. Others' rows are left alone."""
     layer, rank, mean_rows = layer_of(stored, update), rank_of(update), len(inputs) // len(ends)
-    tile = fitted(tile_for(mean_rows, name is not None), inputs, layer.weight, rank)
+    tile = fitted(tile_for(mean_rows, name is not None), inputs, layer, rank)
     levels, coding = coding_of(name, stored, inputs)
     grid = ceil_div(layer.width, tile.outputs), mean_rows // tile.rows + 1, len(layer.weight)
     _grouped_matmul[grid](

@@ -11,18 +11,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels.common_triton import dot, dot_size, shared_memory
+from snugfit.kernels.common_triton import dot, dot_size, is_hopper, load_matrix, shared_memory
 from snugfit.kernels.formats.codebook_triton import load_codes
 from snugfit.kernels.matmul import LoRAWeights
 
+_WORD = 4
+"""Codes and scales are read this many bytes at a time."""
+
 
 class Layer(NamedTuple):
-    """A matrix or a stack, and its update. Strides are those of experts, outputs and inputs."""
+    """A matrix or a stack, and its update. Strides are those of experts, outputs and inputs.
+
+    The weight stands in for any tensor that is absent, since Triton 3.6 takes no None here.
+    """
 
     weight: Tensor
-    scales: Tensor | None
-    lora_A: Tensor | None
-    lora_B: Tensor | None
+    scales: Tensor
+    lora_A: Tensor
+    lora_B: Tensor
     lora_scale: float
     width: int
     strides: tuple[int, ...]
@@ -39,38 +45,37 @@ class Tile(NamedTuple):
 
 
 def layer_of(stored: Sequence[Tensor], update: LoRAWeights | None) -> Layer:
-    weight, scales = stored if len(stored) > 1 else (stored[0], None)
-    if scales is not None:
-        weight, scales = weight.contiguous(), scales.contiguous()
-    lora_A, lora_B, scale = update if rank_of(update) and update else (None, None, 0.0)
-    strides = [(0, 0, 0) if m is None else (0, *m.stride())[-3:] for m in (weight, lora_A, lora_B)]
+    weight, scales = map(_as_words, stored) if len(stored) > 1 else [*stored] * 2
+    lora_A, lora_B, scale = update if update and rank_of(update) else (weight, weight, 0.0)
+    strides = [(0, *matrix.stride())[-3:] for matrix in (weight, lora_A, lora_B)]
     return Layer(weight, scales, lora_A, lora_B, scale, weight.shape[-2], *strides)
+
+
+def _as_words(tensor: Tensor) -> Tensor:
+    return tensor.clone().contiguous() if tensor.data_ptr() % _WORD else tensor.contiguous()
 
 
 def rank_of(update: LoRAWeights | None) -> int:
     return 0 if update is None else update.lora_A.shape[-2]
 
 
-def fitted(tile: Tile, inputs: Tensor, weight: Tensor, rank: int) -> Tile:
-    """No larger than the matrix, with as many of its stages as shared memory holds."""
-    depth = inputs.shape[1]
-    if inputs.element_size() > 2:  # without tensor cores, a large tile takes minutes to compile
+def fitted(tile: Tile, inputs: Tensor, layer: Layer, rank: int) -> Tile:
+    """A tile for Hopper, cut down to the layer, and to this card's registers and shared memory."""
+    depth, element, hopper = inputs.shape[1], inputs.element_size(), is_hopper(inputs.device)
+    quantised = layer.scales is not layer.weight
+    if element > 2:  # without tensor cores, a large tile takes minutes to compile
         tile = Tile(min(tile.rows, 32), 32, 32, 4, 2)
-    outputs, span = min(tile.outputs, dot_size(weight.shape[-2])), min(tile.inputs, dot_size(depth))
-    dense = (tile.rows + dot_size(rank) * (rank > 0)) * inputs.element_size()
-    stage_bytes = span * (dense + outputs * weight.element_size() * weight.shape[-1] / depth)
-    # Scales take some too, and so does turning the finished tile around.
-    room = shared_memory(inputs.device) - tile.rows * outputs * inputs.element_size()
-    stages = max(1, min(tile.stages, int(room // stage_bytes)))
-    return Tile(tile.rows, outputs, span, tile.warps, stages)
+    elif not hopper and (quantised or rank):
+        tile = Tile(min(tile.rows, 64), 64, 64, 4, 3)
+    outputs, span = min(tile.outputs, dot_size(layer.width)), min(tile.inputs, dot_size(depth))
 
-
-@triton.jit
-def load_matrix(matrix, strides, expert, line, lines, column, columns):
-    """[lines, columns] of one matrix of a stack, with zeros beyond it."""
-    places = line[:, None] * strides[1] + column[None, :] * strides[2]
-    inside = (line < lines)[:, None] & (column < columns)[None, :]
-    return tl.load(matrix + tl.cast(expert, tl.int64) * strides[0] + places, inside, 0.0)
+    line = layer.weight.shape[-1] * layer.weight.element_size()
+    line += layer.scales.shape[-1] * _WORD * quantised
+    dense_lines = tile.rows + (dot_size(rank) if rank else 0)
+    stage_bytes = span * (dense_lines * element + outputs * line / depth)
+    # Other cards hold one stage in registers.
+    stages = int(shared_memory(inputs.device) // stage_bytes) + (not hopper)
+    return Tile(tile.rows, outputs, span, tile.warps, min(tile.stages, stages))
 
 
 @triton.jit
@@ -96,11 +101,13 @@ def multiply_tile(
     column = first_column + tl.arange(0, TILE.outputs)
 
     total = tl.zeros([TILE.outputs, TILE.rows], tl.float32)
-    lora_hidden = tl.zeros([TILE.rows, PADDED_RANK], tl.float32)
-    for step in range(steps[0], steps[1]):
+    lora_hidden = tl.zeros([PADDED_RANK, TILE.rows], tl.float32)
+    # Unless the compiler can see that a loop runs, it makes the products wait for one another.
+    for taken in range(tl.maximum(steps[1] - steps[0], 1)):
+        step = steps[0] + taken
         channel = step * TILE.inputs + tl.arange(0, TILE.inputs)
         states = load_matrix(inputs, (0, DEPTH, 1), 0, row, rows, channel, DEPTH)
-        if layer.scales is None:
+        if CODING.group == 0:
             weights = load_matrix(
                 layer.weight, layer.strides, expert, column, layer.width, channel, DEPTH
             )
@@ -113,12 +120,12 @@ def multiply_tile(
             part = load_matrix(
                 layer.lora_A, layer.lora_A_strides, expert, rank, RANK, channel, DEPTH
             )
-            lora_hidden = dot(states, tl.trans(part), lora_hidden)
+            lora_hidden = dot(part, tl.trans(states), lora_hidden)
     if RANK > 0:
         part = load_matrix(
             layer.lora_B, layer.lora_B_strides, expert, column, layer.width, rank, RANK
         )
-        total = dot(part, tl.trans((lora_hidden * layer.lora_scale).to(part.dtype)), total)
+        total = dot(part, (lora_hidden * layer.lora_scale).to(part.dtype), total)
 
     inside = (column < layer.width)[:, None] & (row < rows)[None, :]
     tl.store(outputs + row[None, :] * output_stride + column[:, None], total, inside)

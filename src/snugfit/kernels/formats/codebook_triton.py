@@ -9,11 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugfit.kernels.common_triton import load_matrix
 from snugfit.kernels.formats import weight_format
 
+_HAS_PTX = not triton.knobs.runtime.interpret
 BLOCK = tl.constexpr(2048)
-_INTERLEAVE = "0x5140", "0x7362"
-"""Selectors that join the low and high bytes of four levels into two pairs."""
+_PERMUTE = tl.constexpr("prmt.b32 $0, $1, $2, $3;")
+"""Picks four of the eight bytes of two words, by the low four nibbles of a selector."""
+_AND_OR = tl.constexpr("lop3.b32 $0, $1, $2, $3, 0xea;")
+_SCALE_BF16 = tl.constexpr("fma.rn.bf16x2 $0, $1, $2, $3;")
+_SCALE_FP16 = tl.constexpr("fma.rn.f16x2 $0, $1, $2, $3;")
 _E4M3_TO_FP32 = tl.constexpr(2.0**120)
 """Makes up for the difference of their exponents' biases."""
 
@@ -51,88 +56,123 @@ def dequantise(codes: Tensor, scales: Tensor, levels: Tensor, out: Tensor) -> No
 
 class Coding(NamedTuple):
     per_byte: int = 1
-    group: int = 1
-    arithmetic: str = ""
-    lookup: str = ""
-    """PTX that finds the levels of 4-bit codes. Without it, they are loaded from memory."""
+    group: int = 0
+    """0 for unquantised weights."""
+    method: str = ""
+    """How a code's level is found: by "permutes", by `Codebook.arithmetic`, or else by a load."""
 
 
-def coding_of(
-    name: str | None, stored: Sequence[Tensor], inputs: Tensor
-) -> tuple[Tensor | None, Coding]:
-    """A format's levels, and what `load_codes` must know of it."""
+def coding_of(name: str | None, stored: Sequence[Tensor], inputs: Tensor) -> tuple[Tensor, Coding]:
+    """A format's table of levels, and what `load_codes` must know of it."""
     if name is None:
-        return None, Coding()
-    codebook, group = weight_format(name), inputs.shape[1] // stored[1].shape[-1]
-    in_registers = (
-        codebook.codes_per_byte == inputs.element_size() == 2 and not triton.knobs.runtime.interpret
-    )
-    lookup = lookup_ptx(name, inputs.dtype) if in_registers else ""
-    coding = Coding(codebook.codes_per_byte, group, codebook.arithmetic, lookup)
+        return stored[0], Coding()
+    codebook, depth = weight_format(name), inputs.shape[1]
+    coding = Coding(codebook.codes_per_byte, depth // stored[1].shape[-1], codebook.arithmetic)
+    if _HAS_PTX and coding.per_byte == inputs.element_size() == 2 and depth % 8 == 0:
+        return _level_bytes(name, inputs.dtype, inputs.device), coding._replace(method="permutes")
     return codebook.levels(inputs.device), coding
 
 
 @cache
-def lookup_ptx(name: str, dtype: torch.dtype) -> str:
-    """From four bytes of codes in $4 to their four pairs of 16-bit levels in $0 to $3.
+def _level_bytes(name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Eight words: the low bytes of 16 levels of 16 bits, and then their high bytes.
 
-    `prmt` picks four of eight bytes by the nibbles of a selector, which makes it a table of eight.
-    So each byte of a level is looked up in both halves of the codebook by a code's low three bits,
-    and the fourth bit picks between the two. That is 21 instructions for eight weights.
+    Each of four threads has a copy. One that they share would be moved to a register at each use.
     """
-    levels = weight_format(name).levels(torch.device("cpu")).to(dtype)
-    by_byte = levels.view(torch.uint8).view(16, 2).T.contiguous().view(torch.uint32).tolist()
-    lines = [
-        ".reg .b32 place, half, first, second, byte0, byte1",
-        "and.b32 place, $4, 0x77777777",
-        "shr.b32 half, $4, 1",
-        "lop3.b32 half, half, 0x44444444, 0x32103210, 0xea",  # (a & b) | c
-    ]
-    for pair in (0, 2):
-        lines += ["shr.b32 place, place, 16", "shr.b32 half, half, 16"] if pair else []
-        for byte, words in enumerate(by_byte):
-            lines += [
-                f"prmt.b32 first, {words[0]:#x}, {words[1]:#x}, place",
-                f"prmt.b32 second, {words[2]:#x}, {words[3]:#x}, place",
-                f"prmt.b32 byte{byte}, first, second, half",
-            ]
-        lines += [f"prmt.b32 ${pair + i}, byte0, byte1, {s}" for i, s in enumerate(_INTERLEAVE)]
-    return "{" + "".join(f"{line};\n" for line in lines) + "}"
+    levels = weight_format(name).levels(device).to(dtype)
+    return levels.view(torch.uint8).view(16, 2).T.flatten().view(torch.int32).repeat(4)
 
 
 @triton.jit
-def _levels(codes, levels, dtype: tl.constexpr, CODING: tl.constexpr):
-    if CODING.lookup != "":
-        pairs = tl.inline_asm_elementwise(
-            CODING.lookup, "=r,=r,=r,=r,r", [codes], tl.int32, True, 4
-        )
-        halves = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
-        return halves.to(dtype, bitcast=True)
-    elif CODING.per_byte == 2:
-        return tl.load(levels + tl.interleave(codes & 15, codes >> 4))
-    elif CODING.arithmetic == "evenly spaced":
-        # As the low bits of 2²³, since converting an integer runs at a quarter of the rate.
-        shifted = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
-        return (shifted - (2.0**23 + 127)) * (1 / 127)
-    elif CODING.arithmetic == "e4m3":
-        # By its bits, since cards before sm_89 have no such type.
-        bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 20) & ~0x78000000
-        return bits.to(tl.float32, bitcast=True) * _E4M3_TO_FP32
+def _ptx(instruction: tl.constexpr, first, second, third):
+    """One instruction on three words."""
+    operands = [first, second, third]
+    return tl.inline_asm_elementwise(instruction, "=r,r,r,r", operands, tl.int32, True, 1)
+
+
+@triton.jit
+def _look_up(table, place, half):
+    """Four of the 16 bytes at `table`. Each has a nibble of `place` and one of `half`."""
+    first = _ptx(_PERMUTE, tl.load(table), tl.load(table + 1), place)
+    second = _ptx(_PERMUTE, tl.load(table + 2), tl.load(table + 3), place)
+    return _ptx(_PERMUTE, first, second, half)
+
+
+@triton.jit
+def _permuted_weights(words, scales, table):
+    """From words of eight 4-bit codes, in under four instructions a weight and with no load.
+
+    Of 16 neighbouring weights, a tensor core wants each of four threads to hold two pairs:
+
+        thread   0 0 1 1 2 2 3 3 | 0 0 1 1 2 2 3 3
+
+    So a thread takes one byte from each of two words, and its four codes then serve as a selector.
+    """
+    LINES: tl.constexpr = words.shape[0]
+    RUNS: tl.constexpr = words.shape[1] // 2
+    first, second = words.reshape(LINES, RUNS, 2).split()
+    thread = tl.arange(0, 4)[None, None, :]
+    codes = _ptx(_PERMUTE, first[:, :, None], second[:, :, None], thread * 0x11 + 0x40)
+    place, half = codes & 0x7777, _ptx(_AND_OR, codes >> 1, 0x4444, 0x3210)
+    table += 8 * thread
+    low, high = _look_up(table, place, half), _look_up(table + 4, place, half)
+    pairs = tl.join(_ptx(_PERMUTE, low, high, 0x5140), _ptx(_PERMUTE, low, high, 0x7362))
+    pairs = pairs.permute(0, 1, 3, 2).reshape(LINES, RUNS * 8)
+
+    # Scaled as pairs, since the compiler would swap each pair's halves before and after.
+    twice = scales.to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
+    if scales.dtype == tl.bfloat16:
+        pairs = _ptx(_SCALE_BF16, pairs, _spread(twice, RUNS * 8), 0)
     else:
-        return tl.load(levels + codes)
+        pairs = _ptx(_SCALE_FP16, pairs, _spread(twice, RUNS * 8), 0)
+    halves = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    return halves.to(scales.dtype, bitcast=True)
 
 
 @triton.jit
-def _load_rows(matrix, line, inside, place, COLUMNS: tl.constexpr):
-    return tl.load(
-        matrix + line[:, None] * COLUMNS + place[None, :], inside & (place < COLUMNS)[None, :], 0
-    )
+def _spread(scales, COLUMNS: tl.constexpr):
+    """Each of [lines, groups] repeated, to make [lines, COLUMNS]."""
+    LINES: tl.constexpr = scales.shape[0]
+    GROUPS: tl.constexpr = scales.shape[1]
+    return scales[:, :, None].broadcast_to(LINES, GROUPS, COLUMNS // GROUPS).reshape(LINES, COLUMNS)
+
+
+@triton.jit
+def _levels(codes, table, CODING: tl.constexpr):
+    """The codes' levels, less a factor that is cheaper to apply to their scales."""
+    if CODING.method == "evenly spaced":
+        # As the low bits of 2²³, since converting an integer is several times slower.
+        shifted = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+        return shifted - (2.0**23 + 127), 1 / 127
+    elif CODING.method == "e4m3":
+        # Moved into an fp32's bits, since cards before sm_89 have no such type.
+        bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 20) & ~0x78000000
+        return bits.to(tl.float32, bitcast=True), _E4M3_TO_FP32
+    elif CODING.per_byte == 2:
+        return tl.load(table + tl.interleave(codes & 15, codes >> 4)), 1.0
+    else:
+        return tl.load(table + codes), 1.0
+
+
+@triton.jit
+def _load_scales(layer, expert, line, group, GROUPS: tl.constexpr):
+    """Each with the whole word that it lies in, since nothing smaller is fetched ahead of use."""
+    dtype: tl.constexpr = layer.scales.dtype.element_ty
+    BITS: tl.constexpr = dtype.primitive_bitwidth
+    place = (expert * layer.width + line)[:, None] * GROUPS + group[None, :]
+    place, inside = place.to(tl.uint32), (line < layer.width)[:, None] & (group < GROUPS)[None, :]
+    words = tl.load(layer.scales.to(tl.pointer_type(tl.int32)) + place // (32 // BITS), inside, 0)
+    words >>= (place % (32 // BITS) * BITS).to(tl.int32)
+    if BITS == 8:
+        return _decode_scales(words.to(tl.uint8))
+    else:
+        return words.to(tl.int16 if BITS == 16 else tl.int32).to(dtype, bitcast=True)
 
 
 @triton.jit
 def load_codes(
     layer,
-    levels,
+    table,
     expert,
     line,
     step,
@@ -142,18 +182,19 @@ def load_codes(
     CODING: tl.constexpr,
 ):
     """The weights [lines, SPAN] at one step along the rows of a layer's matrix."""
-    BYTES: tl.constexpr = SPAN // CODING.per_byte
-    ROW_BYTES: tl.constexpr = DEPTH // CODING.per_byte
-    ROW_GROUPS: tl.constexpr = DEPTH // CODING.group
+    UNIT: tl.constexpr = 8 if CODING.method == "permutes" else CODING.per_byte
     SHARED: tl.constexpr = min(SPAN, CODING.group & -CODING.group)  # divides both
-    COUNT: tl.constexpr = SPAN // SHARED
-    corner, inside = tl.cast(expert, tl.int64) * layer.width, (line < layer.width)[:, None]
+    matrix = layer.weight.to(tl.pointer_type(tl.int32)) if UNIT == 8 else layer.weight
+    place = step * (SPAN // UNIT) + tl.arange(0, SPAN // UNIT)
+    ROW: tl.constexpr = DEPTH // UNIT
+    codes = load_matrix(matrix, (layer.width * ROW, ROW, 1), expert, line, layer.width, place, ROW)
+    place = step * (SPAN // SHARED) + tl.arange(0, SPAN // SHARED)
+    scales = _load_scales(
+        layer, expert, line, place // (CODING.group // SHARED), DEPTH // CODING.group
+    )
 
-    place = step * BYTES + tl.arange(0, BYTES)
-    codes = _load_rows(layer.weight + corner * ROW_BYTES, line, inside, place, ROW_BYTES)
-    group = (step * COUNT + tl.arange(0, COUNT)) // (CODING.group // SHARED)
-    scales = _load_rows(layer.scales + corner * ROW_GROUPS, line, inside, group, ROW_GROUPS)
-
-    values = _levels(codes, levels, dtype, CODING)
-    scales = _decode_scales(scales).to(values.dtype)[:, :, None]
-    return values * tl.broadcast_to(scales, line.shape[0], COUNT, SHARED).reshape(values.shape)
+    if CODING.method == "permutes":
+        return _permuted_weights(codes, scales.to(dtype), table)
+    else:
+        levels, factor = _levels(codes, table, CODING)
+        return levels * _spread(scales.to(tl.float32) * factor, SPAN)
