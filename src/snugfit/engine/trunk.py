@@ -12,6 +12,7 @@ from snugfit.distributed import sharding
 from snugfit.distributed.ranks import Ranks
 from snugfit.engine import levers
 from snugfit.engine.host import Movable
+from snugfit.engine.loading import load_weights
 from snugfit.engine.residence import BlockStream, Residence
 from snugfit.kernels import KernelPlan, group_size
 from snugfit.kernels.attention import padded_length
@@ -19,10 +20,9 @@ from snugfit.kernels.logits import LogitTransform
 from snugfit.kernels.select import select_kernels
 from snugfit.models.attention import TorchAttention, TritonAttention
 from snugfit.models.backbone import DTYPES, Backbone, block_matrices
-from snugfit.models.linear import LoRALinear
 from snugfit.models.rows import PackedSequence, Tree
 from snugfit.models.source import ModelSource
-from snugfit.models.weights import Checkpoint, RandomWeights, Region, Weights
+from snugfit.models.weights import Checkpoint, RandomWeights, Weights
 from snugfit.planner.job import TrunkSpec
 from snugfit.planner.plan import Choices
 
@@ -131,49 +131,3 @@ class Trunk:
 
     def upload(self, values: Any) -> Tensor:
         return torch.as_tensor(values).to(self.device, non_blocking=True)
-
-
-def load_weights(
-    backbone: Backbone, weights: Weights, device: torch.device, after_block: Callable[[int], None]
-) -> None:
-    """Fill a skeleton with this rank's slices of the weights, quantised as they arrive.
-
-    `after_block` may send a block away again, so the whole model need never be on the device.
-    """
-    names = {tensor: name for name, tensor in backbone.base_tensors().items()}
-
-    def read(name: str, shape: torch.Size, region: Region) -> Tensor:
-        if name in backbone.stored_transposed:
-            return weights.read(name, torch.Size(shape[::-1]), region[::-1]).T
-        return weights.read(name, shape, region)
-
-    def load(tensor: Tensor) -> None:
-        # Allocated before it is read: random weights are made on the device, and each would leave
-        # a hole behind it that later tensors fill only in part.
-        region = sharding.local_region(tensor)
-        part = torch.empty([s.stop - s.start for s in region], dtype=tensor.dtype, device=device)
-        sharding.fill(tensor, part.copy_(read(names.pop(tensor), tensor.shape, region)))
-
-    def load_quantised(layer: LoRALinear) -> None:
-        rows, own = sharding.local_region(layer.weight)
-        per_code = layer.in_features // layer.weight.shape[1]
-        region = rows, slice(own.start * per_code, own.stop * per_code)
-        shape = torch.Size((layer.out_features, layer.in_features))
-        weight = read(names[layer.weight], shape, region).to(device, backbone.dtype)
-        packed = layer.format.pack(weight, layer.in_features)
-        for tensor, part in zip(layer.stored(), packed, strict=True):
-            del names[tensor]
-            sharding.fill(tensor, part)
-
-    for index, block in enumerate(backbone.blocks):
-        for layer in block.modules():
-            if isinstance(layer, LoRALinear) and layer.format.name:
-                load_quantised(layer)
-        for parameter in block.parameters():
-            if parameter in names:
-                load(parameter)
-        after_block(index)
-    for tensor in list(names):
-        load(tensor)
-    # Moves the buffers, and lets FSDP2 pad its uneven shards before anyone aliases them.
-    backbone.to(device)

@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Chunk,
     Concatenate,
+    Interleave,
     MergeModulelist,
+    PermuteForRope,
     Transpose,
     WeightConverter,
     WeightRenaming,
@@ -27,6 +30,8 @@ from snugfit.models.tensor_files import Region
 
 Shapes = Mapping[str, tuple[int, ...]]
 ReadStored = Callable[[str, Region], Tensor]
+
+_BY_ROWS = (MergeModulelist, Concatenate, Chunk, Interleave, PermuteForRope)
 
 
 class Conversion:
@@ -118,17 +123,19 @@ class NameMapping:
     """What transformers' loader would make of each stored name, for one stock model."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._known = model, model.state_dict()
+        self._model, self.tensors = model, model.state_dict()
         mapping = get_model_conversion_mapping(model)
         self._renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
         self._converters = [each for each in mapping if isinstance(each, WeightConverter)]
 
     def target(self, stored: str) -> tuple[str, str | None]:
         """The model's name for it, and the pattern of the converter that takes it, if one does."""
-        where = self._model.base_model_prefix, self._known
+        where = self._model.base_model_prefix, self.tensors
         name, pattern = rename_source_key(stored, self._renamings, self._converters, *where)
         return (
-            (stored, None) if name not in self._known and stored in self._known else (name, pattern)
+            (stored, None)
+            if name not in self.tensors and stored in self.tensors
+            else (name, pattern)
         )
 
     def conversions(self, shapes: Shapes, wanted: Iterable[str]) -> Iterator[Conversion]:
@@ -143,15 +150,30 @@ class NameMapping:
             except (ValueError, RuntimeError) as error:
                 raise ValueError(f"the tensors that make up {name} do not fit together") from error
 
+    def row_targets(self, stored: str, may_transpose: bool) -> list[str]:
+        """The model's tensors that a stored one goes into, if each of its rows stays whole."""
+        name, pattern = self.target(stored)
+        if pattern is None or name not in self.tensors:
+            return [name]
+        converter, last = self._converter(pattern), self.tensors[name].ndim - 1
+        steps, (first, *others) = converter.operations, converter.target_patterns
+        moves_rows = all(type(s) in _BY_ROWS and 0 <= getattr(s, "dim", 0) < last for s in steps)
+        if moves_rows or (may_transpose and list(map(type, steps)) == [Transpose]):
+            return [name, *(name.replace(first, other) for other in others)]
+        return []
+
+    def _converter(self, pattern: str) -> Any:
+        return [each for each in self._converters if pattern in each.source_patterns][-1]
+
     def _conversion(self, name: str, sources: dict[Any, list[str]], shapes: Shapes) -> Conversion:
         if None in sources:
             return Conversion(name, sources[None][0], shapes[sources[None][0]], False)
         pattern, (stored, *_) = next(iter(sources.items()))
-        converter = [each for each in self._converters if pattern in each.source_patterns][-1]
+        converter = self._converter(pattern)
         shape = shapes[stored]
         match converter.operations:
             case [Transpose() as swap] if min(swap.dim0, swap.dim1) == len(shape) - 2:
-                fits = swap.check_dims and shape == self._known[name].shape
+                fits = swap.check_dims and shape == self.tensors[name].shape
                 return Conversion(name, stored, shape, transposed=not fits)
         return Rearrangement(name, sources, converter, self._model, shapes)
 

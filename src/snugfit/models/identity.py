@@ -31,7 +31,7 @@ _IDLE = {
     *("use_cache", "return_dict", "output_attentions", "output_hidden_states", "initializer_range"),
     *("id2label", "label2id", "problem_type", "task_specific_params", "transformers.js_config"),
     *("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode"),
-    *("target_modules", "bos_token_id"),
+    *("target_modules", "bos_token_id", "quantised_layers"),
 }
 
 

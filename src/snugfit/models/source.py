@@ -16,6 +16,8 @@ from transformers.utils import cached_file
 from snugfit.config.values import user_path
 from snugfit.errors import InputError, first_line
 from snugfit.models.multimodal import Multimodal, Nesting, is_multimodal
+from snugfit.models.quantised_files import StoredFormat, stored_format
+from snugfit.models.quantised_layers import quantised_layers
 from snugfit.models.rope import most_positions
 from snugfit.models.tensor_files import TensorFiles
 
@@ -102,6 +104,8 @@ class ModelSource:
     config: Any
     """Of its text model."""
     multimodal: Multimodal | None = None
+    stored: StoredFormat | None = None
+    """Its format, if it is stored quantised. The config then lists its `quantised_layers`."""
     adapter: Location | None = None
     saved_ends: dict[str, str] = field(default_factory=dict)
     """Tensors of the base that are read from the adapter's file, with their names there."""
@@ -203,23 +207,34 @@ def _holds_tokenizer(location: Location) -> bool:
     return any(location.file(name) for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
-def _read_model(location: Location) -> tuple[Any, Multimodal | None]:
-    """The config of its text model, and the multimodal model that this is part of, if any."""
+def _read_model(location: Location) -> tuple[Any, Multimodal | None, StoredFormat | None]:
+    """The config of its text model, the multimodal model around that, and its stored format."""
     config = _read_config(location)
-    if not is_multimodal(config):
-        return config, None
-    text, is_tied = config.get_text_config(), getattr(config, "tie_word_embeddings", False)
-    # Mistral-3's config ties by default, and transformers unties on finding a head in the files.
-    if is_tied and not getattr(text, "tie_word_embeddings", False):
-        is_tied = not any(name.endswith("lm_head.weight") for name in location.tensor_names() or ())
-    config.tie_word_embeddings = text.tie_word_embeddings = is_tied
+    text = config.get_text_config() if is_multimodal(config) else config
+    # Taken out, since models are built and exported unquantised.
+    settings = [vars(each).pop("quantization_config", None) for each in (config, text)]
+    stored = next((stored_format(each, location.name) for each in settings if each), None)
+    if text is not config:
+        config.tie_word_embeddings = text.tie_word_embeddings = _is_tied(config, location)
+    names = location.tensor_names() if stored else None
     try:
-        return text, Multimodal(config)
+        whole = None if text is config else Multimodal(config)
+        if stored is not None:
+            text.quantised_layers = quantised_layers(text, whole, stored, names)
     except Exception as error:
         raise InputError(
             f"{location.name} is a {config.model_type} model, which snugfit cannot run: its text "
             f"model cannot be built alone. {first_line(error)}"
         ) from error
+    return text, whole, stored
+
+
+def _is_tied(whole: Any, location: Location) -> bool:
+    """Mistral-3's config ties by default, but a head in the files unties it in transformers."""
+    is_tied, text = getattr(whole, "tie_word_embeddings", False), whole.get_text_config()
+    if is_tied and not getattr(text, "tie_word_embeddings", False):
+        return not any(name.endswith("lm_head.weight") for name in location.tensor_names() or ())
+    return is_tied
 
 
 def _read_config(location: Location) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,7 +13,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from snugfit.errors import InputError
 from snugfit.models.backbone import Backbone
-from snugfit.models.conversions import NameMapping
+from snugfit.models.conversions import Conversion, NameMapping, swapped
+from snugfit.models.quantised_files import QuantisedFiles
 from snugfit.models.source import (
     ADAPTER_WEIGHTS,
     WEIGHT_FILES,
@@ -33,6 +34,15 @@ _SCORE_HEADS = (SCORE_HEAD, "v_head.weight")
 class Weights(Protocol):
     def read(self, name: str, shape: torch.Size, region: Region = ()) -> Tensor:
         """A region of the tensor that a stock checkpoint holds under `name` with this shape."""
+
+    def read_codes(
+        self, name: str, shape: torch.Size, regions: Sequence[Region], transposed: bool
+    ) -> list[Tensor]:
+        """Regions of a weight's codes and scales, or nothing if it has yet to be quantised.
+
+        `shape` is [.., out, in], which is the stock weight's unless that is `transposed`.
+        """
+        return []
 
 
 def weight_paths(location: Location) -> list[Path]:
@@ -70,7 +80,7 @@ def stored_score_head(location: Location) -> Tensor | None:
     return next((files.read(name) for name in _SCORE_HEADS if name in files.shapes), None)
 
 
-class Checkpoint:
+class Checkpoint(Weights):
     """A model's stored weights by a backbone's names, whichever head they were saved with."""
 
     def __init__(
@@ -82,7 +92,11 @@ class Checkpoint:
     ) -> None:
         """`only` names the tensors that will be read, if not all will."""
         self._source, self.nesting = source, source.nesting
-        self.files = files or TensorFiles(weight_paths(source.base), partial(_OTHER_PREFIX.sub, ""))
+        files = files or TensorFiles(weight_paths(source.base), partial(_OTHER_PREFIX.sub, ""))
+        self.files: TensorFiles | QuantisedFiles = files
+        if source.stored is not None:
+            has_conv1d = any(name.endswith(".weight") for name in backbone.stored_transposed)
+            self.files = QuantisedFiles(files, source.stored, backbone.dtype, has_conv1d)
         with_ends = [adapter_path(source.location)] if source.saved_ends else []
         self._adapter = adapter_files(with_ends, self.nesting)
         self._mapping = NameMapping(_whole_model(source, backbone))
@@ -139,9 +153,36 @@ class Checkpoint:
         conversion = self.conversions[name]
         self._check_shape(name, conversion.shapes[name], shape)
         region += (slice(None),) * (len(shape) - len(region))
-        return conversion.read(name, region, self.files.read)
+        return conversion.read(name, region, self._read_stored)
 
-    def _check_shape(self, name: str, found: tuple[int, ...], shape: torch.Size) -> None:
+    def read_codes(
+        self, name: str, shape: torch.Size, regions: Sequence[Region], transposed: bool
+    ) -> list[Tensor]:
+        if not isinstance(files := self.files, QuantisedFiles):
+            return []
+        name = self.nesting.outer(name)
+        conversion = self.conversions[name]
+        self._check_shape(name, conversion.shapes[name], swapped(shape) if transposed else shape)
+        if type(conversion) is Conversion:
+            codes = files.codes(conversion.stored[0], transposed != conversion.transposed)
+            return [tensor[region] for tensor, region in zip(codes, regions, strict=True)]
+
+        # Each row of codes has its own scales, so both are fused as the weights would be.
+        def read(index: int, stored: str, region: Region) -> Tensor:
+            return files.codes(stored, transposed)[index][region]
+
+        return [conversion.read(name, r, partial(read, index)) for index, r in enumerate(regions)]
+
+    def _read_stored(self, stored: str, region: Region) -> Tensor:
+        tensor = self.files.read(stored, region)
+        if self._source.stored and tensor.element_size() == 1:
+            raise InputError(
+                f"{stored} of {self._source.base.name} is {tensor.dtype}, and has no scales "
+                f"that are known ({stored}{self._source.stored.marker})."
+            )
+        return tensor
+
+    def _check_shape(self, name: str, found: tuple[int, ...], shape: tuple[int, ...]) -> None:
         if found != shape:
             raise InputError(
                 f"{name} of {self._source.base.name} has the shape {list(found)}, "
@@ -153,7 +194,7 @@ def _whole_model(source: ModelSource, backbone: Backbone) -> Any:
     return source.multimodal.skeleton if source.multimodal else backbone.stock
 
 
-class RandomWeights:
+class RandomWeights(Weights):
     """The same weights for a seed on any number of ranks, and no file read."""
 
     def __init__(self, config: Any, backbone: Backbone, seed: int, device: torch.device) -> None:
