@@ -59,7 +59,8 @@ def load_weights(
         name, tensors = names[layer.weight], layer.stored()
         shape = torch.Size((*layer.weight.shape[:-1], layer.in_features))
         regions = [sharding.local_region(tensor) for tensor in tensors]
-        if codes := weights.read_codes(name, shape, regions, name in backbone.stored_transposed):
+        if layer.format.name == weights.stored_format:
+            codes = weights.read_codes(name, shape, regions, name in backbone.stored_transposed)
             parts = [
                 allocate(t, own.dtype).copy_(own) for t, own in zip(tensors, codes, strict=True)
             ]

@@ -20,10 +20,7 @@ def quantised_layers(
         text = causal_lm(copy.deepcopy(config))
     mapping = NameMapping(whole.skeleton if whole else text)
     own = {whole.nesting.outer(name) if whole else name: name for name in text.state_dict()}
-    if names is None:
-        weights = _by_config(mapping, stored)
-    else:
-        weights = _by_names(mapping, stored, names)
+    weights = _by_names(mapping, stored, names) if names else _by_config(mapping, stored)
     return sorted(own[name].removesuffix(".weight") for name in weights if name in own)
 
 

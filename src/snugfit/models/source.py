@@ -1,5 +1,6 @@
 """Finding a model by name or folder: its config, its adapter and its tokenizer, but no weights."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping
@@ -135,7 +136,10 @@ class ModelSource:
 
     @property
     def whole_config(self) -> Any:
-        return self.multimodal.config if self.multimodal else self.config
+        """A copy of the config with any other towers, for an export."""
+        config = copy.deepcopy(self.multimodal.config if self.multimodal else self.config)
+        vars(config.get_text_config()).pop("quantised_layers", None)
+        return config
 
     @property
     def nesting(self) -> Nesting:

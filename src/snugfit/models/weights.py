@@ -32,17 +32,20 @@ _SCORE_HEADS = (SCORE_HEAD, "v_head.weight")
 
 
 class Weights(Protocol):
+    stored_format: str | None = None
+    """The weight format whose codes it has, if any."""
+
     def read(self, name: str, shape: torch.Size, region: Region = ()) -> Tensor:
         """A region of the tensor that a stock checkpoint holds under `name` with this shape."""
 
     def read_codes(
         self, name: str, shape: torch.Size, regions: Sequence[Region], transposed: bool
     ) -> list[Tensor]:
-        """Regions of a weight's codes and scales, or nothing if it has yet to be quantised.
+        """Regions of a weight's codes and scales in the `stored_format`.
 
         `shape` is [.., out, in], which is the stock weight's unless that is `transposed`.
         """
-        return []
+        raise NotImplementedError
 
 
 def weight_paths(location: Location) -> list[Path]:
@@ -95,6 +98,7 @@ class Checkpoint(Weights):
         files = files or TensorFiles(weight_paths(source.base), partial(_OTHER_PREFIX.sub, ""))
         self.files: TensorFiles | QuantisedFiles = files
         if source.stored is not None:
+            self.stored_format = source.stored.name
             has_conv1d = any(name.endswith(".weight") for name in backbone.stored_transposed)
             self.files = QuantisedFiles(files, source.stored, backbone.dtype, has_conv1d)
         with_ends = [adapter_path(source.location)] if source.saved_ends else []
@@ -158,8 +162,8 @@ class Checkpoint(Weights):
     def read_codes(
         self, name: str, shape: torch.Size, regions: Sequence[Region], transposed: bool
     ) -> list[Tensor]:
-        if not isinstance(files := self.files, QuantisedFiles):
-            return []
+        files = self.files
+        assert isinstance(files, QuantisedFiles)
         name = self.nesting.outer(name)
         conversion = self.conversions[name]
         self._check_shape(name, conversion.shapes[name], swapped(shape) if transposed else shape)
