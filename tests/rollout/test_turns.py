@@ -9,10 +9,12 @@ from snugfit.rollout.scheduler import Prefix, Request
 
 from support.jobs import build_trainer
 from support.mixers import MIXERS
+from support.qwen3_5 import TEXT_MODELS
 from support.tiny import stock_logprobs, stock_model, write_model
 
 FAMILIES = {name: {"family": name} for name in ("llama", "gemma2")}
 FAMILIES |= {name: MIXERS[name] for name in ("gemma-4 with borrowed keys", "deepseek-v3")}
+FAMILIES["qwen3.5"] = TEXT_MODELS["dense"]
 LIMIT = 72
 
 

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from snugfit.kernels.attention import PORTABLE_TILE_TOKENS, TUNED_TILE_TOKENS, masked_attention
+from snugfit.kernels.segments import segment_table
 from snugfit.models.compiling import varying
 from snugfit.models.rows import PackedSequence
 
@@ -38,11 +39,25 @@ class AttentionParams(NamedTuple):
     """[heads]: scores that take a share of each softmax, and have no value."""
 
 
+class Recurrence(NamedTuple):
+    """Which tokens of a pass follow which, for a mixer that carries a state along them."""
+
+    table: Tensor
+    """A `segment_table`. In a decode step, [2, rows]: the slot that each reads, and writes."""
+    slots: Tensor | None = None
+    """The block's cached states, if the pass has any."""
+    is_step: bool = False
+
+
 class AttentionMetadata(Protocol):
     """Which tokens each token of a forward pass may see, and the kernel that attends so."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         """Arguments and result are [1, heads, tokens, dim], with fewer heads for key and value."""
+
+    def recurrence(self) -> Recurrence:
+        """What a recurrent mixer asks for in place of `attend`."""
+        raise NotImplementedError
 
     def at_block(self, index: int) -> "AttentionMetadata":
         """What one block needs. Chosen outside it, so that all blocks share one compiled graph."""
@@ -97,6 +112,10 @@ class TorchAttention(AttentionMetadata):
         self._row = row
         self._visible_until = torch.from_numpy(row.visible_until).to(device)
         self._depths = torch.from_numpy(row.depths).to(device)
+        self._segments = varying(segment_table(row.segments), 0)
+
+    def recurrence(self) -> Recurrence:
+        return Recurrence(self._segments)
 
     @torch.compiler.disable
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
@@ -137,6 +156,7 @@ class TritonAttention(AttentionMetadata):
 
     kernel: Callable[..., Tensor]
     mask_info: Tensor
+    segments: Tensor
 
     @classmethod
     def of(cls, kernel: Callable[..., Tensor], row: PackedSequence, device: torch.device) -> Self:
@@ -145,7 +165,11 @@ class TritonAttention(AttentionMetadata):
         order = np.argsort(-ahead.reshape(-1, TUNED_TILE_TOKENS).max(1), kind="stable")
         lines = (row.visible_until, row.depths, row.starts, row.roots, np.resize(order, len(ahead)))
         mask_info = torch.from_numpy(np.stack(lines, dtype=np.int32))
-        return cls(kernel, varying(mask_info.to(device, non_blocking=True), 1))
+        segments = varying(segment_table(row.segments), 0)
+        return cls(kernel, varying(mask_info.to(device, non_blocking=True), 1), segments)
+
+    def recurrence(self) -> Recurrence:
+        return Recurrence(self.segments)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         states = (tensor[0].transpose(0, 1) for tensor in (query, key, value))

@@ -189,8 +189,9 @@ def stock_model(config: Any, dtype: torch.dtype, attention: str) -> Any:
 
 
 def block_matrices(block: nn.Module) -> list[nn.Parameter]:
-    """A block's base weights, less its vectors."""
-    return [p for name, p in block.named_parameters() if p.ndim > 1 and "lora_" not in name]
+    """A block's base weights, less its vectors and a convolution's few taps."""
+    weights = ((name, p) for name, p in block.named_parameters() if p.ndim > 1)
+    return [p for name, p in weights if "lora_" not in name and "conv1d" not in name]
 
 
 def _matrix_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit.kernels.segments import NO_STATE, Segment
+
 
 class Tree(NamedTuple):
     """A prefix, and branches that each continue it without seeing one another."""
@@ -39,6 +41,8 @@ class PackedSequence:
     starts: NDArray[np.int64]
     roots: NDArray[np.int64]
     branch_starts: NDArray[np.int64]
+    segments: Sequence[Segment]
+    """The same trees, as a recurrence reads them."""
 
     @classmethod
     def of(cls, trees: Sequence[Tree], length: int = 0) -> "PackedSequence":
@@ -65,4 +69,26 @@ class PackedSequence:
                 branch_starts.append(end)
                 append(branch, len(tree.prefix), len(branch))
         firsts = np.array(branch_starts, np.int64)
-        return cls(tokens, depths.copy(), depths, visible_until, starts, roots, firsts)
+        segments = _segments(trees, length)
+        return cls(tokens, depths.copy(), depths, visible_until, starts, roots, firsts, segments)
+
+
+def _segments(trees: Sequence[Tree], length: int) -> list[Segment]:
+    """A tree that does not fork is one segment, and so is all the filler."""
+    segments: list[Segment] = []
+    end = 0
+
+    def append(size: int, source: int = NO_STATE) -> int:
+        nonlocal end
+        if not size:
+            return NO_STATE
+        segments.append(Segment(end, end := end + size, source))
+        return len(segments) - 1
+
+    for tree in trees:
+        forks = len(tree.branches) > 1
+        stem = append(len(tree.prefix) if forks else tree.size)
+        for branch in tree.branches if forks else ():
+            append(len(branch), stem)
+    append(length - end)
+    return segments

@@ -18,7 +18,8 @@ from torch.utils._pytree import tree_map_only
 
 from snugfit.cache import cache_folder
 from snugfit.kernels import ops
-from snugfit.models.attention import AttentionMetadata, AttentionParams, TritonAttention
+from snugfit.kernels.attention import PAGE_TOKENS
+from snugfit.models.attention import AttentionMetadata, AttentionParams, Recurrence, TritonAttention
 from snugfit.models.backbone import DTYPES, Backbone, block_matrices
 from snugfit.models.layers import Mixer
 from snugfit.models.layers.attention import Attention, attention_sizes
@@ -68,6 +69,9 @@ def measure_shape(config: Any) -> ModelShape:
         separate_mlp=all(kind.feed_forward.module for kind in kinds),
         gate_width=block.mlp.down_proj.in_features if plain_gate else 0,
         window=max(mixer.window or 0 for mixer in mixers),
+        ring=max(mixer.ring or 0 for mixer in mixers),
+        recurrent_layers=sum(count for mixer, count in mixers.items() if mixer.recurrent),
+        state_elements=partial(_state_elements, mixers),
         largest_small_weights=max(small, default=0),
         overflows_fp16=config.model_type.startswith(_OVERFLOW_FP16),
     )
@@ -77,8 +81,13 @@ def _cache_elements(mixers: Counter[Mixer], tokens: int, window_tokens: int, *si
     return sum(
         count * math.prod(mixer.cache_shape(window_tokens if mixer.window else tokens, *sizes))
         for mixer, count in mixers.items()
-        if mixer.cache_of is None
+        if mixer.cache_of is None and not mixer.recurrent
     )
+
+
+def _state_elements(mixers: Counter[Mixer], shards: int) -> int:
+    sizes = ((m.cache_shape(PAGE_TOKENS, 1, shards), n) for m, n in mixers.items() if m.recurrent)
+    return sum(count * math.prod(shape) for shape, count in sizes)
 
 
 class _Traces:
@@ -181,10 +190,14 @@ class _Attention(AttentionMetadata):
 
     triton: bool
 
+    def recurrence(self) -> Recurrence:
+        return Recurrence(torch.empty(0, dtype=torch.int64))
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         if not self.triton:
             holds_scores = params.softcap or params.sinks is not None
             name = "explicit attention" if holds_scores else "attention"
             return stand_in([query, key, value], name)
         no_mask = query.new_empty(0, dtype=torch.int32)
-        return TritonAttention(ops.row_attention, no_mask).attend(query, key, value, params)
+        attn_metadata = TritonAttention(ops.row_attention, no_mask, no_mask)
+        return attn_metadata.attend(query, key, value, params)

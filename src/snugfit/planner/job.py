@@ -91,6 +91,11 @@ class ModelShape:
     """Zero, unless every MLP is the usual gated one, which can run as a whole with its adapter."""
     window: int = 0
     """The widest sliding window, if any layer has one."""
+    ring: int = 0
+    """The most pages that a sequence has in a layer with a window or a state."""
+    recurrent_layers: int = 0
+    state_elements: Callable[[int], int] = field(default=lambda _: 0, compare=False, repr=False)
+    """In one sequence's recurrent states on one rank, for a number of shards. They are fp32."""
     largest_small_weights: int = 0
     """In one tensor of `small_weights`, such as Gemma-4's embedding for each layer."""
     overflows_fp16: bool = False

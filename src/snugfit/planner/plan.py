@@ -60,7 +60,7 @@ class Choices:
     decode_rows: int = 0
     cache_tokens: int = 0
     window_tokens: int = 0
-    """The cache's size in layers with a sliding window. It follows from the two above."""
+    """The cache's size in layers with a window or a state. It follows from the two above."""
     keep_cache: bool = False
     """Keep the cache between rollouts, which saves capturing the graphs again."""
 

@@ -239,11 +239,11 @@ class _Search:
                 f"--pin cache_tokens must be at least {least}, to hold one completion."
             )
         tokens -= tokens % PAGE_TOKENS
-        rows, window = self.pins.get("decode_rows", rows), self.job.policy.shape.window
+        rows, ring = self.pins.get("decode_rows", rows), self.job.policy.shape.ring
         return replace(
             choices,
             cache_tokens=tokens,
-            window_tokens=min(tokens, sizes.cache_tokens_for(rows, window)) if window else 0,
+            window_tokens=min(tokens, sizes.cache_tokens_for(rows, ring)) if ring else 0,
             decode_rows=rows,
             keep_cache=self.pins.get("keep_cache", False),
         )

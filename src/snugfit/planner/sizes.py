@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from snugfit.kernels import LARGEST_GROUP, KernelPlan, ceil_div, round_up
-from snugfit.kernels.attention import PAGE_TOKENS, padded_length, ring_pages
+from snugfit.kernels.attention import PAGE_TOKENS, padded_length
 from snugfit.kernels.formats import weight_format
 from snugfit.kernels.matmul import HIGHEST_FUSED_RANK
 from snugfit.kernels.mlp import HIGHEST_GATE_RANK
@@ -205,9 +205,15 @@ class Sizes:
         return ceil_div(job.batch_size * job.responses * self.decoding_team, self.hardware.ranks)
 
     def cache_bytes(self, tokens: int, window_tokens: int, rows: int = 0) -> int:
-        """On one rank, with `window_tokens` in the layers that have a sliding window."""
+        """On one rank, with `window_tokens` in the layers that have a window or a state."""
         elements = self.job.policy.shape.cache_elements
-        return elements(tokens, window_tokens, rows, self.decoding_team) * self.element
+        keys = elements(tokens, window_tokens, rows, self.decoding_team) * self.element
+        return keys + window_tokens // PAGE_TOKENS * self.recurrent_bytes
+
+    @cached_property
+    def recurrent_bytes(self) -> int:
+        """Of one sequence's states, on one rank."""
+        return self.job.policy.shape.state_elements(self.decoding_team) * FP32
 
     @cached_property
     def prefills_whole_packs(self) -> bool:
@@ -215,20 +221,18 @@ class Sizes:
         prove a long portable step."""
         choices, shape = self.choices, self.job.policy.shape
         is_short = choices.cache_tokens < self.cache_tokens_for(self.completions)
-        if shape.window:
-            is_short |= choices.window_tokens < self.cache_tokens_for(
-                self.completions, shape.window
-            )
+        if shape.ring:
+            is_short |= choices.window_tokens < self.cache_tokens_for(self.completions, shape.ring)
         return is_short or not choices.tuned or not shape.static
 
-    def cache_tokens_for(self, completions: int, window: int | None = None) -> int:
+    def cache_tokens_for(self, completions: int, ring: int | None = None) -> int:
         """Room for this many neighbouring completions at their limits, and the scratch page."""
         job = self.job
         straddles = completions > 1 and self.completions % job.responses > 0
         stems = min(job.batch_size, ceil_div(completions, job.responses) + straddles)
         prefix, own = (ceil_div(n, PAGE_TOKENS) for n in (job.prefix_tokens, job.response_tokens))
-        if window is not None:
-            prefix, own = min(prefix, ring_pages(window)), min(own, ring_pages(window))
+        if ring is not None:
+            prefix, own = min(prefix, ring), min(own, ring)
         return (stems * prefix + completions * own + 1) * PAGE_TOKENS
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from snugfit.kernels import ceil_div
 from snugfit.kernels.formats import weight_format
+from snugfit.kernels.segments import CHUNK_TOKENS
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.sizes import FP32, Sizes
 
@@ -15,6 +16,8 @@ UNCOMPILED_EFFICIENCY = 0.5
 ATTENTION_EFFICIENCY = {"tuned": 0.4, "portable": 0.1}
 DECODE_EFFICIENCY = 0.8
 FP32_SLOWDOWN = {"gpu": 12, "cpu": 2}
+RECURRENCE_PASSES = {"tuned": 16, "portable": 160}
+"""A recurrent layer takes as long for a chunk of tokens as moving its state this many times."""
 
 # Seconds that a block takes however few its tokens are.
 BLOCK_LAUNCH = 4e-4
@@ -91,8 +94,10 @@ class Timing:
         shape, choices = role.shape, self.sizes.choices
         attention = 2 * shape.query_width * self.sizes.job.longest(self.sizes.job.policy)
         work = shape.flops / (COMPILED_EFFICIENCY if choices.compile else UNCOMPILED_EFFICIENCY)
+        attention *= 1 - shape.recurrent_layers / shape.layers
         work += attention / ATTENTION_EFFICIENCY[choices.attention]
-        seconds = work / self._flops
+        recurrence = RECURRENCE_PASSES[choices.attention] * shape.state_elements(1) / shape.layers
+        seconds = work / self._flops + recurrence / CHUNK_TOKENS * FP32 / self._memory_rate
         if self.sizes.job.adapter_rank(role):  # its products are bound by memory
             traffic = sum(2 * outputs + inputs for outputs, inputs in shape.linears)
             if self.sizes.fuses_mlp(role):
@@ -201,6 +206,7 @@ class Timing:
             weights += 2 * shape.layers * shape.block_weights * sizes.element
         past = job.prompt_tokens + job.response_tokens // 2
         history = rows * sizes.cache_bytes(past, min(past, shape.window), 1)
+        history += rows * 2 * sizes.recurrent_bytes  # each state is read and written
         reading = weights / team + history * (1 if choices.tuned else 3)
         step = max(
             reading / (self._memory_rate * DECODE_EFFICIENCY),

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from snugfit.kernels.attention import PAGE_TOKENS, ring_pages, slots_at
-from snugfit.models.attention import AttentionMetadata, AttentionParams, CacheAccess
+from snugfit.kernels import ceil_div
+from snugfit.kernels.attention import PAGE_TOKENS, slots_at
+from snugfit.kernels.segments import NO_STATE, Segment, segment_table
+from snugfit.models.attention import AttentionMetadata, AttentionParams, CacheAccess, Recurrence
 from snugfit.models.compiling import varying
 from snugfit.models.layers import Mixer
 from snugfit.rollout.pages import SCRATCH_PAGE
@@ -19,7 +22,11 @@ _Upload = Callable[[Any], Tensor]
 
 class BlockCache(NamedTuple):
     states: Tensor
-    """What the block's mixer caches. Attention's is [2, slots, kv_heads, dim]."""
+    """What the block's mixer caches. Attention's is [2, slots, kv_heads, dim].
+
+    A recurrent mixer's is [1, pages, state]: a prefix's final state lies under its first page's
+    number, and a request's latest under that of its own first page.
+    """
     ring: int | None
     """With a sliding window, how many pages of a sequence it goes round in."""
     is_last_user: bool
@@ -42,18 +49,18 @@ class KVCache:
         dtype: torch.dtype,
         device: torch.device,
     ) -> Self:
-        """Layers with a sliding window have `window_tokens` slots, and the others `tokens`."""
+        """Layers with a window or a state have `window_tokens` slots, and the others `tokens`."""
         owners = [index if m.cache_of is None else m.cache_of for index, m in enumerate(mixers)]
         blocks: list[BlockCache] = []
         for index, (mixer, owner) in enumerate(zip(mixers, owners, strict=True)):
             if owner == index:
-                slots = window_tokens if mixer.window else tokens
+                slots = window_tokens if mixer.ring else tokens
                 shape = mixer.cache_shape(slots, rows, shards, rank)
-                states = varying(torch.empty(shape, dtype=dtype, device=device), 1)
+                kind = torch.float32 if mixer.recurrent else dtype
+                states = varying(torch.empty(shape, dtype=kind, device=device), 1)
             else:
                 states = blocks[owner].states
-            ring = mixer.window and ring_pages(mixer.window)
-            blocks.append(BlockCache(states, ring, owner not in owners[index + 1 :]))
+            blocks.append(BlockCache(states, mixer.ring, owner not in owners[index + 1 :]))
         return cls(blocks)
 
     @property
@@ -82,6 +89,12 @@ class Span(NamedTuple):
             slots[-kept:] = slots_at(torch.tensor(self.pages), self.shared, positions, ring)
         return slots
 
+    def segment(self, first: int) -> Segment:
+        """For a recurrent mixer, if the span's tokens lie in the row from `first`."""
+        own = self.pages[ceil_div(self.shared, PAGE_TOKENS)] if self.pages else SCRATCH_PAGE
+        source = own if self.start > self.shared else self.pages[0] if self.start else NO_STATE
+        return Segment(first, first + self.size, source, own)
+
 
 @dataclass(frozen=True)
 class _Storing(CacheAccess):
@@ -90,6 +103,10 @@ class _Storing(CacheAccess):
     cache: KVCache
     slots: Mapping[int | None, Tensor]
     """Of each token, for each size of ring."""
+    segments: Tensor
+
+    def recurrence(self) -> Recurrence:
+        return Recurrence(self.segments, self.cache.blocks[0].states)
 
     def at_block(self, index: int) -> Self:
         ring = self.cache.blocks[index].ring
@@ -117,7 +134,13 @@ class Prefill(_Storing):
         length: int,
         upload: _Upload,
     ) -> Self:
-        return cls(cache, _slots(cache, _filled(spans, length), upload), row)
+        spans = _filled(spans, length)
+        segments: list[Segment] = []
+        for segment in _segments(spans):
+            if segment.source != NO_STATE:  # its prefix lies just before it, and is run again
+                segment = Segment(segments.pop().start, segment.stop, NO_STATE, segment.target)
+            segments.append(segment)
+        return cls(cache, _slots(cache, spans, upload), varying(segment_table(segments), 0), row)
 
     def prefill(self, *states: Tensor) -> AttentionMetadata:
         self.store(*states)
@@ -155,7 +178,8 @@ class Extend(_Storing):
             first += span.size
         owners = np.arange(len(spans), dtype=np.int32).repeat([span.size for span in spans])
         tables = varying(upload(pages), 0, 1), varying(upload(lines), 0), varying(upload(owners), 0)
-        return cls(cache, _slots(cache, spans, upload), kernel, *tables)
+        segments = varying(segment_table(_segments(spans)), 0)
+        return cls(cache, _slots(cache, spans, upload), segments, kernel, *tables)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         tables = self.pages, self.spans, self.owners
@@ -177,6 +201,14 @@ class Decode(CacheAccess):
     def at_block(self, index: int) -> Self:
         return replace(self, cache=self.cache.at_block(index))
 
+    def recurrence(self) -> Recurrence:
+        """A row's first step reads its prefix's state, so a group's rows need no copies of it."""
+        place = (self.shared.long() + PAGE_TOKENS - 1) // PAGE_TOKENS
+        own = self.pages.gather(1, place[:, None])[:, 0]
+        inherited = self.pages[:, 0].where(self.shared > 0, NO_STATE)
+        source = own.where(self.positions > self.shared, inherited)
+        return Recurrence(torch.stack((source, own)), self.cache.blocks[0].states, True)
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         tables = self.pages, self.shared, self.positions
         return _attend_paged(self.kernel, (query, key, value), self.cache, tables, params)
@@ -185,6 +217,11 @@ class Decode(CacheAccess):
 def _filled(spans: Sequence[Span], length: int) -> list[Span]:
     """With one more, of the filler tokens that make up the row's length."""
     return [*spans, Span((), 0, 0, length - sum(span.size for span in spans))]
+
+
+def _segments(spans: Sequence[Span]) -> list[Segment]:
+    firsts = accumulate((span.size for span in spans), initial=0)
+    return [span.segment(first) for span, first in zip(spans, firsts, strict=False) if span.size]
 
 
 def _slots(cache: KVCache, spans: Sequence[Span], upload: _Upload) -> dict[int | None, Tensor]:

@@ -12,6 +12,8 @@ class PagePool:
 
         layer with a window   0 1 2 3 4                   with a ring of two, two lists may be
         layer without         0 1 2 3 4 5 6 7 8           [1, 2, 5, 7] and [3, 4, 6]
+
+    A recurrent layer's states are a ring of one page.
     """
 
     def __init__(self, pages: int, window_pages: int = 0, ring: int = 0) -> None:

@@ -55,8 +55,6 @@ class ModelRunner:
 
     seats = sys.maxsize
     """For how many requests it can keep a state, waiting ones too."""
-    rewinds = True
-    """Whether a request can go on from a stop that it has decoded some steps past."""
 
     def __init__(self, view: WeightView, adapter: str | None, longest: int) -> None:
         self._view, self._adapter, self._trunk = view, adapter, view.trunk
@@ -67,6 +65,8 @@ class ModelRunner:
         if view.trunk.kernel_plan.fused_decode:
             view.backbone.context.decode_matmul = view.trunk.kernels.lora_matmul
         self.graphs = CudaGraphs() if self._choices.graphs else None
+        self.rewinds = not any(layer.mixer.recurrent for layer in view.backbone.layers)
+        """Whether a request can go on from a stop that it has decoded some steps past."""
 
     @contextmanager
     def opened(self) -> Iterator[None]:

@@ -180,7 +180,7 @@ def _narrow_linear(
 
 
 @dataclass(frozen=True)
-class _HeadParallelAttention:
+class _HeadParallelAttention(AttentionMetadata):
     """Where the projections give every rank all heads, each caches and attends with only some."""
 
     inner: AttentionMetadata

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Self
 from torch import Tensor, nn
 
 from snugfit.kernels import KernelPlan
+from snugfit.kernels.attention import ring_pages
 from snugfit.models.attention import AttentionParams
 from snugfit.models.linear import LoRALinear
 
@@ -81,10 +82,17 @@ class Mixer(Sublayer):
     """How often a block calls the registered attention function."""
     caches_by_head: ClassVar[bool] = False
     """Whether ranks that decode together each cache some heads, even without `parallel`."""
+    recurrent: ClassVar[bool] = False
+    """Whether it caches a state for each sequence, in fp32, and nothing for each token."""
     window: int | None = None
     """How many tokens each one sees, itself included. No more are cached."""
     cache_of: int | None = None
     """The earlier block whose cache it uses, if it has none of its own."""
+
+    @property
+    def ring(self) -> int | None:
+        """How many of a sequence's pages it uses, if not all. A state lies under the first."""
+        return 1 if self.recurrent else self.window and ring_pages(self.window)
 
     @abstractmethod
     def cache_shape(

@@ -17,5 +17,5 @@ class Experts(FeedForward):
 
     @classmethod
     def describe(cls, block: nn.Module, config: Any) -> Self | None:
-        stacks = [parameter for parameter in block.parameters() if parameter.ndim > 2]
+        stacks = [p for name, p in block.named_parameters() if p.ndim > 2 and "conv1d" not in name]
         return cls(len(stacks[0]), getattr(config, "num_experts_per_tok", 1)) if stacks else None

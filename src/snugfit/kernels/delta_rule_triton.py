@@ -1,0 +1,265 @@
+"""The gated delta rule on a GPU: our convolution around fla's chunked kernels.
+
+The convolution reads each segment where it lies in the row, and writes the separate queries, keys
+and values that fla takes, so nothing is gathered or split for it.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from fla.ops.common import chunk_delta_h, chunk_o
+from fla.ops.gated_delta_rule import chunk_bwd_wy, chunk_fwd_intra, chunk_fwd_wy
+from fla.ops.gated_delta_rule.chunk_bwd import chunk_gated_delta_rule_bwd
+from fla.ops.gated_delta_rule.chunk_fwd import chunk_gated_delta_rule_fwd
+from fla.ops.utils import cumsum
+from torch import Tensor
+from triton.runtime import Autotuner, Heuristics
+
+from snugfit.kernels.delta_rule import NORM_EPSILON, DeltaInputs, DeltaSizes, State
+from snugfit.kernels.segments import CHUNK_TOKENS, Wave
+
+CHUNK, EPSILON = tl.constexpr(CHUNK_TOKENS), tl.constexpr(NORM_EPSILON)
+_BLOCK_CHANNELS = 128
+
+
+def _fix_configurations(*modules: ModuleType) -> None:
+    """Left alone, fla would compile and time every configuration, for minutes.
+
+    Each kernel keeps one of those that fla allows on this GPU: the nearest to tiles of 64, four
+    warps and two stages.
+    """
+
+    def distance(config: triton.Config) -> tuple[int, ...]:
+        tiles = sum(abs(size - 64) for size in config.kwargs.values())
+        return tiles, abs(config.num_warps - 4), abs(config.num_stages - 2), config.num_stages
+
+    for kernel in (value for module in modules for value in vars(module).values()):
+        tuner = kernel.fn if isinstance(kernel, Heuristics) else kernel
+        if isinstance(tuner, Autotuner):
+            prune = tuner.early_config_prune or (lambda configs, _: configs)
+            tuner.configs = [min(prune(tuner.configs, {"K": 128, "V": 128}), key=distance)]
+
+
+_fix_configurations(chunk_delta_h, chunk_o, chunk_bwd_wy, chunk_fwd_intra, chunk_fwd_wy, cumsum)
+
+
+@triton.jit
+def _own_chunk(starts, offsets, chunks):
+    """This program's segment: its start in the row and in the wave, its length, and the tokens."""
+    segment = tl.load(chunks + 2 * tl.program_id(0))
+    tokens = tl.load(chunks + 2 * tl.program_id(0) + 1) * CHUNK + tl.arange(0, CHUNK)
+    offset = tl.load(offsets + segment)
+    length = tl.load(offsets + segment + 1) - offset
+    return segment, tl.load(starts + segment), offset, length, tokens[:, None]
+
+
+@triton.jit
+def _tap(channels, tails, segment, start, places, mask, columns, WIDTH, TAPS):
+    """The inputs at these places of a segment. Those before its start are its tail's."""
+    values = tl.load(channels + (start + places) * WIDTH + columns, mask & (places >= 0), 0.0)
+    values = values.to(tl.float32)
+    if tails is not None:
+        rows = (segment + 1) * (TAPS - 1) + places
+        values += tl.load(tails + rows * WIDTH + columns, mask & (places < 0), 0.0)
+    return values
+
+
+@triton.jit
+def _activate(
+    channels,
+    filters,
+    tails,
+    starts,
+    offsets,
+    chunks,
+    heads,
+    channel_grads,
+    filter_grads,
+    FIRST: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+):
+    """One head of one chunk. Given `channel_grads`, it reads gradients from `heads` instead."""
+    segment, start, offset, length, tokens = _own_chunk(starts, offsets, chunks)
+    head, within = tl.program_id(1), tl.arange(0, BLOCK_DIM)[None, :]
+    columns, mask = FIRST + head * DIM + within, (tokens < length) & (within < DIM)
+    total = tl.zeros((CHUNK, BLOCK_DIM), tl.float32)
+    for tap in tl.static_range(TAPS):
+        places = tokens + tap - (TAPS - 1)
+        weights = tl.load(filters + columns * TAPS + tap, within < DIM, 0.0).to(tl.float32)
+        total += weights * _tap(channels, tails, segment, start, places, mask, columns, WIDTH, TAPS)
+    sigmoid = tl.sigmoid(total)
+    values = total * sigmoid
+    if NORMALISE:
+        scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) + EPSILON)
+        values *= scale
+
+    own = heads + ((offset + tokens) * tl.num_programs(1) + head) * DIM + within
+    if channel_grads is None:
+        tl.store(own, values, mask)
+    else:
+        grads = tl.load(own, mask, 0.0).to(tl.float32)
+        if NORMALISE:
+            grads = scale * (grads - values * tl.sum(values * grads, 1, keep_dims=True))
+        grads *= sigmoid * (1 + total * (1 - sigmoid))
+        tl.store(channel_grads + (offset + tokens) * WIDTH + columns, grads, mask)
+        for tap in tl.static_range(TAPS):
+            places = tokens + tap - (TAPS - 1)
+            read = _tap(channels, tails, segment, start, places, mask, columns, WIDTH, TAPS)
+            share = filter_grads + (tl.program_id(0).to(tl.int64) * TAPS + tap) * WIDTH + columns
+            tl.store(share, tl.sum(grads * read, 0, keep_dims=True), within < DIM)
+
+
+@triton.jit
+def _spread(grads, filters, places, length, columns, WIDTH, TAPS):
+    """The gradient of the inputs at these places, from those of the tokens that read them."""
+    total = tl.zeros((places.shape[0], columns.shape[1]), tl.float32)
+    for tap in tl.static_range(TAPS):
+        readers = places + (TAPS - 1) - tap
+        mask = (readers >= 0) & (readers < length) & (columns < WIDTH)
+        weights = tl.load(filters + columns * TAPS + tap, columns < WIDTH, 0.0).to(tl.float32)
+        total += weights * tl.load(grads + readers * WIDTH + columns, mask, 0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def _convolve_backward(
+    grads,
+    filters,
+    starts,
+    offsets,
+    chunks,
+    channel_grads,
+    tail_grads,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    BLOCK_TAPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    segment, start, offset, length, tokens = _own_chunk(starts, offsets, chunks)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    own = grads + offset * WIDTH
+    total = _spread(own, filters, tokens, length, columns, WIDTH, TAPS)
+    mask = (tokens < length) & (columns < WIDTH)
+    tl.store(channel_grads + (start + tokens) * WIDTH + columns, total, mask)
+    if tail_grads is not None:  # noqa: SIM102 (the first is decided when compiling)
+        if tl.load(chunks + 2 * tl.program_id(0) + 1) == 0:
+            places = tl.arange(0, BLOCK_TAPS)[:, None] - (TAPS - 1)
+            tail = _spread(own, filters, places, length, columns, WIDTH, TAPS)
+            rows = (segment + 1) * (TAPS - 1) + places
+            tl.store(tail_grads + rows * WIDTH + columns, tail, (places < 0) & (columns < WIDTH))
+
+
+def _launch_activate(
+    sizes: DeltaSizes,
+    inputs: DeltaInputs,
+    wave: Wave,
+    initial: State | None,
+    heads: list[Tensor],
+    grads: tuple[Tensor | None, Tensor | None] = (None, None),
+) -> None:
+    for place, own in enumerate(heads):
+        count, dim = own.shape[-2:]
+        _activate[len(wave.chunks), count](
+            inputs.channels,
+            inputs.filters,
+            initial and initial.tails,
+            wave.starts,
+            wave.offsets,
+            wave.chunks,
+            own,
+            *grads,
+            FIRST=sum(sizes.widths[:place]),
+            DIM=dim,
+            BLOCK_DIM=triton.next_power_of_2(dim),
+            NORMALISE=place < 2,
+            WIDTH=sum(sizes.widths),
+            TAPS=sizes.taps,
+            num_warps=8,
+        )
+
+
+def _arguments(
+    sizes: DeltaSizes, inputs: DeltaInputs, wave: Wave, initial: State | None
+) -> dict[str, Any]:
+    """What both of fla's passes take."""
+    beta = inputs.beta[wave.tokens][None]
+    shapes = [(sizes.key_heads, sizes.key_dim)] * 2 + [(sizes.value_heads, sizes.value_dim)]
+    heads = [inputs.channels.new_empty(*beta.shape[:2], *shape) for shape in shapes]
+    _launch_activate(sizes, inputs, wave, initial, heads)
+    return dict(
+        zip("qkv", heads, strict=True),
+        beta=beta,
+        scale=sizes.key_dim**-0.5,
+        initial_state=initial and initial.matrices,
+        cu_seqlens=wave.offsets,
+        chunk_indices=wave.chunks,
+        chunk_size=CHUNK_TOKENS,
+    )
+
+
+def forward(
+    sizes: DeltaSizes,
+    inputs: DeltaInputs,
+    wave: Wave,
+    initial: State | None,
+    output: Tensor | None,
+    keeps: bool,
+) -> Tensor | None:
+    arguments, decay = _arguments(sizes, inputs, wave, initial), inputs.decay[wave.tokens][None]
+    results = chunk_gated_delta_rule_fwd(**arguments, g=decay, output_final_state=keeps)
+    _, rows, _, final, *_ = results
+    if output is not None:
+        output[wave.tokens] = rows[0]
+    return final
+
+
+def backward(
+    sizes: DeltaSizes,
+    inputs: DeltaInputs,
+    wave: Wave,
+    initial: State | None,
+    output_grad: Tensor,
+    final_grads: Tensor | None,
+    grads: DeltaInputs,
+) -> State | None:
+    arguments, decay = _arguments(sizes, inputs, wave, initial), inputs.decay[wave.tokens][None]
+    # The forward pass again, for what it makes on the way.
+    decayed, rows, inverses, *_, matrices, keys, written = chunk_gated_delta_rule_fwd(
+        **arguments, g=decay, output_final_state=False, disable_recompute=True
+    )
+    arguments |= {"g": decayed, "A": inverses, "h": matrices, "w": keys, "v_new": written}
+    del rows, inverses, matrices, keys, written
+    *heads, beta_grad, decay_grad, matrix_grads, _, _ = chunk_gated_delta_rule_bwd(
+        **arguments, do=output_grad[wave.tokens][None], dht=final_grads
+    )
+    del arguments
+    grads.beta[wave.tokens], grads.decay[wave.tokens] = beta_grad[0], decay_grad[0]
+
+    width = sum(sizes.widths)
+    convolved = inputs.channels.new_empty(decay.shape[1], width)
+    shares = decay.new_empty(len(wave.chunks), sizes.taps, width)
+    _launch_activate(sizes, inputs, wave, initial, heads, (convolved, shares))
+    grads.filters.add_(shares.sum(0).T)
+    tail_grads = None if initial is None else torch.empty_like(initial.tails)
+    _convolve_backward[len(wave.chunks), triton.cdiv(width, _BLOCK_CHANNELS)](
+        convolved,
+        inputs.filters,
+        wave.starts,
+        wave.offsets,
+        wave.chunks,
+        grads.channels,
+        tail_grads,
+        WIDTH=width,
+        TAPS=sizes.taps,
+        BLOCK_TAPS=triton.next_power_of_2(sizes.taps),
+        BLOCK=_BLOCK_CHANNELS,
+        num_warps=8,
+    )
+    return None if tail_grads is None else State(matrix_grads, tail_grads)

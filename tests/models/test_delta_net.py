@@ -1,0 +1,124 @@
+"""Qwen3.5, whose gated delta net carries a state along each sequence, against stock."""
+
+import copy
+import functools
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import logsigmoid
+from transformers import AutoModelForImageTextToText
+
+from snugfit.chat.examples import Example
+from snugfit.rollout.sampling import SamplingParams
+
+from support.groups import on_ranks
+from support.jobs import PLAIN_STEP, build_trainer, job_options, relative_error
+from support.qwen3_5 import TEXT_MODELS, write_qwen3_5
+from support.runs import only_the_cpu, read_lines, run_on, trainer_on  # noqa: F401
+from support.tiny import EOS, stock_logprobs, stock_model, words, write_rows
+
+PAIRS = [
+    ([5, 9, 4, 17, 8, 8, 30], [6, 7], [21, 3, 9, 9, 4, 40, 12]),
+    ([11], [14, 25, 16, 33, 34, 49, 3], [8]),
+    ([13, 44, 7], [20], [5, 5, 19]),
+]
+PROMPTS = [Example([9]), Example([4, 8]), Example([3 + n * n % 47 for n in range(70)])]
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return functools.cache(lambda kind="dense": write_qwen3_5(tmp_path_factory.mktemp(kind), kind))
+
+
+def whole_model(folder):
+    return stock_model(folder, AutoModelForImageTextToText)
+
+
+def stock_dpo(folder, steps, lr):
+    """Each step's loss, and the weights after plain gradient steps."""
+    model, losses = whole_model(folder), []
+    reference = copy.deepcopy(model).requires_grad_(False)
+
+    def gain(prompt, response):
+        ours, theirs = (stock_logprobs(m, prompt, [*response, EOS]) for m in (model, reference))
+        return (ours - theirs).sum()
+
+    for _ in range(steps):
+        margins = torch.stack([gain(p, chosen) - gain(p, other) for p, chosen, other in PAIRS])
+        losses.append(-logsigmoid(0.1 * margins).mean())
+        losses[-1].backward()
+        torch.optim.SGD(model.parameters(), lr).step()
+        model.zero_grad()
+    return [loss.item() for loss in losses], model.state_dict()
+
+
+@pytest.mark.parametrize("kind", TEXT_MODELS)
+def test_dpo_moves_the_exported_weights_as_stock_does(kind, qwen, tmp_path):
+    folder, lr = qwen(kind), 0.02
+    rows = [
+        {"prompt": words(prompt), "chosen": f" {words(chosen)}", "rejected": f" {words(other)}"}
+        for prompt, chosen, other in PAIRS
+    ]
+    plain = {**PLAIN_STEP, "lr": lr, "lr_schedule": "constant", "batch_size": 3, "beta": 0.1}
+    plain["data"] = write_rows(tmp_path / "pairs.jsonl", rows)
+    start, (losses, expected) = whole_model(folder).state_dict(), stock_dpo(folder, 2, lr)
+    levers = ["recompute_blocks=2", "offload_activations=true"]
+    for size, pins in [(1, levers), (2, ["shards=2"])]:
+        options = job_options("dpo", folder, tmp_path / str(size), pin=pins, **plain)
+        metrics = read_lines(run_on(size, "dpo", options) / "metrics.jsonl")
+        assert [line["loss"] for line in metrics] == pytest.approx(losses, rel=1e-4)
+        exported = whole_model(f"{options['output']}/model").state_dict()
+        for part in ("", "self_attn", "in_proj_qkv", "in_proj_a", "in_proj_b", "conv1d", "A_log"):
+            moves = ({k: w[k] - start[k] for k in start if part in k} for w in (exported, expected))
+            assert relative_error(*moves) < 2e-3, part
+
+
+def sample(ranks, options):
+    sampler = trainer_on(ranks, "grpo", options).sampler
+    batch = sampler.sample(PROMPTS, 2, SamplingParams(), np.random.default_rng(0))
+    return [(e.prompt, r.ids) for e in batch.examples for r in e.responses], batch.sampler_logprobs
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "pins"),
+    [
+        ("dense", 1, ["cache_tokens=176"]),  # so few pages that rows are pre-empted
+        ("dense", 2, ["shards=2", "generate=shards"]),
+        ("experts", 1, ["decode_rows=3"]),
+        ("experts", 2, ["shards=2", "generate=replica"]),
+    ],
+)
+def test_sampled_log_probabilities_are_stocks(kind, size, pins, qwen, tmp_path):
+    limits, model = {"max_prompt_tokens": 70, "max_response_tokens": 36}, whole_model(qwen(kind))
+    options = job_options("grpo", qwen(kind), tmp_path, pin=pins, **limits)
+    sequences, logprobs = on_ranks(size, sample, options)[0]
+    expected = torch.stack([stock_logprobs(model, *each) for each in sequences])
+    torch.testing.assert_close(logprobs, expected, atol=2e-4, rtol=0)
+
+
+def gap_after_an_update(ranks, options):
+    trainer = trainer_on(ranks, "grpo", options)
+    return [trainer.step(step)[0]["logprob_gap"] for step in (1, 2)][1]
+
+
+@pytest.mark.parametrize(("size", "quantize"), [(2, "nf4"), (3, "int8")])
+def test_decoding_from_shards_takes_the_adapter_and_the_format(size, quantize, qwen, tmp_path):
+    """Three ranks cannot divide the heads, so each keeps them all."""
+    pins = [f"shards={size}", "generate=shards"]
+    options = job_options(
+        "grpo", qwen(), tmp_path, lora_rank=4, quantize=quantize, pin=pins, lr=0.05
+    )
+    assert max(on_ranks(size, gap_after_an_update, options)) < 1e-4
+
+
+def test_the_cache_has_a_state_for_each_prompt_and_row_and_the_plan_counts_them(qwen, tmp_path):
+    """One prompt, two rows and the scratch slot. States stay in fp32."""
+    sizes = {"max_prompt_tokens": 96, "max_response_tokens": 160, "samples_per_prompt": 2}
+    sizes["data"] = write_rows(tmp_path / "rows.jsonl", [{"prompt": words([5] * 96)}])
+    trainer = build_trainer("grpo", qwen(), tmp_path, batch_size=1, precision="bf16", **sizes)
+    choices = trainer.plan.choices
+    room = choices.cache_tokens, choices.window_tokens, choices.decode_rows
+    states, keys = trainer.sampler.view.new_cache(*room).tensors
+    assert states.shape == (1, 4, 4 * 16 * 64 + 3 * 320) and states.dtype == torch.float32
+    assert trainer.plan.phases["generate"]["cache"] == states.nbytes + keys.nbytes
