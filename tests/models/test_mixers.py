@@ -12,9 +12,9 @@ from snugfit.rollout.sampling import SamplingParams
 
 from support.groups import on_ranks
 from support.jobs import PLAIN_STEP, build_trainer, job_options, relative_error
-from support.mixers import MIXERS
+from support.mixers import MIXERS, write_family
 from support.runs import only_the_cpu, read_lines, run_on, trainer_on  # noqa: F401
-from support.tiny import EOS, stock_logprobs, stock_model, words, write_model, write_rows
+from support.tiny import EOS, stock_logprobs, stock_model, words, write_rows
 
 PAIRS = [
     ([5, 9, 4, 17, 8, 8, 30], [6, 7], [21, 3, 9, 9, 4, 40, 12]),
@@ -44,7 +44,7 @@ def stock_dpo(folder, steps, lr):
 
 @pytest.mark.parametrize("name", MIXERS)
 def test_dpo_moves_the_exported_weights_as_stock_does(name, tmp_path):
-    folder, lr = write_model(tmp_path / "model", **MIXERS[name]), 0.02
+    folder, lr = write_family(tmp_path / "model", name), 0.02
     rows = [
         {"prompt": words(prompt), "chosen": f" {words(chosen)}", "rejected": f" {words(other)}"}
         for prompt, chosen, other in PAIRS
@@ -71,7 +71,7 @@ def sample(ranks, options):
 @pytest.mark.parametrize("name", MIXERS)
 def test_sampled_log_probabilities_are_stocks(name, tmp_path):
     """Prompts and responses both go round a window's ring, and one rank has to pre-empt."""
-    folder = write_model(tmp_path / "model", **MIXERS[name])
+    folder = write_family(tmp_path / "model", name)
     limits, model = {"max_prompt_tokens": 48, "max_response_tokens": 36}, stock_model(folder)
     for size, pins in [
         (1, ["cache_tokens=176"]),
@@ -93,12 +93,8 @@ def test_absorbing_a_latents_matrix_takes_its_adapter_format_and_shards(size, qu
     """Three ranks cut that matrix inside a head."""
     pins = [f"shards={size}", "generate=shards"] * (size > 1)
     changes = {"lora_rank": 4, "quantize": quantize, "pin": pins, "lr": 0.05}
-    options = job_options(
-        "grpo",
-        write_model(tmp_path / "model", **MIXERS["deepseek-v3"] | {"first_k_dense_replace": 2}),
-        tmp_path,
-        **changes,
-    )
+    folder = write_family(tmp_path / "model", "deepseek-v3", first_k_dense_replace=2)
+    options = job_options("grpo", folder, tmp_path, **changes)
     assert max(on_ranks(size, gap_after_an_update, options)) < 1e-4
 
 
@@ -115,7 +111,7 @@ def test_the_cache_holds_only_windows_and_latents_and_the_plan_counts_that(name,
     sizes = {"max_prompt_tokens": 96, "max_response_tokens": 160, "samples_per_prompt": 2}
     sizes["data"] = write_rows(tmp_path / "rows.jsonl", [{"prompt": words([5] * 96)}])
     trainer = build_trainer(
-        "grpo", write_model(tmp_path / "model", **MIXERS[name]), tmp_path, batch_size=1, **sizes
+        "grpo", write_family(tmp_path / "model", name), tmp_path, batch_size=1, **sizes
     )
     choices = trainer.plan.choices
     room = choices.cache_tokens, choices.window_tokens, choices.decode_rows

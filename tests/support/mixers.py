@@ -1,4 +1,9 @@
-"""Tiny models of the families whose attention is not the plain one, as `write_model` takes them."""
+"""Tiny models of the families whose attention is not the plain one."""
+
+import torch
+
+from support.multimodal import add_tensors, stored_tensors, write_whole_model
+from support.tiny import tiny_config, write_model
 
 _GEMMA_4 = {
     "family": "gemma4_text",
@@ -62,3 +67,16 @@ MIXERS = {
         "v_head_dim": 24,
     },
 }
+
+
+def write_family(folder, name, **changes):
+    """As the hub has them: Gemma-4 is multimodal, and stores a scale for each layer's output."""
+    settings = MIXERS[name] | changes
+    if not name.startswith("gemma-4"):
+        return write_model(folder, **settings)
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 4}
+    write_whole_model(folder, "gemma4", tiny_config(**settings), vision_config=tower)
+    scales = (name for name in stored_tensors(folder) if name.endswith("layer_scalar"))
+    add_tensors(folder, dict.fromkeys(scales, torch.tensor([0.7])))
+    return str(folder)

@@ -12,7 +12,10 @@ LLAMA_LIKE = (
     *("llama", "mistral", "ministral3", "qwen2", "qwen3", "qwen3_vl_text", "qwen3_5_text"),
     *("gemma", "gemma2", "gemma3_text", "gemma4_text"),
 )
-_WITH_EXPERTS = ("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text", "glm4_moe", "gpt_oss")
+_WITH_EXPERTS = (
+    *("mixtral", "glm4_moe", "gpt_oss"),
+    *("qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text", "qwen3_5_moe_text"),
+)
 # In these families, nothing between the colwise layers and the rowwise one mixes heads.
 _PARALLEL = {
     **dict.fromkeys(LLAMA_LIKE + _WITH_EXPERTS, ("q_proj", "k_proj", "v_proj", "o_proj")),

@@ -1,0 +1,40 @@
+"""Gemma-4, gpt-oss and latent attention on the tuned path, held to the portable one."""
+
+import numpy as np
+import pytest
+import torch
+
+from snugfit.rollout.sampling import SamplingParams
+from snugfit.rollout.scheduler import Prefix, Request
+
+from support.jobs import PLAIN_STEP, assert_same_online_steps, build_trainer
+from support.mixers import MIXERS, write_family
+
+pytestmark = pytest.mark.gpu
+
+
+def second_turn(sampler):
+    """Its log-probabilities, after enough tokens to go round a window's ring."""
+    uniforms = np.random.default_rng(0).random(48)
+    request = Request(Prefix([5, 6, 7]), 8, uniforms, turn_tokens=4)
+    with sampler.engine(SamplingParams(), resumes=True) as engine:
+        engine.add([request])
+        engine.step()
+        engine.resume(request, list(range(3, 43)))
+        engine.step()
+    return torch.tensor(request.logprobs[-4:])
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.parametrize("name", MIXERS)
+def test_steps_and_later_turns_are_those_of_the_portable_path(name, lora_rank, tmp_path):
+    folder = write_family(tmp_path / "model", name)
+    options = {**PLAIN_STEP, "lr": 0.1, "lora_rank": lora_rank, "max_response_tokens": 48}
+    tuned, portable = (
+        build_trainer("grpo", folder, tmp_path, pin=[f"attention={path}"], **options)
+        for path in ("tuned", "portable")
+    )
+    assert tuned.plan.choices.compile and tuned.plan.choices.graphs
+    assert_same_online_steps(tuned, portable)
+    turns = (second_turn(trainer.sampler) for trainer in (tuned, portable))
+    torch.testing.assert_close(*turns, atol=1e-3, rtol=0)
