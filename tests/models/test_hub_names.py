@@ -12,6 +12,7 @@ from snugfit import InputError
 from snugfit.export.results import export_run
 from snugfit.job.spec import resolve_job
 from snugfit.models.backbone import Backbone
+from snugfit.models.conversions import NameMapping
 from snugfit.models.source import ModelSource
 from snugfit.models.weights import Checkpoint
 from snugfit.training.models import load_models
@@ -43,6 +44,28 @@ def test_any_region_of_fused_experts_is_what_transformers_loads(tiny):
     for name, expected in stock_model(folder).state_dict().items():
         for region in regions if expected.ndim == 3 else regions[:1]:
             assert checkpoint.read(name, expected.shape, region).equal(expected[region])
+
+
+@pytest.mark.parametrize("family", ["hrm_text", "olmo_hybrid"])
+def test_split_and_joined_tensors_are_what_transformers_loads_and_come_back(family, tmp_path):
+    base = write_model(tmp_path, family, num_key_value_heads=4)
+    if family == "olmo_hybrid":  # on the hub, the values' convolution is wider than the others
+        names = [f"model.layers.0.linear_attn.{part}_conv1d.weight" for part in "qkv"]
+        joined = torch.cat([stored_tensors(base)[name] for name in names])
+        quarter = len(joined) // 4
+        add_tensors(
+            base, dict(zip(names, joined.tensor_split([quarter, 2 * quarter]), strict=True))
+        )
+    stock, files = stock_model(base), stored_tensors(base)
+    state, shapes = stock.state_dict(), {name: tensor.shape for name, tensor in files.items()}
+    conversions = [*NameMapping(stock).conversions(shapes, state)]
+    assert any(len(each.shapes) + len(each.stored) > 2 for each in conversions)
+    for each in conversions:
+        for name in each.shapes:
+            assert each.read(name, (), lambda stored, _: files[stored]).equal(state[name])
+        for stored in each.stored:
+            made = {name: state[name] for name in each.shapes}
+            assert each.revert(stored, made).equal(files[stored])
 
 
 @pytest.mark.parametrize("family", EXPERTS)

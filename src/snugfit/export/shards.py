@@ -50,6 +50,10 @@ def write_safetensors(path: Path, templates: Mapping[str, Tensor], read: Read) -
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for name, template in templates.items():
-            tensor = read(name).to("cpu", template.dtype, copy=True).contiguous()
-            file.write(tensor.view(template.numel()).view(torch.uint8).numpy().data)
+            tensor = read(name).detach()
+            if tensor.shape != template.shape:
+                raise ValueError(f"{name} is {list(tensor.shape)}, not {list(template.shape)}")
+            tensor = torch.empty(template.shape, dtype=template.dtype).copy_(tensor)
+            file.write(tensor.view(-1).view(torch.uint8).numpy().data)
+            del tensor
     flush(path)

@@ -87,7 +87,7 @@ class Rearrangement(Conversion):
             for index, piece in enumerate(self._pieces)
             for place, (_, stored) in enumerate(piece)
         }
-        self.stored = list(self._places)
+        self.stored, self._stored_shapes = list(self._places), shapes
         blanks = self._convert(everything, lambda one, _: torch.empty(shapes[one], device="meta"))
         self.shapes = {name: tuple(blank.shape) for name, blank in blanks.items()}
 
@@ -103,6 +103,11 @@ class Rearrangement(Conversion):
 
     def revert(self, stored: str, tensors: Mapping[str, Tensor]) -> Tensor:
         index, place = self._places[stored]
+        match self._converter.operations:
+            case [Concatenate(dim=dim)]:  # transformers would cut it into equal parts
+                (joined,) = tensors.values()
+                sizes = [self._stored_shapes[part][dim] for part in self.stored]
+                return joined.split(sizes, dim)[place]
         reverse = self._converter.reverse_transform()
         for pattern, tensor in zip(reverse.source_patterns, tensors.values(), strict=True):
             part = tensor[index : index + 1] if self._stacks else tensor

@@ -82,8 +82,9 @@ class Multimodal:
 
 
 def is_multimodal(config: Any) -> bool:
-    is_nested = not config.is_encoder_decoder and config.get_text_config() is not config
-    return is_nested and _whole_class(config) is not None
+    is_nested = getattr(config, "text_config", None) is not None
+    is_decoder = not getattr(config, "is_encoder_decoder", False)
+    return is_nested and is_decoder and _whole_class(config) is not None
 
 
 def _whole_class(config: Any) -> Any:
