@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from workloads import Workload
 
+from snugfit.kernels.formats import weight_format
 from snugfit.planner.hardware import CARDS
 from snugfit.planner.job import ModelShape
 
@@ -42,7 +43,7 @@ def floor_seconds(load: Workload, shape: ModelShape, step: Sequence[Group]) -> d
     if load.online:
         prompts = [Group(group.prompt, []) for group in step]
         prefill = _linear(shape, sum(group.prompt for group in step)) + _attention(shape, prompts)
-        seconds["generate"] = prefill + _decoding(shape, step)
+        seconds["generate"] = prefill + _decoding(shape, step, load.lossy.get("quantize"))
     return seconds
 
 
@@ -56,9 +57,10 @@ def _attention(shape: ModelShape, step: Sequence[Group]) -> float:
     return 4 * shape.layers * shape.query_width * seen / FLOPS
 
 
-def _decoding(shape: ModelShape, step: Sequence[Group]) -> float:
+def _decoding(shape: ModelShape, step: Sequence[Group], quantize: str | None) -> float:
     """Each decode step reads the weights, each live prompt once, and each completion so far."""
-    weights = shape.layers * shape.block_weights + shape.embedding
+    block = weight_format(quantize).nbytes((1, shape.block_weights), BF16)
+    weights = shape.layers * block + BF16 * shape.embedding
     longest = max(max(group.responses) for group in step)
     past = sum(p * max(responses) + sum(r * r / 2 for r in responses) for p, responses in step)
-    return BF16 * (longest * weights + past * shape.cache_elements(1, 1, 0, 1)) / BYTES_A_SECOND
+    return (longest * weights + BF16 * past * shape.cache_elements(1, 1, 0, 1)) / BYTES_A_SECOND

@@ -68,6 +68,7 @@ class Workload:
 
 _NF4, _EIGHT_BIT = {"quantize": "nf4"}, {"optimizer": "adamw8bit"}
 _FULL = Workload("sft", "llama-2-7b", 0, 32, (64, 512), (64, 1024))
+_RLOO = Workload("rloo", "llama-3.1-8b", 16, 16, (256, 768), (256, 256), 4, beta=0.05)
 WORKLOADS = {
     "sft-8b": Workload("sft", "llama-3.1-8b", 16, 32, (64, 512), (64, 1024)),
     "sft-7b-full": _FULL,
@@ -75,7 +76,8 @@ WORKLOADS = {
     "sft-7b-full-24gib": replace(_FULL, lossy=_EIGHT_BIT, memory_gib=(24, 64)),
     "dpo-8b": Workload("dpo", "llama-3.1-8b", 16, 16, (256, 768), (64, 448), beta=0.1),
     "grpo-1.5b": Workload("grpo", "qwen2.5-1.5b", 0, 16, (128, 384), (512, 512), 8),
-    "rloo-8b": Workload("rloo", "llama-3.1-8b", 16, 16, (256, 768), (256, 256), 4, beta=0.05),
+    "rloo-8b": _RLOO,
+    "rloo-8b-nf4": replace(_RLOO, lossy=_NF4, memory_gib=(16, 64), only_phase="generate"),
     "sft-gemma-8k": Workload("sft", "gemma-2-2b", 16, 1, (192, 192), (7999, 7999)),
     "ppo-1.5b": Workload("ppo", "qwen2.5-1.5b", 0, 64, (128, 384), (256, 256), beta=0.05),
     "decode-tail": Workload(

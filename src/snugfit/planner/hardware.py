@@ -22,6 +22,8 @@ class Card:
     bf16: bool = True
     duplex: float = 0.8
     """The share of `host_rate` that each direction keeps while both are in use."""
+    grouped_mm: bool = False
+    """Whether PyTorch has a kernel for it that does not wait for the host: sm_90 and sm_100."""
 
 
 # The H100's figures are measured. The rest are data-sheet figures, scaled as the H100's turned out.
@@ -43,12 +45,12 @@ CARDS = {
         Card("L40S", 260, 780, 16, 25),
         Card("A6000", 125, 690, 16, 25),
         Card("A100", 260, 1600, 200, 25),
-        Card("H20", 135, 3600, 330, 50),
-        Card("H100", 798, 3000, 330, 50),
-        Card("H800", 798, 3000, 150, 50),
-        Card("H200", 790, 4300, 330, 50),
-        Card("GH200", 790, 3600, 330, 350),
-        Card("B200", 1600, 7000, 650, 50),
+        Card("H20", 135, 3600, 330, 50, grouped_mm=True),
+        Card("H100", 798, 3000, 330, 50, grouped_mm=True),
+        Card("H800", 798, 3000, 150, 50, grouped_mm=True),
+        Card("H200", 790, 4300, 330, 50, grouped_mm=True),
+        Card("GH200", 790, 3600, 330, 350, grouped_mm=True),
+        Card("B200", 1600, 7000, 650, 50, grouped_mm=True),
     )
 }
 UNKNOWN_CARD = Card("GPU", 100, 700, 16, 25)

@@ -70,7 +70,8 @@ def _card(device: torch.device) -> Card:
     name = re.sub(r"(?<=[A-Z]) ", "", properties.name.upper())
     # An RTX A4000 is no A40.
     known = max((key for key in CARDS if re.search(rf"{key}(?!\d)", name)), key=len, default="")
-    return replace(CARDS.get(known, UNKNOWN_CARD), bf16=properties.major >= 8)
+    card, major = CARDS.get(known, UNKNOWN_CARD), properties.major
+    return replace(card, bf16=major >= 8, grouped_mm=major in (9, 10))
 
 
 def _processor() -> Card:
