@@ -9,18 +9,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from snugfit.kernels import ceil_div
+from snugfit.kernels import round_up
 from snugfit.kernels.matmul import LoRAWeights
 
 TILE_OUTPUTS = 128
-_WANTED_PROGRAMS = 256
+MOST_PARTIAL_SUMS = 256 * TILE_OUTPUTS
+"""For one row. As many tiles are about two for each multiprocessor."""
 _MOST_SPLITS = 8
 _LEAST_SPAN = 512
 
 
 def split_count(width: int, depth: int) -> int:
     """Narrow layers fill the GPU by splitting their inputs, and each span makes a partial sum."""
-    wanted = _WANTED_PROGRAMS // ceil_div(width, TILE_OUTPUTS)
+    wanted = MOST_PARTIAL_SUMS // round_up(width, TILE_OUTPUTS)
     return max(1, min(wanted, _MOST_SPLITS, depth // _LEAST_SPAN))
 
 
@@ -29,7 +30,7 @@ def direct_matmul(
     name: str,
     stored: Sequence[Sequence[Tensor]],
     updates: Sequence[LoRAWeights | None],
-) -> list[Tensor]:
+) -> Sequence[Tensor]:
     """`matmul.lora_matmul` for layers that each hold codes and scales in the format `name`."""
     codes, scales = map(list, zip(*stored, strict=True))
     none = LoRAWeights(inputs.new_empty(0, 0), inputs.new_empty(0, 0), 0.0)

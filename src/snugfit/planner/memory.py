@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from snugfit.kernels import ceil_div
+from snugfit.kernels.direct import MOST_PARTIAL_SUMS
 from snugfit.planner.activations import ActivationModel, fullest
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.plan import Parts
@@ -180,10 +181,13 @@ class Memory:
         logit = sizes.element * (3 if sizes.decoding_team > 1 else 1)
         if job.truncates_sampling or not choices.tuned:
             logit += 6 * FP32  # sorted values with their indices, or the cumulative sum
-        step = (
-            ActivationModel(sizes, *sizes.roles[0], rows).block_inference()
-            + rows * shape.vocabulary * logit
-        )
+        role, trunk = sizes.roles[0]
+        step = ActivationModel(sizes, role, trunk, rows).block_inference()
+        if trunk.quantize and sizes.kernels(trunk).fused_decode:
+            # Partial sums take the place of the unpacked matrix, which no number of rows changes.
+            unpacked = ActivationModel(sizes, role, trunk, 0).block_inference()
+            step += rows * MOST_PARTIAL_SUMS * FP32 - unpacked
+        step += rows * shape.vocabulary * logit
         if not choices.tuned:
             gathered_pages = job.longest(job.policy) * sizes.cache_bytes(1, 1) / shape.layers
             step += rows * (2 * gathered_pages + job.longest(job.policy) * shape.heads * 4 * FP32)

@@ -69,17 +69,23 @@ class Sizes:
         return self.roles if job.scores_policy or splits_groups else self.roles[1:]
 
     def kernels(self, trunk: TrunkSpec) -> KernelPlan:
-        fuses = self.choices.compile and trunk.quantize is None
+        choices, plain = self.choices, trunk.quantize is None
         adapters = ((role.name, self.job.adapter_rank(role)) for role in trunk.roles)
         ranks: dict[str | None, int] = {name: rank for name, rank in adapters if rank}
         if ranks:  # the base rounds as its adapters do, so a new one starts equal to its reference
             ranks[None] = max(ranks.values())
-        ranks = ranks if fuses and trunk.shape.gate_width else {}
+        ranks = ranks if choices.compile and plain and trunk.shape.gate_width else {}
         fused_mlp = tuple(name for name, rank in ranks.items() if rank <= HIGHEST_GATE_RANK)
         policy = self.job.policy
         decodes = self.job.online and trunk.name == policy.name
-        fused_decode = fuses and decodes and self.job.adapter_rank(policy) <= HIGHEST_FUSED_RANK
-        return KernelPlan(self.choices.tuned, fuses, fused_mlp, fused_decode)
+        decodes &= self.job.adapter_rank(policy) <= HIGHEST_FUSED_RANK
+        direct_rows = weight_format(trunk.quantize).most_direct_rows * choices.tuned
+        # Quantised layers run together only while decoding.
+        fuses = choices.compile and (plain or (decodes and direct_rows > 0))
+        grouped_mm = choices.tuned and choices.precision == "bf16" and self.hardware.card.grouped_mm
+        return KernelPlan(
+            choices.tuned, fuses, fused_mlp, fuses and decodes, grouped_mm, direct_rows
+        )
 
     def fuses_mlp(self, role: Role) -> bool:
         """Whether a role's MLPs run as a whole with its adapter, and so keep no states."""

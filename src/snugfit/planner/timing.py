@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from snugfit.kernels import ceil_div
-from snugfit.kernels.formats import weight_format
 from snugfit.kernels.segments import CHUNK_TOKENS
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.sizes import FP32, Sizes
@@ -15,6 +14,8 @@ COMPILED_EFFICIENCY = 0.72
 UNCOMPILED_EFFICIENCY = 0.5
 ATTENTION_EFFICIENCY = {"tuned": 0.4, "portable": 0.1}
 DECODE_EFFICIENCY = 0.8
+DIRECT_BYTES = 0.9
+"""Unpacking a weight in registers takes as long as reading this much, by its instructions."""
 FP32_SLOWDOWN = {"gpu": 12, "cpu": 2}
 RECURRENCE_PASSES = {"tuned": 16, "portable": 160}
 """A recurrent layer takes as long for a chunk of tokens as moving its state this many times."""
@@ -193,6 +194,16 @@ class Timing:
             self.sizes.movable_bytes(trunk) - self.sizes.streamed_bytes(trunk)
         ) / self._host_rate
 
+    def _decoded_bytes(self, trunk: TrunkSpec, rows: float) -> float:
+        """The traffic of one block's weights in a decode step, or what takes as long."""
+        sizes, weights = self.sizes, trunk.shape.block_weights
+        stored, kernels = sizes.block_bytes(trunk), sizes.kernels(trunk)
+        if trunk.quantize is None:
+            return stored
+        if kernels.fused_decode or rows <= kernels.direct_rows:
+            return max(stored, weights * DIRECT_BYTES)
+        return stored + 2 * weights * sizes.element
+
     def _generate(self) -> float:
         sizes, job, choices = self.sizes, self.sizes.job, self.sizes.choices
         role, trunk = sizes.roles[0]
@@ -201,9 +212,7 @@ class Timing:
         waves = max(ceil_div(sizes.completions, choices.decode_rows), cached / choices.cache_tokens)
         rows = sizes.completions / waves
 
-        weights = shape.layers * sizes.block_bytes(trunk) + shape.embedding * sizes.element
-        if weight_format(trunk.quantize).unpacks(rows):
-            weights += 2 * shape.layers * shape.block_weights * sizes.element
+        weights = shape.layers * self._decoded_bytes(trunk, rows) + shape.embedding * sizes.element
         past = job.prompt_tokens + job.response_tokens // 2
         history = rows * sizes.cache_bytes(past, min(past, shape.window), 1)
         history += rows * 2 * sizes.recurrent_bytes  # each state is read and written

@@ -55,10 +55,6 @@ class WeightFormat:
     def nbytes(self, shape: Shape, dtype_bytes: int) -> int:
         return math.prod(shape) * dtype_bytes
 
-    def unpacks(self, rows: float, direct_rows: int = 0) -> bool:
-        """Whether a matmul with this many rows for each matrix first unpacks the weight."""
-        return self.name is not None and rows > direct_rows
-
     def pack(self, weight: Tensor, columns: int) -> Sequence[Tensor]:
         """The stored tensors for `weight`, which may be a shard of one with `columns` columns."""
         return (weight,)

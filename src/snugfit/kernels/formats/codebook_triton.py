@@ -108,23 +108,21 @@ def _permuted_weights(words, scales, table):
 
     So a thread takes one byte from each of two words, and its four codes then serve as a selector.
     """
-    LINES: tl.constexpr = words.shape[0]
-    RUNS: tl.constexpr = words.shape[1] // 2
-    first, second = words.reshape(LINES, RUNS, 2).split()
+    first, second = words.reshape(words.shape[0], words.shape[1] // 2, 2).split()
     thread = tl.arange(0, 4)[None, None, :]
     codes = _ptx(_PERMUTE, first[:, :, None], second[:, :, None], thread * 0x11 + 0x40)
     place, half = codes & 0x7777, _ptx(_AND_OR, codes >> 1, 0x4444, 0x3210)
     table += 8 * thread
     low, high = _look_up(table, place, half), _look_up(table + 4, place, half)
     pairs = tl.join(_ptx(_PERMUTE, low, high, 0x5140), _ptx(_PERMUTE, low, high, 0x7362))
-    pairs = pairs.permute(0, 1, 3, 2).reshape(LINES, RUNS * 8)
+    pairs = pairs.permute(0, 1, 3, 2).reshape(words.shape[0], words.shape[1] * 4)
 
     # Scaled as pairs, since the compiler would swap each pair's halves before and after.
     twice = scales.to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
     if scales.dtype == tl.bfloat16:
-        pairs = _ptx(_SCALE_BF16, pairs, _spread(twice, RUNS * 8), 0)
+        pairs = _ptx(_SCALE_BF16, pairs, _spread(twice, pairs.shape[1]), 0)
     else:
-        pairs = _ptx(_SCALE_FP16, pairs, _spread(twice, RUNS * 8), 0)
+        pairs = _ptx(_SCALE_FP16, pairs, _spread(twice, pairs.shape[1]), 0)
     halves = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
     return halves.to(scales.dtype, bitcast=True)
 
