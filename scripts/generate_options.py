@@ -22,7 +22,7 @@ _REFERENCE = f"""<!-- {NOTICE} -->
 
 An option is a flag, a key of a `--config` file and a Python keyword, the last two in snake case.
 Flags override the file. `snugfit train METHOD --help` lists only that method's options.
-Sampling and Rewards are for the online methods: `ppo`, `rloo`, `grpo` and `online-dpo`.
+Sampling and Rewards are for the online methods: `ppo`, `rloo`, `grpo`, `online-dpo` and `distill`.
 """
 _KEYWORDS = f'''# {NOTICE}
 """The keywords of `train` and `plan`, for editors and type checkers."""

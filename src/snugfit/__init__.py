@@ -10,7 +10,7 @@ from snugfit.config import MethodOptions, option
 from snugfit.errors import DoesNotFitError, InputError, SnugfitError
 
 if TYPE_CHECKING:
-    from snugfit.api import Batch, DeclaredModel, Method, Plan, Result, plan, train
+    from snugfit.api import Batch, DeclaredModel, Method, Plan, Result, evaluate, plan, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Plan",
     "Result",
     "SnugfitError",
+    "evaluate",
     "option",
     "plan",
     "train",

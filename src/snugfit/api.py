@@ -1,10 +1,13 @@
 """The Python interface. Options have the names of the flags, in snake case."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Unpack
 
 from snugfit.config import Config
+from snugfit.config.evaluation import evaluation_config
 from snugfit.config.keywords import Keywords
 from snugfit.config.load import build_config
 from snugfit.engine.batch import Batch as Batch
@@ -17,7 +20,7 @@ from snugfit.methods.base import Method as Method
 from snugfit.methods.registry import find_method
 from snugfit.planner.plan import Plan
 from snugfit.run_dir.folder import RunFolder
-from snugfit.terminal.progress import TerminalObserver
+from snugfit.terminal.progress import EvaluationObserver, TerminalObserver
 from snugfit.training.planning import plan_ahead
 
 
@@ -45,6 +48,17 @@ def train(method: str, **options: Unpack[Keywords]) -> Result:
     return run_training(build_config(method, find_method(method).Options, options))
 
 
+def evaluate(
+    method: str, *, reference: str | Path | None = None, **options: Unpack[Keywords]
+) -> dict[str, float | None]:
+    """A method's `eval_…` figures for `model` on `data`, with nothing trained.
+
+    `reference` is the model that `dpo` and `kto` compare with. An `output` keeps the completions.
+    """
+    given = {**options, "reference": reference}
+    return run_evaluation(evaluation_config(method, find_method(method).Options, given))
+
+
 def plan(
     method: str,
     *,
@@ -64,6 +78,15 @@ def plan(
 def plan_job(config: Config, hardware: str | None, host_memory: str | None) -> tuple[JobSpec, Plan]:
     spec, rows = resolve_for_plan(config)
     return spec, explained(plan_ahead(spec, hardware, host_memory), spec, rows)
+
+
+def run_evaluation(config: Config) -> dict[str, float | None]:
+    with TemporaryDirectory(prefix="snugfit-") as scratch:
+        output = config.run.output or scratch
+        if config.sampling and not config.run.output:
+            config = replace(config, sampling=replace(config.sampling, log_samples=0))
+        run_job(replace(config, run=replace(config.run, output=output)), EvaluationObserver)
+        return json.loads(RunFolder(output).evaluation.read_bytes())
 
 
 def run_training(config: Config) -> Result:

@@ -59,7 +59,7 @@ def test_training_leaves_a_report_that_shows_what_its_logs_hold(show, tiny, tmp_
         assert dots.all_text_contents() == [f"step {i}: {v:.4g}" for i, v in enumerate(values, 1)]
         heights = [-dot.bounding_box()["y"] for dot in dots.all()]
         assert heights.index(max(heights)) == values.index(max(values))
-    assert page.locator("svg[aria-label^='Reward'] g.second circle").count() == 2
+    assert page.locator("svg[aria-label^='Reward'] g.second circle").count() == 3
 
     plan, peaks = (json.loads((result.output / f).read_text()) for f in ("plan.json", "peaks.json"))
     assert rows(page, "memory") == {

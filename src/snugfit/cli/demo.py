@@ -2,30 +2,18 @@
 
 import random
 import re
-from collections.abc import Callable
 from functools import partial
 from statistics import mean
 from typing import Any
 
-import numpy as np
 from rich.table import Table
 
-from snugfit.api import train
+from snugfit.api import Result, train
 from snugfit.config.keywords import Keywords
-from snugfit.config.load import build_config
-from snugfit.config.methods import GrpoOptions
-from snugfit.data.load import load_data
-from snugfit.distributed.ranks import Ranks
-from snugfit.job.prepare import policy_renderer
-from snugfit.job.spec import resolve_job
-from snugfit.launch.rank import sharing_the_cores
 from snugfit.models.source import ModelSource
-from snugfit.rewards.completions import Completion, decode_groups
-from snugfit.rollout.sampling import SamplingParams
+from snugfit.run_dir.folder import RunFolder
 from snugfit.terminal.console import results
 from snugfit.text import printable
-from snugfit.training.models import load_models, make_sampler
-from snugfit.training.planning import local_device, plan_ahead
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LIMIT = 12
@@ -66,13 +54,10 @@ def task_options() -> Keywords:
 
 
 def run_demo(output: str, seed: int) -> None:
-    options = task_options() | {"output": output, "seed": seed}
-    result = train("grpo", **options)
-    questions = options | {"data": _sums()[:_HELD_OUT]}
-    with sharing_the_cores():
-        before, after = _answers(questions), _answers(questions | {"model": result.model})
-
-    _show(before, after)
+    judged: Keywords = {"eval_data": _sums()[:_HELD_OUT], "eval_samples": 1}
+    result = train("grpo", **task_options() | judged | {"output": output, "seed": seed})
+    if "initial_eval_reward" in result.metrics[0]:  # unless an earlier snugfit began this run
+        _show(result)
     rewards = [line["reward"] for line in result.metrics]
     results.print(
         f"\nTraining reward: {mean(rewards[:5]):.2f} over the first five steps, "
@@ -96,33 +81,17 @@ def _sums() -> list[dict[str, Any]]:
     return rows
 
 
-def _answers(options: Keywords) -> list[Completion]:
-    """One sample for each question, drawn as in training and with the same numbers each time."""
-    spec = resolve_job(build_config("grpo", GrpoOptions, options))
-    renderer = policy_renderer(spec)
-    prompts, _ = load_data(spec.config, renderer)
-    plan = plan_ahead(spec, None, None)
-    sampler = make_sampler(spec, load_models(spec, plan, Ranks(local_device())))
-    assert sampler is not None
-    params = SamplingParams(stop_ids=renderer.stop_ids)
-    batch = sampler.sample(prompts, 1, params, np.random.default_rng(0))
-    return [completion for (completion,) in decode_groups(batch, renderer)]
-
-
-def _show(before: list[Completion], after: list[Completion]) -> None:
-    table = Table(f"{len(before)} held-out sums", "before", "after", box=None, pad_edge=False)
-    stop_ids = ModelSource.find(_MODEL).stop_ids()
-    scores: dict[str, Callable[[Completion], float]] = {
-        "right": lambda answer: right([answer.content], [answer.example.columns["total"]])[0],
-        "stopped": lambda answer: answer.ids[-1] in stop_ids,
-        "score": lambda answer: (scores["right"](answer) + scores["stopped"](answer)) / 2,
-    }
-    for pair in list(zip(before, after, strict=True))[:_SHOWN]:
-        texts = (printable(a.text) + ("" if a.ids[-1] in stop_ids else "…") for a in pair)
-        question = pair[0].example.columns["prompt"][-1]["content"]
-        table.add_row(question, *(" ".join(text.split()) for text in texts))
+def _show(result: Result) -> None:
+    """Both evaluations draw one sample for each question, with the same random numbers."""
+    table = Table(f"{_HELD_OUT} held-out sums", "before", "after", box=None, pad_edge=False)
+    samples = list(RunFolder(result.output).read_eval_samples())
+    for pair in zip(samples[:_SHOWN], samples[-_HELD_OUT:], strict=False):
+        texts = (printable(one["completion"]) + ("" if one["finished"] else "…") for one in pair)
+        table.add_row(pair[0]["prompt"][-1]["content"], *(" ".join(t.split()) for t in texts))
     table.add_row()
-    for name, score in scores.items():
-        table.add_row(name, *(f"{mean(map(score, answers)):.2f}" for answers in (before, after)))
+    first, last = result.metrics[0], result.metrics[-1]
+    for name in ("right", "stopped", "score"):
+        key = "eval_reward" if name == "score" else f"eval_reward/{name}"
+        table.add_row(name, f"{first['initial_' + key]:.2f}", f"{last[key]:.2f}")
     results.print()
     results.print(table, soft_wrap=False)

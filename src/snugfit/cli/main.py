@@ -6,12 +6,13 @@ import os
 import sys
 from argparse import REMAINDER
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from typing import Any
 
 import snugfit
 from snugfit.cli.flags import Parser
 from snugfit.config import Config
+from snugfit.config.evaluation import evaluation_config
 from snugfit.config.load import build_config
 from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.config.values import closest
@@ -30,6 +31,22 @@ def train(arguments: Sequence[str]) -> None:
     result = run_training(config)
     if os.environ.get("RANK", "0") == "0":  # under torchrun, every rank gets here
         results.print(f"The model is in {result.model}, and the report in {result.report}")
+
+
+def evaluate(arguments: Sequence[str]) -> None:
+    """Run a method's evaluation alone, with nothing trained."""
+    config, own = _job(arguments, "eval", _evaluation_flags)
+    with importing_torch():
+        from snugfit.api import run_evaluation
+
+    with redirect_stdout(sys.stderr):  # where a reward function's prints cannot spoil the JSON
+        figures = run_evaluation(config)
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if own["json"]:
+        print(json.dumps(figures, indent=2))
+    for name, value in () if own["json"] else figures.items():
+        results.print(f"{printable(name):<28}{'null' if value is None else format(value, '.4g')}")
 
 
 def plan(arguments: Sequence[str]) -> None:
@@ -81,16 +98,17 @@ def data(arguments: Sequence[str]) -> None:
 
 
 def export(arguments: Sequence[str]) -> None:
-    """Write a model from a run's newest checkpoint."""
+    """Write a model from one of a run's checkpoints."""
     parser = _parser("export")
     parser.add_argument("run", metavar="RUN", help="The run folder.")
     parser.add_argument("--to", metavar="DIR", required=True, help="Where to write the model.")
+    parser.add_argument("--step", metavar="N", type=int, help="Default: the newest.")
     parser.add_argument("--merge", action="store_true", help="Fold the adapter in.")
     given = parser.parse_args(arguments)
     with importing_torch():
         from snugfit.export.results import export_run
 
-    step = export_run(given.run, given.to, merge=given.merge)
+    step = export_run(given.run, given.to, merge=given.merge, step=given.step)
     results.print(f"The model of step {step} is in {given.to}")
 
 
@@ -137,7 +155,9 @@ def demo(arguments: Sequence[str]) -> None:
     run_demo(given.output or f"runs/demo-{given.seed}", given.seed)
 
 
-COMMANDS = {f.__name__: f for f in (train, plan, rehearse, data, export, report, translate, demo)}
+COMMANDS = {"train": train, "eval": evaluate} | {
+    command.__name__: command for command in (plan, rehearse, data, export, report, translate, demo)
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -190,6 +210,8 @@ def _job(
     parser.add_options(algorithm)
     values = parser.values(rest)
     own = {name: values.pop(name) for name in own}
+    if command == "eval":
+        return evaluation_config(method, algorithm, values | {"reference": own["reference"]}), own
     return build_config(method, algorithm, values), own
 
 
@@ -198,6 +220,12 @@ def _hardware_flags(parser: Parser) -> None:
     parser.add_argument("--hardware", metavar="X", help=f"Such as 8xH100-80GB. {here}.")
     meaning = f"Per machine. {here}, or 128GiB with --hardware."
     parser.add_argument("--host-memory", metavar="X", help=meaning)
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+
+
+def _evaluation_flags(parser: Parser) -> None:
+    meaning = "The model that dpo and kto compare with. Default: --model itself."
+    parser.add_argument("--reference", metavar="X", help=meaning)
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
 
 

@@ -37,6 +37,9 @@ class Keywords(TypedDict, total=False):
     batch_size: int
     eval_every: int | None
     save_every: int | None
+    keep_checkpoints: int | None
+    keep_best: Text | None
+    patience: int | None
     track: Literal["tensorboard", "wandb"] | Sequence[Literal["tensorboard", "wandb"]]
     seed: int
     optimizer: Literal["adamw", "adamw8bit", "rmsprop", "sgd"]
@@ -67,6 +70,10 @@ class Keywords(TypedDict, total=False):
     top_p: float
     stop_token: Text | Sequence[Text]
     log_samples: int
+    expected_response_tokens: int | None
+    eval_samples: int | None
+    eval_temperature: float | None
+    pass_reward: float
     reward: Reward | Sequence[Reward]
     reward_model: Text | Sequence[Text]
     reward_model_revision: Text | Sequence[Text]
@@ -100,3 +107,4 @@ class Keywords(TypedDict, total=False):
     dynamic_sampling: bool
     dynamic_sampling_rounds: int
     scale_rewards: Literal["group", "batch", "none"]
+    teacher: Text

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import Field, fields
 from functools import cache
 from pathlib import Path
@@ -66,7 +66,10 @@ def own_text_options(algorithm: type[c.MethodOptions]) -> set[str]:
 
 
 def build_config(
-    method: str, algorithm: type[c.MethodOptions], given: Mapping[str, Any]
+    method: str,
+    algorithm: type[c.MethodOptions],
+    given: Mapping[str, Any],
+    leaving_out: Collection[str] = (),
 ) -> c.Config:
     """`given` may name a YAML file as `config`; its other entries then override that file's."""
     values = dict(given)
@@ -80,6 +83,7 @@ def build_config(
             stored = {k: v for k, v in stored.items() if k not in ("steps", "epochs")}
         values = _without_digests(stored | values, algorithm, path)
     _refuse_unknown(values, method, algorithm)
+    values = {name: value for name, value in values.items() if name not in leaving_out}
 
     rate_is_default = "lr" not in values
     values = {**algorithm.defaults_for(values), **values}

@@ -224,6 +224,19 @@ class PpoOptions(ClippedOptions):
         return self.updates_per_rollout > 1 or self.uses_reference
 
 
+@dataclass(frozen=True)
+class DistillOptions(ClippedOptions):
+    """On-policy distillation: a frozen teacher grades each token that the policy draws"""
+
+    needs_rewards, model_options = False, ("teacher",)
+
+    teacher: str = option("", "Hub name or folder of a model with the policy's vocabulary.")
+
+    def __post_init__(self) -> None:
+        if not self.teacher:
+            raise InputError("distill needs a --teacher.")
+
+
 METHOD_OPTIONS: Mapping[str, type[MethodOptions]] = {
     "sft": SftOptions,
     "reward": RewardModelOptions,
@@ -233,4 +246,5 @@ METHOD_OPTIONS: Mapping[str, type[MethodOptions]] = {
     "rloo": RlooOptions,
     "grpo": GrpoOptions,
     "online-dpo": OnlineDpoOptions,
+    "distill": DistillOptions,
 }

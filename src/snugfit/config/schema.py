@@ -19,6 +19,7 @@ DEFAULT_TOKEN_LIMIT = 512
 """For sampled responses, and for a plan without data."""
 TOKEN_LIMITS = ("max_prompt_tokens", "max_response_tokens")
 LORA_RATE_FACTOR = 10
+KEPT_CHECKPOINTS = 2
 
 
 def option(
@@ -127,6 +128,15 @@ class RunOptions:
     save_every: int | None = option(
         None, "Steps between checkpoints; 0 saves none. Default: every 30 minutes.", at_least=0
     )
+    keep_checkpoints: int | None = option(
+        None, f"How many of the newest stay. Default: {KEPT_CHECKPOINTS}.", at_least=1
+    )
+    keep_best: str | None = option(
+        None, "Keep the weights of the best evaluation by this metric, such as eval_reward."
+    )
+    patience: int | None = option(
+        None, "Stop after this many evaluations without a new best.", at_least=1
+    )
     track: tuple[Literal["tensorboard", "wandb"], ...] = option(
         (), "Also send the metrics to tensorboard, wandb or both."
     )
@@ -184,6 +194,23 @@ class SamplingOptions:
     top_p: float = option(1.0, "Sample from this much probability; 1 is off.", above=0, at_most=1)
     stop_token: tuple[str, ...] = option((), "Tokens that end a completion, besides the model's.")
     log_samples: int = option(4, "Completions kept per step; -1 keeps all.", at_least=-1)
+    expected_response_tokens: int | None = option(
+        None, "A completion's usual length, for the plan's seconds and choices.", at_least=1
+    )
+    eval_samples: int | None = option(
+        None, "Completions for each held-out prompt. Adds eval_pass@K.", at_least=1
+    )
+    eval_temperature: float | None = option(
+        None, "For evaluation; 0 is greedy. Default: as in training.", at_least=0
+    )
+    pass_reward: float = option(1.0, "The reward from which a completion counts for eval_pass@K.")
+
+    def for_evaluation(self) -> "SamplingOptions":
+        if self.eval_temperature == 0:
+            return replace(self, samples_per_prompt=self.eval_samples or 1, temperature=1, top_k=1)
+        samples = self.eval_samples or self.samples_per_prompt
+        temperature = self.eval_temperature or self.temperature
+        return replace(self, samples_per_prompt=samples, temperature=temperature)
 
 
 @dataclass(frozen=True)
@@ -221,6 +248,10 @@ class RewardOptions:
         if self.missing_stop_mode == "replace" and self.missing_stop_penalty is None:
             raise InputError("--missing-stop-mode replace needs a --missing-stop-penalty.")
 
+    @property
+    def is_given(self) -> bool:
+        return bool(self.reward or self.reward_model)
+
 
 @dataclass(frozen=True)
 class MethodOptions:
@@ -230,6 +261,8 @@ class MethodOptions:
     """What the method reads. One that reads prompts is online: it samples and scores."""
     head: ClassVar[Literal["tokens", "scalar"]] = "tokens"
     """What the trained model puts out."""
+    needs_rewards: ClassVar[bool] = True
+    """Whether an online method learns from rewards. Otherwise any are only reported."""
     fewest_samples: ClassVar[int] = 1
     """The least `samples_per_prompt` that the method can learn from."""
     defaults: ClassVar[Mapping[str, Any]] = {}
@@ -283,6 +316,9 @@ class Config:
     sampling: SamplingOptions | None = None
     rewards: RewardOptions | None = None
     rate_is_default: bool = False
+    trains: bool = True
+    """False in an evaluation alone, which may name another `reference` than its model."""
+    reference: str | None = None
 
     def with_adapter_rate(self) -> "Config":
         """The default learning rate of an adapter, unless a rate has been given or settled."""
@@ -303,6 +339,8 @@ class Config:
         limit = self.data.max_response_tokens
         if self.rewards and limit and self.rewards.overlong_buffer > limit:
             raise InputError(f"--overlong-buffer is more than a completion's {limit} tokens.")
+        if self.sampling and limit and (self.sampling.expected_response_tokens or 0) > limit:
+            raise InputError(f"--expected-response-tokens is more than the limit of {limit}.")
         completions = self.sampling and self.run.batch_size * self.sampling.samples_per_prompt
         if completions and self.algorithm.mini_batches > completions:
             raise InputError(

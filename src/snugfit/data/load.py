@@ -75,7 +75,9 @@ def load_data(
         algorithm.rows, limits, algorithm.head == "scalar", parse_renames(options.columns)
     )
     staged = replace(recipe, stage=stage_range(options.stage_shares, recipe.kind))
-    training, held_out = load_examples(options.data, staged, renderer), Examples([])
+    is_all_held_out = not (config.trains or options.holds_out)
+    training = load_examples(options.data, staged, renderer, held_out=is_all_held_out)
+    held_out = training if is_all_held_out else Examples([])
     if options.eval_data:
         held_out = load_examples(options.eval_data, recipe, renderer, held_out=True)
     elif options.eval_fraction:

@@ -64,7 +64,7 @@ class Model(ABC):
         The loss is called on a few responses at a time. A tensor among the arguments has one row
         per response, and is cut to match; anything else is passed as it is.
         """
-        assert self.optimizer is not None, f"the {self.role} is frozen"
+        assert self.optimizer or not self._learning, f"the {self.role} is frozen"
         for name, value in arguments.items():
             if isinstance(value, Tensor) and value.ndim and len(value) != len(batch):
                 raise InputError(f"{name} has {len(value)} rows for {len(batch)} responses.")
@@ -78,8 +78,8 @@ class Model(ABC):
 
     def step(self) -> None:
         """Update the weights from the gradients since the last step."""
-        assert self.optimizer is not None, f"the {self.role} is frozen"
         if self._learning:
+            assert self.optimizer is not None, f"the {self.role} is frozen"
             self.updates += 1  # first, so that a step that fails halfway counts as a change
             with self.profiler.phase("optimizer"):
                 self._logged["grad_norm"] = self.optimizer.step(self._logged.get("loss", 0.0))
@@ -131,7 +131,6 @@ class Model(ABC):
         return torch.autograd.grad(share["loss"], outputs)[0]
 
     def _run_packs(self, batch: Batch, loss: Loss, arguments: Mapping[str, Any]) -> None:
-        assert self.optimizer is not None
         shares, outputs = [], []
         for pack in self._own_packs(batch):
             with torch.set_grad_enabled(self._learning):
@@ -141,7 +140,7 @@ class Model(ABC):
                     share = _checked(loss(output, **own))
                 else:  # an idle rank still takes part in its team's gathers and reductions
                     share = {"loss": output.sum()}
-            if self._learning:
+            if self.optimizer and self._learning:
                 self.optimizer.backward(share["loss"])
             shares += [(name, value.detach()) for name, value in share.items()]
             outputs.append((pack, output.detach()))

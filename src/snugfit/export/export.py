@@ -3,6 +3,7 @@
 import copy
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,15 @@ class Export:
             tensors[SCORE_HEAD] = torch.empty(1, skeleton.head_width, dtype=self._dtype)
         return tensors
 
-    def write(self, run: RunFolder, target: Path, trained: Read, renderer: Renderer) -> None:
+    def write(
+        self,
+        run: RunFolder,
+        target: Path,
+        trained: Read,
+        renderer: Renderer,
+        files: Mapping[str, str] | None = None,
+    ) -> None:
+        """`files` are more texts by name, which appear together with the model."""
         gains = {part.stored_name("weight"): part.gains for part in self._parts if part.ids}
 
         def read(name: str) -> Tensor:
@@ -94,7 +103,8 @@ class Export:
             copy_processor(self._source.model, folder, with_template=self._keeps_template)
             base = self._source.model.base.name
             card = model_card(base, run.public_options(), run.read_account(), self._whole)
-            (folder / CARD).write_text(card, "utf-8")
+            for name, text in {CARD: card, **(files or {})}.items():
+                (folder / name).write_text(text, "utf-8")
 
     def _write_adapter(self, path: Path, adapter: Adapter, read: Read) -> None:
         # The embedding and head that it came with, by their names in PEFT's model as it is now.

@@ -1,4 +1,4 @@
-"""Exporting a run's policy: from its live ranks, or from its newest checkpoint without the run."""
+"""Exporting a run's policy: from its live ranks, or from a checkpoint without the run."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -21,9 +21,10 @@ from snugfit.job.prepare import policy_renderer
 from snugfit.job.spec import JobSpec, resolve_job
 from snugfit.models.weights import SCORE_HEAD
 from snugfit.planner.plan import Plan
-from snugfit.resume.resuming import base_record, check_frozen_weights, newest_checkpoint
+from snugfit.resume.migration import upgraded
+from snugfit.resume.resuming import base_record, check_frozen_weights
 from snugfit.run_dir.checkpoints import CheckpointManager
-from snugfit.run_dir.folder import RunFolder
+from snugfit.run_dir.folder import BEST_MODEL, RunFolder
 from snugfit.run_dir.recorded import located
 from snugfit.run_dir.replacing import RESULTS, Ledger, check_replaceable
 from snugfit.run_dir.tensor_store import StoredTensors
@@ -35,40 +36,53 @@ _OTHER_OPTIONS = ("seed", "chat_template", "chat_template_kwargs", "stop_token")
 def export_live(
     spec: JobSpec, plan: Plan, policy: Optimizer, folder: RunFolder, ranks: Ranks
 ) -> None:
-    """From the running ranks. The leader writes, and its team hands it one tensor at a time."""
-
-    def write(kind: str, target: Path) -> None:
-        def read(name: str) -> Tensor:
-            return policy.whole_weight(ranks.from_leader(name), kind)
-
-        # The others wait for each name on the host, where a slow disk trips no timeout.
-        failure = None
-        if ranks.leads:
-            try:
-                export = Export(spec, plan.choices.precision)
-                export.write(folder, target, read, spec.renderers["policy"])
-            except SnugfitError as error:
-                failure = error
-        while isinstance(message := ranks.from_leader(failure), str):
-            if ranks.rank < plan.choices.shards:
-                policy.whole_weight(message, kind)
-        if message is not None:
-            raise message
-
+    """A run's results, from its running ranks."""
     if policy.average_decay:
-        write("average", folder.averaged_model)
-    write("master", folder.model)  # last, since it marks the run as finished
+        export_policy(spec, plan, policy, ranks, folder, folder.averaged_model, "average")
+    export_policy(spec, plan, policy, ranks, folder, folder.model)  # last, as it marks the end
 
 
-def export_run(run: str | Path, target: str | Path, *, merge: bool) -> int:
-    """From the newest checkpoint. Returns the step that was exported."""
+def export_policy(
+    spec: JobSpec,
+    plan: Plan,
+    policy: Optimizer,
+    ranks: Ranks,
+    folder: RunFolder,
+    target: Path,
+    kind: str = "master",
+    files: Mapping[str, str] | None = None,
+) -> None:
+    """The leader writes, and its team hands it one tensor at a time. `files` go with the model."""
+
+    def read(name: str) -> Tensor:
+        return policy.whole_weight(ranks.from_leader(name), kind)
+
+    # The others wait for each name on the host, where a slow disk trips no timeout.
+    failure = None
+    if ranks.leads:
+        try:
+            export = Export(spec, plan.choices.precision)
+            export.write(folder, target, read, spec.renderers["policy"], files)
+        except SnugfitError as error:
+            failure = error
+    while isinstance(message := ranks.from_leader(failure), str):
+        if ranks.rank < plan.choices.shards:
+            policy.whole_weight(message, kind)
+    if message is not None:
+        raise message
+
+
+def export_run(run: str | Path, target: str | Path, *, merge: bool, step: int | None = None) -> int:
+    """From the checkpoint of a `step`, or the newest. Returns the step that was exported."""
     folder, target = RunFolder(run), user_path(target)
     options = folder.require_options()
-    saved = newest_checkpoint(CheckpointManager(folder.checkpoints, Ranks(torch.device("cpu"))))
+    checkpoints = CheckpointManager(folder.checkpoints, Ranks(torch.device("cpu")))
+    saved = checkpoints.newest() if step is None else checkpoints.of_step(step)
     if saved is None:
         finished = f"has finished, and kept no checkpoint. Its result is {folder.model}"
         state = finished if folder.exported() else "has no checkpoint yet"
         raise InputError(f"{folder.path} {state}.")
+    saved = replace(saved, state=upgraded(saved.state))
     tensors = StoredTensors(saved.folder)
     scalar = _TRAINED + SCORE_HEAD in tensors.read_metadata().state_dict_metadata
     config = _policy_config(options, folder.started_in(), scalar)
@@ -98,7 +112,8 @@ def _check_holds_nothing_else(target: Path, folder: RunFolder) -> None:
     if place == folder.path.resolve() or place.is_relative_to(folder.checkpoints.resolve()):
         raise InputError(f"{target} holds the run itself. Choose another folder.")
     host = RunFolder(place.parent)
-    if place.name in RESULTS and host.path != folder.path.resolve() and host.stored_options():
+    is_result = place.name in (*RESULTS, BEST_MODEL)
+    if is_result and host.path != folder.path.resolve() and host.stored_options():
         raise InputError(f"{target} holds the result of another run. Choose another folder.")
     check_replaceable(target, Ledger(folder.path))
 

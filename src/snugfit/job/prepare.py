@@ -9,7 +9,7 @@ from datetime import date, datetime, time
 import torch
 
 from snugfit.chat.examples import Example
-from snugfit.config import Config
+from snugfit.config import Config, SamplingOptions
 from snugfit.data.dataset import Examples
 from snugfit.data.load import DataLoader, load_data, load_examples
 from snugfit.data.overlong import Limits
@@ -83,15 +83,15 @@ def prepare_job(
     spec, run = resolve_job(config), config.run
     if not config.data.data:
         raise InputError("--data is required.")
-    if run.eval_every and not config.data.holds_out:
-        raise InputError("--eval-every needs --eval-data or --eval-fraction.")
+    _check_judging(config)
+    trained_tokens = trained_tokens if config.trains else ()
     check_adapters(spec, ranks)
     functions = _reward_functions(spec, ranks)
     spec = spec.with_renderers(_renderers(spec, day))
     renderer = spec.renderers["policy"]
 
     spec, training, held_out, texts = _read_rows(spec, renderer, ranks)
-    has_begun = trained_tokens is not None
+    has_begun = config.trains and trained_tokens is not None
     spec = with_room_to_score(spec, [training, held_out], ranks, has_begun=has_begun)
     if config.rewards is not None:
         try:
@@ -152,13 +152,32 @@ def _read_rows(
     return spec, training, held_out, texts
 
 
+def _check_judging(config: Config) -> None:
+    """Refuse the options for judging a run that would have nothing to act on."""
+    run, sampling = config.run, config.sampling
+    given: dict[str, object] = {"eval-every": run.eval_every, "keep-best": run.keep_best}
+    if sampling is not None:
+        given |= {"eval-samples": sampling.eval_samples}
+        given |= {"eval-temperature": sampling.eval_temperature}
+        if sampling.pass_reward != SamplingOptions.pass_reward and not sampling.eval_samples:
+            raise InputError("--pass-reward needs --eval-samples.")
+    for name, value in given.items():
+        if value is not None and config.trains and not config.data.holds_out:
+            raise InputError(f"--{name} needs --eval-data or --eval-fraction.")
+    if run.patience and not run.eval_every:
+        raise InputError("--patience counts evaluations, so it needs --eval-every.")
+
+
 def _reward_functions(spec: JobSpec, ranks: Ranks) -> list[RewardFunction]:
     method, rewards = spec.config.method, spec.config.rewards
     if rewards is None:
         return []
-    if not rewards.reward and not rewards.reward_model:
+    shaping = rewards.score_clip, rewards.missing_stop_penalty, rewards.overlong_buffer
+    if any(shaping) and not spec.config.algorithm.needs_rewards:
+        raise InputError(f"{method} learns from no reward, so there is none to clip or penalise.")
+    if not rewards.is_given and spec.config.algorithm.needs_rewards:
         raise InputError(f"{method} needs a --reward FILE.py:FUNCTION or a --reward-model.")
-    if spec.job.truncates_sampling:
+    if spec.job.truncates_sampling and spec.config.trains:
         log.warning(
             "With --top-k or --top-p, samples no longer follow the policy that is trained. "
             "The gradient and the reported KL are biased."

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from snugfit.config import Config, DataOptions
+from snugfit.config import KEPT_CHECKPOINTS, Config, DataOptions
 from snugfit.data.render import Renderer
 from snugfit.engine.trunk import TrunkSource
 from snugfit.errors import InputError
@@ -21,7 +21,6 @@ from snugfit.models.shape import measure_shape
 from snugfit.models.source import Location, ModelSource
 from snugfit.models.weights import stored_score_head
 from snugfit.planner.job import Job, ModelShape, Role
-from snugfit.run_dir.checkpoints import KEPT_CHECKPOINTS
 
 _REWARD_MODEL = DeclaredModel(head="scalar")
 
@@ -123,14 +122,14 @@ def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
     """Find the job's models and measure their shapes. Only their config files are read."""
     method = find_method(config.method)
     policy = ModelSource.find(config.model.model, config.model.revision)
-    declared = {} if only_policy else method.declare_models(config.algorithm)
+    declared = {} if only_policy else _declared_models(config, method)
     models = {"policy": policy} if only_policy else _find_models(config, policy, declared)
     config = config.with_adapter_rate() if policy.adapter else config
     random_seed = config.run.seed if config.model.random_weights else None
 
     measured: dict[Location, tuple[LogitTransform, ModelShape]] = {}
     roles, sources, adapters = [], {}, {}
-    known = {"policy": DeclaredModel(head=config.algorithm.head, trained=True)} | declared
+    known = {"policy": DeclaredModel(head=config.algorithm.head, trained=config.trains)} | declared
     for name, model in models.items():
         if model.frozen not in measured:
             transform = compare_with_stock(model.config, model.name, model.multimodal)
@@ -160,6 +159,16 @@ def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
     if job.quantize and not only_policy and not any(trunk.quantize for trunk in job.trunks("live")):
         raise InputError("--quantize is for frozen weights, and all are trained. Add --lora-rank.")
     return spec.with_default_limits()
+
+
+def _declared_models(config: Config, method: type[Method[Any]]) -> dict[str, DeclaredModel]:
+    """An evaluation alone trains none of them, and has no use for a critic."""
+    declared = method.declare_models(config.algorithm)
+    if config.trains:
+        return declared
+    if config.reference:
+        declared["reference"] = replace(declared["reference"], source=config.reference)
+    return {k: replace(v, trained=False) for k, v in declared.items() if v.head != "values"}
 
 
 def _find_models(
@@ -205,7 +214,8 @@ def _adapter_of(
 
 def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, ...]) -> Job:
     algorithm, sampling = config.algorithm, config.sampling
-    has_reference = any(role.is_reference for role in roles)
+    has_reference = config.trains and any(role.is_reference for role in roles)
+    kept = config.run.keep_checkpoints or KEPT_CHECKPOINTS
     return Job(
         roles,
         batch_size=config.run.batch_size,
@@ -225,6 +235,8 @@ def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, 
         repeats_rows=(config.run.epochs or 1) > 1,
         truncates_sampling=sampling is not None and (sampling.top_k > 0 or sampling.top_p < 1),
         averages_weights=algorithm.ema_decay is not None,
-        evaluates=config.data.holds_out,
-        checkpoints=0 if config.run.save_every == 0 else KEPT_CHECKPOINTS + 1,
+        evaluates=config.data.holds_out or not config.trains,
+        checkpoints=0 if config.run.save_every == 0 else kept + 1,
+        keeps_best=config.run.keep_best is not None,
+        expected_response_tokens=sampling and sampling.expected_response_tokens,
     )

@@ -16,6 +16,7 @@ from snugfit.config import Config
 from snugfit.distributed.ranks import Ranks
 from snugfit.reporting.observer import Observer
 from snugfit.run_dir.signals import stop_requests
+from snugfit.training.evaluating import run_evaluation
 from snugfit.training.planning import bound_cpu_kernel_caches, local_device, use_expandable_segments
 from snugfit.training.run import Run
 
@@ -46,8 +47,12 @@ def run_rank(config: Config, ranks: Ranks, make_observer: MakeObserver) -> None:
     if not ranks.leads:
         logging.getLogger("snugfit").setLevel(logging.ERROR)
     try:
-        with sharing_the_cores(), stop_requests() as stop:
-            Run(config, ranks, observer).train(stop)
+        if config.trains:
+            with sharing_the_cores(), stop_requests() as stop:
+                Run(config, ranks, observer).train(stop)
+        else:
+            with sharing_the_cores():
+                run_evaluation(config, ranks, observer)
     finally:
         observer.close()
 

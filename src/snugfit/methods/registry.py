@@ -9,6 +9,7 @@ from snugfit.config.plugins import is_plugin, load_plugin
 from snugfit.config.values import closest
 from snugfit.errors import InputError
 from snugfit.methods.base import Method
+from snugfit.methods.distill import Distill
 from snugfit.methods.dpo import Dpo
 from snugfit.methods.grpo import Grpo
 from snugfit.methods.kto import Kto
@@ -18,7 +19,7 @@ from snugfit.methods.reward import Reward
 from snugfit.methods.rloo import Rloo
 from snugfit.methods.sft import Sft
 
-_BUILT_IN: tuple[type[Method[Any]], ...] = (Sft, Reward, Dpo, Kto, Ppo, Rloo, Grpo, OnlineDpo)
+_BUILT_IN: list[type[Method[Any]]] = [Sft, Reward, Dpo, Kto, Ppo, Rloo, Grpo, OnlineDpo, Distill]
 
 
 def find_method(name: str) -> type[Method[Any]]:

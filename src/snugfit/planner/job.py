@@ -204,15 +204,19 @@ class Job:
     evaluates: bool = False
     checkpoints: int = 0
     """How many exist at one time, at most."""
+    keeps_best: bool = False
+    expected_response_tokens: int | None = None
+    """Of a sampled response, if the user knows."""
     mean_tokens: tuple[int, int] | None = None
     """Of the data's prompts and responses, where those are known."""
 
     @cached_property
     def usual(self) -> "Job":
         """The job as its steps mostly are. Memory is planned for the limits, and time for this."""
-        if self.mean_tokens is None:
+        if not (self.mean_tokens or self.expected_response_tokens):
             return self
-        prompt, response = self.mean_tokens
+        prompt, response = self.mean_tokens or (self.prompt_tokens, 0)
+        response = self.expected_response_tokens or response
         return replace(
             self,
             prompt_tokens=min(prompt, self.prompt_tokens),

@@ -71,12 +71,14 @@ class Memory:
             phases["generate"] = self._with_overheads(held, self._generating())
         if sizes.scored:
             phases["score"] = worst(self._scoring, sizes.scored)
-        phases["update"] = worst(self._updating, sizes.trained)
-        phases["optimizer"] = worst(self._stepping, sizes.trained)
+        if sizes.trained:
+            phases["update"] = worst(self._updating, sizes.trained)
+            phases["optimizer"] = worst(self._stepping, sizes.trained)
         if job.evaluates:
             scoring = worst(self._scoring, sizes.roles)
             phases["evaluate"] = fullest(scoring, phases.get("generate", {}))
-        phases["save"] = worst(self._saving, sizes.trained)
+        if sizes.trained:
+            phases["save"] = worst(self._saving, sizes.trained)
         return phases
 
     def peak(self) -> int:
@@ -101,17 +103,18 @@ class Memory:
         for role, _ in sizes.trained if choices.offload_activations else ():
             state = sizes.pack_tokens(role) * role.shape.hidden * sizes.element
             parts["activations"] += sizes.recomputed(role) * state
-        parts["averaged weights"] = (
-            sizes.state_layouts[0].weights * FP32 * sizes.job.averages_weights
-        )
+        if sizes.job.averages_weights:
+            parts["averaged weights"] = sizes.state_layouts[0].weights * FP32
         parts["weights"] = sum(map(sizes.movable_bytes, sizes.trunks))
         return {name: int(size) * hardware.per_machine for name, size in parts.items() if size}
 
     def disk(self) -> int:
-        """The checkpoints and the exported model."""
+        """The checkpoints and the exported models."""
         sizes, job = self.sizes, self.sizes.job
         weights = [sizes.trained_weights(role, trunk, shards=1) for role, trunk in sizes.trained]
-        copies = 1 + job.averages_weights
+        if not weights:
+            return 0
+        copies = 1 + job.averages_weights + job.keeps_best
         checkpoint = sum(weights) * (FP32 + MOMENT_BYTES[job.optimizer])
         checkpoint += weights[0] * FP32 * job.averages_weights
         return int(job.checkpoints * checkpoint + copies * weights[0] * sizes.element)
@@ -135,7 +138,7 @@ class Memory:
     def _batch(self) -> float:
         sizes, job = self.sizes, self.sizes.job
         rewarded = job.online * ceil_div(job.batch_size, sizes.hardware.ranks)
-        everywhere = BATCH_BYTES["token"] * len(sizes.trained) * job.response_tokens
+        everywhere = BATCH_BYTES["token"] * max(1, len(sizes.trained)) * job.response_tokens
         own = REWARDED_BYTES["response"] + REWARDED_BYTES["token"] * job.response_tokens
         prompt = BATCH_BYTES["prompt token"] * job.prompt_tokens
         each = prompt + job.responses * (BATCH_BYTES["response"] + everywhere)

@@ -108,8 +108,8 @@ class Plan:
     """Per machine."""
     disk_bytes: int
     phase_seconds: Mapping[str, float]
-    seconds_at: Literal["longest", "mean"] = "longest"
-    """The lengths that the seconds are for: the limits, or the data's where that is known."""
+    seconds_at: Literal["longest", "mean", "expected"] = "longest"
+    """The lengths that the seconds are for: the limits, the data's, or those that are expected."""
     notes: tuple[str, ...] = ()
     suggestions: tuple[Suggestion, ...] = ()
 

@@ -52,6 +52,7 @@ def evaluate(job: Job, hardware: Hardware, choices: Choices) -> Plan:
     memory, seconds = Memory(sizes), _seconds(job, hardware, choices)
     kernels = {trunk.name: sizes.kernels(trunk) for trunk in sizes.trunks}
     at: Any = "mean" if job.mean_tokens else "longest"
+    at = "expected" if job.expected_response_tokens else at
     return Plan(
         hardware, choices, kernels, memory.phases(), memory.host(), memory.disk(), seconds, at
     )
@@ -149,7 +150,7 @@ class _Search:
     def _savings(self) -> list[dict[str, Any]]:
         """Ways to keep activations, from the fastest on: first recomputation, then the rest."""
         roles = self.job.roles
-        layers = max(role.shape.layers for role in roles if role.trained)
+        layers = max((role.shape.layers for role in roles if role.trained), default=0)
         counts = [min(n, layers) for n in either(self.pins, "recompute_blocks", range(layers + 1))]
         chunks = _MLP_CHUNKS if all(role.shape.separate_mlp for role in roles) else (1,)
         heads = _HEAD_TOKENS[base_choices(self.job, self.hardware, self.pins).attention]
@@ -222,7 +223,7 @@ class _Search:
 
     def _crowds_out_rows(self, choices: Choices) -> bool:
         """The graphs' pool stays through the update, which may leave it no room for more rows."""
-        if not choices.graphs:
+        if not (choices.graphs and self.job.policy.trained):
             return False
         wider = replace(choices, decode_rows=choices.decode_rows + _OVERBOOKING)
         update = Memory(Sizes(self.job, self.hardware, wider)).phases()["update"]
@@ -232,7 +233,8 @@ class _Search:
         if not self.job.online:
             return choices
         sizes = Sizes(self.job, self.hardware, choices)
-        rows = min(_OVERBOOKING * completions, sizes.completions, _MOST_DECODE_ROWS[self._kind])
+        overbooking = max(_OVERBOOKING, self.job.response_tokens // self.job.usual.response_tokens)
+        rows = min(overbooking * completions, sizes.completions, _MOST_DECODE_ROWS[self._kind])
         tokens = self.pins.get("cache_tokens", sizes.cache_tokens_for(completions))
         if tokens < (least := sizes.cache_tokens_for(1)):
             raise InputError(

@@ -66,7 +66,8 @@ class Sizes:
         """Those that make a pass without gradients in a step of the longest rows."""
         job = self.job
         splits_groups = job.whole_groups and self.trees_of_a_group(job.policy) > 1
-        return self.roles if job.scores_policy or splits_groups else self.roles[1:]
+        scores_all = job.scores_policy or splits_groups or not job.policy.trained
+        return self.roles if scores_all else self.roles[1:]
 
     def kernels(self, trunk: TrunkSpec) -> KernelPlan:
         choices, plain = self.choices, trunk.quantize is None
@@ -158,7 +159,7 @@ class Sizes:
         """Room for a piece's gradients and some of its state. Zero if none visits the host."""
         layouts = self.state_layouts
         stages = self.job.averages_weights or any(any(layout.on_host) for layout in layouts)
-        piece = max(layout.piece for layout in layouts)
+        piece = max((layout.piece for layout in layouts), default=0)
         return min(_LARGEST_SLOT, 2 * piece * _STAGED_BYTES_A_WEIGHT) * stages
 
     def movable_bytes(self, trunk: TrunkSpec) -> float:

@@ -15,6 +15,9 @@ class Observer:
     def started(self, done: int, steps: int) -> None:
         """Training starts, or carries on after `done` steps."""
 
+    def time_left(self, seconds: float) -> None:
+        """Called before `stepped`."""
+
     def stepped(self, metrics: dict[str, Any]) -> None:
         """A step's line of metrics."""
 

@@ -24,12 +24,16 @@ Points = Sequence[tuple[int, float]]
 
 _CURVES = {
     "loss": "Loss",
+    "entropy": "Entropy, per token",
+    "reward_std": "Standard deviation of the rewards",
+    "equal_groups": "Share of groups with equal rewards",
     "kl": "KL from the reference, per token",
     "accuracy": "Accuracy",
     "margin": "Margin",
     "critic_loss": "Critic's loss",
     "response_tokens": "Tokens in a completion",
     "finished": "Share that stopped in time",
+    "turns": "Turns in an episode",
     "grad_norm": "Gradient norm",
     "critic_grad_norm": "Critic's gradient norm",
     "logprob_gap": "Sampler against trainer, per token",
@@ -39,6 +43,7 @@ _NOT_DRAWN = ("step", "step_seconds", "tokens", "lr", "peak_bytes", "planned_byt
 _HEADLINES = ("reward", "loss", "kl", "accuracy", "eval_reward", "eval_loss", "eval_accuracy")
 _SAMPLED_STEPS = 8
 _SAMPLES_A_STEP = 16
+_PROMPTS_COMPARED = 8
 _MOST_POINTS = 200
 _TICKS = 4
 
@@ -84,7 +89,7 @@ def _render(folder: RunFolder, options: Line) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["size"] = format_size
+    environment.filters |= {"size": format_size, "said": _said}
     template = environment.from_string((files(__package__) / "report.html").read_text("utf-8"))
     return template.render(
         name=folder.name,
@@ -94,6 +99,9 @@ def _render(folder: RunFolder, options: Line) -> str:
         steps=metrics[-1]["step"] if metrics else 0,
         elapsed=timedelta(seconds=round(sum(line["step_seconds"] for line in metrics))),
         headlines={k: v[-1] for k in _HEADLINES if (v := _series(metrics, k))},
+        comparison=_comparison(metrics, best := folder.best()),
+        best=best,
+        answers=_before_and_after(folder.read_eval_samples(), metrics),
         charts=list(_charts(metrics)),
         account=[line.replace("`", "") for line in folder.read_account()],
         plan=plan,
@@ -106,12 +114,38 @@ def _render(folder: RunFolder, options: Line) -> str:
 
 
 def _series(metrics: Sequence[Line], name: str) -> list[tuple[int, float]]:
-    return [(line["step"], line[name]) for line in metrics if line.get(name) is not None]
+    """The evaluation before any update is that of step 0."""
+    points = [(0, line.get(f"initial_{name}")) for line in metrics[:1]]
+    points += [(line["step"], line.get(name)) for line in metrics]
+    return [(step, value) for step, value in points if value is not None]
+
+
+def _comparison(metrics: Sequence[Line], best: Line | None) -> dict[str, dict[int, Any]]:
+    """By figure, its values at the steps of the first evaluation, the best and the last."""
+    names = dict.fromkeys(name for line in metrics for name in line if name.startswith("eval_"))
+    series = {name.removeprefix("eval_"): dict(_series(metrics, name)) for name in names}
+    evaluated = [step for values in series.values() for step in values]
+    if 0 not in evaluated:
+        return {}
+    steps = sorted({0, max(evaluated), best["step"] if best else 0} & {*evaluated})
+    leading = [name for name in series if f"eval_{name}" in _HEADLINES or "pass@" in name]
+    return {name: {s: series[name].get(s) for s in steps} for name in (*leading, *series)}
+
+
+def _before_and_after(samples: Iterable[Line], metrics: Sequence[Line]) -> list[tuple[Line, ...]]:
+    """The first completions of some held-out prompts, in the first evaluation and the last."""
+    last = max((line["step"] for line in metrics if "eval_finished" in line), default=None)
+    firsts: dict[int | None, dict[str, Line]] = {0: {}, last: {}}
+    for sample in samples:
+        if len(kept := firsts.get(sample["step"], {})) < _PROMPTS_COMPARED:
+            kept.setdefault(str(sample["prompt_ids"]), sample)
+    return [(one, firsts[last][key]) for key, one in firsts[0].items() if key in firsts[last]]
 
 
 def _charts(metrics: Sequence[Line]) -> Iterable[Chart]:
     """The metrics that every user knows come first, and then whatever else the method logs."""
-    logged = dict.fromkeys(name.removeprefix("eval_") for line in metrics for name in line)
+    names = (name.removeprefix("initial_") for line in metrics for name in line)
+    logged = dict.fromkeys(name.removeprefix("eval_") for name in names)
     parts = {k: f"Reward: {k.partition('/')[2]}" for k in logged if k.startswith("reward/")}
     titles = {"reward": "Reward"} | (parts if len(parts) > 1 else {}) | _CURVES
     known = (*titles, *parts, *_NOT_DRAWN)
@@ -139,6 +173,14 @@ def _some_samples(samples: Iterable[Line], steps: Sequence[int]) -> dict[int, li
         if sample["step"] in wanted and len(kept[sample["step"]]) < _SAMPLES_A_STEP:
             kept[sample["step"]].append(sample)
     return dict(reversed(kept.items()))
+
+
+def _said(message: Line) -> str:
+    """All of a message as text: its reasoning, its content and its calls."""
+    calls = (call.get("function", call) for call in message.get("tool_calls") or ())
+    parts = [message.get(key) for key in ("reasoning_content", "thinking", "content")]
+    parts += [f"→ {c['name']}({json.dumps(c['arguments'], ensure_ascii=False)})" for c in calls]
+    return "\n".join(str(part) for part in parts if part)
 
 
 def chart(title: str, series: Mapping[str, Points]) -> Chart:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from snugfit.config import KEPT_CHECKPOINTS
 from snugfit.config.yaml_files import FORMAT_VERSION
 from snugfit.distributed.ranks import Ranks
 from snugfit.engine.optim.optimizer import Entry
@@ -19,7 +20,6 @@ from snugfit.run_dir.tensor_store import save_tensors
 
 log = logging.getLogger(__name__)
 
-KEPT_CHECKPOINTS = 2
 _MANIFEST = "manifest.json"
 _PARTIAL = ".partial"
 
@@ -35,8 +35,8 @@ class SavedStep:
 class CheckpointManager:
     """A run's checkpoints. All ranks call each method, and must see the same folder."""
 
-    def __init__(self, folder: Path, ranks: Ranks) -> None:
-        self._folder, self._ranks = folder, ranks
+    def __init__(self, folder: Path, ranks: Ranks, kept: int = KEPT_CHECKPOINTS) -> None:
+        self._folder, self._ranks, self._kept = folder, ranks, kept
 
     def save(self, step: int, tensors: Mapping[str, Entry], state: dict[str, Any]) -> None:
         ranks, partial = self._ranks, self._folder / _PARTIAL
@@ -77,6 +77,16 @@ class CheckpointManager:
             )
         return None
 
+    def of_step(self, step: int) -> SavedStep:
+        folders = dict(_numbered(self._folder))
+        if step not in folders:
+            kept = f"Those kept are of steps {', '.join(map(str, folders))}." if folders else ""
+            raise InputError(f"{self._folder} has no checkpoint of step {step}. {kept}".strip())
+        try:
+            return self._verified(folders[step])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{folders[step]} is damaged ({error}).") from error
+
     def set_aside_from(self, step: int) -> int:
         """Keep those from this step on from being used. Returns the newest step left, or 0."""
         diverged = self._folder / "diverged"
@@ -109,7 +119,7 @@ class CheckpointManager:
                 self._remove(folder)
         partial.rename(self._folder / f"step-{step:06d}")
         flush(self._folder)
-        for _, folder in _numbered(self._folder)[:-KEPT_CHECKPOINTS]:
+        for _, folder in _numbered(self._folder)[: -self._kept]:
             self._remove(folder)
 
     def _remove(self, folder: Path) -> None:

@@ -32,6 +32,7 @@ from snugfit.run_dir.signals import undone_in_forks
 
 logger = logging.getLogger(__name__)
 
+BEST_MODEL, BEST_RECORD = "model-best", "best.json"
 _SECONDS_TO_APPEAR = 90  # NFS can remember for a minute that a name was not there
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ADVICE = " The run's checkpoints are untouched, and the same command carries on."
@@ -45,6 +46,8 @@ class RunFolder:
         self.plan = self.path / "plan.json"
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
+        self.eval_samples = self.path / "eval_samples.jsonl"
+        self.evaluation = self.path / "eval.json"
         self.report = self.path / "report.html"
         self.tensorboard = self.path / "tensorboard"
         self.wandb_id = self.path / "wandb-id"
@@ -53,9 +56,11 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.averaged_model = self.path / "model-ema"
+        self.best_model = self.path / BEST_MODEL
         self._exported = self.path / "exported.json"
         self._origin = self.path / "started-in.json"
         self.oom_retries = OomRetries(self.path / "out-of-memory.json")
+        self._logs = (self.metrics, self.samples, self.eval_samples)
         self._results = (self.model, self.averaged_model)
         self._writing = partial(writing, self.path, _ADVICE)
 
@@ -99,11 +104,12 @@ class RunFolder:
     def check_same_run(self, config: Config, excused: Collection[str]) -> None:
         """Refuse to mix this run with other work in the folder. `excused` options may differ."""
         has_results = self.model.exists() or any(self.checkpoints.glob("step-*"))
+        has_results = has_results or bool((self.best() or {}).get("step"))
         stored = self.stored_options()
         if stored is None and self._has_lost_config() and not has_results:
             return
         if stored is None:
-            own = [self.config, self.plan, self.metrics, self.samples, self.checkpoints]
+            own = [self.config, self.plan, *self._logs, self.checkpoints, self.best_model]
             own += [self.report, self._peaks, self._rows, self._exported, *self._results]
             if taken := [p.name for p in (*own, *map(_previous, self._results)) if p.exists()]:
                 raise InputError(f"{self.path} holds a {taken[0]} that no snugfit run wrote there.")
@@ -116,7 +122,8 @@ class RunFolder:
             )
 
     def check_disk(self, plan: Plan) -> None:
-        reusable = sum(file.stat().st_size for file in self.checkpoints.rglob("*"))
+        replaced = (*self.checkpoints.rglob("*"), *self.best_model.glob("*.safetensors"))
+        reusable = sum(file.stat().st_size for file in replaced)
         free = shutil.disk_usage(self.path).free + reusable
         if free < plan.disk_bytes:
             raise InputError(
@@ -133,18 +140,24 @@ class RunFolder:
             write_whole(self.plan, json.dumps(plan.as_json(), indent=2) + "\n")
             write_whole(self._rows, json.dumps({"account": account}, indent=2))
             self._peaks.unlink(missing_ok=True)  # they were measured under another plan
-            for log in filter(Path.exists, (self.metrics, self.samples)):
+            for log in filter(Path.exists, self._logs):
                 os.truncate(log, sum(len(line) for line, _ in _lines(log, done)))
 
     def append(self, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
-        for log, lines in ((self.samples, samples), (self.metrics, [metrics])):
-            if lines:
-                with self._writing(), log.open("a", encoding="utf-8") as file:
-                    file.writelines(json.dumps(line) + "\n" for line in lines)
+        self._append(self.samples, samples)
+        self._append(self.metrics, [metrics])
+
+    def append_eval_samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        self._append(self.eval_samples, samples)
+
+    def _append(self, log: Path, lines: Sequence[Mapping[str, Any]]) -> None:
+        if lines:
+            with self._writing(), log.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(line) + "\n" for line in lines)
 
     def flush_logs(self) -> None:
         with self._writing():
-            for path in filter(Path.exists, (self.metrics, self.samples, self.path)):
+            for path in filter(Path.exists, (*self._logs, self.path)):
                 flush(path)
 
     def read_metrics(self) -> list[dict[str, Any]]:
@@ -152,6 +165,13 @@ class RunFolder:
 
     def read_samples(self) -> Iterator[dict[str, Any]]:
         return (line for _, line in _lines(self.samples))
+
+    def read_eval_samples(self) -> Iterator[dict[str, Any]]:
+        return (line for _, line in _lines(self.eval_samples))
+
+    def best(self) -> dict[str, Any] | None:
+        """The step, metric and value of the evaluation whose weights `model-best/` holds."""
+        return read_record(self.best_model / BEST_RECORD, "step", "metric", "value", "basis")
 
     def write_peaks(self, peaks: Mapping[str, int]) -> None:
         if peaks != self.read_peaks():

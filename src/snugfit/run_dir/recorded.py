@@ -25,6 +25,8 @@ _FREE_TO_CHANGE = {
     *(field.name for field in fields(ResourceOptions)),
     *("output", "steps", "epochs", "save_every", "eval_every", "log_samples", "reward_timeout"),
     *("data", "eval_data", "pretrain_data", "track", "format_version"),
+    *("keep_checkpoints", "keep_best", "patience", "expected_response_tokens"),
+    *("eval_samples", "eval_temperature", "pass_reward"),
 }
 _MODEL_OPTIONS = ("model", "revision", "tokenizer", "reward_model", "reward_model_revision")
 # Such an option is not recorded at all, so it may be renewed in the middle of a run.
@@ -35,6 +37,7 @@ _PLACES = {
     *("data", "eval_data", "pretrain_data", "loss_type", "output"),
 }
 _WORDS = {"revision", "reward_model_revision", "columns", "stop_token", "pin", "memory_limit"}
+_WORDS |= {"keep_best"}
 _LEVELS = ("low", "medium", "high")
 """Of a template's variables, as in reasoning_effort=low."""
 _ON_THE_HUB = re.compile(r"\w[\w.-]*/[\w.-]+(:\w+=[^/]*)?")

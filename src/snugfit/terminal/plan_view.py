@@ -35,6 +35,8 @@ def plan_view(plan: Plan) -> Group:
     choices = " ".join(f"{k}={_spelt(v)}" for k, v in plan.as_json()["choices"].items() if v)
     if not plan.fits:
         return Group(heading, table, Text(f"Leanest choices: {choices}"))
+    if "update" not in plan.phases:  # an evaluation alone
+        return Group(heading, table, Text(f"Choices: {choices}"))
     totals = (
         f"About {format_seconds(plan.step_seconds)} a step at the {plan.seconds_at} lengths, "
         f"and {format_size(plan.disk_bytes)} of disk."

@@ -2,7 +2,6 @@
 
 import sys
 import time
-from collections import deque
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +13,6 @@ from snugfit.terminal.console import messages, results, show_log
 from snugfit.terminal.plan_view import plan_view
 
 _SHOWN = ("loss", "reward", "kl", "accuracy", "eval_loss", "eval_reward", "eval_accuracy")
-_STEPS_AVERAGED = 10
 _SECONDS_BETWEEN_LINES = 15
 
 
@@ -22,7 +20,7 @@ class TerminalObserver(Observer):
     def __init__(self) -> None:
         show_log()
         self._steps = 0
-        self._seconds: deque[float] = deque(maxlen=_STEPS_AVERAGED)
+        self._left = timedelta()
         self._last_line = time.monotonic()
         self._bar = Progress(
             BarColumn(bar_width=20),
@@ -51,12 +49,15 @@ class TerminalObserver(Observer):
         self._steps = steps
         self._bar.update(self._task, total=steps, completed=done, description="Learning")
 
+    def time_left(self, seconds: float) -> None:
+        self._left = timedelta(seconds=round(seconds))
+
     def stepped(self, metrics: dict[str, Any]) -> None:
-        step, seconds = metrics["step"], metrics["step_seconds"]
-        self._seconds.append(seconds)
-        left = (self._steps - step) * sum(self._seconds) / len(self._seconds)
-        shown = [f"{name} {metrics[name]:.3g}" for name in _SHOWN if metrics.get(name) is not None]
-        pace = f"{metrics['tokens'] / seconds:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
+        step, seconds, shown = metrics["step"], metrics["step_seconds"], _shown(metrics)
+        initial = {k.removeprefix("initial_"): v for k, v in metrics.items() if "initial_" in k}
+        if before := _shown(initial):
+            self._line("  ".join(["before training", *before]))
+        pace = f"{metrics['tokens'] / seconds:,.0f} tokens/s  {self._left} left"
         text = "  ".join([f"step {step}/{self._steps}", *shown, pace])
         self._bar.update(self._task, completed=step, metrics=text, description="Learning")
         evaluated = any(name.startswith("eval_") for name in metrics)
@@ -70,3 +71,15 @@ class TerminalObserver(Observer):
     def _line(self, text: str) -> None:
         self._last_line = time.monotonic()
         messages.print(text)
+
+
+class EvaluationObserver(TerminalObserver):
+    """Leaves standard output to the figures."""
+
+    def planned(self, plan: Plan) -> None:
+        messages.print(plan_view(plan), soft_wrap=False)
+
+
+def _shown(metrics: dict[str, Any]) -> list[str]:
+    names = [*_SHOWN, *(name for name in metrics if name.startswith("eval_pass@"))]
+    return [f"{name} {metrics[name]:.3g}" for name in names if metrics.get(name) is not None]

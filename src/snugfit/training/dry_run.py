@@ -65,6 +65,8 @@ class WorstCase:
             yield "generate", self.generate
         if scored := [role for role, _ in self._sizes.scored]:
             yield "score", partial(self.score, *scored)
+        if not job.policy.trained:  # an evaluation alone
+            return
         yield "update", self.update
         if job.evaluates and not job.online:
             yield "evaluate", partial(self.score, job.policy)

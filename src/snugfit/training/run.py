@@ -3,8 +3,9 @@
 import logging
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
-from snugfit.config import Config
+from snugfit.config import KEPT_CHECKPOINTS, Config
 from snugfit.distributed.ranks import Ranks
 from snugfit.engine.optim.loss_scale import MOST_SKIPS
 from snugfit.errors import DoesNotFitError, RewardError, SnugfitError, StoppedError
@@ -17,10 +18,13 @@ from snugfit.reporting.report import write_report
 from snugfit.reporting.tracking import Trackers, check_installed
 from snugfit.resume.resuming import check_resumable, finished_steps, newest_checkpoint
 from snugfit.run_dir.checkpoints import CheckpointManager, SavedStep, amend_checkpoints
+from snugfit.run_dir.folder import RunFolder
 from snugfit.run_dir.oom import is_out_of_memory
 from snugfit.run_dir.signals import StopRequest
 from snugfit.run_dir.tensor_store import load_tensors
+from snugfit.training.best import BestEvaluation
 from snugfit.training.models import has_diverged
+from snugfit.training.pace import Pace
 from snugfit.training.planning import hold_allocator_to, plan_run
 from snugfit.training.trainer import Line, Trainer
 
@@ -34,12 +38,14 @@ class Run:
 
     def __init__(self, config: Config, ranks: Ranks, observer: Observer) -> None:
         check_installed(config.run.track)
-        self.trainer = trainer = Trainer(config, ranks, observer)
+        self.trainer = trainer = Trainer(_with_kept_count(config, ranks), ranks, observer)
         self.ranks, self.observer, self.folder = ranks, observer, trainer.folder
         self.spec, self.data, self.steps = trainer.spec, trainer.data, trainer.steps
         check_target(self.folder.model, self.spec)
         self._metadata = trainer.resume.metadata(self.spec, self.data)
-        self._checkpoints = CheckpointManager(self.folder.checkpoints, ranks)
+        kept = self.spec.config.run.keep_checkpoints or KEPT_CHECKPOINTS
+        self._checkpoints = CheckpointManager(self.folder.checkpoints, ranks, kept)
+        self._best = BestEvaluation(trainer, self._metadata)
         self._trackers = Trackers()
         self._done = self._saved = 0
         self._unlogged: tuple[Line, list[Line]] | None = None
@@ -52,7 +58,7 @@ class Run:
             ranks.on_leader(lambda: stack.enter_context(folder.locked()))
             ranks.on_leader(lambda: self.trainer.resume.check(self.spec, self.data, self._metadata))
             folder.check_shared(ranks)
-            if finished := ranks.on_leader(lambda: finished_steps(folder, self.steps)):
+            if finished := ranks.on_leader(self._finished_steps):
                 log.info("%s has finished its %d steps already.", folder.path, finished)
                 ranks.on_leader(folder.drop_previous_results)
                 ranks.on_leader(lambda: None if folder.report.exists() else self._write_report())
@@ -62,8 +68,15 @@ class Run:
             if saved is not None:
                 self._done = self._saved = saved.step
                 self._unlogged = saved.state["unlogged"]
+                self._best.restore(saved.state.get("best"))
             stack.callback(self._trackers.close)
             self._attempt(saved, stop)
+
+    def _finished_steps(self) -> int | None:
+        exported = self.folder.exported()
+        if exported and self._best.has_run_out(exported.get("best")):
+            return exported["step"]
+        return finished_steps(self.folder, self.steps)
 
     def _attempt(self, saved: SavedStep | None, stop: StopRequest) -> None:
         """Out of memory, it raises the error that has the launcher try a tighter plan."""
@@ -112,13 +125,14 @@ class Run:
         self.ranks.on_leader(self.folder.set_results_aside)
         self.observer.started(self._done, self.steps)
         last_save = time.monotonic()
-        if self._done == self.steps:
+        self._pace = Pace(self.steps, self.spec.config.run.eval_every)
+        if self._is_over:
             self._check_finite(keeping=True)
-        while self._done < self.steps or self._unlogged:
+        while not self._is_over or self._unlogged:
             step_seconds = self._step_and_log()["step_seconds"]
             late = time.monotonic() + step_seconds - last_save > SECONDS_BETWEEN_SAVES
             stopping, late = map(any, zip(*self.ranks.gather((stop.made, late)), strict=True))
-            last = self._done == self.steps
+            last = self._is_over
             stopping &= not last
             due = every != 0 and (last or late or (every and self._done % every == 0))
             self._check_finite(keeping=bool(last or stopping or due))
@@ -130,20 +144,28 @@ class Run:
             if stopping:
                 self.ranks.on_leader(self._write_report)
                 raise self._stopped()
+        if self._done < self.steps:
+            log.info("Stopping after step %d, as --patience has run out.", self._done)
+
+    @property
+    def _is_over(self) -> bool:
+        return self._done == self.steps or self._best.has_run_out(self._best.state)
 
     def _step_and_log(self) -> Line:
         """Learning and evaluation fail apart, so a failed evaluation does not cost the update."""
         trainer, every = self.trainer, self.spec.config.run.eval_every
         try:
             if self._unlogged is None:
-                self._unlogged = trainer.step(self._done + 1)
+                initial = self._evaluate_first() if not self._done and self.data.held_out else {}
+                line, samples = trainer.step(self._done + 1)
+                self._unlogged = line | initial, samples
                 self._done += 1
                 trainer.advance(self._done)
                 trainer.commit()
             line, samples = self._unlogged
             due = self._done == self.steps or (every and self._done % every == 0)
             if due and self.data.held_out:
-                line = line | trainer.evaluate()
+                line = line | self._evaluate()
                 trainer.commit()
         except RewardError as error:
             if trainer.roll_back():
@@ -154,13 +176,33 @@ class Run:
         trainer.advance(self._done, [line])
         self._record_peaks()
         self._trackers.record(line)
+        self.observer.time_left(self._pace.seconds_left(self._done) * (not self._is_over))
         self.observer.stepped(line)
         return line
+
+    def _evaluate_first(self) -> Line:
+        """Before any update. It leaves the method as it found it."""
+        self.ranks.on_leader(lambda: self.folder.eval_samples.unlink(missing_ok=True))
+        figures = self._evaluate()
+        self.trainer.roll_back()
+        self.trainer.commit()
+        return {f"initial_{name}": value for name, value in figures.items()}
+
+    def _evaluate(self) -> Line:
+        with self._pace.evaluating():
+            figures = self.trainer.evaluate(self._done, self.folder.append_eval_samples)
+            try:
+                self._best.judge(self._done, figures)
+            except SnugfitError:  # such as a full disk, which should cost no training
+                self._save()
+                raise
+        return figures
 
     def _export(self) -> None:
         folder, ranks, policy = self.folder, self.ranks, self.trainer.optimizers["policy"]
         self.observer.doing("Writing the model")
-        ranks.on_leader(lambda: folder.announce_export({"step": self._done} | self._metadata))
+        record = {"step": self._done, "best": self._best.state} | self._metadata
+        ranks.on_leader(lambda: folder.announce_export(record))
         with self.trainer.profiler.span("save"):
             export_live(self.spec, self.trainer.plan, policy, folder, ranks)
         ranks.on_leader(folder.drop_previous_results)
@@ -211,8 +253,16 @@ class Run:
         self.ranks.on_leader(self.folder.flush_logs)
         trainer = self.trainer
         own = {"precision": trainer.plan.choices.precision, "unlogged": self._unlogged}
-        state = trainer.state_dict() | self._metadata | own
+        state = trainer.state_dict() | self._metadata | own | {"best": self._best.state}
         with trainer.profiler.span("save"):
             self._checkpoints.save(self._done, trainer.state_tensors(), state)
         self._saved = self._done
         self._record_peaks()
+
+
+def _with_kept_count(config: Config, ranks: Ranks) -> Config:
+    """Leaving out --keep-checkpoints later must not delete those that a run has kept."""
+    if config.run.keep_checkpoints or config.run.output is None:
+        return config
+    stored = ranks.on_leader(RunFolder(config.run.output).stored_options) or {}
+    return replace(config, run=replace(config.run, keep_checkpoints=stored.get("keep_checkpoints")))

@@ -3,15 +3,17 @@
 import json
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
 
-from snugfit.config import Config
+from snugfit.chat.examples import Example
+from snugfit.config import Config, SamplingOptions
 from snugfit.distributed.ranks import Ranks
 from snugfit.engine.batch import Batch
 from snugfit.engine.metrics import STEP, Metrics, PhaseProfiler
@@ -153,22 +155,53 @@ class Trainer:
         line |= {f"seconds/{k}": v for k, v in (profiler.seconds | {"other": other}).items()}
         return line, [{"step": number} | sample for sample in samples]
 
-    def evaluate(self) -> Line:
-        """The held-out rows' metrics, a batch at a time. Each evaluation draws alike."""
-        totals, done = Metrics(), 0
+    def evaluate(self, step: int = 0, keep: Callable[[list[Line]], None] | None = None) -> Line:
+        """The held-out rows' metrics, a batch at a time. Each evaluation draws alike.
+
+        The leader gives each batch's samples to `keep`, as those of this `step`.
+        """
         self._seed(_EVALUATION, 0)
+        self.method.step_number = max(step, 1)
         with self.profiler.span("evaluate"):
-            for examples in self.data.held_out_batches():
-                self.observer.doing("Evaluating", done / len(self.data.held_out))
-                weight = self.method.evaluate(examples)
-                for name, value in self.metrics.take().items():
-                    if name != "tokens":
-                        totals.mean(f"eval_{name}", value, weight)
-                if self.rewards is not None:
-                    self.rewards.summarise()
-                    self.rewards.take_samples(0)
-                done += len(examples)
-        return _finite(totals.take())
+            if self.config.sampling is None:
+                figures = self._evaluate_rows()
+            else:
+                figures = self._evaluate_prompts(self.config.sampling, step, keep)
+        figures.pop("tokens", None)
+        return _finite({f"eval_{name}": value for name, value in figures.items()})
+
+    def _evaluate_rows(self) -> Line:
+        totals = Metrics()
+        for examples in self._held_out(self.job.batch_size):
+            weight = self.method.evaluate(examples)
+            for name, value in self.metrics.take().items():
+                totals.mean(name, value, weight)
+        return totals.take()
+
+    def _evaluate_prompts(
+        self, sampling: SamplingOptions, step: int, keep: Callable[[list[Line]], None] | None
+    ) -> Line:
+        assert self.rewards is not None
+        own, job = sampling.for_evaluation(), self.job
+        # No more prompts and no more completions at a time than the plan is for.
+        size = job.batch_size * job.responses // max(job.responses, own.samples_per_prompt)
+        self.method.context = replace(self.context, sampling=own)
+        try:
+            for examples in self._held_out(max(size, 1)):
+                self.method.evaluate(examples)
+                kept = self.rewards.take_samples(-1 if keep and sampling.log_samples else 0)
+                if keep is not None:
+                    self.ranks.on_leader(partial(keep, [{"step": step} | one for one in kept]))
+        finally:
+            self.method.context = self.context
+        self.rewards.summarise(sampling.eval_samples, sampling.pass_reward)
+        return self.metrics.take()
+
+    def _held_out(self, size: int) -> Iterator[list[Example]]:
+        rows = self.data.held_out
+        for start in range(0, len(rows), size):
+            self.observer.doing("Evaluating", start / len(rows))
+            yield rows[start : start + size]
 
     def advance(self, done: int, logged: Sequence[Line] = ()) -> None:
         """Tell the reward functions how far the run has come, and its new lines of metrics."""
