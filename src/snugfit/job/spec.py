@@ -238,5 +238,5 @@ def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, 
         evaluates=config.data.holds_out or not config.trains,
         checkpoints=0 if config.run.save_every == 0 else kept + 1,
         keeps_best=config.run.keep_best is not None,
-        expected_response_tokens=sampling and sampling.expected_response_tokens,
+        expected_response_tokens=sampling.expected_response_tokens if sampling else None,
     )
