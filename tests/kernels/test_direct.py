@@ -92,8 +92,9 @@ def test_siblings_and_their_adapters_run_from_codes(name):
         (torch.float16, 130, 24, 130, 0),
         (torch.float16, 2, 6, 3, 1),
         (torch.float32, 3, 48, 40, 2),
+        (torch.float16, 2, 64, 0, 0),
     ],
-    ids=["split inputs", "several tiles", "less than a word", "fp32"],
+    ids=["split inputs", "several tiles", "less than a word", "fp32", "an empty shard"],
 )
 def test_codes_of_any_shape(dtype, rows, depth, width, rank):
     check("nf4", dtype, rows, depth, [width], [rank])

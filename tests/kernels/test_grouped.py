@@ -106,7 +106,7 @@ def test_a_stack_is_unpacked_in_pieces_no_larger_than_its_workspace(monkeypatch)
     assert max(sizes) == 2 * 24 * 32 * 4
 
 
-@pytest.mark.parametrize(("width", "calls"), [(64, 3), (68, 0)], ids=["aligned", "not"])
+@pytest.mark.parametrize(("width", "calls"), [(64, 2), (68, 0)], ids=["aligned", "not"])
 def test_pytorchs_kernel_gets_only_the_shapes_that_it_takes(width, calls, monkeypatch):
     if DEVICE == "cuda" and torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("no plan names it on this card")

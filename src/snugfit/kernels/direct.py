@@ -21,7 +21,7 @@ _LEAST_SPAN = 512
 
 def split_count(width: int, depth: int) -> int:
     """Narrow layers fill the GPU by splitting their inputs, and each span makes a partial sum."""
-    wanted = MOST_PARTIAL_SUMS // round_up(width, TILE_OUTPUTS)
+    wanted = MOST_PARTIAL_SUMS // round_up(max(width, 1), TILE_OUTPUTS)
     return max(1, min(wanted, _MOST_SPLITS, depth // _LEAST_SPAN))
 
 
@@ -36,6 +36,8 @@ def direct_matmul(
     none = LoRAWeights(inputs.new_empty(0, 0), inputs.new_empty(0, 0), 0.0)
     factors = map(list, zip(*(update or none for update in updates), strict=True))
     partials = _partial_matmuls(inputs, name, codes, scales, *factors)
+    if len(partials) > 1 and not torch.compiler.is_compiling():
+        partials = partials.sum(0, keepdim=True)
     # Written as plain additions, the sum over splits is compiled into whatever reads it.
     return [
         sum(layer[1:].unbind(), layer[0]).to(inputs.dtype)

@@ -1,6 +1,7 @@
 """`direct.direct_matmul`: several quantised linear layers on one input."""
 
 from collections.abc import Sequence
+from itertools import repeat
 
 import triton
 import triton.language as tl
@@ -11,7 +12,7 @@ from snugfit.kernels.common_triton import constants, dot_size
 from snugfit.kernels.direct import TILE_OUTPUTS
 from snugfit.kernels.formats.codebook_triton import coding_of
 from snugfit.kernels.matmul import LoRAWeights
-from snugfit.kernels.tile_triton import Tile, fitted, layer_of, multiply_tile, rank_of
+from snugfit.kernels.tile_triton import Tile, describe, fitted, multiply_tile
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -22,26 +23,24 @@ def _direct_matmuls(
     partials,
     rows,
     width,
-    DEPTH: tl.constexpr,
-    RANKS: tl.constexpr,
+    SHAPES: tl.constexpr,
     CODING: tl.constexpr,
     TILE: tl.constexpr,
 ):
     """The layers' tiles are numbered end to end."""
     first, tile, split = tl.program_id(0) * TILE.rows, tl.program_id(1), tl.program_id(2)
-    count, splits = tl.cdiv(DEPTH, TILE.inputs), tl.num_programs(2)
+    count, splits = tl.cdiv(SHAPES[0].depth, TILE.inputs), tl.num_programs(2)
     steps = count * split // splits, count * (split + 1) // splits
-    inputs += first * DEPTH
+    inputs += first * SHAPES[0].depth
     partials += (split * rows + first) * width
     for i in tl.static_range(len(layers)):
-        tiles = tl.cdiv(layers[i].width, TILE.outputs)
+        tiles = tl.cdiv(SHAPES[i].width, TILE.outputs)
         if (tile >= 0) & (tile < tiles):
+            SHAPE: tl.constexpr = SHAPES[i]
             operands, column = (inputs, partials, width, levels), tile * TILE.outputs
-            multiply_tile(
-                operands, layers[i], 0, rows - first, column, steps, DEPTH, RANKS[i], CODING, TILE
-            )
+            multiply_tile(operands, layers[i], 0, rows - first, column, steps, SHAPE, CODING, TILE)
         tile -= tiles
-        partials += layers[i].width
+        partials += SHAPES[i].width
 
 
 def tile_for(rows: int) -> Tile:
@@ -58,13 +57,15 @@ def multiply(
     partials: Tensor,
 ) -> None:
     (splits, rows, width), depth = partials.shape, inputs.shape[1]
-    layers, ranks = tuple(map(layer_of, stored, updates)), tuple(map(rank_of, updates))
-    tile = fitted(tile_for(rows), inputs, max(layers, key=lambda layer: layer.width), max(ranks))
+    layers, shapes = zip(*map(describe, stored, updates, repeat(depth)), strict=True)
+    tile = fitted(
+        tile_for(rows), inputs, layers[0], width, max(shape.rank.value for shape in shapes)
+    )
     levels, coding = coding_of(name, stored[0], inputs)
-    tiles = sum(ceil_div(layer.width, tile.outputs) for layer in layers)
+    tiles = sum(ceil_div(shape.width.value, tile.outputs) for shape in shapes)
     _direct_matmuls[ceil_div(rows, tile.rows), tiles, splits](
         *(inputs, layers, levels, partials, rows, width),
-        *(depth, ranks, constants(coding), constants(tile)),
+        *(shapes, constants(coding), constants(tile)),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

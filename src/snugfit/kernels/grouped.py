@@ -36,21 +36,17 @@ def expert_rows(ends: Tensor) -> Iterator[tuple[int, slice]]:
             yield expert, slice(start, stop)
 
 
-def _suits_grouped_mm(*factors: Tensor) -> bool:
-    def suits(factor: Tensor) -> bool:
-        unit, *others = sorted(factor.stride())
-        offsets = (factor.data_ptr(), *(stride * factor.element_size() for stride in others))
-        is_wide = min(factor.shape[-2:]) >= _LEAST_FOR_GROUPED_MM
-        return is_wide and unit == 1 and not any(offset % _ALIGNMENT for offset in offsets)
-
-    # It pads the rows of a result that would not be aligned.
-    return all(map(suits, factors)) and not any(f.shape[-1] * 2 % _ALIGNMENT for f in factors)
+def _suits_grouped_mm(factor: Tensor) -> bool:
+    unit, *strides = sorted(factor.stride())
+    sizes = (size * factor.element_size() for size in (*strides, factor.shape[-1]))
+    is_aligned = not any(offset % _ALIGNMENT for offset in (factor.data_ptr(), *sizes))
+    return unit == 1 and is_aligned and min(factor.shape[-2:]) >= _LEAST_FOR_GROUPED_MM
 
 
 @torch.library.custom_op("snugfit::grouped_matmul", mutates_args=[])
 def _matmul(inputs: Tensor, weights: Tensor, ends: Tensor, triton: bool, library: bool) -> Tensor:
     inputs = inputs.contiguous()
-    if library and _suits_grouped_mm(inputs, weights.mT):
+    if library and _suits_grouped_mm(inputs) and _suits_grouped_mm(weights.mT):
         return grouped_mm(inputs, weights.mT, offs=ends)
     outputs = _empty_outputs(inputs, weights)
     if triton:
@@ -69,13 +65,12 @@ def _empty_outputs(inputs: Tensor, weights: Tensor, *_: object) -> Tensor:
 
 
 @torch.library.custom_op("snugfit::grouped_weight_grads", mutates_args=[])
-def _weight_grads(
-    grads: Tensor, inputs: Tensor, ends: Tensor, triton: bool, library: bool
-) -> Tensor:
-    """[experts, out, in], from the outputs' `grads` [rows, out] and `inputs` [rows, in]."""
+def _weight_grads(grads: Tensor, inputs: Tensor, ends: Tensor, triton: bool) -> Tensor:
+    """[experts, out, in], from the outputs' `grads` [rows, out] and `inputs` [rows, in].
+
+    Never by `grouped_mm`, which on a B200 leaves garbage for an expert that has no rows.
+    """
     grads, inputs = grads.contiguous(), inputs.contiguous()
-    if library and _suits_grouped_mm(grads, inputs):
-        return grouped_mm(grads.T, inputs, offs=ends)
     totals = _empty_weight_grads(grads, inputs, ends)
     if triton:
         from snugfit.kernels.grouped_triton import weight_grads
@@ -94,7 +89,7 @@ def _empty_weight_grads(grads: Tensor, inputs: Tensor, ends: Tensor, *_: object)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    states, weights, ends, *ctx.kernels = inputs
+    states, weights, ends, ctx.triton, ctx.library = inputs
     ctx.save_for_backward(states if weights.requires_grad else None, weights, ends)
 
 
@@ -102,8 +97,8 @@ def _backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
     inputs, weights, ends = ctx.saved_tensors
     of_inputs, of_weights = ctx.needs_input_grad[:2]
     return (
-        _matmul(grads, weights.mT, ends, *ctx.kernels) if of_inputs else None,
-        _weight_grads(grads, inputs, ends, *ctx.kernels) if of_weights else None,
+        _matmul(grads, weights.mT, ends, ctx.triton, ctx.library) if of_inputs else None,
+        _weight_grads(grads, inputs, ends, ctx.triton) if of_weights else None,
         *[None] * 3,
     )
 

@@ -13,7 +13,7 @@ from snugfit.kernels import ceil_div
 from snugfit.kernels.common_triton import constants, dot, dot_size, load_matrix
 from snugfit.kernels.formats.codebook_triton import coding_of
 from snugfit.kernels.matmul import LoRAWeights
-from snugfit.kernels.tile_triton import Tile, fitted, layer_of, multiply_tile, rank_of
+from snugfit.kernels.tile_triton import Tile, describe, fitted, multiply_tile
 
 
 @triton.jit
@@ -29,21 +29,18 @@ def _grouped_matmul(
     outputs,
     ends,
     first_expert,
-    DEPTH: tl.constexpr,
-    RANK: tl.constexpr,
+    SHAPE: tl.constexpr,
     CODING: tl.constexpr,
     TILE: tl.constexpr,
 ):
     """One tile of an expert's outputs. The programs of axis 1 take its tiles of rows in turn."""
     column, expert = tl.program_id(0) * TILE.outputs, tl.program_id(2)
     start, stop = _span(ends, first_expert + expert)
-    steps = 0, tl.cdiv(DEPTH, TILE.inputs)
+    steps = 0, tl.cdiv(SHAPE.depth, TILE.inputs)
     for first in range(start + tl.program_id(1) * TILE.rows, stop, tl.num_programs(1) * TILE.rows):
         row = tl.cast(first, tl.int64)
-        operands = inputs + row * DEPTH, outputs + row * layer.width, layer.width, levels
-        multiply_tile(
-            operands, layer, expert, stop - first, column, steps, DEPTH, RANK, CODING, TILE
-        )
+        operands = inputs + row * SHAPE.depth, outputs + row * SHAPE.width, SHAPE.width, levels
+        multiply_tile(operands, layer, expert, stop - first, column, steps, SHAPE, CODING, TILE)
 
 
 @triton.jit
@@ -87,13 +84,16 @@ def multiply(
     first_expert: int = 0,
 ) -> None:
     """`stored` may hold only the experts from `first_expert` on. Others' rows are left alone."""
-    layer, rank, mean_rows = layer_of(stored, update), rank_of(update), len(inputs) // len(ends)
-    tile = fitted(tile_for(mean_rows, name is not None), inputs, layer, rank)
+    if not len(ends):  # a shard may hold no expert
+        return
+    (layer, shape), mean_rows = describe(stored, update, inputs.shape[1]), len(inputs) // len(ends)
+    width, rank = shape.width.value, shape.rank.value
+    tile = fitted(tile_for(mean_rows, name is not None), inputs, layer, width, rank)
     levels, coding = coding_of(name, stored, inputs)
-    grid = ceil_div(layer.width, tile.outputs), mean_rows // tile.rows + 1, len(layer.weight)
+    grid = ceil_div(width, tile.outputs), mean_rows // tile.rows + 1, len(layer.weight)
     _grouped_matmul[grid](
         *(inputs, layer, levels, outputs, ends, first_expert),
-        *(inputs.shape[1], rank, constants(coding), constants(tile)),
+        *(shape, constants(coding), constants(tile)),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

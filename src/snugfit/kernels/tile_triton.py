@@ -5,6 +5,7 @@ where codes are unpacked, and only the right one may be as narrow as 16 rows.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -20,9 +21,10 @@ _WORD = 4
 
 
 class Layer(NamedTuple):
-    """A matrix or a stack, and its update. Strides are those of experts, outputs and inputs.
+    """A matrix or a stack, and its update.
 
-    The weight stands in for any tensor that is absent, since Triton 3.6 takes no None here.
+    The weight stands in for a tensor that is absent. Triton 3.6 can fail on None in a nested tuple,
+    and on an integer that is 1, so sizes are kept apart too.
     """
 
     weight: Tensor
@@ -30,10 +32,18 @@ class Layer(NamedTuple):
     lora_A: Tensor
     lora_B: Tensor
     lora_scale: float
-    width: int
-    strides: tuple[int, ...]
-    lora_A_strides: tuple[int, ...]
-    lora_B_strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A layer's sizes, which are compiled in. Strides are those of experts, outputs and inputs."""
+
+    width: tl.constexpr
+    depth: tl.constexpr
+    rank: tl.constexpr
+    strides: tl.constexpr
+    lora_A_strides: tl.constexpr
+    lora_B_strides: tl.constexpr
 
 
 class Tile(NamedTuple):
@@ -44,22 +54,22 @@ class Tile(NamedTuple):
     stages: int
 
 
-def layer_of(stored: Sequence[Tensor], update: LoRAWeights | None) -> Layer:
+def describe(
+    stored: Sequence[Tensor], update: LoRAWeights | None, depth: int
+) -> tuple[Layer, Shape]:
     weight, scales = map(_as_words, stored) if len(stored) > 1 else [*stored] * 2
-    lora_A, lora_B, scale = update if update and rank_of(update) else (weight, weight, 0.0)
+    rank = 0 if update is None else update.lora_A.shape[-2]
+    lora_A, lora_B, scale = update if update and rank else (weight, weight, 0.0)
     strides = [(0, *matrix.stride())[-3:] for matrix in (weight, lora_A, lora_B)]
-    return Layer(weight, scales, lora_A, lora_B, scale, weight.shape[-2], *strides)
+    shape = Shape(*map(tl.constexpr, (weight.shape[-2], depth, rank, *strides)))
+    return Layer(weight, scales, lora_A, lora_B, scale), shape
 
 
 def _as_words(tensor: Tensor) -> Tensor:
     return tensor.clone().contiguous() if tensor.data_ptr() % _WORD else tensor.contiguous()
 
 
-def rank_of(update: LoRAWeights | None) -> int:
-    return 0 if update is None else update.lora_A.shape[-2]
-
-
-def fitted(tile: Tile, inputs: Tensor, layer: Layer, rank: int) -> Tile:
+def fitted(tile: Tile, inputs: Tensor, layer: Layer, width: int, rank: int) -> Tile:
     """A tile for Hopper, cut down to the layer, and to this card's registers and shared memory."""
     depth, element, hopper = inputs.shape[1], inputs.element_size(), is_hopper(inputs.device)
     quantised = layer.scales is not layer.weight
@@ -67,7 +77,7 @@ def fitted(tile: Tile, inputs: Tensor, layer: Layer, rank: int) -> Tile:
         tile = Tile(min(tile.rows, 32), 32, 32, 4, 2)
     elif not hopper and (quantised or rank):
         tile = Tile(min(tile.rows, 64), 64, 64, 4, 3)
-    outputs, span = min(tile.outputs, dot_size(layer.width)), min(tile.inputs, dot_size(depth))
+    outputs, span = min(tile.outputs, dot_size(width)), min(tile.inputs, dot_size(depth))
 
     line = layer.weight.shape[-1] * layer.weight.element_size()
     line += layer.scales.shape[-1] * _WORD * quantised
@@ -86,8 +96,7 @@ def multiply_tile(
     rows,
     first_column,
     steps,
-    DEPTH: tl.constexpr,
-    RANK: tl.constexpr,
+    SHAPE: tl.constexpr,
     CODING: tl.constexpr,
     TILE: tl.constexpr,
 ):
@@ -96,7 +105,7 @@ def multiply_tile(
     Each tile makes LoRA's hidden states anew, which costs less than a launch of its own.
     """
     inputs, outputs, output_stride, levels = operands
-    PADDED_RANK: tl.constexpr = max(16, triton.next_power_of_2(RANK))
+    PADDED_RANK: tl.constexpr = max(16, triton.next_power_of_2(SHAPE.rank))
     row, rank = tl.arange(0, TILE.rows), tl.arange(0, PADDED_RANK)
     column = first_column + tl.arange(0, TILE.outputs)
 
@@ -106,26 +115,26 @@ def multiply_tile(
     for taken in range(tl.maximum(steps[1] - steps[0], 1)):
         step = steps[0] + taken
         channel = step * TILE.inputs + tl.arange(0, TILE.inputs)
-        states = load_matrix(inputs, (0, DEPTH, 1), 0, row, rows, channel, DEPTH)
+        states = load_matrix(inputs, (0, SHAPE.depth, 1), 0, row, rows, channel, SHAPE.depth)
         if CODING.group == 0:
             weights = load_matrix(
-                layer.weight, layer.strides, expert, column, layer.width, channel, DEPTH
+                layer.weight, SHAPE.strides, expert, column, SHAPE.width, channel, SHAPE.depth
             )
         else:
             weights = load_codes(
-                layer, levels, expert, column, step, states.dtype, DEPTH, TILE.inputs, CODING
+                layer, levels, expert, column, step, states.dtype, SHAPE, TILE.inputs, CODING
             )
         total = dot(weights, tl.trans(states), total)
-        if RANK > 0:
+        if SHAPE.rank > 0:
             part = load_matrix(
-                layer.lora_A, layer.lora_A_strides, expert, rank, RANK, channel, DEPTH
+                layer.lora_A, SHAPE.lora_A_strides, expert, rank, SHAPE.rank, channel, SHAPE.depth
             )
             lora_hidden = dot(part, tl.trans(states), lora_hidden)
-    if RANK > 0:
+    if SHAPE.rank > 0:
         part = load_matrix(
-            layer.lora_B, layer.lora_B_strides, expert, column, layer.width, rank, RANK
+            layer.lora_B, SHAPE.lora_B_strides, expert, column, SHAPE.width, rank, SHAPE.rank
         )
         total = dot(part, (lora_hidden * layer.lora_scale).to(part.dtype), total)
 
-    inside = (column < layer.width)[:, None] & (row < rows)[None, :]
+    inside = (column < SHAPE.width)[:, None] & (row < rows)[None, :]
     tl.store(outputs + row[None, :] * output_stride + column[:, None], total, inside)

@@ -153,13 +153,13 @@ def _levels(codes, table, CODING: tl.constexpr):
 
 
 @triton.jit
-def _load_scales(layer, expert, line, group, GROUPS: tl.constexpr):
+def _load_scales(scales, expert, line, lines, group, GROUPS: tl.constexpr):
     """Each with the whole word that it lies in, since nothing smaller is fetched ahead of use."""
-    dtype: tl.constexpr = layer.scales.dtype.element_ty
+    dtype: tl.constexpr = scales.dtype.element_ty
     BITS: tl.constexpr = dtype.primitive_bitwidth
-    place = (expert * layer.width + line)[:, None] * GROUPS + group[None, :]
-    place, inside = place.to(tl.uint32), (line < layer.width)[:, None] & (group < GROUPS)[None, :]
-    words = tl.load(layer.scales.to(tl.pointer_type(tl.int32)) + place // (32 // BITS), inside, 0)
+    place = (line + expert * lines)[:, None] * GROUPS + group[None, :]
+    place, inside = place.to(tl.uint32), (line < lines)[:, None] & (group < GROUPS)[None, :]
+    words = tl.load(scales.to(tl.pointer_type(tl.int32)) + place // (32 // BITS), inside, 0)
     words >>= (place % (32 // BITS) * BITS).to(tl.int32)
     if BITS == 8:
         return _decode_scales(words.to(tl.uint8))
@@ -175,7 +175,7 @@ def load_codes(
     line,
     step,
     dtype: tl.constexpr,
-    DEPTH: tl.constexpr,
+    SHAPE: tl.constexpr,
     SPAN: tl.constexpr,
     CODING: tl.constexpr,
 ):
@@ -184,11 +184,12 @@ def load_codes(
     SHARED: tl.constexpr = min(SPAN, CODING.group & -CODING.group)  # divides both
     matrix = layer.weight.to(tl.pointer_type(tl.int32)) if UNIT == 8 else layer.weight
     place = step * (SPAN // UNIT) + tl.arange(0, SPAN // UNIT)
-    ROW: tl.constexpr = DEPTH // UNIT
-    codes = load_matrix(matrix, (layer.width * ROW, ROW, 1), expert, line, layer.width, place, ROW)
+    ROW: tl.constexpr = SHAPE.depth // UNIT
+    codes = load_matrix(matrix, (SHAPE.width * ROW, ROW, 1), expert, line, SHAPE.width, place, ROW)
     place = step * (SPAN // SHARED) + tl.arange(0, SPAN // SHARED)
+    group = place // (CODING.group // SHARED)
     scales = _load_scales(
-        layer, expert, line, place // (CODING.group // SHARED), DEPTH // CODING.group
+        layer.scales, expert, line, SHAPE.width, group, SHAPE.depth // CODING.group
     )
 
     if CODING.method == "permutes":
