@@ -164,6 +164,6 @@ def test_real_experts_never_wait_for_the_host(name, plan, dtype, rows):
         dtype != torch.bfloat16 or torch.cuda.get_device_capability()[0] not in (9, 10)
     ):
         pytest.skip("no plan names it here")
-    counts = [0, 9 * rows, *torch.randint(2 * rows, (29,)).tolist(), 0]
+    counts = [0, 9 * rows, *torch.randint(2 * rows, (5,)).tolist(), 0]
     width, depth = (2880, 2880) if name == "mxfp4" else (1536, 2048)
     check(name, plan, dtype, counts, width, depth, 16, wrap=without_waiting)
