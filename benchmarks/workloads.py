@@ -97,6 +97,8 @@ EXAMPLES = {
     "70b-rloo": Workload("rloo", "llama-3.1-70b", 16, 64, (512, 512), (512, 512), 4, 0.05, _NF4),
     "7b-ppo": Workload("ppo", "llama-2-7b", 0, 192, (512, 512), (1024, 1024), 1, 0.05, _EIGHT_BIT),
 }
+AGENT = Workload("grpo", "qwen3-4b", 16, 8, (256, 256), (3072, 3072), 8)
+"""agent.py adds the turns."""
 
 
 def write(name: str, out: Path, tiny: bool = False) -> Workload:
@@ -104,7 +106,7 @@ def write(name: str, out: Path, tiny: bool = False) -> Workload:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    load = (WORKLOADS | EXAMPLES)[name]
+    load = (WORKLOADS | EXAMPLES | {"agent": AGENT})[name]
     config = json.loads((MODELS / load.model / "config.json").read_text())
     config.update(pad_token_id=0, eos_token_id=1, bos_token_id=None)
     if tiny:

@@ -22,7 +22,8 @@ _REFERENCE = f"""<!-- {NOTICE} -->
 
 An option is a flag, a key of a `--config` file and a Python keyword, the last two in snake case.
 Flags override the file. `snugfit train METHOD --help` lists only that method's options.
-Sampling and Rewards are for the online methods: `ppo`, `rloo`, `grpo`, `online-dpo` and `distill`.
+Sampling, Episodes and Rewards are for the online methods:
+`ppo`, `rloo`, `grpo`, `online-dpo` and `distill`.
 """
 _KEYWORDS = f'''# {NOTICE}
 """The keywords of `train` and `plan`, for editors and type checkers."""
@@ -34,7 +35,7 @@ from typing import Any, Literal, TypedDict
 Text = str | PathLike[str]
 Source = Text | Iterable[Any]
 """A name, or the rows themselves."""
-Reward = Text | Callable[..., Any]
+Plugin = Text | Callable[..., Any]
 
 
 class Keywords(TypedDict, total=False):
@@ -85,6 +86,8 @@ def keywords() -> str:
                 types.setdefault(field.name, {}).update(dict.fromkeys(_types(declared)))
     for name in ("pin", "columns", "chat_template_kwargs"):
         types[name]["Mapping[str, Any]"] = None
+    types["environment"]["Mapping[str, Plugin]"] = None
+    types["reply"] = {"Plugin": None, "None": None}
     return _KEYWORDS + "".join(f"    {name}: {' | '.join(each)}\n" for name, each in types.items())
 
 
@@ -98,7 +101,7 @@ def _types(declared: Any) -> Iterator[str]:
     elif NoneType in members:
         yield from (*_types(members[0]), "None")
     elif members:
-        yield "Source" if RowsInMemory in members else "Reward"
+        yield "Source" if RowsInMemory in members else "Plugin"
     else:
         yield "Text" if declared is str else declared.__name__
 

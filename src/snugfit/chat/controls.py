@@ -79,7 +79,7 @@ class Controls:
 
 def _escaped(value: Any, starts: re.Pattern[str]) -> Any:
     if isinstance(value, str):
-        return starts.sub(rf"\g<0>{ESCAPE}", value)
+        return value and starts.sub(rf"\g<0>{ESCAPE}", value)
     if isinstance(value, dict):
         return {_escaped(key, starts): _escaped(item, starts) for key, item in value.items()}
     if isinstance(value, list | tuple):

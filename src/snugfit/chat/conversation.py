@@ -7,6 +7,10 @@ from snugfit.chat.examples import Message, Text
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
+class NullContent(str):
+    """The content of a turn that only calls tools. Some templates tell it from an empty text."""
+
+
 def as_messages(text: Text, role: str) -> list[Message]:
     """A conversation as it is, or a string as one message from `role`."""
     return [{"role": role, "content": text}] if isinstance(text, str) else text

@@ -14,7 +14,13 @@ from functools import partial
 from typing import Any
 
 from snugfit.chat.controls import ESCAPE, new_mark
-from snugfit.chat.conversation import REASONING_KEYS, given_reasoning, in_parts, is_assistant
+from snugfit.chat.conversation import (
+    REASONING_KEYS,
+    NullContent,
+    given_reasoning,
+    in_parts,
+    is_assistant,
+)
 from snugfit.chat.examples import Message, Tokenizer, Tools
 from snugfit.chat.tools import EXCHANGE, QUESTION, ToolSupport, uses_tools
 from snugfit.config.values import user_path
@@ -56,6 +62,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any], now: datetime) -> None:
         self._tokenizer, self._variables, self._now = tokenizer, variables, now
         self._tools: Tools = ()
+        self._skips_null = False
         # The templates of some models that also read images show only a list of parts.
         question, self._wants_parts = {"role": "user", "content": MARK}, False
         self._wants_parts = not self._shows([question]) and self._shows([in_parts(question)])
@@ -64,6 +71,10 @@ class ChatTemplate:
         self._hides_later_system = self._hides([QUESTION, ANSWER, system, QUESTION])
         self._has_one_system = self._hides([system, system | {"content": "Hello"}, QUESTION])
         self.tool_support = ToolSupport.probe(self._tried)
+        # Inkling's writes an empty message for an empty content, and none for a null one.
+        empty = self._tried(EXCHANGE) or ""
+        null = self._tried([QUESTION, EXCHANGE[1] | {"content": None}, EXCHANGE[2]]) or ""
+        self._skips_null = "probed_call" in null and len(null) < len(empty)
 
     def for_row(self, tools: Tools, variables: Mapping[str, Any]) -> "ChatTemplate":
         template = copy.copy(self)
@@ -158,6 +169,8 @@ class ChatTemplate:
                 "Give a --chat-template, such as tulu, or use plain strings."
             )
         messages = [_with_aliases(message) for message in messages]
+        if self._skips_null and not self._wants_parts:
+            messages = [_without_null(message) for message in messages]
         try:
             source = self._tokenizer.get_chat_template(None, list(tools) or None)
             return self._tokenizer.apply_chat_template(
@@ -177,6 +190,10 @@ def _with_aliases(message: Message) -> Message:
     """Later versions of transformers do this themselves."""
     reasoning = given_reasoning(message)
     return message | dict.fromkeys(REASONING_KEYS[:2] if reasoning else (), reasoning)
+
+
+def _without_null(message: Message) -> Message:
+    return {key: value for key, value in message.items() if not isinstance(value, NullContent)}
 
 
 def template_sources(tokenizer: Tokenizer) -> list[str]:

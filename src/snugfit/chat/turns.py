@@ -192,7 +192,7 @@ def holds(text: str, parts: Iterable[str]) -> bool:
 
 def _marked(text: str, mark: str) -> str:
     """A short text might be found among the template's own words, but not after a mark."""
-    return re.sub(r"(?=\S)", mark, text, count=1)
+    return text and re.sub(r"(?=\S)", mark, text, count=1)
 
 
 def _shows_calls(text: str, turn: Message) -> bool:

@@ -15,6 +15,7 @@ from snugfit.config import Config
 from snugfit.data.dataset import MOST_ROWS_NAMED, Examples
 from snugfit.data.load import load_data
 from snugfit.data.render import Renderer
+from snugfit.episodes.toolkit import Toolkit
 from snugfit.errors import InputError
 from snugfit.models.source import ModelSource
 from snugfit.terminal.console import results
@@ -35,7 +36,8 @@ def show_data(config: Config, *, as_json: bool, rows_shown: int) -> None:
         config.data.chat_template,
         template_kwargs=config.data.template_variables,
     )
-    training, held_out = load_data(config, renderer, positions=model.positions)
+    tools = Toolkit(config.episodes).all_schemas if config.episodes else ()
+    training, held_out = load_data(config, renderer, positions=model.positions, tools=tools)
     for examples in (training, held_out):
         _check_positions(examples, model)
     if as_json:

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 Text = str | PathLike[str]
 Source = Text | Iterable[Any]
 """A name, or the rows themselves."""
-Reward = Text | Callable[..., Any]
+Plugin = Text | Callable[..., Any]
 
 
 class Keywords(TypedDict, total=False):
@@ -69,12 +69,20 @@ class Keywords(TypedDict, total=False):
     top_k: int
     top_p: float
     stop_token: Text | Sequence[Text]
+    stop: Text | Sequence[Text]
     log_samples: int
     expected_response_tokens: int | None
     eval_samples: int | None
     eval_temperature: float | None
     pass_reward: float
-    reward: Reward | Sequence[Reward]
+    tools: Plugin | Sequence[Plugin]
+    environment: Plugin | Sequence[Plugin] | Mapping[str, Plugin]
+    reply: Plugin | None
+    max_turns: int | None
+    max_turn_tokens: int | None
+    max_result_chars: int
+    tool_timeout: float
+    reward: Plugin | Sequence[Plugin]
     reward_model: Text | Sequence[Text]
     reward_model_revision: Text | Sequence[Text]
     reward_weights: float | Sequence[float]

@@ -20,10 +20,11 @@ _SECTIONS: dict[str, type] = {
     "run": c.RunOptions,
     "optimizer": c.OptimizerOptions,
     "sampling": c.SamplingOptions,
+    "episodes": c.EpisodeOptions,
     "rewards": c.RewardOptions,
     "resources": c.ResourceOptions,
 }
-_ONLINE_SECTIONS = ("sampling", "rewards")
+_ONLINE_SECTIONS = ("sampling", "episodes", "rewards")
 _VARIABLES = "chat_template_kwargs"
 _DIGEST = re.compile(r"<digest [0-9a-f]{16}>")
 _ROUNDS = 100_000  # so that guessing a password from its digest is slow
@@ -137,6 +138,8 @@ def _without_digests(
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, RowsInMemory):
         return repr(value)
     return f"<{callable_name(value)}>" if callable(value) else value

@@ -4,6 +4,7 @@ Names are flat: `lora_rank` is a Python argument, a YAML key and the flag `--lor
 group them by the component that reads them. Nothing slow is imported here, so `--help` is quick.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, cast
@@ -193,6 +194,7 @@ class SamplingOptions:
     top_k: int = option(0, "Sample from this many likeliest tokens; 0 is off.", at_least=0)
     top_p: float = option(1.0, "Sample from this much probability; 1 is off.", above=0, at_most=1)
     stop_token: tuple[str, ...] = option((), "Tokens that end a completion, besides the model's.")
+    stop: tuple[str, ...] = option((), "Strings that end a completion, or an episode's turn.")
     log_samples: int = option(4, "Completions kept per step; -1 keeps all.", at_least=-1)
     expected_response_tokens: int | None = option(
         None, "A completion's usual length, for the plan's seconds and choices.", at_least=1
@@ -211,6 +213,59 @@ class SamplingOptions:
         samples = self.eval_samples or self.samples_per_prompt
         temperature = self.eval_temperature or self.temperature
         return replace(self, samples_per_prompt=samples, temperature=temperature)
+
+
+_Plugin = str | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class EpisodeOptions:
+    """Episodes"""
+
+    tools: tuple[_Plugin, ...] = option(
+        (), "Functions that the model may call, as FILE.py:FUNCTION."
+    )
+    environment: tuple[_Plugin | Mapping[str, _Plugin], ...] = option(
+        (),
+        "A class with reset() whose public methods are tools, as FILE.py:CLASS. Or several, as "
+        "NAME=FILE.py:CLASS, for rows to choose from in their environment column.",
+    )
+    reply: _Plugin | None = option(
+        None, "A function that answers a turn with no tool call, as FILE.py:FUNCTION."
+    )
+    max_turns: int | None = option(None, "The most turns that an episode samples.", at_least=1)
+    max_turn_tokens: int | None = option(None, "The most tokens that one turn samples.", at_least=1)
+    max_result_chars: int = option(16_384, "A tool's result is cut to this length.", at_least=1)
+    tool_timeout: float = option(60.0, "Seconds that a tool or a reply may take.", above=0)
+
+    def __post_init__(self) -> None:
+        if None in self.factories and len(self.environment) > 1:
+            raise InputError("Several environments each need a name: NAME=FILE.py:CLASS.")
+        for name in ("max_turns", "max_turn_tokens", "max_result_chars", "tool_timeout"):
+            if not self.are_played and getattr(self, name) != getattr(EpisodeOptions, name):
+                spelt = name.replace("_", "-")
+                raise InputError(f"--{spelt} needs --tools, --environment or --reply.")
+
+    @property
+    def are_played(self) -> bool:
+        return bool(self.tools or self.environment or self.reply)
+
+    @property
+    def factories(self) -> dict[str | None, _Plugin]:
+        """Of the environments, by name. A single one has none."""
+        factories: dict[str | None, _Plugin] = {}
+        for given in self.environment:
+            if isinstance(given, Mapping):
+                factories.update(given.items())
+            elif isinstance(given, str) and (named := re.fullmatch(r"([^=/]+)=(.+)", given)):
+                factories[named[1]] = named[2]
+            else:
+                factories[None] = given
+        return factories
+
+    @property
+    def plugins(self) -> list[_Plugin]:
+        return [*self.tools, *self.factories.values(), *filter(None, [self.reply])]
 
 
 @dataclass(frozen=True)
@@ -304,7 +359,7 @@ class MethodOptions:
 
 @dataclass(frozen=True)
 class Config:
-    """All of a job's options. An offline method has no `sampling` and no `rewards`."""
+    """All of a job's options. An offline method has no `sampling`, `episodes` or `rewards`."""
 
     method: str
     algorithm: MethodOptions
@@ -314,6 +369,7 @@ class Config:
     optimizer: OptimizerOptions
     resources: ResourceOptions
     sampling: SamplingOptions | None = None
+    episodes: EpisodeOptions | None = None
     rewards: RewardOptions | None = None
     rate_is_default: bool = False
     trains: bool = True
@@ -330,6 +386,8 @@ class Config:
     def __post_init__(self) -> None:
         if not self.model.model:
             raise InputError("--model is required.")
+        if self.sampling is not None and "" in self.sampling.stop:
+            raise InputError("--stop cannot be an empty string.")
         fewest = self.algorithm.fewest_samples
         if self.sampling is not None and self.sampling.samples_per_prompt < fewest:
             raise InputError(

@@ -9,15 +9,15 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from snugfit.chat.examples import Example
+from snugfit.chat.examples import Example, Tools
 from snugfit.config import DEFAULT_TOKEN_LIMIT, Config
-from snugfit.config.values import closest
+from snugfit.config.values import RowsInMemory, closest
 from snugfit.data.caching import tokenised
 from snugfit.data.dataset import Examples, Report
 from snugfit.data.overlong import Limits
 from snugfit.data.render import Renderer
 from snugfit.data.splits import stage_range
-from snugfit.data.tokenising import Recipe
+from snugfit.data.tokenising import NO_PROMPT, Recipe
 from snugfit.errors import InputError
 from snugfit.readers.rows import IGNORE, Renames, folded, parse_renames
 from snugfit.readers.sources import Entry, Source, find_source
@@ -61,18 +61,26 @@ def _shuffled(row_count: int, seed: int, epoch: int) -> list[int]:
 
 
 def load_data(
-    config: Config, renderer: Renderer, *, positions: int | None = None
+    config: Config, renderer: Renderer, *, positions: int | None = None, tools: Tools = ()
 ) -> tuple[Examples, Examples]:
     """A job's training and held-out examples. `positions` is the most that its models can take."""
     options, algorithm = config.data, config.algorithm
+    has_environment = bool(config.episodes and config.episodes.environment)
+    if has_environment and config.run.steps and not options.data:
+        options = replace(options, data=(RowsInMemory([NO_PROMPT] * config.run.batch_size),))
     if not options.data:
-        raise InputError("--data is required.")
+        raise InputError(f"--data{' or --steps' * has_environment} is required.")
     if positions and algorithm.rows == "prompts":  # a prompt is cut to leave its completion room
         positions -= options.with_limits(positions).max_response_tokens or 0
     most = options.max_prompt_tokens, options.max_response_tokens
     limits = Limits(*most, options.overlong, positions)
     recipe = Recipe(
-        algorithm.rows, limits, algorithm.head == "scalar", parse_renames(options.columns)
+        algorithm.rows,
+        limits,
+        algorithm.head == "scalar",
+        parse_renames(options.columns),
+        tools=tools,
+        has_environment=has_environment,
     )
     staged = replace(recipe, stage=stage_range(options.stage_shares, recipe.kind))
     is_all_held_out = not (config.trains or options.holds_out)

@@ -3,15 +3,19 @@
 import copy
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any
 
 from snugfit.chat import template
+from snugfit.chat.calls import TurnParser, calling_stop_ids
 from snugfit.chat.conversation import as_messages, is_assistant, joined, shared_length
 from snugfit.chat.encoding import Detokenizer, Encoder, GrowingText
 from snugfit.chat.examples import Example, Message, Response, Text, Tools
+from snugfit.chat.replies import text_between
+from snugfit.chat.tools import EXCHANGE
 from snugfit.chat.turns import Turn, TurnWriter, holds, transcript
 from snugfit.errors import InputError
 from snugfit.layouts.keys import template_variables
@@ -79,6 +83,7 @@ class Renderer:
         *,
         template_kwargs: Mapping[str, Any] | None = None,
         now: datetime | None = None,
+        calls_tools: bool = False,
     ) -> None:
         self._variables, self._now = dict(template_kwargs or {}), now or datetime.now()
         template.check_variable_names(self._variables, tokenizer, "--chat-template-kwargs")
@@ -89,7 +94,8 @@ class Renderer:
         for name in sorted(self._variables.keys() - self.names_read):
             raise InputError(f"--chat-template-kwargs: the chat template has no variable {name!r}.")
         eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self.tokenizer = tokenizer
+        stop_ids = [*stop_ids, *(calling_stop_ids(tokenizer) if calls_tools else ())]
+        self.tokenizer, self._calls_tools = tokenizer, calls_tools
         self.has_template = bool(tokenizer.chat_template)
         self.template = template.ChatTemplate(tokenizer, self._variables, self._now)
         self._writer = TurnWriter(self.template, tokenizer, [*eos, *stop_ids])
@@ -144,6 +150,27 @@ class Renderer:
     def prompt(self, prompt: Text) -> list[int]:
         """The ids to sample from."""
         return self._or_stop(self._encoder.opening(self._prompt_text(prompt)))
+
+    def between(self, last_id: int, replies: list[Message]) -> list[int]:
+        """The ids to give after a turn that ended with `last_id`, and closing it if need be."""
+        text = text_between(self.template, self._writer.stop, self._escaped(replies))
+        last = self.tokenizer.decode([last_id])
+        if last_id in self.stop_ids:
+            text = text.lstrip().removeprefix(last) if text.lstrip().startswith(last) else text
+        return self._encoder.continuation(last, text)
+
+    def turn_parser(self) -> TurnParser:
+        """For the format in which the template writes tool calls."""
+        parser = None
+        with suppress(InputError):
+            prompt, (turn,) = self.training(EXCHANGE[:1], [EXCHANGE[1:]])
+            parser = TurnParser.fitting(self.tokenizer, self.stop_ids, prompt, turn.ids)
+        if parser is None and self._calls_tools:
+            raise InputError(
+                "Reading tool calls in this chat template's format is not implemented. Describe "
+                "it in the tokenizer's response_template, or give another --chat-template."
+            )
+        return parser or TurnParser(self.tokenizer, self.stop_ids)
 
     def training(
         self, prompt: Text, completions: Sequence[Text]

@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from snugfit.chat.conversation import is_blank, shared_length
-from snugfit.chat.examples import Example, Response, Text
+from snugfit.chat.examples import Example, Response, Text, Tools
 from snugfit.chat.tools import odd_arguments, uses_tools
 from snugfit.config import RowKind
 from snugfit.data.dataset import Report, extend_unique
@@ -21,6 +21,8 @@ from snugfit.layouts.records import Record, UnusableRowError, is_empty, wrong
 from snugfit.readers import rows
 from snugfit.readers.rows import IGNORE, KNOWN_COLUMNS, Renames, Row, folded
 
+NO_PROMPT: Row = {"prompt": [{"role": "user", "content": ""}]}
+"""An environment adds the text."""
 _BESIDE_ANY = ("system", "tools", "kto_tag", "chat_template_kwargs", "enable_thinking", "documents")
 
 
@@ -34,6 +36,10 @@ class Recipe:
     """Whether pairs are tokenised as a reward model will see them once it is trained."""
     renames: Renames = ()
     stage: tuple[float, float] = (0.0, 1.0)
+    tools: Tools = ()
+    """Offered in place of a row's own."""
+    has_environment: bool = False
+    """If so, a row needs no prompt."""
 
     @property
     def known_columns(self) -> Set[str]:
@@ -73,7 +79,12 @@ class RowTokeniser:
     def _parse(self, row: Row) -> _Parsed | None:
         """None if the row is for another stage."""
         recipe, report = self._recipe, self.report
-        reading = ParsedRow.of(row, recipe.kind, recipe.renames)
+        try:
+            reading = ParsedRow.of(row, recipe.kind, recipe.renames)
+        except InputError:
+            if not recipe.has_environment:
+                raise
+            reading = ParsedRow.of(NO_PROMPT | row, recipe.kind, recipe.renames)
         self._note_layout(reading)
         has_template = self._renderer.has_template
         content = reading.content(has_template)
@@ -87,6 +98,7 @@ class RowTokeniser:
         content = reading.completed(content, self._renderer.names_read)
         if content.is_chat:
             self._check_template_shows(content)
+            content = replace(content, tools=recipe.tools or content.tools)
         return _Parsed(reading, content, reading.for_method(content), split_key)
 
     def _examples_of(self, number: int, parsed: _Parsed) -> list[tuple[Example, int]]:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from snugfit.chat.examples import Example, Response
+from snugfit.distributed.ranks import Ranks
 from snugfit.engine.trajectories import Indices, Trajectories
+from snugfit.engine.transcripts import Transcripts
 
 SAMPLER_LOGPROBS = object()
 """As an argument of a loss, `Batch.sampler_logprobs`, with no token sent to a rank for it."""
@@ -27,6 +29,12 @@ class Sampled:
     temperature: float
     policy_updates: int
     """How often the policy had been updated when it sampled."""
+    transcripts: Transcripts | None = None
+    """Of episodes."""
+
+    def take(self, rows: Indices, ranks: Ranks | None) -> "Sampled":
+        transcripts = self.transcripts and self.transcripts.take(rows, ranks)
+        return replace(self, finished=self.finished[rows], transcripts=transcripts)
 
 
 class Batch:
@@ -60,6 +68,8 @@ class Batch:
         each = [part.sampled for part in parts if part.sampled]
         finished = torch.cat([sampled.finished for sampled in each])
         sampled = replace(each[0], finished=finished, width=max(part.width for part in parts))
+        if transcripts := [one.transcripts for one in each if one.transcripts]:
+            sampled = replace(sampled, transcripts=Transcripts.joined(transcripts))
         firsts = accumulate((len(part.prompts) for part in parts), initial=0)
         owners = np.concatenate([part.owners + n for part, n in zip(parts, firsts, strict=False)])
         prompts = [prompt for part in parts for prompt in part.prompts]
@@ -77,6 +87,12 @@ class Batch:
     def lengths(self) -> Tensor:
         """[responses]: how many tokens of each are trained."""
         return torch.from_numpy(np.count_nonzero(self.mask.numpy(), 1))
+
+    @property
+    def openings(self) -> Indices:
+        """[responses]: how many of its first tokens are the end of an episode's own prompt."""
+        transcripts = self.sampled and self.sampled.transcripts
+        return transcripts.openings if transcripts else np.zeros_like(self.sizes)
 
     @property
     def token_count(self) -> int:
@@ -122,7 +138,9 @@ class Batch:
         opens = np.diff(self.owners[rows], prepend=-1) != 0
         prompts = [self.prompts[owner] for owner in self.owners[rows[opens]].tolist()]
         trajectories = self.trajectories.fetch(rows) if fetch else self.trajectories.take(rows)
-        sampled = self.sampled and replace(self.sampled, finished=self.sampled.finished[rows])
+        sampled = self.sampled and self.sampled.take(
+            rows, self.trajectories.ranks if fetch else None
+        )
         return Batch(prompts, trajectories, opens.cumsum() - 1, sampled)
 
     def within(self, limit: int) -> "Batch":
@@ -148,9 +166,12 @@ class Batch:
                 if len(rows):
                     yield self.select(rows), rows
 
-    def own_examples(self) -> list[Example]:
+    def own_share(self) -> "Batch":
         """This rank's share, for work on text. A rollout's prompts are dealt out like cards."""
-        return self.select(self._own_rows, fetch=True).examples
+        return self.select(self._own_rows, fetch=True)
+
+    def own_examples(self) -> list[Example]:
+        return self.own_share().examples
 
     def gathered(self, values: Tensor) -> Tensor:
         """A row for each response, from a row for each of those of `own_examples`."""

@@ -5,6 +5,7 @@ against every model that will read it.
 """
 
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -38,6 +39,8 @@ def with_data_limits(spec: JobSpec, rows: Sequence[Examples], texts: Examples) -
     whole = [texts] if spec.job.online else rows
     if spec.job.online:
         prompt, response = _for_sampling(spec, rows)
+        if spec.job.own_prompts and not given.max_prompt_tokens:  # room for what `reset` adds
+            prompt = min(prompt + DEFAULT_TOKEN_LIMIT, (positions or sys.maxsize) - response)
     else:
         prompt = prompt or _longest(rows, "prompt_tokens")
         response = response or max(_longest(rows, "response_tokens"), _longest(rows) - prompt)
@@ -147,7 +150,7 @@ def check_ids(spec: JobSpec, renderer: Renderer, rows: Sequence[Examples], ranks
         for ids in (example.prompt, *(response.ids for response in example.responses)):
             _check_known(ids, policy, renderer)
 
-    _check_each(check, rows, ranks)
+    check_each(check, rows, ranks)
 
 
 def _rooms(spec: JobSpec, prompts: Sequence[Examples], ranks: Ranks, sampled: int) -> Iterator[int]:
@@ -163,7 +166,7 @@ def _rooms(spec: JobSpec, prompts: Sequence[Examples], ranks: Ranks, sampled: in
             # A critic that misses a prompt's start gives a worse baseline, and no wrong reward.
             positions = None if role in spec.critic_roles else model.positions
             check = partial(_checked_prompt, model, renderer, positions, sampled)
-            longest = _check_each(check, prompts, ranks)
+            longest = check_each(check, prompts, ranks)
             yield from [positions - longest] if positions else []
 
 
@@ -196,7 +199,7 @@ def _check_known(ids: Sequence[int], model: ModelSource, renderer: Renderer) -> 
         )
 
 
-def _check_each(check: Callable[[Example], Any], rows: Sequence[Examples], ranks: Ranks) -> int:
+def check_each(check: Callable[[Example], Any], rows: Sequence[Examples], ranks: Ranks) -> int:
     """The largest number that `check` gives. The ranks share the rows, and raise the same error."""
     largest = 0
     for examples in rows:

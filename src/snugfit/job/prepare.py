@@ -18,7 +18,7 @@ from snugfit.data.tokenising import Recipe
 from snugfit.distributed.ranks import Ranks
 from snugfit.errors import InputError
 from snugfit.job.adapting import check_adapters, settle_adapter, unlearnt_tokens, with_tokens
-from snugfit.job.limits import check_ids, with_data_limits, with_room_to_score
+from snugfit.job.limits import check_each, check_ids, with_data_limits, with_room_to_score
 from snugfit.job.spec import JobSpec, resolve_job
 from snugfit.models.source import ModelSource
 from snugfit.models.weights import weight_paths
@@ -81,7 +81,7 @@ def prepare_job(
     A run that goes on gives the `day` that its templates write, and its `trained_tokens`.
     """
     spec, run = resolve_job(config), config.run
-    if not config.data.data:
+    if not config.data.data and not spec.job.own_prompts:
         raise InputError("--data is required.")
     _check_judging(config)
     trained_tokens = trained_tokens if config.trains else ()
@@ -91,12 +91,15 @@ def prepare_job(
     renderer = spec.renderers["policy"]
 
     spec, training, held_out, texts = _read_rows(spec, renderer, ranks)
+    if toolkit := spec.toolkit:
+        check_each(lambda example: toolkit.check(example.columns), [training, held_out], ranks)
+        renderer.turn_parser()
     has_begun = config.trains and trained_tokens is not None
     spec = with_room_to_score(spec, [training, held_out], ranks, has_begun=has_begun)
     if config.rewards is not None:
         try:
             for examples in filter(None, (training, held_out)):
-                check_rows(examples, functions, config.rewards)
+                check_rows(examples, functions, config.rewards, spec.job.own_prompts)
         except InputError as error:
             if not is_legacy:
                 raise
@@ -136,7 +139,7 @@ def _read_rows(
     """The job with its limits settled, and its training, held-out and pretraining rows."""
     given, positions = spec.given, spec.positions
     config = replace(spec.config, data=given)
-    training, held_out = load_data(config, renderer, positions=positions)
+    training, held_out = load_data(config, renderer, positions=positions, tools=spec.tools)
     texts = Examples([])
     if text_files := config.algorithm.pretrain_data:
         # On its own, the second limit is about sampling.
@@ -175,14 +178,15 @@ def _reward_functions(spec: JobSpec, ranks: Ranks) -> list[RewardFunction]:
     shaping = rewards.score_clip, rewards.missing_stop_penalty, rewards.overlong_buffer
     if any(shaping) and not spec.config.algorithm.needs_rewards:
         raise InputError(f"{method} learns from no reward, so there is none to clip or penalise.")
-    if not rewards.is_given and spec.config.algorithm.needs_rewards:
+    functions = [*rewards.reward, *(spec.toolkit.rewards() if spec.toolkit else ())]
+    if not (rewards.is_given or functions) and spec.config.algorithm.needs_rewards:
         raise InputError(f"{method} needs a --reward FILE.py:FUNCTION or a --reward-model.")
     if spec.job.truncates_sampling and spec.config.trains:
         log.warning(
             "With --top-k or --top-p, samples no longer follow the policy that is trained. "
             "The gradient and the reported KL are biased."
         )
-    return [RewardFunction(given, rewards.reward_timeout, ranks) for given in rewards.reward]
+    return [RewardFunction(given, rewards.reward_timeout, ranks) for given in functions]
 
 
 def policy_renderer(spec: JobSpec, day: date | None = None) -> Renderer:
@@ -196,7 +200,14 @@ def policy_renderer(spec: JobSpec, day: date | None = None) -> Renderer:
             raise InputError(f"--stop-token {token!r} is not one token of the tokenizer.")
         stop_ids.append(ids[0] if known is None else known)
     template, variables = config.data.chat_template, config.data.template_variables
-    return Renderer(tokenizer, stop_ids, template, template_kwargs=variables, now=_start_of(day))
+    return Renderer(
+        tokenizer,
+        stop_ids,
+        template,
+        template_kwargs=variables,
+        now=_start_of(day),
+        calls_tools=bool(spec.tools),
+    )
 
 
 def _start_of(day: date | None) -> datetime:

@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from snugfit.chat.examples import Tools
 from snugfit.config import KEPT_CHECKPOINTS, Config, DataOptions
 from snugfit.data.render import Renderer
 from snugfit.engine.trunk import TrunkSource
+from snugfit.episodes.toolkit import Toolkit
 from snugfit.errors import InputError
 from snugfit.kernels.logits import LogitTransform
 from snugfit.methods.base import DeclaredModel, Method
@@ -41,6 +43,8 @@ class JobSpec:
     """The data options with only the limits that the user gave."""
     trained_tokens: tuple[int, ...] = ()
     """Control tokens for which this run gave the policy's adapter rows."""
+    toolkit: Toolkit | None = None
+    """What answers the model, if it plays episodes."""
     renderers: dict[str, Renderer] = field(default_factory=dict)
     """Empty until `prepare_job` has loaded the tokenizers."""
 
@@ -69,6 +73,11 @@ class JobSpec:
                     f"positions of {self.sources[role.name].model.name}."
                 )
         return replace(spec, config=replace(self.config, data=data))
+
+    @property
+    def tools(self) -> Tools:
+        """The schemas of all that the model may call."""
+        return self.toolkit.all_schemas if self.toolkit else ()
 
     def with_job(self, **changes: Any) -> "JobSpec":
         return replace(self, job=replace(self.job, **changes))
@@ -155,7 +164,8 @@ def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
         sources[name] = TrunkSource(model, transform, random_seed)
 
     job = _describe_job(config, method, tuple(roles))
-    spec = JobSpec(config, method, job, sources, adapters, declared, config.data)
+    toolkit = Toolkit(config.episodes) if config.episodes and job.episodes else None
+    spec = JobSpec(config, method, job, sources, adapters, declared, config.data, toolkit=toolkit)
     if job.quantize and not only_policy and not any(trunk.quantize for trunk in job.trunks("live")):
         raise InputError("--quantize is for frozen weights, and all are trained. Add --lora-rank.")
     return spec.with_default_limits()
@@ -223,6 +233,8 @@ def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, 
         prompt_tokens=0,  # until `with_default_limits`
         response_tokens=0,
         online=sampling is not None,
+        episodes=bool(config.episodes and config.episodes.are_played),
+        own_prompts=bool(config.episodes and config.episodes.environment),
         whole_groups=algorithm.whole_groups,
         lora_rank=config.model.lora_rank,
         quantize=config.model.quantize,

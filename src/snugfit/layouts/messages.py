@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from snugfit.chat.conversation import REASONING_KEYS, given_reasoning
+from snugfit.chat.conversation import REASONING_KEYS, NullContent, given_reasoning
 from snugfit.chat.examples import Message, Text, Tools
 from snugfit.errors import InputError
 from snugfit.layouts.records import checked_string, is_empty, is_given, string, structured, wrong
@@ -144,10 +144,14 @@ def _message(turn: Any, name: str) -> Message:
         calls, content = content, None
     if role == "tool" and content is not None and not _is_words(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
+    is_null = content is None and bool(calls)
     if content is None and (calls or given_reasoning(rest) or rest.get("function_calls")):
         content = ""
     parts = _parts(content, f"the content of {name}")
-    message: Message = {"role": role, "content": "".join(parts["text"])}
+    message: Message = {
+        "role": role,
+        "content": NullContent() if is_null else "".join(parts["text"]),
+    }
     calls = structured(calls or [], name)
     if listed := [*(calls if isinstance(calls, list) else [calls]), *parts["call"]]:
         if role != "assistant":

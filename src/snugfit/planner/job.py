@@ -186,6 +186,9 @@ class Job:
     prompt_tokens: int
     response_tokens: int
     online: bool = False
+    episodes: bool = False
+    own_prompts: bool = False
+    """Whether an environment may give each of a prompt's responses another one."""
     whole_groups: bool = False
     lora_rank: int = 0
     quantize: str | None = None

@@ -183,7 +183,8 @@ class Sizes:
     def step_tokens(self) -> int:
         """Over all ranks, with each prompt counted once."""
         job = self.job
-        return job.batch_size * (job.prefix_tokens + job.responses * (job.response_tokens + 1))
+        prefixes = job.prefix_tokens * (job.responses if job.own_prompts else 1)
+        return job.batch_size * (prefixes + job.responses * (job.response_tokens + 1))
 
     def unpadded_pack_tokens(self, role: Role) -> int:
         """The longest row that a role can meet: a sequence over the budget is a pack alone."""
@@ -209,7 +210,11 @@ class Sizes:
     def completions(self) -> int:
         """How many a decoding team generates in a step."""
         job = self.job
-        return ceil_div(job.batch_size * job.responses * self.decoding_team, self.hardware.ranks)
+        team, ranks = self.decoding_team, self.hardware.ranks
+        if job.episodes:  # whole prompts are dealt out to the ranks
+            rounds, rest = divmod(job.batch_size, ranks)
+            return (rounds * team + min(rest, team)) * job.responses
+        return ceil_div(job.batch_size * job.responses * team, ranks)
 
     def cache_bytes(self, tokens: int, window_tokens: int, rows: int = 0) -> int:
         """On one rank, with `window_tokens` in the layers that have a window or a state."""
@@ -224,19 +229,20 @@ class Sizes:
 
     @cached_property
     def prefills_whole_packs(self) -> bool:
-        """With more than prompts: after a pre-emption or a switch of RoPE's frequencies, or to
-        prove a long portable step."""
+        """With more than prompts: in a later turn, after a pre-emption or a switch of RoPE's
+        frequencies, or to prove a long portable step."""
         choices, shape = self.choices, self.job.policy.shape
         is_short = choices.cache_tokens < self.cache_tokens_for(self.completions)
         if shape.ring:
             is_short |= choices.window_tokens < self.cache_tokens_for(self.completions, shape.ring)
-        return is_short or not choices.tuned or not shape.static
+        return is_short or self.job.episodes or not choices.tuned or not shape.static
 
     def cache_tokens_for(self, completions: int, ring: int | None = None) -> int:
         """Room for this many neighbouring completions at their limits, and the scratch page."""
         job = self.job
         straddles = completions > 1 and self.completions % job.responses > 0
         stems = min(job.batch_size, ceil_div(completions, job.responses) + straddles)
+        stems = completions if job.own_prompts else stems
         prefix, own = (ceil_div(n, PAGE_TOKENS) for n in (job.prefix_tokens, job.response_tokens))
         if ring is not None:
             prefix, own = min(prefix, ring), min(own, ring)

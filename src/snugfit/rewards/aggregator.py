@@ -31,9 +31,11 @@ _ROUNDING = 1e-6  # weights that add up to a threshold may fall just short of it
 _OWN_METRICS = re.compile(
     r"step|(critic_|pretrain_)?(loss|grad_norm)|lr|reward|reward_failures|kl|beta|logprob_gap|clipped|accuracy"
     r"|margin|finished|(response_)?tokens|step_seconds|(peak|planned)_bytes|(reward|seconds)/.*"
-    r"|(initial_)?eval_.*|entropy|reward_std|equal_groups"
+    r"|(initial_)?eval_.*|entropy|reward_std|equal_groups|turns|tool_failures|preemptions"
 )
-_OWN_COLUMNS = re.compile(r"step|(prompt|completion)(_ids)?|logprobs|finished|reward")
+_OWN_COLUMNS = re.compile(
+    r"step|(prompt|completion)(_ids)?|logprobs|trained|messages|finished|reward"
+)
 
 
 class Progress:
@@ -77,7 +79,9 @@ class RewardAggregator:
         self._renderer, self._metrics, self.progress = renderer, metrics, progress
         self._limit = response_limit
         self._names = _distinct([f.name for f in functions] + [model.name for model in models])
-        self._weights = options.reward_weights or (1.0,) * len(self._names)
+        self._weights = [*options.reward_weights] or [1.0] * (len(options.reward) + len(models))
+        given = len(options.reward)  # the other functions are environments' own rewards
+        self._weights[given:given] = [1.0] * (len(functions) - given)
         self._scored: list[tuple[Batch, Tensor, Tensor, dict[str, list[Any]]]] = []
         """The step's batches, each with `finished`, its rewards and what `log_extra` was given."""
         self._totals: list[Tensor] = []
@@ -110,7 +114,7 @@ class RewardAggregator:
         self._scored.append((batch, finished, total, self._take_logged()))
         self._totals.append(total)
         self._bests.append(best_of_groups(total, batch.owners))
-        shaped = self._shaped(total, batch.sizes, finished)
+        shaped = self._shaped(total, batch.sizes - batch.openings, finished)
         if self._names and len(batch) > len(batch.prompts):
             self._report("equal_groups", equal_groups(shaped, batch.owners).float())
         return shaped
@@ -118,7 +122,7 @@ class RewardAggregator:
     def end_step(self, keep: int) -> list[dict[str, Any]]:
         """Warn if there is nothing to learn. The leader gets `keep` samples, or all."""
         for batch, finished, rewards, _ in self._scored[:1] if self._names else ():
-            self._watch(self._shaped(rewards, batch.sizes, finished), finished)
+            self._watch(self._shaped(rewards, batch.sizes - batch.openings, finished), finished)
         self.summarise()
         return self.take_samples(keep)
 
@@ -139,15 +143,19 @@ class RewardAggregator:
             count = (len(batch) if keep < 0 else keep) * self.progress.state.is_world_process_zero
             kept = batch.select(np.arange(len(batch))[:count], fetch=True)
             for row, completion in enumerate(chain(*decode_groups(kept, self._renderer))):
+                own = row, slice(kept.openings[row], kept.sizes[row])
                 sample = {
                     "prompt": completion.prompt,
                     "completion": completion.text,
                     "prompt_ids": list(completion.example.prompt),
                     "completion_ids": completion.ids,
-                    "logprobs": kept.sampler_logprobs[row, : len(completion.ids)].tolist(),
+                    "logprobs": kept.sampler_logprobs[own].tolist(),
+                    "trained": kept.mask[own].tolist(),
                     "finished": bool(finished[row]),
                     "reward": None if rewards[row].isnan() else float(rewards[row]),
                 }
+                if transcript := completion.transcript:
+                    sample["messages"] = transcript.prompt + transcript.messages
                 samples.append(sample | {name: values[row] for name, values in columns.items()})
         self._scored.clear()
         return samples[: None if keep < 0 else keep]

@@ -10,10 +10,13 @@ from snugfit.rewards.functions import RewardFunction
 
 
 def check_rows(
-    examples: Examples, functions: Sequence[RewardFunction], options: RewardOptions
+    examples: Examples,
+    functions: Sequence[RewardFunction],
+    options: RewardOptions,
+    has_environments: bool,
 ) -> None:
     for function in functions:
-        function.check_columns(examples[0].columns)
+        function.check_columns([*examples[0].columns, *["environments"] * has_environments])
     checkers = [name for name in options.reward if isinstance(name, str) and name in BUILT_IN]
     if not checkers:
         return

@@ -133,7 +133,7 @@ class RewardFunction:
         """Hangs cost time: a few in a row give up on a prompt, and a few such prompts on all."""
         outcomes: list[Outcome] = []
         hopeless_prompts = 0
-        for _, group in groupby(completions, lambda completion: id(completion.example)):
+        for _, group in groupby(completions, lambda completion: completion.example.row):
             own: list[Outcome] = []
             for completion in group:
                 given_up = max(own[-_MOST_HANGS:].count(LATE), hopeless_prompts) >= _MOST_HANGS
@@ -169,9 +169,12 @@ class RewardFunction:
             "completions": [c.conclusion if is_checker else c.content for c in completions],
             "completion_ids": [list(c.ids) for c in completions],
         }
+        environments = [c.transcript and c.transcript.environment for c in completions]
+        if any(environment is not None for environment in environments):
+            arguments["environments"] = environments
         # Copies, one for each completion: a function that edits them must not edit the data.
         return {
-            name: [deepcopy(value) for value in values] if name != "completion_ids" else values
+            name: values if name in ("completion_ids", "environments") else [*map(deepcopy, values)]
             for name, values in arguments.items()
             if self._takes(name)
         }

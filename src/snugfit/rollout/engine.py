@@ -30,7 +30,7 @@ class RolloutEngine:
         self._scheduler = Scheduler(runner.page_pool(), rows, steps, runner.seats)
         self._short_positions = backbone.short_positions
         self._paused: list[Request] = []
-        self._waiting = 0
+        self._waiting = self.preemptions = 0
         self.sampled_tokens, self.total_entropy = 0, 0.0
         self.on_tokens: Callable[[Sequence[Request]], None] = lambda requests: None
         if self._short_positions is not None:
@@ -48,6 +48,7 @@ class RolloutEngine:
         work = scheduler.next_round()
         if work is None:
             return self._go_long() if self._paused and not self._waiting else None
+        self.preemptions += len(work.resumed)
         runner.prefill(work.new_prefixes, work.resumed)
         runner.extend(work.extended)
         drawn = runner.decode(work.running, work.steps, self._params)

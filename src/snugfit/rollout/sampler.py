@@ -84,6 +84,7 @@ class Sampler:
         tokens["id"], tokens["logprob"] = ids, logprobs
         rows = np.array(kept, np.int64)
         trajectories = Trajectories.sampled(Ragged(tokens, offsets, sizes).take(rows)).pooled(ranks)
+        self._metrics.mean("turns", 1, count)
         stopped = torch.from_numpy(np.concatenate(ranks.gather(finished[rows] > 0)))
         width = int(trajectories.tokens.sizes.max(initial=0))
         sampled = Sampled(stopped, width, params.temperature, self._policy.updates)

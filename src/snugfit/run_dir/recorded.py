@@ -24,6 +24,7 @@ from snugfit.config.values import as_assignments, read_assignments, user_path
 _FREE_TO_CHANGE = {
     *(field.name for field in fields(ResourceOptions)),
     *("output", "steps", "epochs", "save_every", "eval_every", "log_samples", "reward_timeout"),
+    "tool_timeout",
     *("data", "eval_data", "pretrain_data", "track", "format_version"),
     *("keep_checkpoints", "keep_best", "patience", "expected_response_tokens"),
     *("eval_samples", "eval_temperature", "pass_reward"),
@@ -35,6 +36,7 @@ _PLACES = {
     *("method", "model", "tokenizer", "chat_template", "reward", "reward_model"),
     *(name for kind in METHOD_OPTIONS.values() for name in kind.model_options),
     *("data", "eval_data", "pretrain_data", "loss_type", "output"),
+    *("tools", "environment", "reply"),
 }
 _WORDS = {"revision", "reward_model_revision", "columns", "stop_token", "pin", "memory_limit"}
 _WORDS |= {"keep_best"}

@@ -90,6 +90,21 @@ class WorstCase:
             completion.tokens = self._tokens(job.policy, said)
             completion.uniforms = [0.5] * (said + 1)
         sampler.complete(completions, params)
+        if job.episodes and job.response_tokens > 2:
+            self._extend(sampler, params, long)
+
+    def _extend(self, sampler: Sampler, params: SamplingParams, count: int) -> None:
+        """Give this many episodes the longest reply, between two turns of one token."""
+        job, uniforms = self._job, [0.5] * self._job.response_tokens
+        prefix = Prefix(self._tokens(job.policy, job.prefix_tokens))
+        with sampler.engine(params) as engine:
+            engine.add(Request(prefix, 0, uniforms, turn_tokens=1) for _ in range(count))
+            while (ended := engine.step()) is not None:
+                for request in ended:
+                    if request.turn_start:
+                        engine.release(request)
+                    else:
+                        engine.resume(request, self._tokens(job.policy, len(uniforms) - 2))
 
     def score(self, *roles: Role) -> None:
         for role in roles:

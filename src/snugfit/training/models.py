@@ -19,6 +19,8 @@ from snugfit.engine.optim.staging import Staging
 from snugfit.engine.reference_cache import CachedReference
 from snugfit.engine.residence import Residence
 from snugfit.engine.trunk import Trunk
+from snugfit.episodes.episode import Setting
+from snugfit.episodes.sampler import EpisodeSampler
 from snugfit.job.prepare import Datasets
 from snugfit.job.spec import JobSpec
 from snugfit.models.identity import identify
@@ -29,6 +31,7 @@ from snugfit.planner.sizes import Sizes
 from snugfit.reporting.observer import Observer
 from snugfit.rewards.model import RewardModel
 from snugfit.rollout.sampler import Sampler
+from snugfit.rollout.stops import StopStrings
 
 Models = Mapping[str, Model]
 """By role."""
@@ -109,9 +112,19 @@ def has_diverged(model: Model) -> bool:
 
 def make_sampler(spec: JobSpec, models: Models, metrics: Metrics | None = None) -> Sampler | None:
     job, policy = spec.job, models["policy"]
-    if job.online and isinstance(policy, LanguageModel):
-        return Sampler(policy, job.prompt_tokens, job.response_tokens, metrics or Metrics())
-    return None
+    if spec.config.sampling is None or not isinstance(policy, LanguageModel):
+        return None
+    limits, metrics = (job.prompt_tokens, job.response_tokens), metrics or Metrics()
+    if (renderer := spec.renderers.get("policy")) is None:  # a rehearsal has no text
+        return Sampler(policy, *limits, metrics)
+    if spec.toolkit is None:
+        sampler = Sampler(policy, *limits, metrics)
+    else:
+        setting = Setting(spec.toolkit, renderer, renderer.turn_parser(), *limits)
+        sampler = EpisodeSampler(policy, setting, metrics)
+    if stops := spec.config.sampling.stop:
+        sampler.stops = StopStrings(stops, renderer.tokenizer)
+    return sampler
 
 
 def make_reward_model(spec: JobSpec, role: Role, model: ScalarModel) -> RewardModel:
