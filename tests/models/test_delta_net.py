@@ -6,14 +6,22 @@ import functools
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForImageTextToText
 
 from snugfit.chat.examples import Example
+from snugfit.engine import levers
 from snugfit.rollout.sampling import SamplingParams
 
 from support.groups import on_ranks
-from support.jobs import PLAIN_STEP, build_trainer, job_options, relative_error
+from support.jobs import (
+    PLAIN_STEP,
+    assert_same_online_steps,
+    build_trainer,
+    job_options,
+    relative_error,
+)
 from support.qwen3_5 import TEXT_MODELS, write_qwen3_5
 from support.runs import only_the_cpu, read_lines, run_on, trainer_on  # noqa: F401
 from support.tiny import EOS, stock_logprobs, stock_model, words, write_rows
@@ -63,8 +71,8 @@ def test_dpo_moves_the_exported_weights_as_stock_does(kind, qwen, tmp_path):
     plain = {**PLAIN_STEP, "lr": lr, "lr_schedule": "constant", "batch_size": 3, "beta": 0.1}
     plain["data"] = write_rows(tmp_path / "pairs.jsonl", rows)
     start, (losses, expected) = whole_model(folder).state_dict(), stock_dpo(folder, 2, lr)
-    levers = ["recompute_blocks=2", "offload_activations=true"]
-    for size, pins in [(1, levers), (2, ["shards=2"])]:
+    saving = ["recompute_blocks=2", "offload_activations=true"]
+    for size, pins in [(1, saving), (2, ["shards=2"])]:
         options = job_options("dpo", folder, tmp_path / str(size), pin=pins, **plain)
         metrics = read_lines(run_on(size, "dpo", options) / "metrics.jsonl")
         assert [line["loss"] for line in metrics] == pytest.approx(losses, rel=1e-4)
@@ -122,3 +130,16 @@ def test_the_cache_has_a_state_for_each_prompt_and_row_and_the_plan_counts_them(
     states, keys = trainer.sampler.view.new_cache(*room).tensors
     assert states.shape == (1, 4, 4 * 16 * 64 + 3 * 320) and states.dtype == torch.float32
     assert trainer.plan.phases["generate"]["cache"] == states.nbytes + keys.nbytes
+
+
+def test_a_block_compiles_whole_and_once_for_each_kind_of_pass(qwen, tmp_path, monkeypatch):
+    """A prefill, a decode step and an update, with packs and waves that differ between steps."""
+    options = PLAIN_STEP | {"lr": 0.1, "samples_per_prompt": 3, "pin": "attention=portable"}
+    plain, compiled = (build_trainer("grpo", qwen(), tmp_path, **options) for _ in range(2))
+    counter = CompileCounterWithBackend("aot_eager")
+    whole = functools.partial(torch.compile, backend=counter, fullgraph=True, dynamic=False)
+    monkeypatch.setattr(levers, "compiled", functools.cache(whole))
+    block = compiled.method.policy.trunk.backbone.blocks[0]
+    block.forward = functools.partial(levers._run_compiled, block)
+    assert_same_online_steps(compiled, plain)
+    assert counter.frame_count == 3

@@ -16,6 +16,7 @@ from torch.nn.functional import silu
 from snugfit.kernels.segments import MOST_STATES, Wave
 
 NORM_EPSILON = 1e-6
+_STEP_ROWS = MOST_STATES // 2  # a step holds twice as many copies of a state as a wave does
 
 
 class State(NamedTuple):
@@ -94,15 +95,17 @@ def forward(
     Each segment starts from its `initial` state, or from nothing. With `keeps`, this returns
     their final matrices.
     """
-    finals = []
+    shape = len(wave.spans), sizes.value_heads, sizes.key_dim, sizes.value_dim
+    finals = inputs.decay.new_empty(shape) if keeps else None
     for place, chunks in enumerate(wave.chunk_slices()):
         state = _start(sizes, inputs, initial, place)
         for tokens in chunks:
             rows, state = _chunk(sizes, inputs.of_tokens(tokens), state)
             if output is not None:
                 output[tokens] = rows
-        finals += [state.matrices] * keeps
-    return torch.stack(finals) if keeps else None
+        if finals is not None:
+            finals[place] = state.matrices
+    return finals
 
 
 def backward(
@@ -141,8 +144,8 @@ def step(
     Those are rows of `slots`. No sequence may read a slot that another one writes.
     """
     cache, outputs = sizes.state(slots), []
-    for start in range(0, len(sources), MOST_STATES):
-        rows = slice(start, start + MOST_STATES)
+    for start in range(0, len(sources), _STEP_ROWS):
+        rows = slice(start, start + _STEP_ROWS)
         output, state = _chunk(sizes, inputs.of_tokens((rows, None)), cache.take(sources[rows]))
         cache.matrices[targets[rows]], cache.tails[targets[rows]] = state
         outputs.append(output[:, 0].to(inputs.channels.dtype))
