@@ -1,5 +1,7 @@
 """The gated delta rule's kernels, held to its definition applied one token at a time."""
 
+import sys
+
 import pytest
 import torch
 from torch.nn.functional import pad, silu
@@ -17,7 +19,7 @@ QWEN = DeltaSizes(key_heads=16, key_dim=128, value_heads=32, value_dim=128, taps
 ON_A_GPU = pytest.param(True, QWEN, torch.bfloat16, marks=pytest.mark.gpu)
 KERNELS = [(False, SMALL, torch.float32), (True, SMALL, torch.float32), ON_A_GPU]
 # Prefixes that are empty, shorter than a tail and longer than a chunk; and a tree with no fork.
-FORKS = [(70, [3, 66]), (0, [2, 1]), (2, [1, 5]), (4, [3])]
+FORKS = [(66, [3, 65]), (0, [2, 1]), (2, [1, 5]), (4, [3])]
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +27,8 @@ def interpretable(triton, monkeypatch):
     """One of fla's loops casts its counter, which the interpreter leaves a plain integer."""
     if triton and DEVICE == "cpu":
         language = pytest.importorskip("triton.language")
+        if sys.modules.get("fla") is None:  # it is hidden where there is no GPU
+            sys.modules.pop("fla", None)
         module = pytest.importorskip("fla.ops.common.chunk_delta_h")
 
         def counters(*bounds):

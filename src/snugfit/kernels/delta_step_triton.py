@@ -7,7 +7,7 @@ from torch import Tensor
 from snugfit.kernels.delta_rule import NORM_EPSILON, DeltaInputs, DeltaSizes
 
 EPSILON = tl.constexpr(NORM_EPSILON)
-_BLOCK_CHANNELS, _BLOCK_VALUES = 512, 64
+_BLOCK_CHANNELS, _BLOCK_VALUES = 512, 32
 
 
 @triton.jit
@@ -73,9 +73,11 @@ def _update(
     """Some columns of one head's matrix. Each is read once and written once."""
     row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     source, target = tl.load(sources + row).to(tl.int64), tl.load(targets + row).to(tl.int64)
-    keys = tl.arange(0, BLOCK_KEYS)[:, None]
-    columns = tl.program_id(1) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)[None, :]
-    own, mask = (head * KEY_DIM + keys) * DIM + columns, (keys < KEY_DIM) & (columns < DIM)
+    # Vectors stay flat, or the compiler would move the matrix to their layout and back.
+    keys = tl.arange(0, BLOCK_KEYS)
+    columns = tl.program_id(1) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)
+    own = (head * KEY_DIM + keys[:, None]) * DIM + columns[None, :]
+    mask = (keys[:, None] < KEY_DIM) & (columns[None, :] < DIM)
     matrix = _load_state(matrices + own, source, mask, SLOT)
 
     channels = activated + row * (2 * KEY_HEADS * KEY_DIM + HEADS * DIM)
@@ -85,10 +87,10 @@ def _update(
     value = tl.load(channels + 2 * KEY_HEADS * KEY_DIM + head * DIM + columns, columns < DIM, 0.0)
 
     matrix *= tl.exp(tl.load(decay + tl.program_id(0)))
-    error = value - tl.sum(matrix * key, 0, keep_dims=True)
-    matrix += key * (error * tl.load(beta + tl.program_id(0)).to(tl.float32))
+    error = value - tl.sum(matrix * key[:, None], 0)
+    matrix += key[:, None] * (error * tl.load(beta + tl.program_id(0)).to(tl.float32))[None, :]
     tl.store(matrices + target * SLOT + own, matrix, mask)
-    result = tl.sum(matrix * query, 0, keep_dims=True)
+    result = tl.sum(matrix * query[:, None], 0)
     tl.store(output + tl.program_id(0) * DIM + columns, result, columns < DIM)
 
 
