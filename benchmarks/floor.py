@@ -15,7 +15,7 @@ from snugfit.planner.job import ModelShape
 
 FLOPS = CARDS["H100"].teraflops * 1e12
 BYTES_A_SECOND = CARDS["H100"].memory_rate * 1e9
-BF16 = 2
+BF16, FP32 = 2, 4
 
 
 class Group(NamedTuple):
@@ -54,13 +54,18 @@ def _linear(shape: ModelShape, tokens: int) -> float:
 def _attention(shape: ModelShape, step: Sequence[Group]) -> float:
     """Two products for each query and key that it sees. Sliding windows are left out of account."""
     seen = sum(p * p / 2 + sum(r * (p + r / 2) for r in responses) for p, responses in step)
-    return 4 * shape.layers * shape.query_width * seen / FLOPS
+    return 4 * (shape.layers - shape.recurrent_layers) * shape.query_width * seen / FLOPS
 
 
 def _decoding(shape: ModelShape, step: Sequence[Group], quantize: str | None) -> float:
-    """Each decode step reads the weights, each live prompt once, and each completion so far."""
+    """Each decode step reads the weights, each live prompt once, and each completion so far.
+
+    It also reads and writes each completion's recurrent states.
+    """
     block = weight_format(quantize).nbytes((1, shape.block_weights), BF16)
     weights = shape.layers * block + BF16 * shape.embedding
     longest = max(max(group.responses) for group in step)
     past = sum(p * max(responses) + sum(r * r / 2 for r in responses) for p, responses in step)
-    return (longest * weights + BF16 * past * shape.cache_elements(1, 1, 0, 1)) / BYTES_A_SECOND
+    keys = BF16 * past * shape.cache_elements(1, 1, 0, 1)
+    states = 2 * FP32 * shape.state_elements(1) * sum(sum(group.responses) for group in step)
+    return (longest * weights + keys + states) / BYTES_A_SECOND
