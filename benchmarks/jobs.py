@@ -52,9 +52,9 @@ EXAMPLES = dict(
         _example("dpo", "7b-dpo-no-bf16", "1xRTX8000-45GB"),
         _example("dpo", "7b-dpo-no-bf16", "1x16GB", precision="fp16"),
         _example("sft", "8b-long-context", "1xRTX4090-24GB"),
-        _example("grpo", "qwen3.5-4b-grpo", "1x12GB"),
-        _example("grpo", "qwen3.5-27b-grpo", "1xRTX4090-24GB"),
-        _example("grpo", "qwen3.5-35b-grpo", "1xH100-80GB"),
+        _example("grpo", "qwen3.5/4b-grpo", "1x12GB"),
+        _example("grpo", "qwen3.5/27b-grpo", "1xRTX4090-24GB"),
+        _example("grpo", "qwen3.5/35b-grpo", "1xH100-80GB"),
     ]
 )
 WORKLOADS = {name: _workload(load) for name, load in workloads.WORKLOADS.items()}
