@@ -69,16 +69,19 @@ class Workload:
 _NF4, _EIGHT_BIT = {"quantize": "nf4"}, {"optimizer": "adamw8bit"}
 _FULL = Workload("sft", "llama-2-7b", 0, 32, (64, 512), (64, 1024))
 _RLOO = Workload("rloo", "llama-3.1-8b", 16, 16, (256, 768), (256, 256), 4, beta=0.05)
+_GRPO = Workload("grpo", "qwen2.5-1.5b", 0, 16, (128, 384), (512, 512), 8)
 WORKLOADS = {
     "sft-8b": Workload("sft", "llama-3.1-8b", 16, 32, (64, 512), (64, 1024)),
     "sft-7b-full": _FULL,
     "sft-7b-full-8bit": replace(_FULL, lossy=_EIGHT_BIT),
     "sft-7b-full-24gib": replace(_FULL, lossy=_EIGHT_BIT, memory_gib=(24, 64)),
     "dpo-8b": Workload("dpo", "llama-3.1-8b", 16, 16, (256, 768), (64, 448), beta=0.1),
-    "grpo-1.5b": Workload("grpo", "qwen2.5-1.5b", 0, 16, (128, 384), (512, 512), 8),
+    "grpo-1.5b": _GRPO,
     "rloo-8b": _RLOO,
     "rloo-8b-nf4": replace(_RLOO, lossy=_NF4, memory_gib=(16, 64), only_phase="generate"),
     "sft-gemma-8k": Workload("sft", "gemma-2-2b", 16, 1, (192, 192), (7999, 7999)),
+    "sft-qwen3.5": Workload("sft", "qwen3.5-9b", 16, 32, (64, 512), (64, 1024)),
+    "grpo-qwen3.5": replace(_GRPO, model="qwen3.5-9b", lora_rank=16, only_phase="generate"),
     "ppo-1.5b": Workload("ppo", "qwen2.5-1.5b", 0, 64, (128, 384), (256, 256), beta=0.05),
     "decode-tail": Workload(
         "grpo",
@@ -108,10 +111,13 @@ def write(name: str, out: Path, tiny: bool = False) -> Workload:
 
     load = (WORKLOADS | EXAMPLES | {"agent": AGENT})[name]
     config = json.loads((MODELS / load.model / "config.json").read_text())
+    config = config.get("text_config", config)  # no other tower would reach the GPU
     config.update(pad_token_id=0, eos_token_id=1, bos_token_id=None)
     if tiny:
         config.update(hidden_size=32, intermediate_size=64, num_hidden_layers=2, head_dim=8)
         config.update(num_attention_heads=4, num_key_value_heads=2, vocab_size=4096)
+        if "layer_types" in config:
+            config["layer_types"] = config["layer_types"][-2:]
         lengths = {"prompt": (4, 12), "response": (16, 16)}
         load = replace(load, rows_per_step=2, mean_completion=load.mean_completion and 4, **lengths)
     stops = config["vocab_size"] // load.mean_completion if load.mean_completion else 0
