@@ -39,7 +39,9 @@ def test_the_tuned_path_gives_the_portable_ones_gradients(kind, precision, toler
 
 
 @pytest.mark.parametrize("kind", TEXT_MODELS)
-@pytest.mark.parametrize("pins", [[], ["cache_tokens=480", "decode_rows=5"]], ids=["roomy", "cramped"])
+@pytest.mark.parametrize(
+    "pins", [[], ["cache_tokens=480", "decode_rows=5"]], ids=["roomy", "cramped"]
+)
 def test_graphs_sample_what_the_trainer_scores_and_nothing_compiles_again(kind, pins, tmp_path):
     folder = write_qwen3_5(tmp_path / "model", kind, **WIDE_HEADS)
     data = write_rows(tmp_path / "long.jsonl", random_rows(24, prompt=(1, 300))["prompts"])

@@ -12,8 +12,10 @@ from transformers import AutoModelForImageTextToText
 
 from snugfit.chat.examples import Example
 from snugfit.engine import levers
+from snugfit.models.stock_kernels import in_plain_torch
 from snugfit.rollout.sampling import SamplingParams
 
+from support import tiny
 from support.groups import on_ranks
 from support.jobs import (
     PLAIN_STEP,
@@ -24,7 +26,7 @@ from support.jobs import (
 )
 from support.qwen3_5 import TEXT_MODELS, write_qwen3_5
 from support.runs import only_the_cpu, read_lines, run_on, trainer_on  # noqa: F401
-from support.tiny import EOS, stock_logprobs, stock_model, words, write_rows
+from support.tiny import EOS, stock_model, words, write_rows
 
 PAIRS = [
     ([5, 9, 4, 17, 8, 8, 30], [6, 7], [21, 3, 9, 9, 4, 40, 12]),
@@ -41,6 +43,11 @@ def qwen(tmp_path_factory):
 
 def whole_model(folder):
     return stock_model(folder, AutoModelForImageTextToText)
+
+
+def stock_logprobs(*arguments):
+    with in_plain_torch():
+        return tiny.stock_logprobs(*arguments)
 
 
 def stock_dpo(folder, steps, lr):

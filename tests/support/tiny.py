@@ -12,8 +12,6 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from snugfit.models.stock_kernels import in_plain_torch
-
 PAD, EOS, UNK = 0, 1, 2
 VOCABULARY = 50
 
@@ -93,8 +91,7 @@ def stock_model(folder, kind=AutoModelForCausalLM):
 def stock_logprobs(model, prompt, response, temperature=1.0):
     """Each response token's log-probability, from a plain forward pass over that one sequence."""
     ids = torch.tensor([[*prompt, *response]], device=model.device)
-    with in_plain_torch():
-        logits = model(ids).logits[0, len(prompt) - 1 : -1].float() / temperature
+    logits = model(ids).logits[0, len(prompt) - 1 : -1].float() / temperature
     return logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0]
 
 
