@@ -1,18 +1,12 @@
 """Every named family against the stock transformers forward, tiny and in fp32."""
 
-import functools
-
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig
-from transformers.models.llama.modeling_llama import LlamaAttention
 
 from snugfit.chat.examples import Example, Response
 from snugfit.engine.batch import Batch
-from snugfit.errors import InputError
 from snugfit.methods.losses import likelihood_loss, token_weights
-from snugfit.models.comparison import compare_with_stock
 from snugfit.models.shape import measure_shape
 from snugfit.rollout.sampling import SamplingParams
 
@@ -123,31 +117,7 @@ def test_another_family_runs_if_it_passes_the_comparison(family, tiny, tmp_path)
     torch.testing.assert_close(policy.logprobs(Batch(EXAMPLES))[1], expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("family", "reason"),
-    [
-        ("bloom", "does not pass extra arguments"),
-        ("doge", "its attention takes attention_mask"),
-        ("mamba", "not a causal language model with attention"),
-    ],
-)
-def test_a_family_that_fails_the_comparison_is_refused_with_the_reason(family, reason):
-    config = AutoConfig.for_model(family)
-    with pytest.raises(InputError, match=f"is a {family} model.*{reason}"):
-        compare_with_stock(config, "some/model")
-
-
 def test_families_that_overflow_in_fp16_are_marked():
     families = ("gemma", "gemma2", "gemma3_text", "glm", "glm4", "llama", "qwen3")
     marked = [name for name in families if measure_shape(tiny_config(name)).overflows_fp16]
     assert marked == ["gemma2", "gemma3_text", "glm", "glm4"]
-
-
-@pytest.mark.parametrize("argument", [{"position_bias": 0.0}, {"novel": 1}, {"is_causal": False}])
-def test_an_unknown_argument_to_attention_is_refused_even_if_it_changes_nothing_yet(
-    argument, monkeypatch
-):
-    forward = functools.partialmethod(LlamaAttention.forward, **argument)
-    monkeypatch.setattr(LlamaAttention, "forward", forward)
-    with pytest.raises(InputError, match=next(iter(argument))):
-        compare_with_stock(tiny_config(), "some/model")

@@ -10,11 +10,10 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 from transformers.models.smollm3.modeling_smollm3 import SmolLM3Attention
 
 from snugfit.chat.examples import Example
-from snugfit.errors import InputError
 from snugfit.kernels.formats import QuantisedFormat, weight_format
 from snugfit.models.attention import AttentionParams, TorchAttention
 from snugfit.models.backbone import Backbone
-from snugfit.models.comparison import compare_with_stock
+from snugfit.models.families import choose_path
 from snugfit.models.layers.attention import Attention
 from snugfit.models.layers.experts import Experts
 from snugfit.models.layers.mlp import MLP
@@ -66,15 +65,14 @@ def test_a_description_says_what_a_layer_caches_and_how_it_shards():
 
 def test_the_comparison_sees_a_kind_of_layer_that_first_comes_late(monkeypatch):
     config, stock_forward = tiny_config("smollm3", num_hidden_layers=8), SmolLM3Attention.forward
-    compare_with_stock(config, "some/model")
+    assert not choose_path(config, "some/model").general
 
     def forward(self, hidden_states, **kwargs):
         mixed = hidden_states if self.use_rope else hidden_states.cumsum(1)
         return stock_forward(self, mixed, **kwargs)
 
     monkeypatch.setattr(SmolLM3Attention, "forward", forward)
-    with pytest.raises(InputError, match="differ from the stock ones"):
-        compare_with_stock(config, "some/model")
+    assert "differ from the stock ones" in choose_path(config, "some/model").general
 
 
 @dataclasses.dataclass(frozen=True)

@@ -162,7 +162,8 @@ class Model(ABC):
         return batch, self.trunk.backbone.short_positions
 
     def _forward(self, pack: Pack) -> Tensor:
-        self.trunk.backbone.context.long_rope = pack.is_long
+        context = self.trunk.backbone.context
+        context.long_rope, context.scalar = pack.is_long, isinstance(self, ScalarModel)
         return self.trunk.run(
             pack.trees(), self.adapter, lambda row, hidden: self._read(pack, row, hidden)
         )

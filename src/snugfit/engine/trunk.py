@@ -51,6 +51,7 @@ class Trunk:
         ranks: Ranks,
         residence: Residence,
     ) -> None:
+        choices = choices.applied_to(spec.shape)
         self.spec, self.source, self.choices, self.ranks = spec, source, choices, ranks
         self.device = ranks.device
         self.kernel_plan, self.kernels = kernel_plan, select_kernels(kernel_plan.triton)
@@ -110,7 +111,7 @@ class Trunk:
     def lay_out(
         self, trees: Sequence[Tree]
     ) -> tuple[PackedSequence, TorchAttention | TritonAttention]:
-        if not self.kernel_plan.triton:
+        if not self.kernel_plan.triton or self.spec.shape.general:
             row = PackedSequence.of(trees, length=1)
             return row, TorchAttention(row, self.device)
         row = PackedSequence.of(trees, padded_length(sum(tree.size for tree in trees)))

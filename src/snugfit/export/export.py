@@ -201,10 +201,13 @@ class Export:
         config.save_pretrained(folder)
 
     def _write_adapter_configs(self, folder: Path, adapter: Adapter) -> None:
-        layers = {name.rpartition(".")[2] for name, _ in self._skeleton.linears()}
+        nesting, adapted = self._source.model.nesting, dict(self._skeleton.linears())
+        others = dict(self._skeleton.stock.named_modules()).keys() - adapted
+        layers = {name.rpartition(".")[2] for name in adapted}
+        if layers & {name.rpartition(".")[2] for name in others}:  # PEFT would adapt those too
+            layers = set(map(nesting.outer, adapted))
         settings: dict[str, Any] = {"target_modules": sorted(layers)}
         settings["fan_in_fan_out"] = bool(self._skeleton.stored_transposed)
-        nesting = self._source.model.nesting
         if nesting.places:  # other towers have layers of the same names
             settings["exclude_modules"] = rf"(?!{re.escape(nesting.places[0][1])}\.).*"
         parts = [replace(p, modules=tuple(map(nesting.outer, p.modules))) for p in self._parts]

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from snugfit.chat.examples import Tools
@@ -13,11 +14,12 @@ from snugfit.data.render import Renderer
 from snugfit.engine.trunk import TrunkSource
 from snugfit.episodes.toolkit import Toolkit
 from snugfit.errors import InputError
-from snugfit.kernels.logits import LogitTransform
 from snugfit.methods.base import DeclaredModel, Method
 from snugfit.methods.registry import find_method
+from snugfit.models.adapter_parts import MERGE_FIRST
 from snugfit.models.adapters import Adapter
-from snugfit.models.comparison import compare_with_stock
+from snugfit.models.families import ModelPath, choose_path
+from snugfit.models.general import is_encoder
 from snugfit.models.identity import recorded_quantisation
 from snugfit.models.shape import measure_shape
 from snugfit.models.source import Location, ModelSource
@@ -102,6 +104,8 @@ class JobSpec:
     def stored_head(self, role: Role) -> Tensor | None:
         """The scalar head in a model's files, if it has one and its weights are read."""
         source, adapter = self.sources[role.name], self.adapters.get(role.name)
+        if is_encoder(source.model.config):  # whose own classifier has given the score already
+            return torch.ones(1, 1)
         if source.random_seed is not None:
             return None
         head = adapter.score_head() if adapter else None
@@ -136,15 +140,19 @@ def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
     config = config.with_adapter_rate() if policy.adapter else config
     random_seed = config.run.seed if config.model.random_weights else None
 
-    measured: dict[Location, tuple[LogitTransform, ModelShape]] = {}
+    measured: dict[Location, tuple[ModelPath, ModelShape]] = {}
     roles, sources, adapters = [], {}, {}
     known = {"policy": DeclaredModel(head=config.algorithm.head, trained=config.trains)} | declared
     for name, model in models.items():
-        if model.frozen not in measured:
-            transform = compare_with_stock(model.config, model.name, model.multimodal)
-            measured[model.frozen] = transform, measure_shape(model.config)
-        transform, shape = measured[model.frozen]
         use = known.get(name, _REWARD_MODEL)
+        if is_encoder(model.config):
+            _check_encoder(model, name, use)
+        if model.frozen not in measured:
+            path = choose_path(model.config, model.name, model.multimodal)
+            shape = replace(measure_shape(path.config), general=path.general, caches=path.caches)
+            measured[model.frozen] = path, shape
+        path, shape = measured[model.frozen]
+        model = replace(model, config=path.config)
         if adapter := _adapter_of(model, config, use, is_policy=name == "policy"):
             adapters[name] = adapter
         is_foreign = model.config.vocab_size != policy.config.vocab_size
@@ -161,7 +169,7 @@ def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
             is_reference=name in declared and use == DeclaredModel(head=config.algorithm.head),
         )
         roles.append(role)
-        sources[name] = TrunkSource(model, transform, random_seed)
+        sources[name] = TrunkSource(model, path.transform, random_seed)
 
     job = _describe_job(config, method, tuple(roles))
     toolkit = Toolkit(config.episodes) if config.episodes and job.episodes else None
@@ -199,9 +207,23 @@ def _find_models(
                 "A role is a lower-case word other than policy and reward."
             )
         default = rewards.get("reward", policy) if model.head == "values" else policy
+        default = policy if is_encoder(default.config) else default
         found[role] = ModelSource.find(model.source) if model.source else default
     frozen = {role: model for role, model in found.items() if not declared[role].trained}
     return {"policy": policy} | frozen | rewards | found
+
+
+def _check_encoder(model: ModelSource, role: str, use: DeclaredModel) -> None:
+    encoder = f"{model.name} is a {model.config.model_type} encoder"
+    if use is not _REWARD_MODEL:
+        raise InputError(
+            f"{encoder}, whose tokens see those after them. It can be a --reward-model, but not "
+            f"the {role}."
+        )
+    if model.adapter is not None:
+        raise InputError(f"{encoder}, for which adapters are not implemented. {MERGE_FIRST}")
+    if model.config.num_labels != 1:
+        raise InputError(f"{encoder} with {model.config.num_labels} labels, not one score.")
 
 
 def _adapter_of(

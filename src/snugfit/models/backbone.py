@@ -1,24 +1,26 @@
 """A stock transformers model, run over one row of tokens and without its output head."""
 
-import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.pytorch_utils import Conv1D
 
 from snugfit.kernels import KernelPlan
 from snugfit.kernels.formats import weight_format
 from snugfit.models.attention import IMPLEMENTATION, AttentionMetadata
+from snugfit.models.general import is_encoder, is_general, stock_attention
+from snugfit.models.general.passes import decoder_of, head_inputs, scalar_inputs
+from snugfit.models.general.survey import survey
 from snugfit.models.heads import Head
 from snugfit.models.layers import GroupSize, describe_layers
-from snugfit.models.linear import ForwardContext, FusedLinearGroup, LoRALinear
-from snugfit.models.multimodal import causal_lm
+from snugfit.models.layers.unknown import unknown_layer
+from snugfit.models.linear import ForwardContext, FusedLinearGroup, LoRALinear, is_linear
 from snugfit.models.replacements import Replacement, amplified
 from snugfit.models.rope import short_positions, switch_frequencies
+from snugfit.models.stock import stock_skeleton
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -39,20 +41,27 @@ class Backbone(nn.Module):
         kernels: KernelPlan | None = None,
     ) -> None:
         super().__init__()
-        with register_module_parameter_registration_hook(_matrix_to_meta):  # type: ignore[arg-type]
-            self.stock = stock_model(config, dtype, IMPLEMENTATION)
+        attention = stock_attention(config) if is_general(config) else IMPLEMENTATION
+        self.stock = stock_skeleton(config, dtype, attention)
         self.dtype = dtype
+        self.survey = survey(self.stock) if is_general(config) else None
+        """Only on the general path."""
         embedding, head = self.stock.get_input_embeddings(), self.stock.get_output_embeddings()
         names = {module: name for name, module in self.stock.named_modules()}
-        self.end_names: tuple[str, str] = (names[embedding], names[head])
-        """Of the token embedding and the head."""
-        self.is_tied: bool = head.weight is embedding.weight
-        self.head_width: int = head.weight.shape[1]
-        if not language_head:
-            self.stock.set_output_embeddings(None)
+        self.end_names: tuple[str, str] = (names[embedding], names.get(head, ""))
+        """Of the token embedding and the head. An encoder has no head."""
+        self.is_tied: bool = head is not None and head.weight is embedding.weight
+        self.head_width: int = 1 if head is None else head.weight.shape[1]
+        self._has_head = language_head and head is not None
+        if not language_head and not is_encoder(config):
+            self._drop_head()
         self.context = ForwardContext(KernelPlan())
         self.group_size: GroupSize = weight_format(quantize).group_size
-        self.blocks: tuple[Any, ...] = tuple(_find_blocks(self.stock))
+        self.blocks: tuple[Any, ...] = tuple(
+            map(self.stock.get_submodule, self.survey.blocks)
+            if self.survey
+            else _find_blocks(self.stock)
+        )
         self.stored_transposed: set[str] = set()
         """Weights that checkpoints hold as [in, out], as GPT-2's do."""
         self.short_positions = short_positions(config)
@@ -62,12 +71,16 @@ class Backbone(nn.Module):
         if self.short_positions is not None:
             switch_frequencies(self.stock, self.short_positions, self.context)
         self._replace_linear_layers()
-        self.layers = describe_layers(self.blocks, self.stock.config)
+        self.layers = (
+            tuple(unknown_layer(names[block], block, config) for block in self.blocks)
+            if self.survey
+            else describe_layers(self.blocks, self.stock.config)
+        )
         """The description of each block."""
         for _, linear in self.linears():
             linear.store_as(weight_format(quantize))
         self.use_kernels(kernels or KernelPlan())
-        for index, block in enumerate(self.blocks):
+        for index, block in enumerate(() if self.survey else self.blocks):
             block.register_forward_pre_hook(partial(_enter_block, index), with_kwargs=True)
         self.eval().requires_grad_(False)
 
@@ -75,13 +88,18 @@ class Backbone(nn.Module):
         self,
         tokens: Tensor,
         positions: Tensor,
-        attn_metadata: AttentionMetadata,
+        attn_metadata: AttentionMetadata | None,
         read: Callable[[Tensor], Any],
     ) -> Any:
         """Run `tokens` [tokens] and return what `read` makes of the last states [tokens, width].
 
-        The head is applied in here because a sharded one is whole only during this call.
+        The head is applied in here because a sharded one is whole only during this call. On the
+        general path the tokens are one sequence, and need no positions or metadata.
         """
+        if self.survey and self._has_head and not self.context.scalar:
+            return read(head_inputs(self.stock, tokens[None], use_cache=False)[0][0])
+        if self.survey:
+            return read(scalar_inputs(self.stock, tokens[None])[0])
         output = self.stock.base_model(
             input_ids=tokens[None],
             position_ids=positions.unsqueeze(-2),
@@ -92,24 +110,25 @@ class Backbone(nn.Module):
 
     @property
     def language_head(self) -> Any:
-        return self.stock.get_output_embeddings()
+        return self.stock.get_output_embeddings() if self._has_head else None
 
     def active_head(self) -> Head:
         """The language head as the adapter in use has it."""
         base = self.language_head
         own = self.replacements.get(self.end_names[1], {}).get(self.context.adapter)
-        if own is None:
-            return Head(base.weight, base.bias)
-        if own.ids is None:
-            return Head(own.twin.weight, own.twin.bias)
-        return Head(base.weight, base.bias, own.ids, amplified(own.twin.weight, own.gains))
+        whole = base if own is None or own.ids is not None else own.twin
+        head = Head(whole.weight, whole.bias)
+        if self.survey and (count := self.survey.vocabulary) < len(head.weight):  # padding
+            head = Head(head.weight[:count], None if head.bias is None else head.bias[:count])
+        if own is None or own.ids is None:
+            return head
+        return head._replace(ids=own.ids, rows=amplified(own.twin.weight, own.gains))
 
     def replace(self, name: str, adapter: str | None, replacement: Replacement) -> None:
-        if name not in self.replacements:
-            self.replacements[name] = {}
+        if name not in self.replacements and name != self.end_names[1]:  # see `active_head`
             hook = partial(self._replace_output, name)
             self.stock.get_submodule(name).register_forward_hook(hook, with_kwargs=True)
-        self.replacements[name][adapter] = replacement
+        self.replacements.setdefault(name, {})[adapter] = replacement
 
     def _replace_output(self, name: str, _: Any, args: Any, kwargs: Any, output: Tensor) -> Tensor:
         own = self.replacements[name].get(self.context.adapter)
@@ -173,10 +192,17 @@ class Backbone(nn.Module):
             for side in ("lora_A", "lora_B")
         }
 
+    def _drop_head(self) -> None:
+        """With any layers that lead up to it."""
+        decoder = decoder_of(self.stock)
+        for name in [name for name, part in self.stock.named_children() if part is not decoder]:
+            setattr(self.stock, name, None)
+
     def _replace_linear_layers(self) -> None:
+        untouchable = self.survey.untouchable if self.survey else ()
         in_blocks = {module for block in self.blocks for module in block.modules()}
         for name, layer in list(self.stock.named_modules()):
-            if layer in in_blocks and type(layer) in (nn.Linear, Conv1D):
+            if layer in in_blocks and is_linear(layer) and name not in untouchable:
                 weight = layer.weight.detach()
                 if type(layer) is Conv1D:
                     weight = weight.T.contiguous()
@@ -184,21 +210,10 @@ class Backbone(nn.Module):
                 self.stock.set_submodule(name, LoRALinear(weight, layer.bias, self.context))
 
 
-def stock_model(config: Any, dtype: torch.dtype, attention: str) -> Any:
-    return causal_lm(copy.deepcopy(config), dtype=dtype, attn_implementation=attention)
-
-
 def block_matrices(block: nn.Module) -> list[nn.Parameter]:
     """A block's base weights, less its vectors and a convolution's few taps."""
     weights = ((name, p) for name, p in block.named_parameters() if p.ndim > 1)
     return [p for name, p in weights if "lora_" not in name and "conv1d" not in name]
-
-
-def _matrix_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-    """Vectors and buffers stay real, since the stock constructor alone knows their values."""
-    if parameter.ndim < 2 or parameter.is_meta:
-        return parameter
-    return nn.Parameter(parameter.to("meta"))
 
 
 def _find_blocks(stock: Any) -> nn.ModuleList:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from snugfit.kernels import KernelPlan
 from snugfit.kernels.direct import direct_matmul
@@ -24,6 +25,13 @@ class ForwardContext:
     """The kernel for a group of unquantised linear layers while decoding, if the plan names one."""
     long_rope: bool = False
     """With LongRoPE, whether the pass takes the frequencies for long sequences."""
+    scalar: bool = False
+    """Whether a scalar head reads the pass, and not the language head."""
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether a `LoRALinear` computes the same. Falcon's only adds its bias in a second step."""
+    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
 
 
 class LoRALinear(nn.Module):

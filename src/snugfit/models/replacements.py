@@ -53,7 +53,7 @@ class Part:
 class Replacement(nn.Module):
     """A module with an adapter's weights. If the part has ids, "weight" holds only their rows."""
 
-    def __init__(self, module: nn.Module, part: Part, weights: Mapping[str, nn.Parameter]) -> None:
+    def __init__(self, module: Any, part: Part, weights: Mapping[str, nn.Parameter]) -> None:
         super().__init__()
         self.stored = {part.stored_name(key): weight for key, weight in weights.items()}
         self.ids: Tensor | None = None

@@ -5,6 +5,7 @@ forward pass. Here each pass says which it wants, so that a sequence's neighbour
 Dynamic RoPE changes only past the config's positions, which no row may exceed.
 """
 
+import re
 from functools import partial
 from typing import Any
 
@@ -14,14 +15,17 @@ from torch.nn.functional import pad
 
 from snugfit.models.linear import ForwardContext
 
+_LENGTHS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _ORIGINAL = "original_max_position_embeddings"
 
 
 def most_positions(config: Any) -> int | None:
     """The longest sequence that the model was made for."""
-    positions = getattr(config, "max_position_embeddings", None)
-    if positions is None:
+    positions = next(filter(None, (getattr(config, key, None) for key in _LENGTHS)), None)
+    if positions is None or positions < 0:
         return None
+    if re.search("roberta|camembert|data2vec|xmod|longformer|mpnet", config.model_type):
+        return positions - (config.pad_token_id or 0) - 1  # they count on from that id
     # Model cards have people turn YaRN on, and leave the config's own length as it was.
     for rope in _ropes(config, "yarn"):
         positions = max(positions, int((rope.get("factor") or 1) * rope.get(_ORIGINAL, positions)))

@@ -6,7 +6,7 @@ import logging
 import math
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,9 @@ from snugfit.kernels import ops
 from snugfit.kernels.attention import PAGE_TOKENS
 from snugfit.models.attention import AttentionMetadata, AttentionParams, Recurrence, TritonAttention
 from snugfit.models.backbone import DTYPES, Backbone, block_matrices
+from snugfit.models.general import is_general
+from snugfit.models.general.survey import Survey
+from snugfit.models.general.tracing import trace_general
 from snugfit.models.layers import Mixer
 from snugfit.models.layers.attention import Attention, attention_sizes
 from snugfit.models.linear import LoRALinear
@@ -45,20 +48,26 @@ def measure_shape(config: Any) -> ModelShape:
     kinds, large = list(dict.fromkeys(backbone.layers)), backbone.large_matrices()
     mixers = Counter(layer.mixer for layer in backbone.layers)
     usual = next((m for m, _ in mixers.most_common() if isinstance(m, Attention)), None)
-    heads, kv_heads, head_dim = (
-        (usual.heads, usual.kv_heads, usual.head_dim) if usual else attention_sizes(config)
-    )
+    if backbone.survey:
+        heads = kv_heads = getattr(config, "num_attention_heads", 1)
+        head_dim = backbone.survey.width // heads
+    else:
+        heads, kv_heads, head_dim = (
+            (usual.heads, usual.kv_heads, usual.head_dim) if usual else attention_sizes(config)
+        )
     small = [p.numel() for p in backbone.parameters() if p not in large]
     plain_gate = all(getattr(kind.feed_forward, "activation", None) for kind in kinds)
-    return ModelShape(
+    shape = ModelShape(
         kinds=tuple(map(kinds.index, backbone.layers)),
         trace=_Traces(config),
         cache_elements=partial(_cache_elements, mixers),
-        hidden=config.hidden_size,
+        hidden=backbone.survey.width if backbone.survey else config.hidden_size,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        vocabulary=backbone.language_head.weight.shape[0],
+        vocabulary=(backbone.language_head or backbone.stock.get_input_embeddings()).weight.shape[
+            0
+        ],
         head_width=backbone.head_width,
         positions=most_positions(config),
         tied=backbone.is_tied,
@@ -75,6 +84,25 @@ def measure_shape(config: Any) -> ModelShape:
         largest_small_weights=max(small, default=0),
         overflows_fp16=config.model_type.startswith(_OVERFLOW_FP16),
     )
+    return _surveyed(shape, backbone, backbone.survey) if backbone.survey else shape
+
+
+def _surveyed(shape: ModelShape, backbone: Backbone, survey: Survey) -> ModelShape:
+    """With what differs on the general path."""
+    shape = replace(shape, vocabulary=survey.vocabulary)
+    # An embedding may be wider than the head, as any encoder's is.
+    surplus = max(0, backbone.stock.get_input_embeddings().weight.numel() - shape.embedding)
+    return replace(
+        shape,
+        cache_elements=partial(_stock_cache_elements, survey),
+        small_weights=shape.small_weights + surplus,
+        largest_small_weights=max(shape.largest_small_weights, surplus),
+        repeats_blocks=survey.repeats > 1,
+    )
+
+
+def _stock_cache_elements(survey: Survey, tokens: int, _: int, rows: int, shards: int) -> int:
+    return tokens * survey.cache_per_token + rows * survey.cache_per_row
 
 
 def _cache_elements(mixers: Counter[Mixer], tokens: int, window_tokens: int, *sizes: int) -> int:
@@ -95,7 +123,9 @@ class _Traces:
 
     def __init__(self, config: Any) -> None:
         self.config = config
-        self._settings = str(config.to_dict() | {"_name_or_path": None})
+        self._settings = (
+            f"{config._attn_implementation} {config.to_dict() | {'_name_or_path': None}}"
+        )
 
     def __call__(self, variant: Variant) -> Trace:
         if (key := (self._settings, variant)) not in _TRACED:
@@ -112,8 +142,8 @@ class _Traces:
         if variant.compile:  # the others take no time
             log.info("Tracing %s's layers, once: %s.", self.config.model_type, variant.summary)
         with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(variant.training):
-            skeleton = _skeleton(self, variant._replace(chunks_mlp=False, training=False))
-            trace = _trace(skeleton, variant)
+            skeleton = _skeleton(self, variant._replace(chunks_mlp=False, training=False, tokens=0))
+            trace = (trace_general if skeleton.survey else _trace)(skeleton, variant)
         with suppress(OSError):  # without a cache, the next plan traces again
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(trace))
@@ -174,7 +204,11 @@ def _skeleton(model: _Traces, variant: Variant) -> Backbone:
     """The model as the engine sets it up, without weights."""
     dtype, quantize, kernels = DTYPES[variant.precision], variant.quantize, variant.kernels
     backbone = Backbone(
-        model.config, dtype, language_head=False, quantize=quantize, kernels=kernels
+        model.config,
+        dtype,
+        language_head=is_general(model.config),
+        quantize=quantize,
+        kernels=kernels,
     )
     if rank := variant.lora_rank:
         backbone.context.adapter, like = "lora", partial(torch.empty, dtype=dtype, device="meta")

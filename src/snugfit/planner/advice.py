@@ -24,10 +24,11 @@ Change = tuple[Suggestion, "Attempt"]
 def make_plan(job: Job, hardware: Hardware, pins: Pins) -> Plan:
     plan = search(job, hardware, pins)
     if plan.fits:
-        return replace(plan, notes=(*_untuned(job, plan), *_slow_generation(job, plan)))
+        notes = *_general(job, plan), *_untuned(job, plan), *_slow_generation(job, plan)
+        return replace(plan, notes=notes)
     suggestions = tuple(Attempt(job, hardware, pins).suggestions())
     hopeless = "" if suggestions else " The planner found no change that would make it fit."
-    note = " ".join([_shortage(plan), *_untuned(job, plan)]) + hopeless
+    note = " ".join([_shortage(plan), *_general(job, plan), *_untuned(job, plan)]) + hopeless
     return replace(plan, notes=(note,), suggestions=suggestions)
 
 
@@ -41,6 +42,22 @@ def _shortage(plan: Plan) -> str:
         f"The job does not fit: {where} needs {format_size(sum(parts.values()))} and the limit is "
         f"{format_size(offered)}. Its largest part is {part}, at {format_size(parts[part])}."
     )
+
+
+def _general(job: Job, plan: Plan) -> Iterator[str]:
+    for role in (role for role in job.roles if role.name in plan.general):
+        note = (
+            f"The {role.name} takes the general path, because {role.shape.general}. Its stock "
+            f"layers run uncompiled, in {job.batch_size * job.responses} passes of one sequence "
+            "for a step's batch, with no prompt shared."
+        )
+        if job.online and role is job.policy:
+            note += (
+                " Only one prompt's samples decode together"
+                if role.shape.caches
+                else " Its stock cache cannot be used, so each sampled token takes a whole pass"
+            ) + f", and generating should take {format_seconds(plan.phase_seconds['generate'])}."
+        yield note
 
 
 def _untuned(job: Job, plan: Plan) -> Iterator[str]:

@@ -53,6 +53,8 @@ class Variant(NamedTuple):
     lora_rank: int = 0
     chunks_mlp: bool = False
     training: bool = False
+    tokens: int = 16
+    """The length of the sequence, which only a trace on the general path depends on."""
 
     @property
     def summary(self) -> str:
@@ -100,6 +102,12 @@ class ModelShape:
     """In one tensor of `small_weights`, such as Gemma-4's embedding for each layer."""
     overflows_fp16: bool = False
     """Whether the family's activations are known to pass the largest fp16 number."""
+    general: str = ""
+    """Why it takes the general path, one sequence a pass, if it does."""
+    caches: bool = True
+    """Whether it samples from a cache, and does not read all its tokens again for each new one."""
+    repeats_blocks: bool = False
+    """Whether a block runs more than once in a pass."""
 
     @property
     def layers(self) -> int:
@@ -234,6 +242,19 @@ class Job:
     @property
     def policy(self) -> Role:
         return self.roles[0]
+
+    @property
+    def packed(self) -> list[ModelShape]:
+        """The models that run on packed rows. Some levers apply to no others."""
+        return [role.shape for role in self.roles if not role.shape.general]
+
+    @property
+    def can_compile(self) -> bool:
+        return bool(self.packed) and all(shape.static for shape in self.packed)
+
+    @property
+    def can_chunk_mlps(self) -> bool:
+        return bool(self.packed) and all(shape.separate_mlp for shape in self.packed)
 
     def adapter_rank(self, role: Role) -> int:
         return role.stored_rank or (self.lora_rank if role.trained else 0)

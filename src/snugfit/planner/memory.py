@@ -191,7 +191,10 @@ class Memory:
             unpacked = ActivationModel(sizes, role, trunk, 0).block_inference()
             step += rows * MOST_PARTIAL_SUMS * FP32 - unpacked
         step += rows * shape.vocabulary * logit
-        if not choices.tuned:
+        if shape.general:  # a prompt's rows decode together, on keys and values for every head
+            each = 4 * (shape.query_width * sizes.element + shape.heads * FP32)
+            step += min(rows, job.responses) * job.longest(job.policy) * each
+        elif not choices.tuned:
             gathered_pages = job.longest(job.policy) * sizes.cache_bytes(1, 1) / shape.layers
             step += rows * (2 * gathered_pages + job.longest(job.policy) * shape.heads * 4 * FP32)
         return step

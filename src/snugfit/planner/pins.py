@@ -44,7 +44,7 @@ def either(pins: Pins, lever: str, candidates: Iterable[Any]) -> Sequence[Any]:
 
 
 def can_tune(job: Job, hardware: Hardware) -> bool:
-    narrowest = min(role.shape.head_dim for role in job.roles)
+    narrowest = min((shape.head_dim for shape in job.packed), default=_SMALLEST_TUNED_HEAD)
     has_kernels = hardware.is_gpu and hardware.card.bf16 and hardware.untunable is None
     return has_kernels and narrowest >= _SMALLEST_TUNED_HEAD
 
@@ -93,7 +93,14 @@ def check_pins(pins: Pins, job: Job, hardware: Hardware) -> None:
         _refuse("generate", "with shards=1 there are no shards to generate from")
     if hardware.ranks % pins.get("shards", 1):
         _refuse("shards", f"it must divide the {hardware.ranks} ranks")
-    if pins.get("mlp_chunks", 1) > 1 and not all(role.shape.separate_mlp for role in job.roles):
+    if "pack_tokens" in pins and not job.packed:
+        _refuse("pack_tokens", "the general path runs one sequence a pass")
+    if job.policy.shape.general and ("cache_tokens" in pins or pins.get("keep_cache")):
+        lever = "cache_tokens" if "cache_tokens" in pins else "keep_cache"
+        _refuse(lever, "on the general path the cache is the model's own, which decode_rows bounds")
+    if pins.get("mlp_chunks", 1) > 1 and not job.packed:
+        _refuse("mlp_chunks", "the general path runs each block as it is")
+    if pins.get("mlp_chunks", 1) > 1 and not job.can_chunk_mlps:
         _refuse("mlp_chunks", "this family's MLP is not a module of its own")
 
 
@@ -109,7 +116,13 @@ def conflict(job: Job, hardware: Hardware, choices: Choices) -> str | None:
         return "a replica is gathered from shards that are all on the device"
     if choices.offload_activations and not choices.recompute_blocks:
         return "only the inputs of recomputed blocks go to the host"
-    if choices.compile and not (choices.tuned and all(role.shape.static for role in job.roles)):
+    if choices.offload_activations and any(r.trained and r.shape.repeats_blocks for r in job.roles):
+        return "a block that runs several times keeps its inputs on the device"
+    if policy.general and (choices.graphs or (choices.generate == "shards" and choices.shards > 1)):
+        return "the general path generates from a whole copy, and without graphs"
+    if choices.compile and not job.packed:
+        return "the general path runs each block as it is, uncompiled"
+    if choices.compile and not (choices.tuned and job.can_compile):
         return "compiling needs the tuned path, and models that never branch on data"
     if choices.graphs and (streams_policy or not choices.tuned or not policy.static):
         return "graphs need the tuned path, and a resident policy that never branches"

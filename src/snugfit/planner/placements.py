@@ -15,7 +15,7 @@ from snugfit.planner.plan import SHARE_LEVERS, Choices
 def base_choices(job: Job, hardware: Hardware, pins: Pins) -> Choices:
     """What does not depend on memory."""
     attention = pins.get("attention", "tuned" if can_tune(job, hardware) else "portable")
-    compiles = attention == "tuned" and all(role.shape.static for role in job.roles)
+    compiles = attention == "tuned" and job.can_compile
     return Choices(
         precision=_precision(job, hardware),
         attention=attention,

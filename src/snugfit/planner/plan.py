@@ -1,11 +1,12 @@
 """A plan is data: what was chosen, and what that should cost. The runtime decides nothing."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from snugfit.kernels import KernelPlan
 from snugfit.planner.hardware import Hardware
+from snugfit.planner.job import ModelShape
 
 Parts = Mapping[str, int]
 
@@ -68,6 +69,10 @@ class Choices:
     def tuned(self) -> bool:
         return self.attention == "tuned"
 
+    def applied_to(self, shape: ModelShape) -> "Choices":
+        """On the general path blocks run as they are, and a budget of 1 packs nothing together."""
+        return replace(self, compile=False, mlp_chunks=1, pack_tokens=1) if shape.general else self
+
     def host_shares(self, role: str) -> HostShares:
         if role in self.host_optimizer:
             return HostShares(1.0, 1.0, 1.0)
@@ -110,6 +115,8 @@ class Plan:
     phase_seconds: Mapping[str, float]
     seconds_at: Literal["longest", "mean", "expected"] = "longest"
     """The lengths that the seconds are for: the limits, the data's, or those that are expected."""
+    general: Mapping[str, str] = field(default_factory=dict)
+    """The base models that take the general path, each with the reason."""
     notes: tuple[str, ...] = ()
     suggestions: tuple[Suggestion, ...] = ()
 
@@ -164,6 +171,7 @@ class Plan:
             "host_parts": dict(self.host_parts),
             "choices": {k: list(v) if isinstance(v, tuple) else v for k, v in choices.items()},
             "kernels": {name: kernels._asdict() for name, kernels in self.kernels.items()},
+            "general": dict(self.general),
             "notes": list(self.notes),
             "suggestions": [asdict(suggestion) for suggestion in self.suggestions],
         }

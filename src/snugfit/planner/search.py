@@ -51,10 +51,19 @@ def evaluate(job: Job, hardware: Hardware, choices: Choices) -> Plan:
     sizes = Sizes(job, hardware, choices)
     memory, seconds = Memory(sizes), _seconds(job, hardware, choices)
     kernels = {trunk.name: sizes.kernels(trunk) for trunk in sizes.trunks}
+    general = {trunk.name: trunk.shape.general for trunk in sizes.trunks if trunk.shape.general}
     at: Any = "mean" if job.mean_tokens else "longest"
     at = "expected" if job.expected_response_tokens else at
     return Plan(
-        hardware, choices, kernels, memory.phases(), memory.host(), memory.disk(), seconds, at
+        hardware,
+        choices,
+        kernels,
+        memory.phases(),
+        memory.host(),
+        memory.disk(),
+        seconds,
+        at,
+        general,
     )
 
 
@@ -152,7 +161,7 @@ class _Search:
         roles = self.job.roles
         layers = max((role.shape.layers for role in roles if role.trained), default=0)
         counts = [min(n, layers) for n in either(self.pins, "recompute_blocks", range(layers + 1))]
-        chunks = _MLP_CHUNKS if all(role.shape.separate_mlp for role in roles) else (1,)
+        chunks = _MLP_CHUNKS if self.job.can_chunk_mlps else (1,)
         heads = _HEAD_TOKENS[base_choices(self.job, self.hardware, self.pins).attention]
         rest = [
             {"mlp_chunks": mlp, "offload_activations": offload, "head_tokens": head}
@@ -190,6 +199,8 @@ class _Search:
             sizes.append(group)
         sizes.sort(reverse=True)
         least = job.longest(job.policy)
+        if not job.packed:
+            return [least]
         return either(self.pins, "pack_tokens", [max(least, min(size, share)) for size in sizes])
 
     def _fitting(
@@ -235,6 +246,8 @@ class _Search:
         sizes = Sizes(self.job, self.hardware, choices)
         overbooking = max(_OVERBOOKING, self.job.response_tokens // self.job.usual.response_tokens)
         rows = min(overbooking * completions, sizes.completions, _MOST_DECODE_ROWS[self._kind])
+        if self.job.policy.shape.general:  # whose rows cannot give up their room
+            rows = completions = self.pins.get("decode_rows", completions)
         tokens = self.pins.get("cache_tokens", sizes.cache_tokens_for(completions))
         if tokens < (least := sizes.cache_tokens_for(1)):
             raise InputError(

@@ -70,7 +70,7 @@ class Sizes:
         return self.roles if scores_all else self.roles[1:]
 
     def kernels(self, trunk: TrunkSpec) -> KernelPlan:
-        choices, plain = self.choices, trunk.quantize is None
+        choices, plain = self.choices.applied_to(trunk.shape), trunk.quantize is None
         adapters = ((role.name, self.job.adapter_rank(role)) for role in trunk.roles)
         ranks: dict[str | None, int] = {name: rank for name, rank in adapters if rank}
         if ranks:  # the base rounds as its adapters do, so a new one starts equal to its reference
@@ -93,15 +93,21 @@ class Sizes:
         return any(role.name in self.kernels(trunk).fused_mlp for trunk in self.trunks)
 
     def trace(self, role: Role, trunk: TrunkSpec, *, training: bool) -> Trace:
-        choices, rank, kernels = self.choices, self.job.adapter_rank(role), self.kernels(trunk)
+        choices = self.choices.applied_to(role.shape)
+        rank, kernels = self.job.adapter_rank(role), self.kernels(trunk)
         # Without the roles' names, so that roles which run alike share a trace.
         fused_mlp = ("lora", None) if (role.name if rank else None) in kernels.fused_mlp else ()
         kernels = KernelPlan(kernels.triton, kernels.fused_linears, fused_mlp)
         levers = choices.compile, trunk.quantize, rank, choices.mlp_chunks > 1
-        return role.shape.trace(Variant(choices.precision, kernels, *levers, training))
+        variant = Variant(choices.precision, kernels, *levers, training)
+        if role.shape.general:
+            variant = variant._replace(tokens=self.job.longest(role))
+        return role.shape.trace(variant)
 
     def trees_of_a_group(self, role: Role) -> int:
         """Into how many parts a prompt's responses are split, at their limits."""
+        if role.shape.general:
+            return self.job.responses
         room = self.unpadded_pack_tokens(role) - self.job.prefix_tokens
         return ceil_div(self.job.responses, max(1, room // (self.job.response_tokens + 1)))
 
@@ -192,11 +198,11 @@ class Sizes:
         unit, everything = job.longest(role), self.step_tokens
         if role.retokenises:
             everything = job.batch_size * job.responses * unit
-        return max(unit, min(self.choices.pack_tokens, everything))
+        return max(unit, min(self.choices.applied_to(role.shape).pack_tokens, everything))
 
     def pack_tokens(self, role: Role) -> int:
         tokens = self.unpadded_pack_tokens(role)
-        return padded_length(tokens) if self.choices.tuned else tokens
+        return padded_length(tokens) if self.choices.tuned and not role.shape.general else tokens
 
     def recomputed(self, role: Role) -> int:
         return min(self.choices.recompute_blocks, role.shape.layers)
@@ -240,6 +246,8 @@ class Sizes:
     def cache_tokens_for(self, completions: int, ring: int | None = None) -> int:
         """Room for this many neighbouring completions at their limits, and the scratch page."""
         job = self.job
+        if job.policy.shape.general:  # a stock cache shares no prompt
+            return round_up(completions * job.longest(job.policy), PAGE_TOKENS)
         straddles = completions > 1 and self.completions % job.responses > 0
         stems = min(job.batch_size, ceil_div(completions, job.responses) + straddles)
         stems = completions if job.own_prompts else stems

@@ -86,13 +86,15 @@ class Timing:
         tokens = job.batch_size * (stems * stem + job.responses * branch)
         trees = ceil_div(job.batch_size * stems, sizes.hardware.ranks)
         tree = tokens / (job.batch_size * stems)
+        if role.shape.general:
+            return trees, trees * tree
         if job.mean_tokens and not job.online:  # rows of many lengths leave few gaps
             return min(trees, math.ceil(trees * tree / budget)), trees * tree
         return ceil_div(trees, max(1, int(budget // tree))), trees * tree
 
     def _blocks(self, role: Role, tokens: float) -> float:
         """One forward pass through all blocks."""
-        shape, choices = role.shape, self.sizes.choices
+        shape, choices = role.shape, self.sizes.choices.applied_to(role.shape)
         attention = 2 * shape.query_width * self.sizes.job.longest(self.sizes.job.policy)
         work = shape.flops / (COMPILED_EFFICIENCY if choices.compile else UNCOMPILED_EFFICIENCY)
         attention *= 1 - shape.recurrent_layers / shape.layers
@@ -210,6 +212,9 @@ class Timing:
         shape, team = role.shape, sizes.decoding_team
         cached = sizes.cache_tokens_for(sizes.completions)
         waves = max(ceil_div(sizes.completions, choices.decode_rows), cached / choices.cache_tokens)
+        if shape.general:  # only a prompt's rows decode together, and only if they start together
+            together = job.responses if shape.caches and waves <= 1 else 1
+            waves = ceil_div(sizes.completions, together)
         rows = sizes.completions / waves
 
         weights = shape.layers * self._decoded_bytes(trunk, rows) + shape.embedding * sizes.element
@@ -219,7 +224,11 @@ class Timing:
         reading = weights / team + history * (1 if choices.tuned else 3)
         step = max(
             reading / (self._memory_rate * DECODE_EFFICIENCY),
-            (self._blocks(role, rows) + 2 * rows * shape.embedding / self._flops) / team,
+            (
+                self._blocks(role, rows if shape.caches else past)
+                + 2 * rows * shape.embedding / self._flops
+            )
+            / team,
         )
         unfused = job.adapter_rank(role) > 0 and not sizes.kernels(trunk).fused_decode
         launch = GRAPHED_BLOCK + GRAPHED_ADAPTERS * unfused

@@ -7,6 +7,7 @@ from snugfit.models.backbone import Backbone
 from snugfit.rollout.runner import ModelRunner
 from snugfit.rollout.sampling import SamplingParams
 from snugfit.rollout.scheduler import Request, Scheduler
+from snugfit.rollout.stock_runner import StockRunner
 from snugfit.rollout.stops import StopStrings
 
 
@@ -19,7 +20,7 @@ class RolloutEngine:
 
     def __init__(
         self,
-        runner: ModelRunner,
+        runner: ModelRunner | StockRunner,
         backbone: Backbone,
         params: SamplingParams,
         stops: StopStrings | None,

@@ -19,6 +19,7 @@ from snugfit.rollout.engine import RolloutEngine
 from snugfit.rollout.runner import ModelRunner
 from snugfit.rollout.sampling import SamplingParams
 from snugfit.rollout.scheduler import Prefix, Request
+from snugfit.rollout.stock_runner import StockRunner
 from snugfit.rollout.stops import StopStrings
 from snugfit.rollout.view import ReplicaView, ShardView, WeightView
 
@@ -38,7 +39,8 @@ class Sampler:
             self.view = WeightView(trunk)
         else:
             self.view = (ShardView if trunk.choices.generate == "shards" else ReplicaView)(trunk)
-        self.runner = ModelRunner(self.view, policy.adapter, prompt_limit + limit)
+        runner = StockRunner if trunk.spec.shape.general else ModelRunner
+        self.runner = runner(self.view, policy.adapter, prompt_limit + limit)
         self.stops: StopStrings | None = None
         self.on_progress: Callable[[float], None] = lambda share: None
 

@@ -85,6 +85,8 @@ class WorstCase:
         if not said:
             long = min(long, job.batch_size)
         completions = [Request(Prefix([]), 0, [0.5]) for _ in range(rows)]
+        if job.policy.shape.general:  # whose cache grows only as it is filled
+            long = rows
         for completion in completions[:long]:
             completion.prefix = Prefix(self._tokens(job.policy, job.prefix_tokens))
             completion.tokens = self._tokens(job.policy, said)

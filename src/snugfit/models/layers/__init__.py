@@ -22,7 +22,9 @@ from snugfit.models.linear import LoRALinear
 GroupSize = Callable[[int], int]
 """From the columns of a matrix, how many neighbours share a scale."""
 
-_NOT_A_SETTING = re.compile(r"_|training$|(.*_)?layer_(idx|index|id|num|number)$|store_full")
+_NOT_A_SETTING = re.compile(
+    r"_|training$|seed$|.*_idx$|(.*_)?layer_(idx|index|id|num|number)$|store_full"
+)
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,7 @@ def describe_layers(blocks: Sequence[nn.Module], config: Any) -> tuple[LayerSpec
         LayerSpec(
             _describe(Mixer, block, config.per_layer_config[index]),
             _describe(FeedForward, block, config.per_layer_config[index]),
-            tuple(_signature(block, config, index)),
+            tuple(signature(block, config, index)),
         )
         for index, block in enumerate(blocks)
     )
@@ -164,10 +166,13 @@ def _describe(role: Any, block: nn.Module, config: Any) -> Any:
     return next(filter(None, (kind.describe(block, config) for kind in kinds)))
 
 
-def _signature(block: nn.Module, config: Any, index: int) -> Iterator[tuple[str, Any]]:
-    """Floats are left out: some families scale each layer by its depth."""
+def signature(block: nn.Module, config: Any, index: int) -> Iterator[tuple[str, Any]]:
+    """What tells one kind of block from another.
+
+    Floats are left out: some families scale each layer by its depth.
+    """
     if layer_types := getattr(config, "layer_types", None):
-        yield "type", layer_types[index]
+        yield "type", tuple(layer_types[index : index + 1])
     for name, parameter in block.named_parameters():
         yield name, tuple(parameter.shape)
     for name, module in block.named_modules():
