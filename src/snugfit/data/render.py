@@ -138,8 +138,7 @@ class Renderer:
         """For a sampled row. Beside a plain prompt, its tools and variables are only data."""
         if isinstance(example.columns["prompt"], str):
             return self
-        row = dict(example.columns)
-        return self.for_row(tools(row), template_variables(row))
+        return self.for_row(tools(dict(example.columns)), template_variables(example.columns))
 
     def within(self, ceiling: int) -> "Renderer":
         """A renderer that breaks off a sequence soon after it has passed `ceiling` tokens."""

@@ -85,7 +85,8 @@ def step(
     tensors: list[Tensor], moves: Tensor, shape: list[int], triton: bool, slots: Tensor
 ) -> Tensor:
     """One token of each sequence. `moves` [2, rows] are the slots that each reads and writes."""
-    arguments = DeltaSizes(*shape), _contiguous(tensors), slots[0], *moves.contiguous()
+    moves = moves.contiguous()
+    arguments = DeltaSizes(*shape), _contiguous(tensors), slots[0], moves[0], moves[1]
     if not triton:
         return delta_rule.step(*arguments)
     from snugfit.kernels import delta_step_triton

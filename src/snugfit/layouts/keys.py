@@ -69,8 +69,9 @@ def with_request_opened(values: Row) -> Row:
     return values | {"input": request["messages"]} | tools
 
 
-def template_variables(row: Row) -> dict[str, Any]:
+def template_variables(values: Mapping[str, Any]) -> dict[str, Any]:
     """TRL's `chat_template_kwargs`, verl's `enable_thinking`, and transformers' `documents`."""
+    row = dict(values)
     variables: dict[str, Any] = {}
     documents = row.get("documents")
     if documents and isinstance(documents, list) and all(isinstance(d, dict) for d in documents):

@@ -57,7 +57,7 @@ class AttentionMetadata(Protocol):
 
     def recurrence(self) -> Recurrence:
         """What a recurrent mixer asks for in place of `attend`."""
-        raise NotImplementedError
+        raise ValueError("this pass carries no state from token to token")
 
     def at_block(self, index: int) -> "AttentionMetadata":
         """What one block needs. Chosen outside it, so that all blocks share one compiled graph."""

@@ -18,5 +18,7 @@ if not torch.cuda.device_count():  # importing it would also take seconds, and w
 
 def in_plain_torch() -> AbstractContextManager[Any]:
     """For a shrunken copy on the CPU. These two say to use no such kernel, and not to warn."""
-    answers = dict.fromkeys(("is_torchdynamo_exporting", "is_torchdynamo_compiling"), lambda: True)
-    return mock.patch.multiple(hub_kernels, create=True, **answers)
+    yes = mock.Mock(return_value=True)
+    return mock.patch.multiple(
+        hub_kernels, create=True, is_torchdynamo_exporting=yes, is_torchdynamo_compiling=yes
+    )
