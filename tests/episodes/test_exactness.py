@@ -1,19 +1,23 @@
 """Episodes, held to stock transformers on each whole episode."""
 
+import random
 import threading
 from unittest.mock import patch
 
 import pytest
 import torch
 
+from snugfit.training.dry_run import WorstCase
+
 from support.agents import agent_trainer, chat_tokenizer, echo, episode_options
 from support.groups import on_ranks
-from support.jobs import ONLINE, PLAIN_STEP, relative_error, step_gradients, train
+from support.jobs import PLAIN_STEP, masters, relative_error, train
+from support.qwen3_5 import TEXT_MODELS
 from support.stock import gradients_of, of_role, sample_logprobs
 from support.subwords import write_with
 from support.tiny import stock_model
 
-FAMILIES = ["llama", "gemma2"]
+FAMILIES = {"dense": {}, "windowed": {"family": "gemma2"}, "recurrent": TEXT_MODELS["dense"]}
 TURNS = {"reply": echo, "max_turn_tokens": 7, "max_turns": 4, "max_response_tokens": 130}
 
 
@@ -41,7 +45,7 @@ def assert_as_stock(samples, folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_sampled_token_has_stocks_logprob_on_one_rank_and_from_the_shards(family, tmp_path):
-    folder = write_with(tmp_path / "model", chat_tokenizer(), family)
+    folder = write_with(tmp_path / "model", chat_tokenizer(), **FAMILIES[family])
     ((line, samples),) = on_ranks(1, first_step, folder, tmp_path)
     assert line["turns"] > 2 and line["logprob_gap"] < 1e-4 and not line["preemptions"]
     assert_as_stock(samples, folder)
@@ -93,11 +97,15 @@ def test_rows_decode_on_while_another_waits(in_fixed_order, model, tmp_path):
     assert (line["turns"], line["tool_failures"]) == (3, 0)
 
 
+def samples_and_gradients(trainer):
+    before = masters(trainer)
+    _, samples = trainer.step(1)
+    return samples, {name: before[name] - after for name, after in masters(trainer).items()}
+
+
 def test_grpo_learns_from_sampled_tokens_alone(model, tmp_path):
     trainer = agent_trainer(model, tmp_path, scale_rewards="none", beta=0.1, **TURNS | PLAIN_STEP)
-    samples, step = [], trainer.step
-    trainer.step = lambda number: (samples.extend((result := step(number))[1]), result)[1]
-    _, gradients = step_gradients(trainer)
+    samples, gradients = samples_and_gradients(trainer)
 
     stock, rewards = stock_model(model), torch.tensor([one["reward"] for one in samples]).view(2, 2)
     advantages = (rewards - rewards.mean(1, keepdim=True)).flatten()
@@ -112,11 +120,9 @@ def test_grpo_learns_from_sampled_tokens_alone(model, tmp_path):
 def test_ppo_discounts_over_sampled_tokens_alone(model, tmp_path):
     options = {"gamma": 0.9, "gae_lambda": 0.8, "whiten_advantages": False, "beta": 0}
     trainer = agent_trainer(model, tmp_path, "ppo", **options | TURNS | PLAIN_STEP)
-    critic, samples, step = trainer.method.critic, [], trainer.step
-    trainer.step = lambda number: (samples.extend((result := step(number))[1]), result)[1]
     # A value for each place, so that reading one at the wrong place shows.
-    critic.values = lambda batch: torch.arange(batch.width).cos() * batch.mask
-    _, gradients = step_gradients(trainer)
+    trainer.method.critic.values = lambda batch: torch.arange(batch.width).cos() * batch.mask
+    samples, gradients = samples_and_gradients(trainer)
 
     stock, loss = stock_model(model), 0
     for sample, logprobs in zip(samples, sample_logprobs(stock, samples), strict=True):
@@ -129,9 +135,29 @@ def test_ppo_discounts_over_sampled_tokens_alone(model, tmp_path):
     assert relative_error(of_role(gradients, "policy"), gradients_of(loss, stock)) < 1e-3
 
 
-@pytest.mark.parametrize("method", ONLINE)
+def test_the_proof_of_a_plan_gives_the_longest_reply(model, tmp_path):
+    trainer = agent_trainer(model, tmp_path, **TURNS)
+    runner, given = trainer.sampler.runner, []
+    runner.extend = lambda requests, extend=runner.extend: (
+        given.extend(len(request.tokens) - request.cached for request in requests),
+        extend(requests),
+    )
+    WorstCase(trainer.spec, trainer.plan, trainer.models, trainer.sampler).generate()
+    assert set(given) == {TURNS["max_response_tokens"] - 2}
+
+
+class Dice:
+    def __init__(self):
+        self.reset()
+
+    def reset(self, **_):
+        return f" {random.random():.3f}"
+
+
+@pytest.mark.parametrize("method", ["ppo", "online-dpo"])
 def test_a_resumed_run_is_bit_identical(method, model, tmp_path):
-    options = episode_options(**TURNS, lr_schedule="constant")
+    options = episode_options(**TURNS, lr_schedule="constant", environment=Dice)
+    options["max_prompt_tokens"] = 40
     whole = train(method, model, tmp_path / "whole", **options)
     train(method, model, tmp_path / "parts", **options, steps=1)
     parts = train(method, model, tmp_path / "parts", **options)

@@ -10,6 +10,7 @@ import time
 import pytest
 from transformers import AutoTokenizer
 
+from snugfit.chat.tools import as_plain_turns
 from snugfit.errors import InputError, RewardError
 
 from support.agents import (
@@ -19,10 +20,13 @@ from support.agents import (
     add,
     agent_trainer,
     call_of,
+    chat_tokenizer,
     segments,
     write_speaker,
 )
 from support.groups import on_ranks
+from support.stock import standalone_scores
+from support.subwords import write_with
 
 ADD, BUMP = call_of("add", a=1, b=2), call_of("bump", by=3)
 
@@ -140,6 +144,21 @@ def test_a_reply_gets_the_messages_and_columns_and_one_that_fails_ends_its_episo
     line, sample = play("Done.", tools=None, reply=reply, max_turns=None, data=rows)
     assert [one["content"] for one in sample["messages"]] == ["Add.", "Done.", "Done. 7", "Done."]
     assert line["tool_failures"] == 2 and not sample["finished"]
+
+
+def test_a_checker_reads_only_the_last_turn_and_a_reward_model_reads_them_all(play, tmp_path):
+    one_call_a_turn = (
+        "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}"
+        "{{ call | tojson if loop.first else raise_exception('One call.') }}"
+        "{% endfor %}{% endfor %}"
+    )
+    tokenizer = chat_tokenizer(one_call_a_turn)
+    judge = write_with(tmp_path / "judge", tokenizer, scalar=True, max_position_embeddings=2048)
+    rows = [{"prompt": QUESTION, "answer": 3}]
+    line, sample = play(ADD * 2, reward="answer", reward_model=judge, data=rows)
+    turns = as_plain_turns(sample["messages"])
+    assert line["reward/model"] == pytest.approx(standalone_scores(judge, [turns])[0], abs=1e-4)
+    assert line["reward/answer"] == 0 and "\n3\n" in sample["completion"]
 
 
 class Database(Counter):

@@ -126,7 +126,7 @@ class TurnParser:
     ) -> Message:
         """The turn `ids`, which follows the tokens `before`. Without `tools` it has no calls."""
         ids = ids[:-1] if ids and ids[-1] in self._stop_ids else ids
-        with suppress(ValueError, TypeError, KeyError, RecursionError):
+        with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
             message = self._parsed(before[-_PROMPT_TOKENS:], ids, tools, is_cut)
             json.dumps(message, ensure_ascii=False, allow_nan=False).encode()  # it will be logged
             if tools or "tool_calls" not in message:
@@ -155,7 +155,7 @@ class TurnParser:
 
 def _checked(call: dict[str, Any]) -> dict[str, Any]:
     function = call["function"]
-    if not isinstance(function["name"], str):
-        raise TypeError
     arguments = {} if function.get("arguments") is None else function["arguments"]
+    if not (isinstance(function["name"], str) and isinstance(arguments, dict)):
+        raise TypeError
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

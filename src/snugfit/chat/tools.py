@@ -67,7 +67,7 @@ class ToolSupport(NamedTuple):
 
     def adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         if not self.calls:
-            messages = _as_plain_turns(messages)
+            messages = as_plain_turns(messages)
         elif self.wants_text_arguments:
             messages = [_with_text_arguments(message) for message in messages]
         if self.schemas or not tools:
@@ -88,7 +88,8 @@ def tagged_calls(turn: Message) -> list[str]:
     return [_tagged("tool_call", _json(call["function"])) for call in turn.get("tool_calls", ())]
 
 
-def _as_plain_turns(messages: list[Message]) -> list[Message]:
+def as_plain_turns(messages: list[Message]) -> list[Message]:
+    """With calls and their results written into the messages, between tags."""
     turns: list[Message] = []
     for are_replies, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_replies:

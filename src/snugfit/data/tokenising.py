@@ -23,6 +23,7 @@ from snugfit.readers.rows import IGNORE, KNOWN_COLUMNS, Renames, Row, folded
 
 NO_PROMPT: Row = {"prompt": [{"role": "user", "content": ""}]}
 """An environment adds the text."""
+_EMPTY_PROMPT = "the prompt is empty"
 _BESIDE_ANY = ("system", "tools", "kto_tag", "chat_template_kwargs", "enable_thinking", "documents")
 
 
@@ -107,6 +108,8 @@ class RowTokeniser:
         fitted = [self._fit(record, reading.layout.has_own_prompt) for record in records]
         cuts = [cut for row in fitted for cut in row.cuts]
         cautions = [caution for record in records for caution in _cautions(record, self._renderer)]
+        if self._recipe.has_environment:
+            cautions = [caution for caution in cautions if caution != _EMPTY_PROMPT]
         report.kept += 1
         report.conversations += content.is_chat
         if len(responses := fitted[0].responses) == 2 and responses[0] == responses[1]:
@@ -198,7 +201,7 @@ def _as_scored(prompt: Text, completions: Sequence[Text], renderer: Renderer) ->
 def _cautions(record: Record, renderer: Renderer) -> Iterator[str]:
     """Warnings about what is trained as given, but may not be what the user meant."""
     if record.prompt is not None and not record.request():
-        yield "the prompt is empty"
+        yield _EMPTY_PROMPT
     if any(map(rows.looks_like_messages, record.strings())):
         yield "a string spells out messages, and is used as the plain text that it is"
     if any(map(is_blank, record.completions)):

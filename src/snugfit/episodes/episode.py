@@ -47,7 +47,7 @@ class Episode:
         self._tools = toolkit.tools | (environment.tools if environment else {})
         self._renderer = setting.renderer.for_example(example)
         if toolkit.all_schemas:  # they take the place of the row's own
-            variables = template_variables(example.columns)
+            variables = template_variables(dict(example.columns))
             self._renderer = setting.renderer.for_row(toolkit.schemas[name], variables)
         self.prompt, self.prompt_ids = example.columns["prompt"], list(example.prompt)
         self.messages: list[Message] = []
@@ -138,7 +138,7 @@ class Episode:
             results.append({"role": "tool", "name": name, "content": text})
         return results
 
-    def _use(self, name: str, arguments: Any) -> Any:
+    def _use(self, name: str, arguments: dict[str, Any]) -> Any:
         if name not in self._tools:
             raise ValueError(f"Tool {name} not found.")
         return self._tools[name](**arguments)

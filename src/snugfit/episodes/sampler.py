@@ -55,7 +55,8 @@ class EpisodeSampler(Sampler):
         owners = np.arange(len(prompts) * per_prompt) // per_prompt
         hosts, team_size = owners % self._ranks.size, self.view.team_size
         hosted = np.flatnonzero(hosts == self._ranks.rank).tolist()
-        episodes, prompt_ids = self._begin([prompts[owner] for owner in owners], hosted)
+        examples = [example for example in prompts for _ in range(per_prompt)]
+        episodes, prompt_ids = self._begin(examples, hosted)
         is_decoded = hosts // team_size == self._ranks.rank // team_size
         turn_tokens = self._setting.toolkit.options.max_turn_tokens or self._limit
 

@@ -1,11 +1,16 @@
 """A run's tools, environments and reply function, with TRL's contract for the first two."""
 
 import inspect
+import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
+
+import numpy as np
+import torch
 
 from snugfit.chat.examples import Tools
 from snugfit.config import EpisodeOptions
@@ -95,16 +100,15 @@ class Toolkit:
         if self.reply is not None:
             with_columns(self.reply, {**columns, "messages": []})
 
-    def lend(self, names: Sequence[str | None]) -> Iterator[Environment | None]:
+    def lend(self, names: Sequence[str | None]) -> list[Environment | None]:
         """An environment for each of a rollout's episodes. The next rollout gets the same again."""
-        for pool in self._pools.values():
-            pool[:] = [one for one in pool if not one.worker.has_hung]
-        lent: Counter[str | None] = Counter()
-        for name in names:
-            if name in self._pools and lent[name] == len(self._pools[name]):
-                self._pools[name].append(Environment(self._factories[name]))
-            yield self._pools[name][lent[name]] if self._pools else None
-            lent[name] += 1
+        with _keeping_random_state():
+            for name, pool in self._pools.items():
+                pool[:] = [one for one in pool if not one.worker.has_hung]
+                missing = names.count(name) - len(pool)
+                pool += [Environment(self._factories[name]) for _ in range(missing)]
+        idle = {name: iter(pool) for name, pool in self._pools.items()}
+        return [next(idle[name]) if idle else None for name in names]
 
     @cached_property
     def _factories(self) -> dict[str | None, Function]:
@@ -114,7 +118,7 @@ class Toolkit:
     def _pools(self) -> dict[str | None, list[Environment]]:
         return {name: [Environment(factory)] for name, factory in self._factories.items()}
 
-    def _reward_of(self, kind: type) -> Function:
+    def _reward_of(self, kind: Any) -> Function:
         def reward(environments: Sequence[Any]) -> list[Any]:
             workers = {
                 id(one.instance): one.worker for pool in self._pools.values() for one in pool
@@ -139,6 +143,16 @@ def with_columns(function: Function, columns: Columns) -> Callable[[], Any]:
         given = ", ".join(columns)
         raise InputError(f"{callable_name(function)} is given {given}, and is {error}.") from None
     return partial(function, **deepcopy(taken))
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """A resumed run makes its environments at another step, which must not change later draws."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        yield
+    random.setstate(python)
+    np.random.set_state(numpy)
 
 
 def _loaded(given: str | Function) -> Function:

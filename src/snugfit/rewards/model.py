@@ -8,9 +8,11 @@ import torch
 
 from snugfit.chat.conversation import shared_length
 from snugfit.chat.examples import Example, Response
+from snugfit.chat.tools import as_plain_turns
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
 from snugfit.engine.model import ScalarModel
+from snugfit.errors import InputError
 from snugfit.rewards.completions import Completion, Group
 
 log = logging.getLogger(__name__)
@@ -47,7 +49,14 @@ class RewardModel:
 
     def _ids(self, completion: Completion) -> list[int]:
         renderer = self._renderer.for_example(completion.example)
-        ids = renderer.scoring(completion.prompt, completion.content)
+        try:
+            ids = renderer.scoring(completion.prompt, completion.content)
+        except InputError:
+            if completion.transcript is None:
+                raise
+            # A template may refuse calls that the policy's allows, such as two in one turn.
+            plain = as_plain_turns(completion.transcript.messages)
+            ids = renderer.scoring(completion.prompt, plain)
         while len(ids) > 1 and ids[-1] == self._model.pad_id:
             ids.pop()
         return ids
