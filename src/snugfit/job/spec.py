@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snugfit.chat.examples import Tools
-from snugfit.config import KEPT_CHECKPOINTS, Config, DataOptions
+from snugfit.config import KEPT_CHECKPOINTS, Config, DataOptions, EpisodeOptions
 from snugfit.data.render import Renderer
 from snugfit.engine.trunk import TrunkSource
 from snugfit.episodes.toolkit import Toolkit
@@ -246,6 +246,7 @@ def _adapter_of(
 
 def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, ...]) -> Job:
     algorithm, sampling = config.algorithm, config.sampling
+    episodes = config.episodes or EpisodeOptions()
     has_reference = config.trains and any(role.is_reference for role in roles)
     kept = config.run.keep_checkpoints or KEPT_CHECKPOINTS
     return Job(
@@ -255,8 +256,9 @@ def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, 
         prompt_tokens=0,  # until `with_default_limits`
         response_tokens=0,
         online=sampling is not None,
-        episodes=bool(config.episodes and config.episodes.are_played),
-        own_prompts=bool(config.episodes and config.episodes.environment),
+        episodes=episodes.are_played,
+        sampled_tokens=(episodes.max_turns or 0) * (episodes.max_turn_tokens or 0) or None,
+        own_prompts=bool(episodes.environment),
         whole_groups=algorithm.whole_groups,
         lora_rank=config.model.lora_rank,
         quantize=config.model.quantize,

@@ -195,6 +195,8 @@ class Job:
     response_tokens: int
     online: bool = False
     episodes: bool = False
+    sampled_tokens: int | None = None
+    """The most of an episode's tokens that are sampled, if its turns are bounded."""
     own_prompts: bool = False
     """Whether an environment may give each of a prompt's responses another one."""
     whole_groups: bool = False

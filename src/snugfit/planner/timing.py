@@ -239,7 +239,9 @@ class Timing:
         step = _overlapped(step, self._streaming(trunk, generating=True))
 
         prompts = ceil_div(sizes.completions, job.responses) * job.prompt_tokens
-        seconds = waves * job.response_tokens * step + self._blocks(role, prompts) / team
+        sampled = min(job.response_tokens, job.sampled_tokens or job.response_tokens)
+        given = sizes.completions * (job.response_tokens - sampled)
+        seconds = waves * sampled * step + self._blocks(role, prompts + given) / team
         moved = sizes.movable_bytes(trunk) - sizes.streamed_bytes(trunk, generating=True)
         seconds += (
             moved + 2 * sum(sizes.resident_state) * choices.park_optimizer
