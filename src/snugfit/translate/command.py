@@ -15,7 +15,7 @@ from snugfit.translate.launchers import Command, count_ranks, find_commands
 _Translator = Callable[[str, Flags, int], Draft]
 
 _KNOWN = (
-    "trl sft, dpo, reward, rloo and grpo; open-instruct's PPO and online DPO; "
+    "trl sft, dpo, reward, rloo, grpo and distillation; open-instruct's PPO and online DPO; "
     "DeepSpeed-Chat's main.py; and the DPO reference code's train.py"
 )
 _NAMES_MODEL = re.compile(r"--(\w+_)?model[_-]name|--config|model[.=]|.*\.ya?ml$")

@@ -1,4 +1,4 @@
-"""TRL's `sft`, `dpo`, `reward`, `rloo` and `grpo`, with the defaults of TRL 1.20."""
+"""TRL's `sft`, `dpo`, `reward`, `rloo`, `grpo` and `distillation`, with its 1.20 defaults."""
 
 import json
 import re
@@ -7,12 +7,12 @@ from pathlib import PurePath
 
 from snugfit.config.yaml_files import read_config_file
 from snugfit.errors import InputError
-from snugfit.translate import trl_data, trl_online
+from snugfit.translate import trl_data, trl_judging, trl_online
 from snugfit.translate.draft import Draft
 from snugfit.translate.flags import Flags
 from snugfit.translate.launchers import Command
 
-METHODS = {"sft": 2e-5, "dpo": 1e-6, "reward": 1e-4, "rloo": 1e-6, "grpo": 1e-6}
+METHODS = {"sft": 2e-5, "dpo": 1e-6, "reward": 1e-4, "rloo": 1e-6, "grpo": 1e-6, "distill": 1e-6}
 """With their learning rates."""
 
 _OPTIMIZERS = {
@@ -25,7 +25,7 @@ _OPTIMIZERS = {
 }
 _PAIR_LOSSES = ("sigmoid", "sigmoid_norm", "ipo", "hinge")
 _OFF = {
-    **dict.fromkeys(("sync_ref_model", "mask_truncated_completions", "use_weighting"), "false"),
+    **dict.fromkeys(("sync_ref_model", "use_weighting"), "false"),
     **dict.fromkeys(("normalize_advantages", "use_dora", "load_best_model_at_end"), "false"),
     **dict.fromkeys(("load_in_4bit", "load_in_8bit", "use_rslora", "trust_remote_code"), "false"),
     **dict.fromkeys(("repetition_penalty", "top_entropy_quantile"), "1"),
@@ -56,7 +56,7 @@ _UNNEEDED = (
 )
 _BOOKKEEPING = (
     *("report_to", "run_name", "project", "logging_*", "log_*", "*push_to_hub", "hub_*"),
-    *("save_total_limit", "save_only_model", "disable_tqdm", "do_train", "do_eval", "config"),
+    *("save_only_model", "disable_tqdm", "do_train", "do_eval", "config"),
     *("num_completions_to_print", "eval_on_start", "overwrite_output_dir"),
     *("wandb_*", "trackio_*", "save_safetensors", "save_on_each_node"),
 )
@@ -64,10 +64,14 @@ _BOOKKEEPING = (
 
 def method_of(program: str) -> str | None:
     """`trl sft` is one, and so are `sft.py`, `run_sft.py` and other scripts around its trainer."""
-    words = set(re.split(r"[^a-z]", PurePath(program).stem.lower()))
+    words = set(re.split(r"[^a-z]", _stem(program).lower()))
     methods = words & METHODS.keys()
     is_other = "open_instruct" in program or words & {"online", "async", "tune", "fast"}
     return methods.pop() if len(methods) == 1 and not is_other else None
+
+
+def _stem(program: str) -> str:
+    return PurePath(program).stem.replace("distillation", "distill")
 
 
 def read_flags(command: Command) -> Flags:
@@ -97,7 +101,7 @@ def translate(program: str, flags: Flags, ranks: int) -> Draft:
     method = method_of(program)
     assert method is not None
     draft = Draft("TRL", method, flags, ranks)
-    if PurePath(program).stem.removeprefix("trl ") != method:
+    if _stem(program).removeprefix("trl ") != method:
         draft.doubts.append(
             f"{PurePath(program).name} was taken for TRL's {method} script. What its own code "
             "sets, or does to the data, is missing."
@@ -106,12 +110,13 @@ def translate(program: str, flags: Flags, ranks: int) -> Draft:
     draft.carry("output", "output_dir")
     trl_data.translate(draft)
     updates = 1
-    if method in ("rloo", "grpo"):
+    if method in ("rloo", "grpo", "distill"):
         updates = trl_online.translate(draft)
     else:
         draft.offline_batch(8)
         {"sft": _sft, "dpo": _dpo, "reward": _reward}[draft.method](draft)
     _duration(draft, updates)
+    trl_judging.translate(draft)
     _optimizer(draft)
     if trackers := [name for name in flags.words("report_to") if name in ("tensorboard", "wandb")]:
         draft.put("track", trackers, "report_to")
