@@ -15,6 +15,8 @@ from snugfit.cli.main import main
 from snugfit.config.evaluation import evaluation_config
 from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.engine.optim.optimizer import Optimizer
+from snugfit.launch.rank import run_rank
+from snugfit.reporting.observer import Observer
 
 from support.groups import on_ranks
 from support.jobs import (
@@ -116,6 +118,21 @@ def test_an_evaluation_alone_is_the_runs_own(tiny, tmp_path, method, kind, chang
         after = snugfit.evaluate(method, model=result.model, **options)
     assert before == approx(figures(result.metrics[0], "initial_eval_"), abs=1e-5)
     assert before != after == approx(figures(result.metrics[-1]), abs=1e-5)
+
+
+def test_an_evaluation_from_shards_is_that_of_one_rank(tiny, tmp_path):
+    options = {"model": tiny(), "data": held_out(tmp_path), "reward": LOW_WORDS, "eval_samples": 3}
+    options |= {"max_response_tokens": 4, "precision": "fp32", "pass_reward": 0.5}
+    alone = snugfit.evaluate("grpo", **options)
+    options |= {"pin": ["shards=2"], "output": str(tmp_path / "out"), "batch_size": 2}
+    config = evaluation_config("grpo", METHOD_OPTIONS["grpo"], options)
+    on_ranks(2, evaluate_on, config)
+    assert json.loads((tmp_path / "out/eval.json").read_text()) == approx(alone)
+    assert len(read_lines(tmp_path / "out/eval_samples.jsonl")) == 15
+
+
+def evaluate_on(ranks, config):
+    run_rank(config, ranks, Observer)
 
 
 def test_the_command_prints_one_object_and_names_what_it_has_no_use_for(

@@ -10,6 +10,7 @@ from snugfit.cli.main import main
 from snugfit.planner.units import format_size
 from snugfit.reporting.report import chart
 
+from support.agents import add, call_of, episode_options, write_speaker
 from support.commands import Command
 from support.jobs import job_options, train
 from support.runs import read_lines
@@ -77,6 +78,26 @@ def test_training_leaves_a_report_that_shows_what_its_logs_hold(show, tiny, tmp_
 
     page.set_viewport_size({"width": 380, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") == 380
+
+
+def test_it_sets_before_against_after_and_marks_an_episodes_given_text(show, tmp_path):
+    model = write_speaker(tmp_path / "model", call_of("add", a=1, b=2), "I give up.")
+    options = episode_options(tools=add, max_turns=3, samples_per_prompt=4, lr=0.02, steps=3)
+    options |= {"eval_data": options["data"], "eval_every": 1, "keep_best": "reward"}
+    options["reward"] = lambda completions: [float(len(each) > 1) for each in completions]
+    result = train("grpo", model, tmp_path, eval_samples=3, **options)
+    page, (first, *_, last) = show(result.report), result.metrics
+
+    cells = page.locator("#comparison tr", has_text="pass@3").locator("td").all_inner_texts()
+    before, after = first["initial_eval_pass@3"], last["eval_pass@3"]
+    assert [cells[1], *cells[-2:]] == [f"{before:.3g}", f"{after:.3g}", f"{after - before:+.3g}"]
+    assert page.locator("#comparison article").count() == 1  # both rows have one prompt
+
+    samples = [s for s in read_lines(result.output / "samples.jsonl") if s["step"] == 3]
+    results = [m for sample in samples for m in sample["messages"] if m["role"] == "tool"]
+    shown = page.locator("#samples details[open]")
+    assert results and shown.locator(".given pre").all_text_contents() == ["3"] * len(results)
+    assert '→ add({"a": 1, "b": 2})' in shown.locator(".completion").all_text_contents()
 
 
 def test_text_of_users_and_models_stays_text(show, tiny, tmp_path):

@@ -69,7 +69,8 @@ def load_data(
     if has_environment and config.run.steps and not options.data:
         options = replace(options, data=(RowsInMemory([NO_PROMPT] * config.run.batch_size),))
     if not options.data:
-        raise InputError(f"--data{' or --steps' * has_environment} is required.")
+        alternative = " or --steps" if has_environment and config.trains else ""
+        raise InputError(f"--data{alternative} is required.")
     if positions and algorithm.rows == "prompts":  # a prompt is cut to leave its completion room
         positions -= options.with_limits(positions).max_response_tokens or 0
     most = options.max_prompt_tokens, options.max_response_tokens

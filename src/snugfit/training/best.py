@@ -19,8 +19,8 @@ class BestEvaluation:
 
     def __init__(self, trainer: Trainer, metadata: Mapping[str, Any]) -> None:
         self._trainer, self._options = trainer, trainer.config.run
-        rewards, sampling = trainer.config.rewards, trainer.config.sampling
-        default = "reward" if rewards and rewards.is_given else "loss"
+        sampling = trainer.config.sampling
+        default = "reward" if sampling and trainer.config.algorithm.needs_rewards else "loss"
         self._metric = "eval_" + (self._options.keep_best or default).removeprefix("eval_")
         # Values can be compared only while all this stays the same.
         basis = [metadata["data"], metadata["models"], trainer.data.held_out.fingerprint()]

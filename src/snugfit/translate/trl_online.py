@@ -99,13 +99,12 @@ def _episodes(draft: Draft) -> None:
     flags, rounds = draft.flags, "max_tool_calling_iterations"
     draft.put("tools", flags.words("tools") or None, "tools")
     draft.carry("environment", "environment_factory")
-    if (count := flags.get(rounds, kind=int)) is not None:
+    count = flags.get(rounds, kind=int)
+    if count is not None and {"tools", "environment"} & draft.options.keys():
         draft.put("max_turns", count + 1, rounds, working=f"{count} with calls, and the answer")
-        if not {"tools", "environment"} & draft.options.keys():
-            draft.doubts.append(
-                "Add the script's tools as tools: [FILE.py:FUNCTION], "
-                "or its environment_factory as environment: FILE.py:CLASS."
-            )
+    elif count is not None:
+        advice = "tools: [FILE.py:FUNCTION] or environment: FILE.py:CLASS"
+        draft.lose(rounds, f"add the script's {advice}, and with it max_turns: {count + 1}")
     draft.unneeded(rounds)
 
 
