@@ -34,7 +34,7 @@ def test_a_run_from_the_command_line_leaves_its_folder(tiny, tmp_path):
     assert [line["step"] for line in metrics] == [1, 2]
     assert all(isinstance(line[key], int | float) for line in metrics for key in numbers.split())
     assert [sample["step"] for sample in samples] == [1, 1, 1, 2, 2, 2]
-    keys = "step prompt completion prompt_ids completion_ids logprobs finished reward"
+    keys = "step prompt completion prompt_ids completion_ids logprobs trained finished reward"
     assert list(samples[0]) == keys.split()
     assert json.loads((run / "plan.json").read_text())["peak_bytes"] == metrics[0]["planned_bytes"]
     assert yaml.safe_load((run / "config.yaml").read_text())["format_version"] == 1
@@ -195,6 +195,7 @@ def test_progress_is_plain_lines_without_a_terminal_even_when_colour_is_forced(c
     monkeypatch.setenv("FORCE_COLOR", "1")
     with closing(TerminalObserver()) as observer:
         observer.started(0, 2)
+        observer.time_left(2)
         observer.stepped({"step": 1, "loss": 0.5, "tokens": 10, "step_seconds": 2.0})
     assert capsys.readouterr().err == "step 1/2  loss 0.5  5 tokens/s  0:00:02 left\n"
 

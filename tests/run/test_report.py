@@ -82,7 +82,7 @@ def test_training_leaves_a_report_that_shows_what_its_logs_hold(show, tiny, tmp_
 
 def test_it_sets_before_against_after_and_marks_an_episodes_given_text(show, tmp_path):
     model = write_speaker(tmp_path / "model", call_of("add", a=1, b=2), "I give up.")
-    options = episode_options(tools=add, max_turns=3, samples_per_prompt=4, lr=0.02, steps=3)
+    options = episode_options(tools=add, max_turns=3, samples_per_prompt=4, lr=0.003, steps=3)
     options |= {"eval_data": options["data"], "eval_every": 1, "keep_best": "reward"}
     options["reward"] = lambda completions: [float(len(each) > 1) for each in completions]
     result = train("grpo", model, tmp_path, eval_samples=3, **options)

@@ -25,8 +25,8 @@ Points = Sequence[tuple[int, float]]
 _CURVES = {
     "loss": "Loss",
     "entropy": "Entropy, per token",
-    "reward_std": "Standard deviation of the rewards",
-    "equal_groups": "Share of groups with equal rewards",
+    "reward_std": "Spread of rewards",
+    "equal_groups": "Share of tied groups",
     "kl": "KL from the reference, per token",
     "accuracy": "Accuracy",
     "margin": "Margin",
@@ -129,7 +129,8 @@ def _comparison(metrics: Sequence[Line], best: Line | None) -> dict[str, dict[in
         return {}
     steps = sorted({0, max(evaluated), best["step"] if best else 0} & {*evaluated})
     leading = [name for name in series if f"eval_{name}" in _HEADLINES or "pass@" in name]
-    return {name: {s: series[name].get(s) for s in steps} for name in (*leading, *series)}
+    others = [name for name, values in series.items() if any(values.values())]
+    return {name: {s: series[name].get(s) for s in steps} for name in (*leading, *others)}
 
 
 def _before_and_after(samples: Iterable[Line], metrics: Sequence[Line]) -> list[tuple[Line, ...]]:
