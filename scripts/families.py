@@ -5,7 +5,8 @@
     nice python scripts/families.py --failures      those again that were not right
 
 A tiny model of each is saved as the hub would ship it. snugfit samples from it, takes a step and
-exports, and stock transformers does the same. The status is 1 if any result was wrong.
+exports, with and without LoRA, and stock transformers repeats that.
+The status is 1 if any result was wrong.
 """
 
 import argparse
@@ -20,16 +21,19 @@ import textwrap
 import time
 import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MULTIMODAL_LM_MAPPING, AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.pytorch_utils import Conv1D
 
 import snugfit
 from snugfit.cache import cache_folder
@@ -43,12 +47,14 @@ RATE = 0.02
 PROMPTS = ["w5 w9 w4 w17 w8 w8 w30 w21 w6", "w11 w14"]
 STOP_TOKENS = ["w7", "w12", "w20", "w33", "w41"]  # so that a prompt's samples end apart
 RIGHT = ("packed", "general")
+UNCACHED = "without a cache"
 
 # What makes a family's default config a decoder, or one that its own code can run.
 DECODER = {"is_decoder": True, "causal": True, "is_encoder_decoder": False}
 EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256}
 INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
+SHARING = [f"{kind}_attention" for kind in ("sliding", "sliding", "full", "sliding", "full")]
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 SETTINGS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
@@ -57,6 +63,9 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "deepseek_v2": EXPERTS,
     "dory": {"num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1},
     "dots1": EXPERTS,
+    # At its own depth, a random one of these magnifies stock's own rounding past the tolerance.
+    "gemma3n_text": {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "layer_types": SHARING},
+    "zamba2": {"num_hidden_layers": 4, "layers_block_type": ["mamba", "hybrid"] * 2},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
     "lfm2": {"full_attn_idxs": [1]},
@@ -112,7 +121,7 @@ def load_stock(kind: Any, folder: Path) -> Any:
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
-def stock_logprobs(model: Any, prompt: list[int], completion: list[int]) -> torch.Tensor:
+def stock_logprobs(model: Any, prompt: list[int], completion: list[int]) -> Tensor:
     ids = torch.tensor([prompt + completion])
     logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
     return logits.float().log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0]
@@ -133,6 +142,8 @@ def check(family: str, folder: Path) -> tuple[str, str]:
         "data": [{"prompt": prompt} for prompt in PROMPTS],
         "reward": no_reward,
         "stop_token": STOP_TOKENS,
+        "steps": 1,
+        "save_every": 0,
         "batch_size": 2,
         "samples_per_prompt": 2,
         "max_prompt_tokens": 9,
@@ -143,37 +154,56 @@ def check(family: str, folder: Path) -> tuple[str, str]:
         "max_grad_norm": 0,
         "pin": ["recompute_blocks=1"],
     }
-    try:
-        method, output = f"{__file__}:Likelihood", folder / "run"
-        result = snugfit.train(method, output=str(output), steps=1, save_every=0, **options)
-    except snugfit.InputError as error:
-        traceback.print_exc()
-        return "refused", str(error).rpartition("cannot run: ")[2].replace(str(folder), "")
+    for name, rank in (("whole", 0), ("adapter", 2)):
+        method, output = f"{__file__}:Likelihood", folder / name
+        try:
+            result = snugfit.train(method, output=str(output), lora_rank=rank, **options)
+        except snugfit.InputError as error:
+            traceback.print_exc()
+            return "refused", str(error).rpartition("cannot run: ")[2].replace(str(folder), "")
+        samples = list(map(json.loads, (output / "samples.jsonl").read_text().splitlines()))
+        if not (gap := repeat_step(stock, samples)) < TOLERANCE:
+            return "wrong", f"sampled log-probabilities differ by {gap:.2g}"
+        steps = (adapter_steps if rank else whole_steps)(stock, result.model)
+        ours, theirs = (
+            torch.cat([step.flatten() for step in each]) for each in zip(*steps, strict=True)
+        )
+        if not (error := float((ours - theirs).norm() / theirs.norm())) < TOLERANCE:
+            return "wrong", f"the {name} export's step differs by {error:.2%}"
 
-    samples = list(map(json.loads, (output / "samples.jsonl").read_text().splitlines()))
-    if fault := compare(stock, samples, load_stock(type(stock), result.model)):
-        return "wrong", fault
-    reason = json.loads((output / "plan.json").read_text())["general"].get("policy")
-    return ("general", reason) if reason else ("packed", "")
+    plan = json.loads((output / "plan.json").read_text())
+    if not plan["general"]:
+        return "packed", ""
+    return "general", UNCACHED if "cache cannot be used" in plan["notes"][0] else ""
 
 
-def compare(stock: Any, samples: list[dict[str, Any]], exported: Any) -> str | None:
+def repeat_step(stock: Any, samples: list[dict[str, Any]]) -> float:
+    """Leaves the gradient of the samples' likelihood. Returns the largest gap to the sampler."""
     expected = torch.cat(
         [stock_logprobs(stock, each["prompt_ids"], each["completion_ids"]) for each in samples]
     )
-    sampled = torch.tensor([logprob for each in samples for logprob in each["logprobs"]])
-    if not (gap := float((sampled - expected.detach()).abs().max())) < TOLERANCE:
-        return f"sampled log-probabilities differ by {gap:.2g}"
-
+    for weight in stock.parameters():
+        weight.grad = torch.zeros_like(weight)
     expected.mean().backward()
-    error = size = 0.0
+    sampled = torch.tensor([logprob for each in samples for logprob in each["logprobs"]])
+    return float((sampled - expected.detach()).abs().max())
+
+
+def whole_steps(stock: Any, export: Path) -> Iterator[tuple[Tensor, Tensor]]:
+    """How each weight moved, and how it should have."""
+    exported = load_stock(type(stock), export)
     for name, weight in stock.named_parameters():
-        step = torch.zeros_like(weight) if weight.grad is None else RATE * weight.grad
-        error += float((exported.get_parameter(name) - weight - step).detach().square().sum())
-        size += float(step.square().sum())
-    if not (share := (error / size) ** 0.5) < TOLERANCE:
-        return f"the exported step differs by {share:.2%}"
-    return None
+        yield (exported.get_parameter(name) - weight).detach(), RATE * weight.grad
+
+
+def adapter_steps(stock: Any, export: Path) -> Iterator[tuple[Tensor, Tensor]]:
+    """From zero, LoRA's B moves by its layer's gradient times A and the scale, which is 2."""
+    tensors = load_file(export / "adapter_model.safetensors")
+    for name, layer in stock.named_modules():
+        lora_A, lora_B = (tensors.get(f"base_model.model.{name}.lora_{k}.weight") for k in "AB")
+        if lora_A is not None and hasattr(layer, "weight"):
+            gradient = layer.weight.grad.T if isinstance(layer, Conv1D) else layer.weight.grad
+            yield lora_B, RATE * 2 * gradient @ lora_A.T
 
 
 def check_apart(family: str, results: Path, timeout: float) -> None:
@@ -204,7 +234,11 @@ def check_apart(family: str, results: Path, timeout: float) -> None:
 
 def table(outcomes: dict[str, list[str]]) -> str:
     def listed(outcome: str) -> str:
-        names = (f"`{family}`" for family, (own, _) in outcomes.items() if own == outcome)
+        names = (
+            f"`{family}`" + " †" * (remark == UNCACHED)
+            for family, (own, remark) in outcomes.items()
+            if own == outcome
+        )
         return textwrap.fill(", ".join(names), 100, break_on_hyphens=False)
 
     counts = Counter(outcome for outcome, _ in outcomes.values())
@@ -216,9 +250,10 @@ def table(outcomes: dict[str, list[str]]) -> str:
     return f"""<!-- Generated by scripts/families.py. -->
 # Model families
 
-`python scripts/families.py` builds a tiny model of each causal family, samples from it, trains all
-its weights for a step and exports it, in fp32 on a CPU. A family is right if its sampled
-log-probabilities and its exported step are within {TOLERANCE} of stock transformers'.
+`python scripts/families.py` builds a tiny model of each causal family, samples from it, trains it
+for a step and exports it, in fp32 on a CPU: once with all its weights, and once with LoRA. A family
+is right if its sampled log-probabilities and its exported steps are within {TOLERANCE} of
+stock transformers'.
 
 In transformers {transformers.__version__}, {len(outcomes) - counts["no stock model"]} families \
 have a tiny stock model that runs.
@@ -238,6 +273,8 @@ have a tiny stock model that runs.
 ## On the general path
 
 {listed("general")}
+
+† Its stock cache is missing, or fails the comparison, so it samples {UNCACHED}.
 
 ## Not run
 

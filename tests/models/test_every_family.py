@@ -42,7 +42,10 @@ def test_a_family_is_right_on_the_path_that_the_manual_gives(family, path, tmp_p
 def test_the_check_finds_a_wrong_gradient(tmp_path, monkeypatch):
     read = LanguageModel._read
     monkeypatch.setattr(LanguageModel, "_read", lambda *args: 1.01 * read(*args))
-    assert SCRIPT["check"]("llama", tmp_path) == ("wrong", "the exported step differs by 1.00%")
+    assert SCRIPT["check"]("llama", tmp_path) == (
+        "wrong",
+        "the whole export's step differs by 1.00%",
+    )
 
 
 def test_the_sweep_resumes_and_outlives_a_family_that_hangs(tmp_path, monkeypatch):

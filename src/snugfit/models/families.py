@@ -11,6 +11,7 @@ from snugfit.models.backbone import Backbone
 from snugfit.models.comparison import Comparison
 from snugfit.models.general import is_encoder, on_general_path
 from snugfit.models.multimodal import Multimodal
+from snugfit.models.stock_kernels import in_plain_torch
 
 # Tokens meet only in mixers that we describe, and no layer reads a token's place in the row. The
 # comparison cannot show that alone: a sparse indexer, for one, begins at thousands of tokens.
@@ -44,7 +45,7 @@ class ModelPath(NamedTuple):
 def choose_path(config: Any, name: str, multimodal: Multimodal | None = None) -> ModelPath:
     """Raises an InputError with the reason if it can take neither."""
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), in_plain_torch():
             return _choose(config, multimodal)
     except Exception as error:
         family = (multimodal.config if multimodal else config).model_type

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -14,6 +15,7 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.modeling_outputs import CausalLMOutput
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 class DecoderWithHead(PreTrainedModel):
@@ -37,7 +39,11 @@ def causal_lm(config: Any, **options: Any) -> Any:
     """The stock language model for a config of text."""
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING:
         return AutoModelForCausalLM.from_config(config, trust_remote_code=False, **options)
-    return DecoderWithHead._from_config(config, **options)
+    # Mllama's and Emu3's are listed under the whole model's type.
+    name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type.removesuffix("_text_model"))
+    return (getattr(transformers, name) if name else DecoderWithHead)._from_config(
+        config, **options
+    )
 
 
 @dataclass(frozen=True)

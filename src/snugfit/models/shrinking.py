@@ -47,9 +47,9 @@ def shrink(config: Any) -> Any:
     deep = narrowed(config, depth)
     kinds = _kinds(deep)
     fewest = max(2, 1 + max(map(kinds.index, kinds), default=depth))
-    if fewest < depth:
+    for layers in (layers for layers in (fewest, 3 * fewest) if layers < depth):
         with suppress(Exception):  # some other setting names a later layer
-            shallow = narrowed(config, fewest)
+            shallow = narrowed(config, layers)
             shallow.validate()
             if set(_kinds(shallow)) == set(kinds):  # else a kind depends on the depth
                 return shallow
@@ -139,4 +139,7 @@ def _width_limits(config: Any) -> dict[str, int]:
     if expansion := first("(mamba_)?expand"):  # a state-space layer's heads fill its inner width
         inner, head = expansion * small, first("mamba_d_head|mamba_head_dim|head_dim") or small
         limits = {"mamba_d_ssm": inner, "(mamba_(n|num)|num)_heads": inner // head} | limits
+    if "attention_head_dim" in settings:  # Zamba attends over its state beside the embedding
+        limits |= {"attention_hidden_size": 2 * small, "attention_head_dim": small}
+        limits |= {"n_mamba_heads": 2, "mamba_headdim": small, "kv_channels": small // 2}
     return limits | {_WIDTHS: small}

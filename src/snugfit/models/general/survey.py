@@ -16,6 +16,7 @@ from snugfit.kernels.logits import LogitTransform
 from snugfit.models.general import is_encoder
 from snugfit.models.general.passes import StockCache, head_inputs, scalar_inputs
 from snugfit.models.linear import is_linear
+from snugfit.models.stock_kernels import in_plain_torch
 from snugfit.models.tracing import Tracer
 
 _TOKENS = 8
@@ -54,7 +55,9 @@ def survey(skeleton: Any) -> Survey:
     """Of a stock model. Raises a ValueError with the reason if the general path cannot run it."""
     if (key := skeleton.config.to_json_string()) not in _SURVEYS:
         stock = hollowed(copy.deepcopy(skeleton).float().eval())
-        with torch.no_grad(), Tracer():  # which skips the matmuls
+        for vector in (weight for weight in stock.parameters() if weight.ndim == 1):
+            vector.data = torch.linspace(1, 2, len(vector))  # so that a learnt scale shows
+        with torch.no_grad(), in_plain_torch(), Tracer():  # which skips the matmuls
             _SURVEYS[key] = _survey(stock)
     return _SURVEYS[key]
 
@@ -74,8 +77,8 @@ def hollowed(model: Any) -> Any:
 def read_transform(stock: Any) -> tuple[LogitTransform, int]:
     """What a model does to its raw logits, and how many it keeps. Some are planted to see."""
     head = stock.get_output_embeddings()
-    if not isinstance(head, nn.Linear):
-        raise ValueError("its head is not one linear layer")
+    if type(head).forward is not nn.Linear.forward:
+        raise ValueError("its head is not a plain linear layer")
 
     def plant(head: Any, inputs: Any, logits: Tensor) -> None:
         if logits.shape[:-1] != (1, 2):

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from snugfit.models.backbone import Backbone
 from snugfit.models.general.survey import hollowed
+from snugfit.models.stock_kernels import in_plain_torch
 from snugfit.models.tracing import TOKENS, Tracer
 from snugfit.planner.job import Moment, Profile, Trace, Variant
 
@@ -57,7 +58,7 @@ def _trace(backbone: Backbone, variant: Variant, device: str) -> Trace:
             first = hidden.clone() if block is backbone.blocks[-1] else hidden
         return tree_unflatten([first, *others], structure)
 
-    with _AsOnDevice():
+    with _AsOnDevice(), in_plain_torch():
         with _forwarding(backbone, run_once), torch.no_grad(), Tracer():
             backbone(tokens, tokens, None, torch.clone)
         with _forwarding(backbone, skip):
