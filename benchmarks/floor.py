@@ -48,7 +48,7 @@ def floor_seconds(load: Workload, shape: ModelShape, step: Sequence[Group]) -> d
 
 
 def _linear(shape: ModelShape, tokens: int) -> float:
-    return 2 * shape.layers * shape.block_weights * tokens / FLOPS
+    return shape.layers * shape.flops * tokens / FLOPS
 
 
 def _attention(shape: ModelShape, step: Sequence[Group]) -> float:
@@ -62,8 +62,8 @@ def _decoding(shape: ModelShape, step: Sequence[Group], quantize: str | None) ->
 
     It also reads and writes each completion's recurrent states.
     """
-    block = weight_format(quantize).nbytes((1, shape.block_weights), BF16)
-    weights = shape.layers * block + BF16 * shape.embedding
+    blocks = weight_format(quantize).nbytes((1, shape.weights_in_blocks), BF16)
+    weights = blocks + BF16 * shape.embedding
     longest = max(max(group.responses) for group in step)
     past = sum(p * max(responses) + sum(r * r / 2 for r in responses) for p, responses in step)
     keys = BF16 * past * shape.cache_elements(1, 1, 0, 1)

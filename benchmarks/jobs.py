@@ -64,4 +64,14 @@ HELD_OUT = {
     "llama-1b-reward 2xA10": _sized("reward", "llama-3.2-1b", "2xA10", 32, 384, 640),
     "qwen-0.5b-online-dpo 1xL4": _sized("online-dpo", "qwen2.5-0.5b", "1xL4", 32, 256, 384),
 }
-JOBS = EXAMPLES | WORKLOADS | HELD_OUT
+_MOE, _QLORA = "qwen3-30b-a3b", {"lora_rank": 16, "quantize": "nf4"}
+EXPERTS = {
+    "moe-grpo-nf4 1xRTX4090": _sized(
+        "grpo", _MOE, "1xRTX4090", 8, 512, 512, **_QLORA, host_memory="32GiB"
+    ),
+    "moe-sft-nf4 1x8GB": _sized("sft", _MOE, "1x8GB", 32, 512, 1024, **_QLORA, host_memory="48GiB"),
+    "moe-grpo-full 8xH100-80GB": _sized(
+        "grpo", _MOE, "8xH100-80GB", 64, 512, 16384, host_memory="1TiB"
+    ),
+}
+JOBS = EXAMPLES | WORKLOADS | HELD_OUT | EXPERTS

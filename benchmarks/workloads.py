@@ -83,6 +83,8 @@ WORKLOADS = {
     "sft-qwen3.5": Workload("sft", "qwen3.5-9b", 16, 32, (64, 512), (64, 1024)),
     "grpo-qwen3.5": replace(_GRPO, model="qwen3.5-9b", lora_rank=16, only_phase="generate"),
     "ppo-1.5b": Workload("ppo", "qwen2.5-1.5b", 0, 64, (128, 384), (256, 256), beta=0.05),
+    "sft-moe": Workload("sft", "qwen3-30b-a3b", 16, 32, (64, 512), (64, 1024)),
+    "grpo-moe": Workload("grpo", "qwen3-30b-a3b", 16, 8, (128, 384), (128, 128), 8),
     "decode-tail": Workload(
         "grpo",
         "qwen2.5-1.5b",
@@ -118,6 +120,8 @@ def write(name: str, out: Path, tiny: bool = False) -> Workload:
         config.update(num_attention_heads=4, num_key_value_heads=2, vocab_size=4096)
         if "layer_types" in config:
             config["layer_types"] = config["layer_types"][-2:]
+        if "num_experts" in config:
+            config.update(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
         lengths = {"prompt": (4, 12), "response": (16, 16)}
         load = replace(load, rows_per_step=2, mean_completion=load.mean_completion and 4, **lengths)
     stops = config["vocab_size"] // load.mean_completion if load.mean_completion else 0

@@ -58,7 +58,8 @@ def reference() -> str:
 
 def _row(field: Field[Any], declared: Any) -> str:
     bounds = [f"{BOUNDS[key]} {bound}" for key, bound in field.metadata["bounds"].items()]
-    defaults = [] if field.default in (None, (), "") else [f"`{field.default}`".lower()]
+    default = " ".join(field.default) if isinstance(field.default, tuple) else field.default
+    defaults = [] if default in (None, "") else [f"`{default}`".lower()]
     for method, options in METHOD_OPTIONS.items():
         if field.name in options.defaults:
             defaults.append(f"{method} `{options.defaults[field.name]}`")
@@ -88,7 +89,13 @@ def keywords() -> str:
         types[name]["Mapping[str, Any]"] = None
     types["environment"]["Mapping[str, Plugin]"] = None
     types["reply"] = {"Plugin": None, "None": None}
-    return _KEYWORDS + "".join(f"    {name}: {' | '.join(each)}\n" for name, each in types.items())
+    return _KEYWORDS + "".join(_keyword(name, " | ".join(each)) for name, each in types.items())
+
+
+def _keyword(name: str, annotation: str) -> str:
+    """Wrapped as ruff would."""
+    line = f"    {name}: {annotation}"
+    return f"{line}\n" if len(line) <= 100 else f"    {name}: (\n        {annotation}\n    )\n"
 
 
 def _types(declared: Any) -> Iterator[str]:

@@ -12,12 +12,14 @@ from snugfit.training.dry_run import WorstCase
 from support.agents import agent_trainer, chat_tokenizer, echo, episode_options
 from support.groups import on_ranks
 from support.jobs import PLAIN_STEP, masters, relative_error, train
+from support.moe import MOE_FAMILIES
 from support.qwen3_5 import TEXT_MODELS
 from support.stock import gradients_of, of_role, sample_logprobs
 from support.subwords import write_with
 from support.tiny import stock_model
 
 FAMILIES = {"dense": {}, "windowed": {"family": "gemma2"}, "recurrent": TEXT_MODELS["dense"]}
+FAMILIES["experts"] = {"family": "qwen3_moe", **MOE_FAMILIES["qwen3_moe"]}
 TURNS = {"reply": echo, "max_turn_tokens": 7, "max_turns": 4, "max_response_tokens": 130}
 
 

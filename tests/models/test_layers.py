@@ -49,7 +49,9 @@ def test_blocks_of_one_kind_have_equal_descriptions(family, changes, kinds):
 def test_a_description_says_what_a_layer_caches_and_how_it_shards():
     dense, *_, sparse = layers_of("glm4_moe", **LATE_EXPERTS)
     assert (type(dense.feed_forward), dense.static) == (MLP, True)
-    assert (sparse.feed_forward, sparse.static) == (Experts(count=4, active=2), False)
+    routed = sparse.feed_forward
+    assert (type(routed), routed.count, routed.active, sparse.static) == (Experts, 4, 2, True)
+    assert routed.parallel.rowwise == "mlp.shared_experts.down_proj"
 
     layer = layers_of("llama")[0]
     assert layer.mixer.cache_shape(64, 8) == (2, 64, 2, 16)

@@ -9,6 +9,7 @@ from snugfit.rollout.scheduler import Prefix, Request
 
 from support.jobs import build_trainer
 from support.mixers import MIXERS
+from support.moe import tiny_moe
 from support.qwen3_5 import TEXT_MODELS
 from support.tiny import stock_logprobs, stock_model, write_model
 
@@ -57,3 +58,14 @@ def test_every_turn_has_stocks_logprobs_with_room_or_without(family, tmp_path):
     )
     assert_as_stock(roomy + cramped, stock_model(model))
     assert [request.tokens for request in roomy] == [request.tokens for request in cramped]
+
+
+@pytest.mark.parametrize("pins", [[], ["cache_tokens=208", "decode_rows=3"]], ids=str)
+def test_the_experts_of_every_turn_are_recorded(pins, tiny, tmp_path):
+    folder, options = tiny_moe(tiny), {"max_prompt_tokens": 19, "max_response_tokens": LIMIT}
+    model = stock_model(folder)
+    for request in play(build_trainer("grpo", folder, tmp_path, pin=pins, **options).sampler):
+        ids = torch.tensor([[*request.prefix.tokens, *request.past_inputs]])
+        logits = model(ids, output_router_logits=True).router_logits
+        expected = torch.cat([layer.topk(2).indices for layer in logits], 1)
+        assert np.frombuffer(request.all_experts, np.int16).tolist() == expected.flatten().tolist()

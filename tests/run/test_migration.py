@@ -187,3 +187,14 @@ def test_it_goes_on_without_the_correction_for_its_sampler(caplog):
     assert stored("sampled", "importance_cap") == 0 and "keeps --importance-cap 0" in caplog.text
     with pytest.raises(InputError, match=r"importance_cap: 0\.0 then, 3\.0 now"):
         resume("sampled", steps=5, importance_cap=3)
+
+
+def test_its_experts_stay_unadapted_unquantised_and_unbalanced(caplog):
+    line = metrics(resume("experts"))[2]
+    # What the snugfit that began it logs for this step.
+    assert (line["loss"], line["grad_norm"]) == pytest.approx((6.2629819, 0.3100160), rel=1e-5)
+    assert "Its experts still get no adapter" in caplog.text
+    assert saved_steps(resume("experts", steps=4)) == [3, 4]
+    export_run(Path("experts"), Path("adapter"), merge=False)
+    assert "target_parameters" not in Path("adapter/adapter_config.json").read_text()
+    assert json.loads(Path("adapter/base_identity.json").read_text())["quantize"] == "nf4/linear"

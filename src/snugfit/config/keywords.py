@@ -19,6 +19,9 @@ class Keywords(TypedDict, total=False):
     random_weights: bool
     lora_rank: int
     lora_alpha: float | None
+    lora_targets: (
+        Literal["attention", "mlp", "experts"] | Sequence[Literal["attention", "mlp", "experts"]]
+    )
     precision: Literal["auto", "bf16", "fp16", "fp32"]
     quantize: Literal["int8", "nf4"] | None
     data: Source | Sequence[Source]

@@ -21,6 +21,7 @@ DEFAULT_TOKEN_LIMIT = 512
 TOKEN_LIMITS = ("max_prompt_tokens", "max_response_tokens")
 LORA_RATE_FACTOR = 10
 KEPT_CHECKPOINTS = 2
+LORA_TARGETS = ("attention", "mlp", "experts")
 
 
 def option(
@@ -48,6 +49,9 @@ class ModelOptions:
     random_weights: bool = option(False, "Build every model from its config, for benchmarks.")
     lora_rank: int = option(0, "LoRA on the blocks' linear layers; 0 trains all.", at_least=0)
     lora_alpha: float | None = option(None, "LoRA's alpha. Default: twice the rank.", above=0)
+    lora_targets: tuple[Literal["attention", "mlp", "experts"], ...] = option(
+        LORA_TARGETS, "Where adapters go. A shared expert counts as an MLP."
+    )
     precision: Precision = option("auto", "Compute type. auto: bf16 where it is native.")
     quantize: Literal["int8", "nf4"] | None = option(None, "Store frozen weights in fewer bits.")
 

@@ -28,7 +28,7 @@ def chunk_mlps(backbone: Backbone, chunks: int, *, compile: bool) -> None:
     """Each MLP takes the tokens in chunks, and recomputes one chunk at a time for its backward."""
     for block, layer in zip(backbone.blocks, backbone.layers, strict=True):
         mlp = block.get_submodule(layer.feed_forward.module)
-        forward = partial(_run_compiled if compile else _stock_forward, mlp)
+        forward = partial(_run_chunk_compiled if compile else _stock_forward, mlp)
         mlp.forward = partial(_run_in_chunks, _recomputing(forward, nullcontext()), chunks)
 
 
@@ -46,6 +46,10 @@ def _stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _run_compiled(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     tree_map_only(Tensor, _vary_tokens, (args, kwargs))
     return compiled(_stock_forward)(module, *args, **kwargs)
+
+
+def _run_chunk_compiled(module: nn.Module, *inputs: Tensor) -> Tensor:
+    return compiled(_stock_forward)(module, *(varying(each, each.ndim - 2) for each in inputs))
 
 
 def _vary_tokens(tensor: Tensor) -> Tensor:
@@ -67,8 +71,10 @@ def _recomputing(forward: Forward, keeping: AbstractContextManager[Any]) -> Forw
 
 
 @torch.compiler.disable
-def _run_in_chunks(forward: Forward, chunks: int, hidden: Tensor) -> Tensor:
-    return _vary_tokens(torch.cat([forward(part) for part in hidden.chunk(chunks, dim=1)], 1))
+def _run_in_chunks(forward: Forward, chunks: int, *inputs: Tensor) -> Tensor:
+    parts = zip(*(each.chunk(chunks, dim=-2) for each in inputs), strict=True)
+    outputs = torch.cat([forward(*part) for part in parts], -2)
+    return varying(outputs, outputs.ndim - 2)
 
 
 class InputOffload:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -48,7 +49,8 @@ class Model(ABC):
         self.updates = 0
         self.forward_hooks: list[Callable[[Batch, list[tuple[Pack, Tensor]]], None]] = []
         """Called after each pass over a batch, with the packs that ran here and their outputs."""
-        self._learning = True
+        (role,) = (role for role in self.trunk.spec.roles if role.name == self.role)
+        self.replays, self.balance, self._learning = role.replays, role.balance, True
         self._logged: defaultdict[str, float] = defaultdict(float)
 
     def own_parameters(self) -> dict[str, nn.Parameter]:
@@ -140,6 +142,8 @@ class Model(ABC):
                     share = _checked(loss(output, **own))
                 else:  # an idle rank still takes part in its team's gathers and reductions
                     share = {"loss": output.sum()}
+                if self._learning and self.trunk.balance:
+                    share = self._balanced(share, self.trunk.balance.finish(), pack.batch)
             if self.optimizer and self._learning:
                 self.optimizer.backward(share["loss"])
             shares += [(name, value.detach()) for name, value in share.items()]
@@ -149,13 +153,17 @@ class Model(ABC):
         for hook in self.forward_hooks:
             hook(batch, outputs)
 
+    def _balanced(self, share: Mapping[str, Tensor], total: Tensor, batch: Batch) -> Any:
+        """With a pack's share of the mean balance loss of the batch's sequences."""
+        balance = total / int(batch.trajectories.branches.sizes.sum())
+        return {**share, "loss": share["loss"] + self.balance * balance, "balance_loss": balance}
+
     def _own_packs(self, batch: Batch) -> list[Pack]:
         ranks = self.trunk.ranks
         as_run, short = self._as_run(batch)
         packs = pack_batch(as_run, self.trunk.choices.pack_tokens, ranks.size, short)
-        return with_tokens(
-            as_run, [p for p in ranks.share(packs) if len(p.rows) or ranks.shards > 1]
-        )
+        own = [pack for pack in ranks.share(packs) if len(pack.rows) or ranks.shards > 1]
+        return with_tokens(as_run, own, experts=self.replays)
 
     def _as_run(self, batch: Batch) -> tuple[Batch, int | None]:
         """What is packed, and the longest sequence that takes LongRoPE's short frequencies."""
@@ -164,9 +172,7 @@ class Model(ABC):
     def _forward(self, pack: Pack) -> Tensor:
         context = self.trunk.backbone.context
         context.long_rope, context.scalar = pack.is_long, isinstance(self, ScalarModel)
-        return self.trunk.run(
-            pack.trees(), self.adapter, lambda row, hidden: self._read(pack, row, hidden)
-        )
+        return self.trunk.run(pack.trees(), self.adapter, partial(self._read, pack), pack.experts)
 
     def _cut(self, value: Any, pack: Pack) -> Any:
         if value is SAMPLER_LOGPROBS:

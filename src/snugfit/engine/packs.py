@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from snugfit.engine.batch import Batch
 from snugfit.engine.trajectories import Indices, Ragged, Trajectories
-from snugfit.models.rows import Tree
+from snugfit.models.routers import FREE
+from snugfit.models.rows import PackedSequence, Tree
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,21 @@ class Pack:
             Tree(examples[own[0][1]].prefix, [sequences[row][which] for _, row, which in own])
             for own in trees
         ]
+
+    def experts(self, row: PackedSequence) -> NDArray[np.int16] | None:
+        """[tokens, experts in all layers]: the sampler's choices, for the row of `trees`."""
+        if self.trajectories.experts is None:
+            return None
+        sequences = self.trajectories.experts.tokens
+        chosen = sequences.values["chosen"]
+        forced = np.full((len(row.tokens), chosen.shape[1]), FREE, np.int16)
+        for start, index in zip(row.branch_starts, self.branches[:, 1], strict=True):
+            root, stem = row.roots[start], row.depths[start]
+            # The sampler never ran a sequence's last token, unless it ran on past its stop.
+            places = np.r_[root : root + stem, start : row.visible_until[start]]
+            own = chosen[sequences.offsets[index] :][: min(len(places), sequences.sizes[index])]
+            forced[places[: len(own)]] = own
+        return forced
 
     def states(self, branch_starts: Indices | int = 0) -> Indices:
         """[rows, width]: the state that predicts each trained token, or -1 if it has none here."""
@@ -84,9 +100,10 @@ def pack_batch(batch: Batch, budget: int, ranks: int, short: int | None = None) 
     return packs
 
 
-def with_tokens(batch: Batch, packs: Sequence[Pack]) -> list[Pack]:
+def with_tokens(batch: Batch, packs: Sequence[Pack], *, experts: bool = False) -> list[Pack]:
     """A rank's packs, once it has fetched their tokens. All ranks call this together."""
-    held = batch.trajectories.fetch(np.concatenate([np.arange(0), *(p.rows for p in packs)]))
+    rows = np.concatenate([np.arange(0), *(pack.rows for pack in packs)])
+    held = batch.trajectories.fetch(rows, experts=experts)
     ends = zip(packs, accumulate(len(pack.rows) for pack in packs), strict=True)
     return [replace(p, trajectories=held.take(slice(end - len(p.rows), end))) for p, end in ends]
 

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from snugfit.engine.host import CopyStream, Movable
-from snugfit.kernels.updates import GOLDEN
 from snugfit.models.backbone import Backbone
-from snugfit.planner.plan import StreamedCounts
+from snugfit.planner.plan import StreamedCounts, streaming_order
 
 
 class Residence:
@@ -45,8 +44,7 @@ class BlockStream:
 
     def __init__(self, residence: Residence, layers: int, counts: StreamedCounts) -> None:
         self._residence, self._counts = residence, counts
-        # Any first few of these lie evenly apart, so that the blocks between them hide the copies.
-        self.movable = sorted(range(layers), key=lambda index: index * GOLDEN % 1)[: max(counts)]
+        self.movable = streaming_order(layers)[: max(counts)]
         self.weights: dict[int, Movable] = {}
         self._streamed: list[int] = []
 

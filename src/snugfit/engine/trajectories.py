@@ -77,6 +77,8 @@ class Trajectories:
     holders: Indices
     ranks: Ranks | None = None
     """Those among which the tokens are divided. None if all are here."""
+    experts: "Trajectories | None" = None
+    """Its tokens are the experts that the sampler chose, from each prompt's first token on."""
 
     @classmethod
     def of(cls, responses: Sequence[Response]) -> "Trajectories":
@@ -117,7 +119,9 @@ class Trajectories:
         )
         segments = Ragged.joined([part.segments for part in parts])
         branches = Ragged.joined([part.branches for part in parts])
-        return cls(tokens, segments, branches, np.concatenate([p.holders for p in parts]), ranks)
+        holders, experts = np.concatenate([p.holders for p in parts]), [p.experts for p in parts]
+        chosen = cls.joined([*filter(None, experts)]) if all(experts) else None
+        return cls(tokens, segments, branches, holders, ranks, chosen)
 
     def logprobs(self, width: int) -> NDArray[np.float32]:
         """[rows, width]: the sampler's. The tokens must be here."""
@@ -143,7 +147,8 @@ class Trajectories:
         tokens, segments, branches = (
             r.take(rows) for r in (self.tokens, self.segments, self.branches)
         )
-        return Trajectories(tokens, segments, branches, self.holders[rows], self.ranks)
+        experts = self.experts and self.experts.take(rows)
+        return Trajectories(tokens, segments, branches, self.holders[rows], self.ranks, experts)
 
     def pooled(self, ranks: Ranks) -> "Trajectories":
         """All ranks' trajectories, one rank's after another's. No token is sent."""
@@ -151,17 +156,22 @@ class Trajectories:
         own += [part for r in (self.segments, self.branches) for part in (r.flat(), r.sizes)]
         holders, offsets, sizes, *rest = map(np.concatenate, zip(*ranks.gather(own), strict=True))
         tokens = Ragged(self.tokens.values, offsets, sizes)
-        return Trajectories(tokens, Ragged.of(*rest[:2]), Ragged.of(*rest[2:]), holders, ranks)
+        segments, branches = Ragged.of(*rest[:2]), Ragged.of(*rest[2:])
+        experts = self.experts and self.experts.pooled(ranks)
+        return Trajectories(tokens, segments, branches, holders, ranks, experts)
 
-    def fetch(self, rows: Indices) -> "Trajectories":
+    def fetch(self, rows: Indices, *, experts: bool = False) -> "Trajectories":
         """These rows, with their tokens here. All ranks call this together, each with its own."""
         wanted, ranks = self.take(rows), self.ranks
         tokens = wanted.tokens
         if ranks is not None and ranks.size > 1:
             held = (theirs[self.holders[theirs] == ranks.rank] for theirs in ranks.gather(rows))
-            sent = [self.tokens.take(some).flat().view(np.int64) for some in held]
+            sent = [self.tokens.take(some).flat().view(np.uint8) for some in held]
             counts = np.bincount(wanted.holders, tokens.sizes, ranks.size).astype(np.int64)
             arrival = wanted.holders.argsort(kind="stable")
-            received = ranks.all_to_all(sent, counts.tolist()).view(TOKEN)
+            dtype = tokens.values.dtype
+            received = ranks.all_to_all(sent, (counts * dtype.itemsize).tolist()).view(dtype)
             tokens = Ragged.of(received, tokens.sizes[arrival]).take(arrival.argsort())
-        return Trajectories(tokens, wanted.segments, wanted.branches, np.zeros_like(rows))
+        chosen = self.experts.fetch(rows) if experts and self.experts else None
+        here = np.zeros_like(rows)
+        return Trajectories(tokens, wanted.segments, wanted.branches, here, experts=chosen)

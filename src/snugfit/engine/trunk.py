@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from snugfit.distributed import sharding
 from snugfit.distributed.ranks import Ranks
 from snugfit.engine import levers
+from snugfit.engine.balance import BalanceLoss
 from snugfit.engine.host import Movable
 from snugfit.engine.loading import load_weights
 from snugfit.engine.residence import BlockStream, Residence
@@ -20,6 +22,8 @@ from snugfit.kernels.logits import LogitTransform
 from snugfit.kernels.select import select_kernels
 from snugfit.models.attention import TorchAttention, TritonAttention
 from snugfit.models.backbone import DTYPES, Backbone, block_matrices
+from snugfit.models.compiling import varying
+from snugfit.models.routers import FREE
 from snugfit.models.rows import PackedSequence, Tree
 from snugfit.models.source import ModelSource
 from snugfit.models.weights import Checkpoint, RandomWeights, Weights
@@ -55,7 +59,7 @@ class Trunk:
         self.spec, self.source, self.choices, self.ranks = spec, source, choices, ranks
         self.device = ranks.device
         self.kernel_plan, self.kernels = kernel_plan, select_kernels(kernel_plan.triton)
-        self.residence = residence
+        self.residence, self.replays = residence, any(role.replays for role in spec.roles)
         self._parked: list[Movable] = []
         self._blocks = BlockStream(residence, spec.shape.layers, choices.streamed_counts(spec.name))
         self.backbone = backbone = self.skeleton(fed=ranks.shards == 1)
@@ -75,6 +79,7 @@ class Trunk:
             levers.chunk_mlps(backbone, choices.mlp_chunks, compile=choices.compile)
         if choices.compile:
             levers.compile_blocks(backbone)
+        self.balance = BalanceLoss(backbone) if any(r.balance for r in spec.roles) else None
         offload = levers.InputOffload(self.device) if choices.offload_activations else None
         levers.recompute_blocks(backbone, choices.recompute_blocks, offload)
 
@@ -88,6 +93,8 @@ class Trunk:
             quantize=spec.quantize,
             kernels=self.kernel_plan,
         )
+        for weight in backbone.parameters() if spec.trained else ():
+            weight.data = weight.data.to(dtype)  # some routers are fp32, and masters are anyway
         if spec.grouped_state:
             backbone.group_size = group_size
         if fed:
@@ -122,13 +129,30 @@ class Trunk:
         trees: Sequence[Tree],
         adapter: str | None,
         read: Callable[[PackedSequence, Tensor], Tensor],
+        experts: Callable[[PackedSequence], Any] = lambda row: None,
     ) -> Tensor:
-        """Return what `read` makes of the trees' row and its last hidden states."""
+        """Return what `read` makes of the trees' row and its last hidden states.
+
+        `experts` may give those that each of the row's tokens must choose, in all layers.
+        """
         self.use()
         row, attn_metadata = self.lay_out(trees)
         self.backbone.context.adapter = adapter
+        if self.replays:
+            self._force(experts(row), len(row.tokens))
+        if self.balance and torch.is_grad_enabled():
+            self.balance.begin(row)
         tokens, positions = self.upload(row.tokens), self.upload(row.position_ids)
         return self.backbone(tokens, positions, attn_metadata, lambda hidden: read(row, hidden))
+
+    def _force(self, experts: Any, tokens: int) -> None:
+        """A pass that is free to choose is forced with `FREE`, so that it compiles nothing anew."""
+        routings, active = self.backbone.routings.values(), self.spec.shape.active_experts
+        if experts is None:
+            experts = np.full((tokens, len(routings) * active), FREE, np.int16)
+        by_layer = self.upload(experts).view(tokens, -1, active).transpose(0, 1).contiguous()
+        for routing, forced in zip(routings, by_layer, strict=True):
+            routing.forced = varying(forced, 0)
 
     def upload(self, values: Any) -> Tensor:
         return torch.as_tensor(values).to(self.device, non_blocking=True)

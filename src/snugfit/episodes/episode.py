@@ -54,6 +54,8 @@ class Episode:
         """Those after the prompt."""
         self.trained: list[bool] = []
         """For each token after the prompt, whether it was sampled."""
+        self.experts = bytearray()
+        """Those that its tokens chose, where they are recorded."""
         self.turns = self.failures = 0
         self.finished = False
         """Whether it ended at a stop, and not for want of room or of a reply."""

@@ -126,6 +126,8 @@ class EpisodeSampler(Sampler):
                     if given:
                         engine.resume(waiting.pop(row), given)
                     else:
+                        if row in episodes:
+                            episodes[row].experts = waiting[row].all_experts
                         engine.release(waiting.pop(row))
                         done += 1
                 self.on_progress(done / count)
@@ -175,6 +177,7 @@ class EpisodeSampler(Sampler):
         self._metrics.mean("turns", float(turns.mean()), len(turns))
         self._metrics.count("tool_failures", int(failures.sum()))
 
+        own = self.with_experts(own, (one.experts for one in episodes.values()))
         trajectories = own.pooled(self._ranks).take(order)
         held = [episodes[row].transcript if row in episodes else None for row in range(len(owners))]
         sampled = Sampled(

@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +24,9 @@ from snugfit.kernels.formats import weight_format
 from snugfit.models.adapter_parts import part_settings
 from snugfit.models.adapters import Adapter
 from snugfit.models.backbone import DTYPES, Backbone
+from snugfit.models.expert_adapters import joined, stored_names, target_settings
 from snugfit.models.identity import BASE_RECORD
-from snugfit.models.linear import LoRALinear
+from snugfit.models.linear import Adaptable, LoRALinear
 from snugfit.models.source import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -115,11 +115,14 @@ class Export:
             if name in self._skeleton.base_tensors():
                 module, _, key = name.rpartition(".")
                 ends[f"{module}{wrappers.get(module, '')}.{key}"] = files.read(stored)
-        templates = self.templates() | ends
-        names = {PEFT_PREFIX + model.nesting.outer(name): name for name in templates}
+        templates, stacks = self.templates() | ends, stored_names(self._skeleton, "policy")
+        names = {PEFT_PREFIX + model.nesting.outer(stacks.get(n, n)): n for n in templates}
+        templates |= {name: joined(name, templates[name]) for name in stacks}
 
         def read_stored(stored: str) -> Tensor:
             name = names[stored]
+            if name in stacks:
+                return joined(name, read(name))
             return ends[name] if name in ends else read(self._repeated.get(name, name))
 
         write_safetensors(path, {stored: templates[names[stored]] for stored in names}, read_stored)
@@ -139,7 +142,7 @@ class Export:
         skeleton, tensors = self._skeleton, self._skeleton.base_tensors()
         trained = {name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
         names = {tensor: name for name, tensor in tensors.items()}
-        layers = {names[layer.weight]: (name, layer) for name, layer in skeleton.linears()}
+        layers = {names[layer.weight]: (name, layer) for name, layer in skeleton.adaptable()}
         needs_base = self._adapter is not None or not trained.issuperset(tensors)
         base = self._source.open(skeleton, torch.device("cpu")) if needs_base else None
         shapes = {name: template.shape for name, template in self.templates().items()}
@@ -164,15 +167,17 @@ class Export:
                 return own if ids is None else weight.to(own).index_copy(0, torch.tensor(ids), own)
         return weight
 
-    def _merged(self, weight: Tensor, name: str, layer: LoRALinear, read: Read) -> Tensor:
+    def _merged(self, weight: Tensor, name: str, layer: Adaptable, read: Read) -> Tensor:
         """Onto the base as training saw it: an adapter also makes up for quantisation's error."""
-        stored_as = weight_format(self._quantize).for_shape(weight.shape)
+        quantize = self._quantize if isinstance(layer, LoRALinear) else None
+        stored_as = weight_format(quantize).for_shape(weight.shape)
         stored = stored_as.pack(weight.to(self._dtype).contiguous(), layer.in_features)
         weight = stored_as.unpack(stored, self._dtype)
         if "policy" not in layer.lora_scales:
             return weight
         down, up = (read(f"{name}.lora_{side}.weight").float() for side in "AB")
-        return torch.addmm(weight.float(), up, down, alpha=layer.lora_scales["policy"])
+        add = torch.addmm if weight.ndim == 2 else torch.baddbmm
+        return add(weight.float(), up, down, alpha=layer.lora_scales["policy"])
 
     def _write_configs(self, folder: Path, renderer: Renderer) -> None:
         model = self._source.model
@@ -201,13 +206,9 @@ class Export:
         config.save_pretrained(folder)
 
     def _write_adapter_configs(self, folder: Path, adapter: Adapter) -> None:
-        nesting, adapted = self._source.model.nesting, dict(self._skeleton.linears())
-        others = dict(self._skeleton.stock.named_modules()).keys() - adapted
-        layers = {name.rpartition(".")[2] for name in adapted}
-        if layers & {name.rpartition(".")[2] for name in others}:  # PEFT would adapt those too
-            layers = set(map(nesting.outer, adapted))
-        settings: dict[str, Any] = {"target_modules": sorted(layers)}
-        settings["fan_in_fan_out"] = bool(self._skeleton.stored_transposed)
+        nesting, transposed = self._source.model.nesting, self._skeleton.stored_transposed
+        settings = target_settings(self._skeleton, "policy", nesting.outer)
+        settings["fan_in_fan_out"] = any(name.endswith(".weight") for name in transposed)
         if nesting.places:  # other towers have layers of the same names
             settings["exclude_modules"] = rf"(?!{re.escape(nesting.places[0][1])}\.).*"
         parts = [replace(p, modules=tuple(map(nesting.outer, p.modules))) for p in self._parts]

@@ -21,7 +21,7 @@ from snugfit.job.prepare import policy_renderer
 from snugfit.job.spec import JobSpec, resolve_job
 from snugfit.models.weights import SCORE_HEAD
 from snugfit.planner.plan import Plan
-from snugfit.resume.migration import upgraded
+from snugfit.resume.migration import is_legacy, upgraded
 from snugfit.resume.resuming import base_record, check_frozen_weights
 from snugfit.run_dir.checkpoints import CheckpointManager
 from snugfit.run_dir.folder import BEST_MODEL, RunFolder
@@ -87,7 +87,7 @@ def export_run(run: str | Path, target: str | Path, *, merge: bool, step: int | 
     scalar = _TRAINED + SCORE_HEAD in tensors.read_metadata().state_dict_metadata
     config = _policy_config(options, folder.started_in(), scalar)
     try:
-        spec = resolve_job(config, only_policy=True)
+        spec = resolve_job(config, only_policy=True, is_legacy=is_legacy(saved.state))
     except InputError as error:
         raise InputError(
             f"An export needs the model that the run began with. {error} "

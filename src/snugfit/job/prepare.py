@@ -80,7 +80,7 @@ def prepare_job(
 
     A run that goes on gives the `day` that its templates write, and its `trained_tokens`.
     """
-    spec, run = resolve_job(config), config.run
+    spec, run = resolve_job(config, is_legacy=is_legacy), config.run
     if not config.data.data and not spec.job.own_prompts:
         raise InputError("--data is required.")
     _check_judging(config)

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from snugfit.chat.examples import Tools
-from snugfit.config import KEPT_CHECKPOINTS, Config, DataOptions, EpisodeOptions
+from snugfit.config import KEPT_CHECKPOINTS, LORA_TARGETS, Config, DataOptions, EpisodeOptions
 from snugfit.data.render import Renderer
+from snugfit.engine.balance import balance_coefficient
 from snugfit.engine.trunk import TrunkSource
 from snugfit.episodes.toolkit import Toolkit
 from snugfit.errors import InputError
@@ -131,8 +132,11 @@ class JobSpec:
         return spec if spec.job == self.job else spec.with_default_limits()
 
 
-def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
-    """Find the job's models and measure their shapes. Only their config files are read."""
+def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = False) -> JobSpec:
+    """Find the job's models and measure their shapes. Only their config files are read.
+
+    In a run that `is_legacy`, experts have no adapter, quantisation, balance loss or replay.
+    """
     method = find_method(config.method)
     policy = ModelSource.find(config.model.model, config.model.revision)
     declared = {} if only_policy else _declared_models(config, method)
@@ -154,8 +158,11 @@ def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
         path, shape = measured[model.frozen]
         model = replace(model, config=path.config)
         if adapter := _adapter_of(model, config, use, is_policy=name == "policy"):
+            if is_legacy and adapter.location is None:
+                adapter = replace(adapter, targets=("attention", "mlp"))
             adapters[name] = adapter
         is_foreign = model.config.vocab_size != policy.config.vocab_size
+        trains_experts = use.trained and shape.routed_layers > 0 and not is_legacy
         role = Role(
             name,
             str(model.frozen),
@@ -163,11 +170,17 @@ def resolve_job(config: Config, *, only_policy: bool = False) -> JobSpec:
             head="tokens" if use.head == "tokens" else "scalar",
             trained=use.trained,
             stored_rank=adapter.rank if adapter and adapter.location else 0,
+            lora_targets=adapter.targets if adapter else LORA_TARGETS,
+            balance=balance_coefficient(model.config) if trains_experts else 0.0,
+            replays=trains_experts and name == "policy" and config.sampling is not None,
+            quantises_experts=not (is_legacy and shape.routed_layers),
             retokenises=use is _REWARD_MODEL or (use.head == "values" and is_foreign),
             replaced_weights=adapter.replaced_weights if adapter else 0,
             stored_quantize=recorded_quantisation(model),
             is_reference=name in declared and use == DeclaredModel(head=config.algorithm.head),
         )
+        if adapter and not adapter.location and not shape.adapter_weights(1, adapter.targets):
+            raise InputError(f"--lora-targets: {model.name} has no {' or '.join(adapter.targets)}.")
         roles.append(role)
         sources[name] = TrunkSource(model, path.transform, random_seed)
 
@@ -230,16 +243,25 @@ def _adapter_of(
     model: ModelSource, config: Config, use: DeclaredModel, *, is_policy: bool
 ) -> Adapter | None:
     rank, alpha = config.model.lora_rank, config.model.lora_alpha
+    targets = tuple(target for target in LORA_TARGETS if target in config.model.lora_targets)
     if model.adapter is None:
         if is_policy and alpha is not None and not rank:
             raise InputError("--lora-alpha needs a --lora-rank.")
-        return Adapter.new(model, rank, alpha or 2 * rank) if use.trained and rank else None
+        if is_policy and targets != LORA_TARGETS and not rank:
+            raise InputError("--lora-targets needs a --lora-rank.")
+        is_adapted = use.trained and rank
+        return Adapter.new(model, rank, alpha or 2 * rank, targets) if is_adapted else None
     adapter = Adapter.stored(model, language_head=use.head == "tokens")
     stored_alpha = adapter.settings.get("lora_alpha")
     if is_policy and (rank not in (0, adapter.rank) or alpha not in (None, stored_alpha)):
         raise InputError(
             f"{model.name} is an adapter of rank {adapter.rank} and alpha {stored_alpha}, and "
             "training continues it. Leave out --lora-rank and --lora-alpha, or merge it first."
+        )
+    if is_policy and targets not in (LORA_TARGETS, adapter.targets):
+        raise InputError(
+            f"{model.name} adapts {' and '.join(adapter.targets)}, and training continues it. "
+            "Leave out --lora-targets, or merge it first."
         )
     return adapter
 

@@ -11,7 +11,7 @@ from snugfit.engine.model import LanguageModel, Loss
 
 def logprobs_where(needed: Tensor, model: LanguageModel, batch: Batch) -> Tensor:
     """[responses, width], and zero for the responses that are not `needed`."""
-    logprobs, rows = torch.zeros(batch.mask.shape), _rows(needed)
+    logprobs, rows = torch.zeros(batch.mask.shape), _rows(needed | bool(model.balance))
     logprobs[rows] = model.logprobs(batch.select(rows))
     return logprobs
 
@@ -20,6 +20,7 @@ def backward_where(
     needed: Tensor, model: LanguageModel, batch: Batch, loss: Loss, /, **arguments: Any
 ) -> None:
     """`model.backward` on the `needed` responses. Denominators come with the arguments."""
+    needed = needed | bool(model.balance)  # every response has a part in the routers' loss
     rows = _rows(needed)
     own = {k: v[rows] if isinstance(v, Tensor) else v for k, v in arguments.items()}
     with model.measuring(not needed.any()):

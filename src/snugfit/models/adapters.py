@@ -11,10 +11,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from snugfit.config import LORA_TARGETS
 from snugfit.errors import InputError
 from snugfit.models.adapter_parts import MERGE_FIRST, read_parts, rows_part
 from snugfit.models.backbone import Backbone
-from snugfit.models.linear import LoRALinear
+from snugfit.models.expert_adapters import Factors, factor_names, read_stack, with_joined_ranks
+from snugfit.models.experts import ExpertLinear
+from snugfit.models.layers import lora_target
+from snugfit.models.linear import Adaptable
 from snugfit.models.multimodal import Nesting
 from snugfit.models.replacements import ROWS, Part, Replacement
 from snugfit.models.source import (
@@ -31,6 +35,7 @@ from snugfit.models.weights import SCORE_HEAD, TensorFiles, Weights, adapter_pat
 _IMPLEMENTED = {
     *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "fan_in_fan_out"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    "target_parameters",
     *("modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
     *("peft_type", "task_type", "base_model_name_or_path", "revision"),
 }
@@ -48,7 +53,7 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "bias": ("none", "all", "lora_only"),
 }
 
-_Layer = tuple[str, LoRALinear, Tensor, Tensor]
+_Layer = tuple[str, Adaptable, Tensor, Tensor]
 """A layer with its two matrices. They come one layer at a time, so the host never holds all."""
 
 
@@ -68,12 +73,16 @@ class Adapter:
     """The record of its base's identity, for an export."""
     nesting: Nesting = field(default_factory=Nesting)
     """Its file and its settings have the names of the whole model, which may be multimodal."""
+    targets: tuple[str, ...] = LORA_TARGETS
+    """The kinds of layer that it adapts."""
 
     @classmethod
-    def new(cls, source: ModelSource, rank: int, alpha: float) -> "Adapter":
+    def new(
+        cls, source: ModelSource, rank: int, alpha: float, targets: tuple[str, ...]
+    ) -> "Adapter":
         base = {"base_model_name_or_path": source.base.name, "revision": source.base.revision}
         alpha = int(alpha) if alpha == int(alpha) else alpha
-        return cls({"peft_type": "LORA", **base, "r": rank, "lora_alpha": alpha})
+        return cls({"peft_type": "LORA", **base, "r": rank, "lora_alpha": alpha}, targets=targets)
 
     @classmethod
     def stored(cls, source: ModelSource, *, language_head: bool = True) -> "Adapter":
@@ -83,6 +92,9 @@ class Adapter:
         adapter = cls(
             settings, location, saves_ends=bool(source.saved_ends), nesting=source.nesting
         )
+        names = [name for name in adapter.tensors().shapes if ".lora_" in name]
+        targets = tuple(sorted(set(map(lora_target, names)), key=LORA_TARGETS.index))
+        adapter = replace(adapter, settings=with_joined_ranks(settings, names), targets=targets)
         if not (settings.get("modules_to_save") or settings.get("trainable_token_indices")):
             return adapter
         skeleton = Backbone(source.config, torch.float32)
@@ -135,7 +147,8 @@ class Adapter:
 
         layers = self._read(backbone) if self.location else self._draw(backbone, seed)
         for layer, linear, lora_A, lora_B in layers:
-            linear.add_adapter(name, placed(lora_A), placed(lora_B), self.scale(layer, len(lora_A)))
+            scale = self.scale(layer, lora_A.shape[-2])
+            linear.add_adapter(name, placed(lora_A), placed(lora_B), scale)
         for part in self.parts:
             weights = {key: nn.Parameter(placed(value), False) for key, value in self._values(part)}
             for module in part.modules:
@@ -155,10 +168,11 @@ class Adapter:
 
     def _draw(self, backbone: Backbone, seed: int) -> Iterator[_Layer]:
         for layer, linear in backbone.linears():
-            bound = linear.in_features**-0.5
-            lora_A = torch.empty(self.rank, linear.in_features)
-            lora_A.uniform_(-bound, bound, generator=named_generator(seed, layer))
-            yield layer, linear, lora_A, torch.zeros(linear.out_features, self.rank)
+            if lora_target(layer) in self.targets:
+                stack, bound = linear.weight.shape[:-2], linear.in_features**-0.5
+                lora_A = torch.empty(*stack, self.rank, linear.in_features)
+                lora_A.uniform_(-bound, bound, generator=named_generator(seed, layer))
+                yield layer, linear, lora_A, torch.zeros(*stack, linear.out_features, self.rank)
 
     def _values(self, part: Part) -> Iterator[tuple[str, Tensor]]:
         new = [] if part.new_rows is None else [part.new_rows]
@@ -187,20 +201,28 @@ class Adapter:
         unused = set(files.shapes) - {PEFT_PREFIX + name for name in known}
         if self.saves_ends:
             unused = {name for name in unused if not SAVED_END.fullmatch(name)}
-        for layer, linear in backbone.linears():
-            names = [f"{PEFT_PREFIX}{layer}.lora_{side}.weight" for side in "AB"]
-            if unused.issuperset(names):
+        for layer, linear in backbone.adaptable():
+            if factors := _read_factors(files, layer, linear):
+                lora_A, lora_B, names = factors
                 unused.difference_update(names)
-                lora_A, lora_B = files.read(names[0]), files.read(names[1])
-                if (len(lora_B), lora_A.shape[1]) != (linear.out_features, linear.in_features):
+                sizes = lora_B.shape[-2], lora_A.shape[-1]
+                if sizes != (linear.out_features, linear.in_features):
                     raise InputError(f"{layer} of {self.location.name} does not fit its base.")
                 yield layer, linear, lora_A, lora_B
         if unused:
             raise InputError(
                 f"The adapter {self.location.name} holds {min(unused)}, which is neither LoRA on "
-                "a linear layer of the blocks, nor among its modules_to_save or trainable tokens. "
+                "the blocks' matrices, nor among its modules_to_save or trainable tokens. "
                 f"{MERGE_FIRST}"
             )
+
+
+def _read_factors(files: TensorFiles, layer: str, linear: Adaptable) -> Factors | None:
+    if isinstance(linear, ExpertLinear):
+        return read_stack(files, layer, linear)
+    first, second = names = factor_names(layer)
+    is_stored = first in files.shapes and second in files.shapes
+    return Factors(files.read(first), files.read(second), names) if is_stored else None
 
 
 def check_settings(settings: Mapping[str, Any], adapter: str) -> None:

@@ -11,18 +11,22 @@ from transformers.pytorch_utils import Conv1D
 from snugfit.kernels import KernelPlan
 from snugfit.kernels.formats import weight_format
 from snugfit.models.attention import IMPLEMENTATION, AttentionMetadata
+from snugfit.models.experts import is_experts, replace_stacks, stack_names
 from snugfit.models.general import is_encoder, is_general, stock_attention
 from snugfit.models.general.passes import decoder_of, head_inputs, scalar_inputs
 from snugfit.models.general.survey import survey
 from snugfit.models.heads import Head
 from snugfit.models.layers import GroupSize, describe_layers
+from snugfit.models.layers.experts import Experts
 from snugfit.models.layers.unknown import unknown_layer
-from snugfit.models.linear import ForwardContext, FusedLinearGroup, LoRALinear, is_linear
+from snugfit.models.linear import Adaptable, ForwardContext, FusedLinearGroup, LoRALinear, is_linear
 from snugfit.models.replacements import Replacement, amplified
 from snugfit.models.rope import short_positions, switch_frequencies
+from snugfit.models.routers import Routing, take_over
 from snugfit.models.stock import stock_skeleton
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_MOST_IN_A_SMALL_MATRIX = 1 << 22
 
 
 class Backbone(nn.Module):
@@ -63,7 +67,7 @@ class Backbone(nn.Module):
             else _find_blocks(self.stock)
         )
         self.stored_transposed: set[str] = set()
-        """Weights that checkpoints hold as [in, out], as GPT-2's do."""
+        """Weights that checkpoints hold as [..., in, out], as GPT-2's do."""
         self.short_positions = short_positions(config)
         self.replacements: dict[str, dict[str | None, Replacement]] = {}
         """By the module's name, and then by adapter."""
@@ -77,6 +81,8 @@ class Backbone(nn.Module):
             else describe_layers(self.blocks, self.stock.config)
         )
         """The description of each block."""
+        self.routings = dict(self._take_over_routers())
+        """By the index of each block that has experts."""
         for _, linear in self.linears():
             linear.store_as(weight_format(quantize))
         self.use_kernels(kernels or KernelPlan())
@@ -140,7 +146,14 @@ class Backbone(nn.Module):
                 self.replace(name, adapter, replacement)
 
     def linears(self) -> Iterator[tuple[str, LoRALinear]]:
+        """The blocks' linear layers, and their stacks of experts."""
         return ((name, m) for name, m in self.stock.named_modules() if isinstance(m, LoRALinear))
+
+    def adaptable(self, adapter: str | None = None) -> Iterator[tuple[str, Adaptable]]:
+        """The modules that can take an adapter, or those that have this one."""
+        for name, module in self.stock.named_modules():
+            if isinstance(module, Adaptable) and adapter in (None, *module.lora_scales):
+                yield name, module
 
     def tensor_parallel_styles(self, shards: int) -> dict[LoRALinear, str]:
         """Which linear layers are "colwise" and which "rowwise". The rest are not listed."""
@@ -159,7 +172,7 @@ class Backbone(nn.Module):
                     FusedLinearGroup([block.get_submodule(name) for name in part.parallel.colwise])
                 part.install(block, kernels)
         for _, linear in self.linears() if kernels.fused_linears else ():
-            if linear.fused is None:
+            if linear.fused is None and linear.weight.ndim == 2:
                 FusedLinearGroup([linear])
 
     def large_matrices(self) -> set[nn.Parameter]:
@@ -187,8 +200,7 @@ class Backbone(nn.Module):
         }
         return replaced | {
             f"{name}.{side}.weight": getattr(linear, side)[adapter]
-            for name, linear in self.linears()
-            if adapter in linear.lora_scales
+            for name, linear in self.adaptable(adapter)
             for side in ("lora_A", "lora_B")
         }
 
@@ -197,6 +209,15 @@ class Backbone(nn.Module):
         decoder = decoder_of(self.stock)
         for name in [name for name, part in self.stock.named_children() if part is not decoder]:
             setattr(self.stock, name, None)
+
+    def _take_over_routers(self) -> Iterator[tuple[int, Routing]]:
+        runs_once = not self.survey or self.survey.repeats == 1  # or it would choose several times
+        for index, (block, layer) in enumerate(zip(self.blocks, self.layers, strict=True)):
+            part = Experts.describe(block, self.stock.config) if self.survey else layer.feed_forward
+            if isinstance(part, Experts) and runs_once:
+                routing = Routing(part.count, part.active)
+                take_over(block.get_submodule(part.router), routing, self.context)
+                yield index, routing
 
     def _replace_linear_layers(self) -> None:
         untouchable = self.survey.untouchable if self.survey else ()
@@ -208,12 +229,20 @@ class Backbone(nn.Module):
                     weight = weight.T.contiguous()
                     self.stored_transposed.add(f"{name}.weight")
                 self.stock.set_submodule(name, LoRALinear(weight, layer.bias, self.context))
+            elif layer in in_blocks and is_experts(layer):
+                replace_stacks(layer, self.context)
+                if layer.is_transposed:
+                    self.stored_transposed |= {f"{name}.{stack}" for stack in stack_names(layer)}
 
 
 def block_matrices(block: nn.Module) -> list[nn.Parameter]:
-    """A block's base weights, less its vectors and a convolution's few taps."""
-    weights = ((name, p) for name, p in block.named_parameters() if p.ndim > 1)
-    return [p for name, p in weights if "lora_" not in name and "conv1d" not in name]
+    """A block's base weights, less its vectors and small matrices, such as a router's."""
+    linear = {t for m in block.modules() if isinstance(m, LoRALinear) for t in m.stored()}
+    return [
+        weight
+        for name, weight in block.named_parameters()
+        if weight in linear or (weight.numel() > _MOST_IN_A_SMALL_MATRIX and "lora_" not in name)
+    ]
 
 
 def _find_blocks(stock: Any) -> nn.ModuleList:

@@ -104,7 +104,7 @@ class Comparison:
     def _backbone(self, config: Any) -> Backbone:
         backbone, state = Backbone(config, torch.float32), self._stock.state_dict()
         for name in backbone.stored_transposed:
-            state[name] = state[name].T
+            state[name] = state[name].mT
         backbone.stock.load_state_dict(state, assign=True)
         return backbone
 

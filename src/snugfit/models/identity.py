@@ -102,7 +102,7 @@ def _base_record(model: ModelSource) -> dict[str, Any]:
             return {}
         case {
             "identity": None | {"weights": str(), "settings": dict()},
-            "quantize": None | "int8" | "nf4",
+            "quantize": None | "int8" | "nf4" | "int8/linear" | "nf4/linear",
         }:
             return record
     raise InputError(f"The {BASE_RECORD} of {model.name} is damaged. Restore or delete it.")

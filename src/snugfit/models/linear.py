@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -34,20 +35,41 @@ def is_linear(module: nn.Module) -> bool:
     return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
 
 
-class LoRALinear(nn.Module):
-    """Takes a stock linear layer's place and its parameter names. The weight is [out, in]."""
+class Adaptable(nn.Module):
+    """A module whose `weight` [out, in], or stack of them, can carry LoRA adapters."""
 
-    def __init__(self, weight: Tensor, bias: nn.Parameter | None, context: ForwardContext) -> None:
-        super().__init__()
-        self.out_features, self.in_features = weight.shape[-2:]
-        self.weight = nn.Parameter(weight)
-        self.bias = bias
-        self.format: WeightFormat = weight_format(None)
-        self._stored_names: tuple[str, ...] = ("weight",)
+    weight: Any
+
+    def allow_adapters(self, shape: Sequence[int], context: ForwardContext) -> None:
+        self.out_features, self.in_features = shape[-2:]
         self.lora_A = nn.ParameterDict()
         self.lora_B = nn.ParameterDict()
         self.lora_scales: dict[str, float] = {}
         self.context = context
+
+    def add_adapter(self, name: str, lora_A: Tensor, lora_B: Tensor, scale: float) -> None:
+        """Attach the update `scale · B @ A`, with A [rank, in] and B [out, rank]."""
+        self.lora_A[name] = nn.Parameter(lora_A, requires_grad=False)
+        self.lora_B[name] = nn.Parameter(lora_B, requires_grad=False)
+        self.lora_scales[name] = scale
+
+    def active_update(self) -> LoRAWeights | None:
+        name = self.context.adapter
+        if name is None or name not in self.lora_scales:
+            return None
+        return LoRAWeights(self.lora_A[name], self.lora_B[name], self.lora_scales[name])
+
+
+class LoRALinear(Adaptable):
+    """Takes a stock linear layer's place and its parameter names. The weight is [out, in]."""
+
+    def __init__(self, weight: Tensor, bias: nn.Parameter | None, context: ForwardContext) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight)
+        self.bias = bias
+        self.format: WeightFormat = weight_format(None)
+        self._stored_names: tuple[str, ...] = ("weight",)
+        self.allow_adapters(weight.shape, context)
         self.fused: Callable[[Tensor], Tensor] | None = None
         """A faster way to the outputs of `unfused`."""
         self.collective: Callable[[Tensor], Tensor] | None = None
@@ -66,18 +88,6 @@ class LoRALinear(nn.Module):
     def stored(self) -> list[Tensor]:
         """The tensors in which its format holds the weight."""
         return [getattr(self, name) for name in self._stored_names]
-
-    def add_adapter(self, name: str, lora_A: Tensor, lora_B: Tensor, scale: float) -> None:
-        """Attach the update `scale · B @ A`, with A [rank, in] and B [out, rank]."""
-        self.lora_A[name] = nn.Parameter(lora_A, requires_grad=False)
-        self.lora_B[name] = nn.Parameter(lora_B, requires_grad=False)
-        self.lora_scales[name] = scale
-
-    def active_update(self) -> LoRAWeights | None:
-        name = self.context.adapter
-        if name is None or name not in self.lora_scales:
-            return None
-        return LoRAWeights(self.lora_A[name], self.lora_B[name], self.lora_scales[name])
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = self.unfused(inputs) if self.fused is None else self.fused(inputs)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from snugfit.cache import cache_folder
@@ -24,12 +24,12 @@ from snugfit.models.backbone import DTYPES, Backbone, block_matrices
 from snugfit.models.general import is_general
 from snugfit.models.general.survey import Survey
 from snugfit.models.general.tracing import trace_general
-from snugfit.models.layers import Mixer
+from snugfit.models.layers import Mixer, lora_target
 from snugfit.models.layers.attention import Attention, attention_sizes
 from snugfit.models.linear import LoRALinear
 from snugfit.models.rope import is_static, most_positions
 from snugfit.models.tracing import TOKENS, Tracer, profile, stand_in, unrecorded
-from snugfit.planner.job import ModelShape, Moment, Profile, Trace, Variant
+from snugfit.planner.job import Matrix, ModelShape, Moment, Profile, Trace, Variant
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,6 @@ _TRACED: dict[tuple[str, Variant], Trace] = {}
 
 def measure_shape(config: Any) -> ModelShape:
     backbone = Backbone(config, torch.bfloat16)
-    block = max(backbone.blocks, key=lambda block: sum(map(torch.numel, block_matrices(block))))
-    linears = (m for m in block.modules() if isinstance(m, LoRALinear))
     kinds, large = list(dict.fromkeys(backbone.layers)), backbone.large_matrices()
     mixers = Counter(layer.mixer for layer in backbone.layers)
     usual = next((m for m, _ in mixers.most_common() if isinstance(m, Attention)), None)
@@ -56,6 +54,8 @@ def measure_shape(config: Any) -> ModelShape:
             (usual.heads, usual.kv_heads, usual.head_dim) if usual else attention_sizes(config)
         )
     small = [p.numel() for p in backbone.parameters() if p not in large]
+    blocks = [backbone.blocks[backbone.layers.index(kind)] for kind in kinds]
+    routed = backbone.routings.values()
     plain_gate = all(getattr(kind.feed_forward, "activation", None) for kind in kinds)
     shape = ModelShape(
         kinds=tuple(map(kinds.index, backbone.layers)),
@@ -71,17 +71,19 @@ def measure_shape(config: Any) -> ModelShape:
         head_width=backbone.head_width,
         positions=most_positions(config),
         tied=backbone.is_tied,
-        linears=tuple((linear.out_features, linear.in_features) for linear in linears),
-        block_weights=sum(map(torch.numel, block_matrices(block))),
-        small_weights=sum(small),
-        static=is_static(config) and all(kind.static for kind in kinds),
-        separate_mlp=all(kind.feed_forward.module for kind in kinds),
-        gate_width=block.mlp.down_proj.in_features if plain_gate else 0,
         window=max(mixer.window or 0 for mixer in mixers),
         ring=max(mixer.ring or 0 for mixer in mixers),
         recurrent_layers=sum(count for mixer, count in mixers.items() if mixer.recurrent),
         state_elements=partial(_state_elements, mixers),
         largest_small_weights=max(small, default=0),
+        matrices=tuple(map(_matrices, blocks)),
+        small_weights=sum(small),
+        static=is_static(config) and all(kind.static for kind in kinds),
+        separate_mlp=all(kind.feed_forward.module for kind in kinds),
+        gate_width=max(block.mlp.down_proj.in_features for block in blocks) if plain_gate else 0,
+        routed_layers=len(routed),
+        experts=max((part.count for part in routed), default=0),
+        active_experts=max((part.active for part in routed), default=0),
         overflows_fp16=config.model_type.startswith(_OVERFLOW_FP16),
     )
     return _surveyed(shape, backbone, backbone.survey) if backbone.survey else shape
@@ -116,6 +118,12 @@ def _cache_elements(mixers: Counter[Mixer], tokens: int, window_tokens: int, *si
 def _state_elements(mixers: Counter[Mixer], shards: int) -> int:
     sizes = ((m.cache_shape(PAGE_TOKENS, 1, shards), n) for m, n in mixers.items() if m.recurrent)
     return sum(count * math.prod(shape) for shape, count in sizes)
+
+
+def _matrices(block: nn.Module) -> tuple[Matrix, ...]:
+    linears = ((name, m) for name, m in block.named_modules() if isinstance(m, LoRALinear))
+    targets = {linear.weight: lora_target(f".{name}") for name, linear in linears}
+    return tuple(Matrix(tuple(each.shape), targets.get(each)) for each in block_matrices(block))
 
 
 class _Traces:
@@ -190,8 +198,10 @@ def _trace(backbone: Backbone, variant: Variant) -> Trace:
         (args, kwargs), mlp_profile = calls[block], None
         if variant.chunks_mlp:
             mlp = block.get_submodule(kind.feed_forward.module)
-            mlp_profile = profile(mlp, args[0], compile=variant.compile)
-            mlp.forward = lambda hidden: stand_in([hidden], "mlp")
+            mlp_profile = profile(mlp, *kind.feed_forward.inputs(args[0]), compile=variant.compile)
+            mlp.forward = lambda *inputs: stand_in(
+                [x for x in inputs if x.is_floating_point()], "mlp"
+            )
         blocks.append(profile(block, *args, compile=variant.compile, **kwargs))
         mlps.append(mlp_profile)
         if variant.chunks_mlp:
@@ -212,9 +222,11 @@ def _skeleton(model: _Traces, variant: Variant) -> Backbone:
     )
     if rank := variant.lora_rank:
         backbone.context.adapter, like = "lora", partial(torch.empty, dtype=dtype, device="meta")
-        for _, linear in backbone.linears():
-            matrices = like(rank, linear.in_features), like(linear.out_features, rank)
-            linear.add_adapter("lora", *matrices, 2.0)
+        for name, linear in backbone.linears():
+            if lora_target(name) in variant.lora_targets:
+                *stack, outputs, _ = linear.weight.shape
+                matrices = like(*stack, rank, linear.in_features), like(*stack, outputs, rank)
+                linear.add_adapter("lora", *matrices, 2.0)
     return backbone
 
 

@@ -11,6 +11,7 @@ from snugfit.planner.sizes import FP32, Sizes
 
 # fp32 copies of a chunk of logits, or of a tile's scores, that plain PyTorch holds at one time.
 _PLAIN_TEMPORARIES = 3
+_BALANCE_TEMPORARIES = 14
 
 _Parts = TypeVar("_Parts", bound=Mapping[str, float])
 
@@ -48,6 +49,11 @@ class ActivationModel:
         saved = [block.saved.at(self.tokens) for block in blocks]
         counts = [shape.kinds[recomputed:].count(kind) for kind in range(len(blocks))]
         kept = inputs + sum(count * each for count, each in zip(counts, saved, strict=True))
+        if self.role.balance:  # each block's scores, and their sums in fp64 with their gradients
+            scores = self.tokens * shape.experts * FP32
+            kept += scores * (sum(counts) + _BALANCE_TEMPORARIES)
+            inputs += scores * _BALANCE_TEMPORARIES
+        kept += self.role.replays * self.tokens * shape.routing_bytes
         in_block = self._named(ends, "blocks") + max(
             # What a block saved is in its own peak. One that ran again has no part in `kept`.
             (kept - saved[kind] if counts[kind] else inputs)
@@ -60,7 +66,7 @@ class ActivationModel:
             min(self.role.replaced_weights, shape.embedding) * sizes.element
         )
         if self.trunk.trained:
-            block_grads = shape.block_weights * sizes.element
+            block_grads = shape.largest_block * sizes.element
             embedding_grads = (shape.embedding + shape.largest_small_weights) * sizes.element
             head_grads = shape.embedding * sizes.element * self.trunk.language_head
         # A tied or sharded head's gradient waits for the embedding's.

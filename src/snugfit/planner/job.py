@@ -1,11 +1,15 @@
 """What the planner is told: the shapes of the models, their roles, and the size of a step."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from snugfit.config import LORA_TARGETS
 from snugfit.kernels import KernelPlan
+from snugfit.kernels.formats import LINEAR_ONLY
 
 # Text that is tokenised anew may grow; a reward model or critic is cut off beyond this.
 _RETOKENISED_GROWTH = 2
@@ -53,6 +57,7 @@ class Variant(NamedTuple):
     lora_rank: int = 0
     chunks_mlp: bool = False
     training: bool = False
+    lora_targets: tuple[str, ...] = LORA_TARGETS
     tokens: int = 16
     """The length of the sequence, which only a trace on the general path depends on."""
 
@@ -62,9 +67,30 @@ class Variant(NamedTuple):
         return ", ".join(["training" if self.training else "inference", *filter(None, parts)])
 
 
+class Matrix(NamedTuple):
+    """One of a block's large weights."""
+
+    shape: tuple[int, ...]
+    """[outputs, inputs], or [experts, outputs, inputs] for a stack."""
+    target: str | None
+    """Its name among LoRA's targets. None if it can take no adapter and no quantisation."""
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def experts(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    @property
+    def is_routed(self) -> bool:
+        return self.target is not None and len(self.shape) > 2
+
+
 @dataclass(frozen=True)
 class ModelShape:
-    """A model's sizes, in elements. Those of a block are the largest block's."""
+    """A model's sizes, in elements."""
 
     kinds: tuple[int, ...]
     """For each layer, the place of its kind in a trace."""
@@ -80,10 +106,8 @@ class ModelShape:
     head_width: int
     positions: int | None
     tied: bool
-    linears: tuple[tuple[int, int], ...]
-    """(outputs, inputs) of each linear layer of a block."""
-    block_weights: int
-    """In one block's matrices, experts included."""
+    matrices: tuple[tuple[Matrix, ...], ...]
+    """Of each kind of block."""
     small_weights: int
     """All that is neither a block's matrix, the token embedding nor the head."""
     static: bool
@@ -100,6 +124,10 @@ class ModelShape:
     """In one sequence's recurrent states on one rank, for a number of shards. They are fp32."""
     largest_small_weights: int = 0
     """In one tensor of `small_weights`, such as Gemma-4's embedding for each layer."""
+    routed_layers: int = 0
+    experts: int = 0
+    active_experts: int = 0
+    """How many of a layer's experts each token is routed to."""
     overflows_fp16: bool = False
     """Whether the family's activations are known to pass the largest fp16 number."""
     general: str = ""
@@ -128,11 +156,42 @@ class ModelShape:
         return self.heads * self.head_dim
 
     @property
-    def largest_linear(self) -> int:
-        return max(outputs * inputs for outputs, inputs in self.linears)
+    def routing_bytes(self) -> int:
+        """Of the experts that one token has chosen in all layers."""
+        return 2 * self.routed_layers * self.active_experts
 
-    def adapter_weights(self, rank: int) -> int:
-        return self.layers * rank * sum(outputs + inputs for outputs, inputs in self.linears)
+    @cached_property
+    def all_matrices(self) -> Counter[Matrix]:
+        """Of all blocks."""
+        return Counter(matrix for kind in self.kinds for matrix in self.matrices[kind])
+
+    @cached_property
+    def weights_in_blocks(self) -> int:
+        return sum(matrix.weights * count for matrix, count in self.all_matrices.items())
+
+    @cached_property
+    def largest_block(self) -> int:
+        return max(sum(matrix.weights for matrix in block) for block in self.matrices)
+
+    @cached_property
+    def largest_tensor(self) -> int:
+        in_blocks = max(matrix.weights for matrix in self.all_matrices)
+        return max(self.embedding, self.largest_small_weights, in_blocks)
+
+    @cached_property
+    def largest_linear(self) -> int:
+        """Of one expert, where it is a stack."""
+        return max(matrix.weights // matrix.experts for matrix in self.all_matrices)
+
+    def adapter_weights(self, rank: int, targets: tuple[str, ...]) -> int:
+        return rank * sum(self._weights_a_rank[target] for target in targets)
+
+    @cached_property
+    def _weights_a_rank(self) -> Counter[str | None]:
+        weights: Counter[str | None] = Counter()
+        for matrix, count in self.all_matrices.items():
+            weights[matrix.target] += count * matrix.experts * sum(matrix.shape[-2:])
+        return weights
 
 
 @dataclass(frozen=True)
@@ -147,6 +206,7 @@ class Role:
     trained: bool
     stored_rank: int = 0
     """The rank of the adapter that it is loaded with, if any."""
+    lora_targets: tuple[str, ...] = LORA_TARGETS
     retokenises: bool = False
     replaced_weights: int = 0
     """Those that its adapter has in place of the base's: tokens' rows, and whole modules."""
@@ -154,6 +214,11 @@ class Role:
     """How the base was quantised when the adapter that it is loaded with was trained."""
     is_reference: bool = False
     """Whether it is the policy as the run found it, frozen."""
+    balance: float = 0.0
+    """The coefficient of its routers' balance loss."""
+    replays: bool = False
+    """Whether it trains with the experts that its sampler chose."""
+    quantises_experts: bool = True
 
 
 @dataclass(frozen=True)
@@ -262,11 +327,14 @@ class Job:
         return role.stored_rank or (self.lora_rank if role.trained else 0)
 
     def adapter_weights(self, role: Role) -> int:
-        return role.shape.adapter_weights(self.adapter_rank(role)) + role.replaced_weights
+        rank = self.adapter_rank(role)
+        return role.shape.adapter_weights(rank, role.lora_targets) + role.replaced_weights
 
     def quantisation(self, role: Role) -> str | None:
         """Of its base, if that is frozen. An adapter also makes up for quantisation's error."""
-        return self.quantize or role.stored_quantize
+        if self.quantize is None:
+            return role.stored_quantize
+        return self.quantize if role.quantises_experts else self.quantize + LINEAR_ONLY
 
     def trains_base(self, role: Role) -> bool:
         return role.trained and not self.adapter_rank(role)

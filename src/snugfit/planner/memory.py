@@ -90,7 +90,7 @@ class Memory:
         parts: defaultdict[str, float] = defaultdict(float)
         if hardware.is_gpu:
             parts["processes"] = max(hardware.resident, HOST_PROCESS["gpu"])
-            parts["loading"] = max(self._largest(trunk) for trunk in sizes.trunks) * FP32
+            parts["loading"] = max(trunk.shape.largest_tensor for trunk in sizes.trunks) * FP32
             parts["batch"] = self._batch
         else:
             parts["ranks"] = self.peak()
@@ -142,7 +142,15 @@ class Memory:
         own = REWARDED_BYTES["response"] + REWARDED_BYTES["token"] * job.response_tokens
         prompt = BATCH_BYTES["prompt token"] * job.prompt_tokens
         each = prompt + job.responses * (BATCH_BYTES["response"] + everywhere)
-        return job.batch_size * each + rewarded * job.responses * own
+        return job.batch_size * each + rewarded * job.responses * own + self._sampled_experts
+
+    @property
+    def _sampled_experts(self) -> float:
+        """On the host: those of running requests, those kept, and their copies between ranks."""
+        sizes, job, ranks = self.sizes, self.sizes.job, self.sizes.hardware.ranks
+        kept = ceil_div(job.batch_size * job.responses, ranks)
+        rows = kept * (2 if ranks == 1 else 4) + sizes.choices.decode_rows
+        return job.policy.replays * rows * job.longest(job.policy) * job.policy.shape.routing_bytes
 
     @cached_property
     def _weights(self) -> _Bytes:
@@ -200,7 +208,7 @@ class Memory:
         return step
 
     def _loading(self) -> _Bytes:
-        transfers = ((t, self._largest(t) * self.sizes.element) for t in self.sizes.trunks)
+        transfers = ((t, t.shape.largest_tensor * self.sizes.element) for t in self.sizes.trunks)
         return fullest(*(_added(self._fetched(t), {"transfer": size}) for t, size in transfers))
 
     def _saving(self, role: Role, trunk: TrunkSpec) -> _Bytes:
@@ -224,7 +232,9 @@ class Memory:
         prefill = ActivationModel(sizes, role, trunk, tokens)
         parts = {"activations": max(prefill.block_inference(), self._decode_step)}
         if choices.shards > 1 and choices.generate == "replica":
-            parts["replica"] = sizes.sharded_bytes(trunk) + self._largest(trunk) * sizes.element
+            parts["replica"] = (
+                sizes.sharded_bytes(trunk) + trunk.shape.largest_tensor * sizes.element
+            )
         weights = self._fetched(trunk, generating=True)
         return _added(parts, weights, {} if choices.keep_cache else self._cache)
 
@@ -239,7 +249,7 @@ class Memory:
         parts = _added(activations, self._gradients(role, trunk), self._gathered(trunk))
         if trunk.trained and sizes.choices.shards > 1:
             # FSDP2 copies a unit's gradients into fp32 and holds them until the next unit's.
-            unit = max(trunk.end_weights, trunk.shape.block_weights)
+            unit = max(trunk.end_weights, trunk.shape.largest_block)
             parts["communication"] += unit * FP32 * (1 + 1 / sizes.choices.shards)
         if (layout := sizes.state_layout(role, trunk)).on_host.gradients:
             largest = self._largest_trained(role, trunk) * sizes.element
@@ -272,15 +282,6 @@ class Memory:
 
     def _largest_trained(self, role: Role, trunk: TrunkSpec) -> float:
         if trunk.trained:
-            return self._largest(trunk)
+            return trunk.shape.largest_tensor
         block = self.sizes.job.adapter_weights(role) / role.shape.layers
         return max(block, min(role.replaced_weights, role.shape.embedding))
-
-    @staticmethod
-    def _largest(trunk: TrunkSpec) -> int:
-        """The elements of a trunk's largest tensor."""
-        shape = trunk.shape
-        linear = [outputs * inputs for outputs, inputs in shape.linears]
-        return max(
-            shape.embedding, shape.largest_small_weights, *linear, shape.block_weights - sum(linear)
-        )

@@ -126,7 +126,7 @@ def conflict(job: Job, hardware: Hardware, choices: Choices) -> str | None:
         return "compiling needs the tuned path, and models that never branch on data"
     if choices.graphs and (streams_policy or not choices.tuned or not policy.static):
         return "graphs need the tuned path, and a resident policy that never branches"
-    has_experts = policy.block_weights > sum(outputs * inputs for outputs, inputs in policy.linears)
-    if choices.generate == "shards" and choices.shards > 1 and has_experts:
-        return "experts cannot generate from their shards"
+    all_are_linear = all(matrix.target for matrix in policy.all_matrices)
+    if choices.generate == "shards" and choices.shards > 1 and not all_are_linear:
+        return "this family's experts cannot generate from their shards"
     return None

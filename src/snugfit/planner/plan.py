@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from snugfit.kernels import KernelPlan
+from snugfit.kernels.updates import GOLDEN
 from snugfit.planner.hardware import Hardware
 from snugfit.planner.job import ModelShape
 
@@ -17,6 +19,12 @@ class HostShares(NamedTuple):
     gradients: float
     masters: float
     moments: float
+
+
+@cache
+def streaming_order(layers: int) -> tuple[int, ...]:
+    """Any first few of these blocks lie evenly apart, so that those between hide the copies."""
+    return tuple(sorted(range(layers), key=lambda index: index * GOLDEN % 1))
 
 
 class StreamedCounts(NamedTuple):

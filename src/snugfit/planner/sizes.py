@@ -1,6 +1,7 @@
 """The sizes that follow from a job and a set of choices, for both the memory and the time model."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -11,8 +12,8 @@ from snugfit.kernels.formats import weight_format
 from snugfit.kernels.matmul import HIGHEST_FUSED_RANK
 from snugfit.kernels.mlp import HIGHEST_GATE_RANK
 from snugfit.planner.hardware import Hardware
-from snugfit.planner.job import Job, Role, Trace, TrunkSpec, Variant
-from snugfit.planner.plan import Choices, HostShares
+from snugfit.planner.job import Job, Matrix, Role, Trace, TrunkSpec, Variant
+from snugfit.planner.plan import Choices, HostShares, streaming_order
 
 FP32 = 4
 MASTER_BYTES = {"bf16": 2, "fp16": 4, "fp32": 0}
@@ -99,7 +100,7 @@ class Sizes:
         fused_mlp = ("lora", None) if (role.name if rank else None) in kernels.fused_mlp else ()
         kernels = KernelPlan(kernels.triton, kernels.fused_linears, fused_mlp)
         levers = choices.compile, trunk.quantize, rank, choices.mlp_chunks > 1
-        variant = Variant(choices.precision, kernels, *levers, training)
+        variant = Variant(choices.precision, kernels, *levers, training, role.lora_targets)
         if role.shape.general:
             variant = variant._replace(tokens=self.job.longest(role))
         return role.shape.trace(variant)
@@ -111,31 +112,37 @@ class Sizes:
         room = self.unpadded_pack_tokens(role) - self.job.prefix_tokens
         return ceil_div(self.job.responses, max(1, room // (self.job.response_tokens + 1)))
 
-    def block_bytes(self, trunk: TrunkSpec) -> float:
-        """One whole block's matrices, as they rest."""
-        shape = trunk.shape
-        linear, stored = _linear_sizes(shape.linears, trunk.quantize, self.element)
-        return stored + (shape.block_weights - linear) * self.element
+    def block_bytes(self, trunk: TrunkSpec, shards: int = 1) -> float:
+        """The largest block's matrices as they rest: whole, or the largest of some shards."""
+        return max(self._bytes_by_kind(trunk, shards))
 
-    def sharded_bytes(self, trunk: TrunkSpec) -> float:
-        """All that is divided among a team's ranks."""
-        return trunk.shape.layers * self.block_bytes(trunk) + trunk.end_weights * self.element
+    def sharded_bytes(self, trunk: TrunkSpec, shards: int = 1) -> float:
+        """All that is divided among a team's ranks: whole, or the largest of some shards."""
+        blocks = self._bytes_of(trunk, trunk.shape.kinds, shards)
+        return blocks + trunk.end_weights * self.element / shards
 
     def resting_bytes(self, trunk: TrunkSpec) -> float:
         small = trunk.shape.small_weights * self.element
-        return self.sharded_bytes(trunk) / self.choices.shards + small
+        return self.sharded_bytes(trunk, self.choices.shards) + small
+
+    def _bytes_by_kind(self, trunk: TrunkSpec, shards: int) -> tuple[float, ...]:
+        return _block_bytes(trunk.shape.matrices, trunk.quantize, self.element, shards)
+
+    def _bytes_of(self, trunk: TrunkSpec, kinds: Sequence[int], shards: int) -> float:
+        sizes = enumerate(self._bytes_by_kind(trunk, shards))
+        return sum(kinds.count(kind) * size for kind, size in sizes)
 
     def trained_weights(self, role: Role, trunk: TrunkSpec, shards: int | None = None) -> float:
         """How many of a role's trained numbers one rank holds."""
         shape = role.shape
         if self.job.adapter_rank(role):
             return self.job.adapter_weights(role)
-        large = shape.layers * shape.block_weights + trunk.end_weights
-        return large / (shards or self.choices.shards) + shape.small_weights
+        large = self.sharded_bytes(trunk, shards or self.choices.shards) / self.element
+        return large + shape.small_weights
 
     def state_layout(self, role: Role, trunk: TrunkSpec) -> StateLayout:
         weights = self.trained_weights(role, trunk)
-        block = role.shape.block_weights / self.choices.shards
+        block = self.block_bytes(trunk, self.choices.shards) / self.element
         backlog = block if trunk.trained else weights / role.shape.layers
         piece = round_up(math.ceil(weights / _FEWEST_PIECES), LARGEST_GROUP)
         piece = min(piece, _LARGEST_PIECE["gpu" if self.hardware.is_gpu else "cpu"])
@@ -171,19 +178,19 @@ class Sizes:
     def movable_bytes(self, trunk: TrunkSpec) -> float:
         """Of this rank's weights, those that are on the host while the model is idle."""
         if trunk.name in self.choices.parked:
-            return self.sharded_bytes(trunk) / self.choices.shards
-        return self._block_shards(trunk, max(self.choices.streamed_counts(trunk.name)))
+            return self.sharded_bytes(trunk, self.choices.shards)
+        return self._streamed_shards(trunk, max(self.choices.streamed_counts(trunk.name)))
 
     def streamed_bytes(self, trunk: TrunkSpec, *, generating: bool = False) -> float:
         """Of those, what is away even while it runs. Two streamed blocks are there at a time."""
         counts = self.choices.streamed_counts(trunk.name)
-        count = min(counts.generation if generating else counts.packs, trunk.shape.layers)
-        return self._block_shards(trunk, max(0, count - 2))
+        streamed = self._streamed_shards(trunk, counts.generation if generating else counts.packs)
+        return streamed and max(0.0, streamed - 2 * self.block_bytes(trunk, self.choices.shards))
 
-    def _block_shards(self, trunk: TrunkSpec, count: int) -> float:
-        if not count:
-            return 0.0
-        return min(count, trunk.shape.layers) * self.block_bytes(trunk) / self.choices.shards
+    def _streamed_shards(self, trunk: TrunkSpec, count: int) -> float:
+        kinds = trunk.shape.kinds
+        streamed = [kinds[index] for index in streaming_order(len(kinds))[:count]]
+        return self._bytes_of(trunk, streamed, self.choices.shards) if count else 0.0
 
     @cached_property
     def step_tokens(self) -> int:
@@ -258,9 +265,16 @@ class Sizes:
 
 
 @cache
-def _linear_sizes(
-    shapes: tuple[tuple[int, int], ...], quantize: str | None, dtype_bytes: int
-) -> tuple[int, int]:
-    """The weights of linear layers, and their bytes in that format."""
-    stored = (weight_format(quantize).for_shape(s).nbytes(s, dtype_bytes) for s in shapes)
-    return sum(map(math.prod, shapes)), sum(stored)
+def _block_bytes(
+    blocks: tuple[tuple[Matrix, ...], ...], quantize: str | None, dtype_bytes: int, shards: int
+) -> tuple[float, ...]:
+    """Of each block's largest shard. No expert is split, so a stack's shards may be uneven."""
+
+    def of(matrix: Matrix) -> float:
+        shape, experts = matrix.shape, matrix.experts
+        whole = (
+            weight_format(matrix.target and quantize).for_shape(shape).nbytes(shape, dtype_bytes)
+        )
+        return whole * ceil_div(experts, shards) / experts if experts > 1 else whole / shards
+
+    return tuple(sum(map(of, block)) for block in blocks)

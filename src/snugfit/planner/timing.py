@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from snugfit.kernels import ceil_div
+from snugfit.kernels.formats import weight_format
 from snugfit.kernels.segments import CHUNK_TOKENS
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.sizes import FP32, Sizes
@@ -24,6 +25,7 @@ RECURRENCE_PASSES = {"tuned": 16, "portable": 160}
 BLOCK_LAUNCH = 4e-4
 GRAPHED_BLOCK = 4e-5
 GRAPHED_ADAPTERS = 6e-5
+GRAPHED_ROUTING = 5e-5
 EXCHANGE_LATENCY = 2e-5
 ADAPTED_BLOCK_LAUNCH = 2.5e-3
 """For one training pass with LoRA's many small products, on the slowest host measured."""
@@ -99,14 +101,12 @@ class Timing:
         work = shape.flops / (COMPILED_EFFICIENCY if choices.compile else UNCOMPILED_EFFICIENCY)
         attention *= 1 - shape.recurrent_layers / shape.layers
         work += attention / ATTENTION_EFFICIENCY[choices.attention]
-        recurrence = RECURRENCE_PASSES[choices.attention] * shape.state_elements(1) / shape.layers
-        seconds = work / self._flops + recurrence / CHUNK_TOKENS * FP32 / self._memory_rate
-        if self.sizes.job.adapter_rank(role):  # its products are bound by memory
-            traffic = sum(2 * outputs + inputs for outputs, inputs in shape.linears)
-            if self.sizes.fuses_mlp(role):
-                traffic -= 5 * shape.gate_width  # twice for each of gate and up, once for down
-            seconds += traffic * self.sizes.element / self._memory_rate
-        return shape.layers * tokens * seconds
+        traffic = _traffic(role, self.sizes.job.adapter_rank(role) > 0)
+        if self.sizes.fuses_mlp(role) and "mlp" in role.lora_targets:
+            traffic -= 5 * shape.gate_width * shape.layers  # twice for gate and up, once for down
+        recurrence = RECURRENCE_PASSES[choices.attention] * shape.state_elements(1) / CHUNK_TOKENS
+        moved = traffic * self.sizes.element + recurrence * FP32
+        return tokens * (shape.layers * work / self._flops + moved / self._memory_rate)
 
     def _head(self, role: Role, tokens: float) -> float:
         if role.head == "scalar":
@@ -128,14 +128,14 @@ class Timing:
 
     def _streaming(self, trunk: TrunkSpec, *, generating: bool = False) -> float:
         away = self.sizes.streamed_bytes(trunk, generating=generating)
-        present = 2 * self.sizes.block_bytes(trunk) / self.sizes.choices.shards
+        present = 2 * self.sizes.block_bytes(trunk, self.sizes.choices.shards)
         return (away + present) / self._host_rate if away else 0.0
 
     def _per_pack(self, trunk: TrunkSpec) -> float:
         """Reading the weights, which a small pack cannot hide, and unpacking quantised ones."""
         sizes, shape = self.sizes, trunk.shape
         touches = 1 + (trunk.quantize is not None) + 2 * (sizes.choices.shards > 1)
-        weights = shape.layers * shape.block_weights * sizes.element
+        weights = shape.weights_in_blocks * sizes.element
         return touches * weights / self._memory_rate + shape.layers * BLOCK_LAUNCH / 4
 
     def _forward(self, role: Role, trunk: TrunkSpec) -> float:
@@ -196,15 +196,23 @@ class Timing:
             self.sizes.movable_bytes(trunk) - self.sizes.streamed_bytes(trunk)
         ) / self._host_rate
 
-    def _decoded_bytes(self, trunk: TrunkSpec, rows: float) -> float:
-        """The traffic of one block's weights in a decode step, or what takes as long."""
-        sizes, weights = self.sizes, trunk.shape.block_weights
-        stored, kernels = sizes.block_bytes(trunk), sizes.kernels(trunk)
-        if trunk.quantize is None:
-            return stored
-        if kernels.fused_decode or rows <= kernels.direct_rows:
-            return max(stored, weights * DIRECT_BYTES)
-        return stored + 2 * weights * sizes.element
+    def _decoded_bytes(self, role: Role, trunk: TrunkSpec, rows: float) -> float:
+        """The traffic of the blocks' weights in a decode step, or what takes as long."""
+        sizes, shape, kernels = self.sizes, role.shape, self.sizes.kernels(trunk)
+        rank, total = sizes.job.adapter_rank(role), 0.0
+        for matrix, count in shape.all_matrices.items():
+            # An expert meets this share of the rows, and is not read if it meets none.
+            share = shape.active_experts / matrix.experts if matrix.is_routed else 1
+            stored_as = weight_format(matrix.target and trunk.quantize).for_shape(matrix.shape)
+            read = stored_as.nbytes(matrix.shape, sizes.element)
+            if stored_as.name and (kernels.fused_decode or rows * share <= kernels.direct_rows):
+                read = max(read, matrix.weights * DIRECT_BYTES)
+            elif stored_as.name:
+                read += 2 * matrix.weights * sizes.element
+            if matrix.is_routed and matrix.target in role.lora_targets:
+                read += rank * matrix.experts * sum(matrix.shape[-2:]) * sizes.element
+            total += count * read * (1 - (1 - share) ** max(1, rows))
+        return total
 
     def _generate(self) -> float:
         sizes, job, choices = self.sizes, self.sizes.job, self.sizes.choices
@@ -217,7 +225,7 @@ class Timing:
             waves = ceil_div(sizes.completions, together)
         rows = sizes.completions / waves
 
-        weights = shape.layers * self._decoded_bytes(trunk, rows) + shape.embedding * sizes.element
+        weights = self._decoded_bytes(role, trunk, rows) + shape.embedding * sizes.element
         past = job.prompt_tokens + job.response_tokens // 2
         history = rows * sizes.cache_bytes(past, min(past, shape.window), 1)
         history += rows * 2 * sizes.recurrent_bytes  # each state is read and written
@@ -233,6 +241,7 @@ class Timing:
         unfused = job.adapter_rank(role) > 0 and not sizes.kernels(trunk).fused_decode
         launch = GRAPHED_BLOCK + GRAPHED_ADAPTERS * unfused
         step += shape.layers * (launch if choices.graphs else BLOCK_LAUNCH)
+        step += shape.routed_layers * (GRAPHED_ROUTING if choices.graphs else BLOCK_LAUNCH)
         if team > 1:
             exchanged = 2 * rows * shape.hidden * sizes.element / self._peer_rate(team)
             step += 2 * shape.layers * (EXCHANGE_LATENCY + exchanged)
@@ -250,6 +259,19 @@ class Timing:
         if choices.graphs and (gathers or moved or not choices.keep_cache):
             seconds += 2 * shape.layers * BLOCK_LAUNCH  # capturing the graphs again
         return seconds + self._gathering(trunk) * gathers
+
+
+def _traffic(role: Role, is_adapted: bool) -> float:
+    """The numbers that a token moves in all blocks, in the parts that are bound by memory."""
+    total = 0
+    for matrix, count in role.shape.all_matrices.items():
+        outputs, inputs = matrix.shape[-2:]
+        each = (2 * outputs + inputs) * (is_adapted and matrix.target in role.lora_targets)
+        # A token is copied for each of its experts, and the copies are gated and summed.
+        total += count * (
+            role.shape.active_experts * (each + outputs + inputs) if matrix.is_routed else each
+        )
+    return total
 
 
 def _overlapped(compute: float, transfers: float) -> float:

@@ -39,6 +39,11 @@ def upgraded(state: Mapping[str, Any]) -> dict[str, Any]:
     return absent | {"trained_tokens": [], "sound_rewards": [], "frozen": {}} | dict(state)
 
 
+def is_legacy(state: Mapping[str, Any]) -> bool:
+    """Whether an earlier snugfit began the run whose checkpoint has this `upgraded` state."""
+    return state["date"] is None or state["legacy"] is not None
+
+
 def with_legacy(config: Config, legacy: Mapping[str, Any] | None) -> Config:
     """With all that the run had without being given it, such as its limits and encodings."""
     if legacy is None:
@@ -134,6 +139,11 @@ class Migration:
             yield "Its built-in reward now reads answers as values, and none from reasoning."
         if _corrects_by_default(self._config):
             yield "It keeps --importance-cap 0, though a new run corrects for its sampler."
+        if spec.job.policy.shape.routed_layers:
+            yield (
+                "Its experts still get no adapter, no quantisation, no balance loss and no replay "
+                "of the sampler's choices."
+            )
         if self._config.method == "online-dpo":
             yield "Prompts whose rewards are tied are now left out."
 

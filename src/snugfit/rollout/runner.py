@@ -16,6 +16,7 @@ from snugfit.models.compiling import varying
 from snugfit.models.rows import Tree
 from snugfit.rollout.kv_cache import Decode, Extend, KVCache, Prefill, Span
 from snugfit.rollout.pages import SCRATCH_PAGE, PagePool
+from snugfit.rollout.routing import RoutingRecorder
 from snugfit.rollout.sampling import SamplingParams, logit_thresholds
 from snugfit.rollout.scheduler import Prefix, Request, pages_for
 from snugfit.rollout.view import WeightView
@@ -33,9 +34,12 @@ class _DecodeBuffers(NamedTuple):
     uniforms: Tensor
     logprobs: Tensor
     entropies: Tensor
+    experts: Tensor
 
     @classmethod
-    def of(cls, rows: int, table_width: int, device: torch.device) -> "_DecodeBuffers":
+    def of(
+        cls, rows: int, table_width: int, experts: int, device: torch.device
+    ) -> "_DecodeBuffers":
         def zeros(dtype: torch.dtype, *more: int) -> Tensor:
             tensor = torch.zeros(rows, *more, dtype=dtype, device=device)
             return varying(tensor, *range(tensor.ndim))
@@ -43,7 +47,9 @@ class _DecodeBuffers(NamedTuple):
         whole, small, real = torch.int64, torch.int32, torch.float32
         pages = zeros(small, table_width)
         numbers = zeros(real), zeros(real), zeros(real)
-        return cls(zeros(whole), zeros(whole), zeros(small), pages, *numbers)
+        return cls(
+            zeros(whole), zeros(whole), zeros(small), pages, *numbers, zeros(torch.int16, experts)
+        )
 
     def clear(self) -> None:
         for tensor in self:
@@ -64,6 +70,7 @@ class ModelRunner:
         self._graph_rows: dict[int, _DecodeBuffers] = {}
         if view.trunk.kernel_plan.fused_decode:
             view.backbone.context.decode_matmul = view.trunk.kernels.lora_matmul
+        self._recorder = RoutingRecorder(view.backbone, view.trunk.replays)
         self.graphs = CudaGraphs() if self._choices.graphs else None
         self.rewinds = not any(layer.mixer.recurrent for layer in view.backbone.layers)
         """Whether a request can go on from a stop that it has decoded some steps past."""
@@ -73,7 +80,7 @@ class ModelRunner:
         """Hold the weights and the cache. Outside this, their memory is the trainer's."""
         view, backbone, choices = self._view, self._view.backbone, self._choices
         self._trunk.use(generating=True)
-        with torch.no_grad(), view.opened():
+        with torch.no_grad(), view.opened(), self._recorder.recording():
             backbone.context.adapter = self._adapter
             room = choices.cache_tokens, choices.window_tokens, choices.decode_rows
             self._cache = self._cache or view.new_cache(*room)
@@ -95,21 +102,24 @@ class ModelRunner:
     def prefill(self, prefixes: Sequence[Prefix], resumed: Sequence[Request]) -> None:
         """Store the keys and values of new prefixes, and of what pre-empted requests had said."""
         assert self._cache is not None
-        work = [
-            (Tree(prefix.tokens, []), [Span(prefix.pages, 0, 0, len(prefix.tokens))])
+        work: list[tuple[Tree, list[tuple[Prefix | Request | None, Span]]]] = [
+            (Tree(prefix.tokens, []), [(prefix, Span(prefix.pages, 0, 0, len(prefix.tokens)))])
             for prefix in prefixes
             if prefix.tokens
         ]
         for request in resumed:
             tree = Tree(request.prefix.tokens, [request.past_inputs])
-            work.append((tree, [Span((), 0, 0, len(tree.prefix)), _uncached(request)]))
+            stored_already = None, Span((), 0, 0, len(tree.prefix))
+            work.append((tree, [stored_already, (request, _uncached(request))]))
 
         upload = self._trunk.upload
         for members in balance([tree.size for tree, _ in work], self._choices.pack_tokens):
             row, attn_metadata = self._trunk.lay_out([work[index][0] for index in members])
-            spans = [span for index in members for span in work[index][1]]
+            runs = [run for index in members for run in work[index][1]]
+            spans, tokens = [span for _, span in runs], upload(row.tokens)
             prefill = Prefill.of(attn_metadata, self._cache, spans, len(row.tokens), upload)
-            self._view.hidden(upload(row.tokens), upload(row.position_ids), prefill)
+            self._view.hidden(tokens, upload(row.position_ids), prefill)
+            self._recorder.after_pass(tokens, ((owner, 0, span.size) for owner, span in runs))
 
     def extend(self, requests: Sequence[Request]) -> None:
         """Store the keys and values of the tokens that requests have been given."""
@@ -126,21 +136,23 @@ class ModelRunner:
             self._view.hidden(
                 tokens, positions, Extend.of(kernel, self._cache, spans, length, upload)
             )
+            self._recorder.after_pass(tokens, ((r, r.cached, _uncached(r).size) for r in chosen))
 
     def decode(
         self, completions: Sequence[Request], steps: int, params: SamplingParams
     ) -> tuple[list[list[int]], list[list[float]], list[list[float]]]:
         """Each completion's next tokens, log-probabilities and entropies. The host waits once."""
         count, device = len(completions), self._trunk.device
+        widths = self._table_width, self._recorder.width
         if self.graphs is None:
-            rows = _DecodeBuffers.of(count, self._table_width, device)
+            rows = _DecodeBuffers.of(count, *widths, device)
             step: Callable[[], None] = partial(self._step, rows, params)
         else:
             # The next power of two, so that graphs are few and shrink as completions finish.
             power = 1 << (count - 1).bit_length()
             size = max(_FEWEST_GRAPH_ROWS, min(self._choices.decode_rows, power))
             if size not in self._graph_rows:
-                self._graph_rows[size] = _DecodeBuffers.of(size, self._table_width, device)
+                self._graph_rows[size] = _DecodeBuffers.of(size, *widths, device)
             rows = self._graph_rows[size]
             rows.clear()
             key = (size, params._replace(stop_ids=frozenset()))
@@ -150,11 +162,16 @@ class ModelRunner:
         uniforms = self._load(rows, completions, steps)
         tokens = rows.tokens.new_empty(steps, count)
         logprobs, entropies = rows.logprobs.new_empty(2, steps, count)
+        experts = rows.experts.new_empty(steps, count, self._recorder.width)
         for index in range(steps):
             rows.uniforms[:count] = uniforms[index]
             step()
             tokens[index], logprobs[index] = rows.tokens[:count], rows.logprobs[:count]
             entropies[index] = rows.entropies[:count]
+            if self._recorder.width:
+                experts[index] = rows.experts[:count]
+        if self._recorder.width:
+            self._recorder.after_steps(completions, experts)
         return tokens.T.tolist(), logprobs.T.tolist(), entropies.T.tolist()
 
     def _load(self, rows: _DecodeBuffers, completions: Sequence[Request], steps: int) -> Tensor:
@@ -186,6 +203,8 @@ class ModelRunner:
         transform = self._trunk.source.transform._replace(temperature=params.temperature)
         thresholds = logit_thresholds(logits, transform, params)
         tokens, logprobs, entropies = kernels.sample(logits, rows.uniforms, thresholds, transform)
+        if self._recorder.width:
+            rows.experts.copy_(self._recorder.chosen(rows.tokens))
         rows.tokens.copy_(tokens)
         rows.logprobs.copy_(logprobs)
         rows.entropies.copy_(entropies)

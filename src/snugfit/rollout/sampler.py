@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -58,6 +59,7 @@ class Sampler:
         kept = own[span(len(own), ranks.rank % team_size, team_size)]
         ids, logprobs = array("i"), array("f")
         offsets, sizes, finished = np.zeros((3, count), np.int64)
+        experts: dict[int, bytearray] = {}
         done = 0
 
         def requests() -> Iterator[Request]:
@@ -79,18 +81,35 @@ class Sampler:
                     offsets[row], finished[row] = len(ids), request.finished
                     ids.extend(request.tokens)
                     logprobs.extend(request.logprobs)
+                    if self._policy.replays:
+                        experts[row] = request.all_experts
             self.on_progress(done / (len(own) * limit))
 
         self.complete(requests(), params, collect)
         tokens = np.empty(len(ids), TOKEN)
         tokens["id"], tokens["logprob"] = ids, logprobs
         rows = np.array(kept, np.int64)
-        trajectories = Trajectories.sampled(Ragged(tokens, offsets, sizes).take(rows)).pooled(ranks)
         self._metrics.mean("turns", 1, count)
+        trajectories = Trajectories.sampled(Ragged(tokens, offsets, sizes).take(rows))
+        trajectories = self.with_experts(trajectories, map(experts.pop, kept)).pooled(ranks)
         stopped = torch.from_numpy(np.concatenate(ranks.gather(finished[rows] > 0)))
         width = int(trajectories.tokens.sizes.max(initial=0))
         sampled = Sampled(stopped, width, params.temperature, self._policy.updates)
         return Batch(prompts, trajectories, np.arange(count) // per_prompt, sampled)
+
+    def with_experts(self, own: Trajectories, experts: Iterable[bytearray]) -> Trajectories:
+        """This rank's trajectories with their requests' `all_experts`, if those are replayed."""
+        if not self._policy.replays:
+            return own
+        token = np.dtype(
+            [("chosen", np.int16, (self._policy.trunk.spec.shape.routing_bytes // 2,))]
+        )
+        values, sizes = bytearray(), []
+        for row in experts:
+            values += row
+            sizes.append(len(row) // token.itemsize)
+        chosen = Trajectories.sampled(Ragged.of(np.frombuffer(values, token), sizes))
+        return replace(own, experts=chosen)
 
     def complete(
         self,

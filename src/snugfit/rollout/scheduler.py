@@ -26,6 +26,8 @@ class Prefix:
     tokens: Sequence[int]
     pages: list[int] = field(default_factory=list)
     users: int = 0
+    experts: bytearray = field(default_factory=bytearray)
+    """Those that its tokens chose, where they are recorded."""
 
 
 @dataclass(eq=False, slots=True)
@@ -53,6 +55,13 @@ class Request:
     """How many of `past_inputs` are in the pages."""
     seat: int | None = None
     """Its own number while it has pages, for whatever a runner keeps for each row."""
+    experts: bytearray = field(default_factory=bytearray)
+    """Those that its inputs chose, where they are recorded."""
+
+    @property
+    def all_experts(self) -> bytearray:
+        """From its prompt's first token on."""
+        return self.prefix.experts + self.experts
 
     @property
     def limit(self) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from snugfit.models.general.passes import StockCache, head_inputs
 from snugfit.rollout.pages import PagePool
+from snugfit.rollout.routing import RoutingRecorder
 from snugfit.rollout.sampling import SamplingParams, logit_thresholds
 from snugfit.rollout.scheduler import Prefix, Request, pages_for
 from snugfit.rollout.view import WeightView
@@ -38,6 +39,7 @@ class StockRunner:
         self._pages = 1 + self.seats * (pages_for(longest) + 3)
         self._groups: list[_Group] = []
         self._stale: set[Request] = set()
+        self._recorder = RoutingRecorder(view.backbone, view.trunk.replays)
 
     def page_pool(self) -> PagePool:
         """Enough that the scheduler never waits for one."""
@@ -46,7 +48,7 @@ class StockRunner:
     @contextmanager
     def opened(self) -> Iterator[None]:
         self._trunk.use(generating=True)
-        with torch.no_grad(), self._view.opened():
+        with torch.no_grad(), self._view.opened(), self._recorder.recording():
             self._view.backbone.context.adapter = self._adapter
             try:
                 yield
@@ -89,6 +91,7 @@ class StockRunner:
         for group in self._groups:
             tokens = self._trunk.upload([[request.next_input] for request in group.requests])
             states |= zip(group.requests, group.cache.extend(tokens), strict=True)
+            self._recorder.after_pass(tokens, ((r, len(r.tokens), 1) for r in group.requests))
         return states
 
     def _started(self, requests: Sequence[Request]) -> dict[Request, Tensor]:
@@ -108,5 +111,6 @@ class StockRunner:
                 self._groups.append(_Group(members, cache))
             else:
                 state = head_inputs(stock, tokens, use_cache=False)[0][0, -1].clone()
+            self._recorder.after_sequence(tokens[0], members)
             states |= dict.fromkeys(members, state)
         return states

@@ -16,6 +16,7 @@ from snugfit.engine import levers
 from snugfit.engine.trunk import Trunk
 from snugfit.models.attention import AttentionMetadata, AttentionParams
 from snugfit.models.backbone import Backbone
+from snugfit.models.experts import ExpertLinear
 from snugfit.models.layers.attention import own_kv_heads
 from snugfit.models.linear import LoRALinear
 from snugfit.rollout.kv_cache import KVCache
@@ -53,10 +54,6 @@ class ReplicaView(WeightView):
     def __init__(self, trunk: Trunk) -> None:
         super().__init__(trunk)
         self.backbone = second_skeleton(trunk)
-        for path, theirs in trunk.backbone.linears():
-            ours = self.backbone.stock.get_submodule(path)
-            for name, scale in theirs.lora_scales.items():
-                ours.add_adapter(name, theirs.lora_A[name].data, theirs.lora_B[name].data, scale)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -77,6 +74,10 @@ def second_skeleton(trunk: Trunk) -> Backbone:
     sources = trunk.backbone.base_tensors()
     for name, tensor in backbone.base_tensors().items():
         fill(tensor, torch.empty(0, dtype=sources[name].dtype, device=trunk.device))
+    for path, theirs in trunk.backbone.adaptable():
+        ours = backbone.stock.get_submodule(path)
+        for name, scale in theirs.lora_scales.items():
+            ours.add_adapter(name, theirs.lora_A[name].data, theirs.lora_B[name].data, scale)
     backbone.share_replacements(trunk.backbone)
     if trunk.choices.compile:
         levers.compile_blocks(backbone)
@@ -120,7 +121,10 @@ class ShardView(WeightView):
         styles = trunk.backbone.tensor_parallel_styles(team.size)
         for name, source in trunk.backbone.linears():
             layer = self.backbone.stock.get_submodule(name)
-            _narrow_linear(layer, source, styles.get(source), team)
+            if isinstance(layer, ExpertLinear):
+                _narrow_experts(layer, source, team)
+            else:
+                _narrow_linear(layer, source, styles.get(source), team)
         self._narrow_embedding()
 
         self._divides_heads = []
@@ -177,6 +181,14 @@ def _narrow_linear(
     for name, scale in source.lora_scales.items():
         lora_A, lora_B = source.lora_A[name].data[:, inputs], source.lora_B[name].data[outputs]
         layer.add_adapter(name, lora_A, lora_B, scale)
+
+
+def _narrow_experts(layer: ExpertLinear, source: LoRALinear, team: TensorParallelGroup) -> None:
+    """A rank has some experts whole, and adds what they make of every token to the others'."""
+    own = span(layer.experts, team.index, team.size)
+    layer.first, layer.collective = own.start, team.all_reduce
+    for name, scale in source.lora_scales.items():
+        layer.add_adapter(name, source.lora_A[name].data[own], source.lora_B[name].data[own], scale)
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ COMMANDS = {
             "chat_template": HEAD + "{{ m.content }}" + TAIL.replace("<eos>", "<pad>"),
         },
     ),
+    "experts": ("sft", ADAPTER | {"data": "long.jsonl", "model": "mixture", "quantize": "nf4"}),
     "finished": ("sft", SHARED | {"data": "long.jsonl", "steps": 2}),
 }
 """All but the last were stopped after step 2."""
@@ -64,6 +65,10 @@ def write_inputs():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "num_hidden_layers": 1}
     if not Path("base").exists():
         write_with("base", byte_tokenizer(), max_position_embeddings=160, **sizes)
+    if not Path("mixture").exists():
+        experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+        sizes |= experts | {"output_router_logits": True, "router_aux_loss_coef": 1.0}
+        write_with("mixture", byte_tokenizer(), "qwen3_moe", max_position_embeddings=160, **sizes)
     rows = [{"prompt": f"Row {n}" + "." * 20 * n, "completion": " Done."} for n in range(7)]
     write_rows(Path("long.jsonl"), rows)
     write_rows(Path("chats.jsonl"), [chat(n, f"It is {2 * n}.") for n in range(6)])

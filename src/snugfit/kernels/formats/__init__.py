@@ -4,6 +4,7 @@ A new format is one more module in this package, with a subclass of `Codebook` o
 of levels, of `QuantisedFormat`. It is found by its name without being listed.
 """
 
+import copy
 import math
 import pkgutil
 from abc import ABC, abstractmethod
@@ -23,6 +24,9 @@ from snugfit.kernels.matmul import LoRAWeights
 from snugfit.kernels.ops import WORKSPACES
 
 Shape = Sequence[int]
+
+LINEAR_ONLY = "/linear"
+"""After a format's name, leaves stacks of experts unquantised."""
 
 _FORMATS: dict[str, Any] = {}
 _UNPACKED_AT_ONCE = 1 << 26
@@ -95,6 +99,7 @@ class QuantisedFormat(WeightFormat, ABC):
     """Frozen weights as codes, with one scale for each group along a row."""
 
     codes_per_byte: ClassVar[int]
+    most_axes = 3
     scale_bytes: ClassVar[int | None] = None
     """None if scales are in the compute type."""
     torch_temporaries: ClassVar[int] = 8
@@ -110,7 +115,7 @@ class QuantisedFormat(WeightFormat, ABC):
 
     def for_shape(self, shape: Shape) -> WeightFormat:
         unit = math.lcm(self.codes_per_byte, self.group_size(shape[-1]))
-        return weight_format(None) if shape[-1] % unit else self
+        return weight_format(None) if shape[-1] % unit or len(shape) > self.most_axes else self
 
     def stored_shapes(self, shape: Shape) -> dict[str, Shape]:
         *rows, columns = shape
@@ -154,6 +159,10 @@ def weight_format(name: str | None) -> Any:
     """The format with that name, which may end in a block size. None is the unquantised one."""
     if name is None:
         return WeightFormat()
+    if name.endswith(LINEAR_ONLY):
+        narrowed = copy.copy(weight_format(name.removesuffix(LINEAR_ONLY)))
+        narrowed.most_axes = 2
+        return narrowed
     for module in pkgutil.iter_modules(__path__):
         if not module.name.endswith("_triton"):
             import_module(f"{__name__}.{module.name}")

@@ -22,6 +22,7 @@ from snugfit.models.linear import LoRALinear
 GroupSize = Callable[[int], int]
 """From the columns of a matrix, how many neighbours share a scale."""
 
+_IN_A_MIXER = re.compile(r"attn|attention|mamba|conv|temporal|mixer\.(?!up_|down_|shared_)")
 _NOT_A_SETTING = re.compile(
     r"_|training$|seed$|.*_idx$|(.*_)?layer_(idx|index|id|num|number)$|store_full"
 )
@@ -123,6 +124,10 @@ class FeedForward(Sublayer):
     module: str | None = None
     """Its name in the block, if it is a module that can take the tokens in chunks."""
 
+    def inputs(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """Stand-ins for what `module` is called with. Their tokens are on the last axis but one."""
+        return (hidden,)
+
 
 @dataclass(frozen=True)
 class LayerSpec:
@@ -143,6 +148,13 @@ class LayerSpec:
 
     def tensor_parallel(self, shards: int, group_size: GroupSize) -> list[TensorParallel]:
         return [p.parallel for p in self.sublayers if p.parallel and p.splits(shards, group_size)]
+
+
+def lora_target(name: str) -> str:
+    """Which of `--lora-targets` covers the linear layer with this name."""
+    if ".experts." in name:
+        return "experts"
+    return "attention" if _IN_A_MIXER.search(name) else "mlp"
 
 
 def describe_layers(blocks: Sequence[nn.Module], config: Any) -> tuple[LayerSpec, ...]:

@@ -16,10 +16,10 @@ from snugfit.models.layers import FeedForward, TensorParallel
 from snugfit.models.layers.attention import LLAMA_LIKE
 from snugfit.models.linear import LoRALinear
 
-_LAYERS = ("gate_proj", "up_proj", "down_proj")
+GATED_LAYERS = ("gate_proj", "up_proj", "down_proj")
 # In these families, nothing between the colwise layers and the rowwise one mixes channels.
 _PARALLEL = {
-    **dict.fromkeys(LLAMA_LIKE, _LAYERS),
+    **dict.fromkeys(LLAMA_LIKE, GATED_LAYERS),
     "opt": ("fc1", "fc2"),
     "gpt2": ("c_fc", "mlp.c_proj"),
 }
@@ -37,7 +37,7 @@ class MLP(FeedForward):
     @classmethod
     def describe(cls, block: nn.Module, config: Any) -> Self:
         return cls(
-            _gate_activation(block),
+            gate_activation(block.mlp) if hasattr(block, "mlp") else None,
             module="mlp" if hasattr(block, "mlp") else None,
             parallel=TensorParallel.find(block, _PARALLEL.get(config.model_type)),
         )
@@ -47,19 +47,19 @@ class MLP(FeedForward):
             block.mlp = GatedMlp(block.mlp, self.activation, ops.gate if kernels.triton else gate)
 
 
-def _gate_activation(block: Any) -> str | None:
-    """Its MLP's activation, if that computes what `GatedMlp` does and nothing more."""
-    parts = dict(block.mlp.named_children()) if hasattr(block, "mlp") else {}
-    if set(parts) != {*_LAYERS, "act_fn"} or list(block.mlp.parameters(recurse=False)):
+def gate_activation(mlp: Any) -> str | None:
+    """A module's activation, if it computes what `GatedMlp` does and nothing more."""
+    parts = dict(mlp.named_children())
+    if set(parts) != {*GATED_LAYERS, "act_fn"} or list(mlp.parameters(recurse=False)):
         return None
-    layers = [parts[name] for name in _LAYERS]
-    if not all(isinstance(layer, LoRALinear) and layer.bias is None for layer in layers):
+    layers = [parts[name] for name in GATED_LAYERS]
+    if not all(type(layer) is LoRALinear and layer.bias is None for layer in layers):
         return None
 
     # Every pair of some numbers, which grow large enough to meet a clamp, through stand-ins.
     numbers = torch.linspace(-12, 12, 49, dtype=torch.float64).sinh()
     pairs = torch.cartesian_prod(numbers, numbers)[None]
-    probe = copy.copy(block.mlp)
+    probe = copy.copy(mlp)
     vars(probe).update(gate_proj=_first, up_proj=_second, down_proj=torch.asinh)
     with suppress(Exception):  # it needs more than an input and those layers
         outputs = probe.forward(pairs)
