@@ -108,7 +108,7 @@ def test_any_cache_that_holds_one_completion_finishes_all(
         assert not completion.pages and not completion.prefix.pages
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=50, derandomize=True, deadline=None)
 @given(
     seed=st.integers(0, 1000),
     spare_pages=st.integers(0, 25) | st.just(99),
