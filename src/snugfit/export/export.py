@@ -1,6 +1,5 @@
 """Writing a trained model so that stock transformers, or stock PEFT, loads it."""
 
-import copy
 import logging
 import re
 from collections.abc import Mapping
@@ -55,7 +54,8 @@ class Export:
         self._skeleton = Backbone(config, self._dtype, language_head=not self._scalar)
         if self._adapter is not None:
             self._adapter.attach(self._skeleton, "policy", 0, torch.device("meta"))
-        self._quantize = spec.job.quantisation(spec.job.policy)
+        is_read_rounded = self._source.model.stored and self._source.random_seed is None
+        self._quantize = None if is_read_rounded else spec.job.quantisation(spec.job.policy)
         self._keeps_template = not (spec.config.data.chat_template or spec.config.model.tokenizer)
         self._parts = self._adapter.parts if self._adapter else ()
         ends = embedding, head = self._skeleton.end_names
@@ -169,19 +169,23 @@ class Export:
 
     def _merged(self, weight: Tensor, name: str, layer: Adaptable, read: Read) -> Tensor:
         """Onto the base as training saw it: an adapter also makes up for quantisation's error."""
-        quantize = self._quantize if isinstance(layer, LoRALinear) else None
-        stored_as = weight_format(quantize).for_shape(weight.shape)
-        stored = stored_as.pack(weight.to(self._dtype).contiguous(), layer.in_features)
-        weight = stored_as.unpack(stored, self._dtype)
-        if "policy" not in layer.lora_scales:
-            return weight
-        down, up = (read(f"{name}.lora_{side}.weight").float() for side in "AB")
-        add = torch.addmm if weight.ndim == 2 else torch.baddbmm
-        return add(weight.float(), up, down, alpha=layer.lora_scales["policy"])
+        is_quantised = isinstance(layer, LoRALinear) and layer.quantisable
+        stored_as = weight_format(self._quantize if is_quantised else None).for_shape(weight.shape)
+        scale = layer.lora_scales.get("policy")
+        factors = [read(f"{name}.lora_{side}.weight").float() for side in "AB" if scale]
+        merged = torch.empty(weight.shape, dtype=self._dtype)
+        for expert in range(len(weight)) if weight.ndim > 2 else [...]:
+            stored = stored_as.pack(weight[expert].to(self._dtype).contiguous(), layer.in_features)
+            matrix = stored_as.unpack(stored, self._dtype)
+            if scale:
+                down, up = (factor[expert] for factor in factors)
+                matrix = torch.addmm(matrix.float(), up, down, alpha=scale)
+            merged[expert] = matrix
+        return merged
 
     def _write_configs(self, folder: Path, renderer: Renderer) -> None:
         model = self._source.model
-        config = copy.deepcopy(model.whole_config)
+        config = model.whole_config
         text = config.get_text_config()
         config.dtype = text.dtype = self._dtype
         if self._repeated:
@@ -218,7 +222,8 @@ class Export:
         settings["task_type"] = "SEQ_CLS" if self._scalar else "CAUSAL_LM"
         settings["modules_to_save"] = settings["modules_to_save"] + ["score"] * self._scalar or None
         write_json(folder / ADAPTER_CONFIG, settings)
-        write_json(folder / BASE_RECORD, {"quantize": self._quantize, "identity": adapter.base})
+        quantize = None if self._source.model.stored else self._quantize
+        write_json(folder / BASE_RECORD, {"quantize": quantize, "identity": adapter.base})
 
 
 def check_target(target: Path, spec: JobSpec) -> None:

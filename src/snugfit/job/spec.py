@@ -154,7 +154,8 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
         if model.frozen not in measured:
             path = choose_path(model.config, model.name, model.multimodal)
             shape = replace(measure_shape(path.config), general=path.general, caches=path.caches)
-            measured[model.frozen] = path, shape
+            stored_format = model.stored.name if model.stored else None
+            measured[model.frozen] = path, replace(shape, stored_format=stored_format)
         path, shape = measured[model.frozen]
         model = replace(model, config=path.config)
         if adapter := _adapter_of(model, config, use, is_policy=name == "policy"):
@@ -187,9 +188,19 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
     job = _describe_job(config, method, tuple(roles))
     toolkit = Toolkit(config.episodes) if config.episodes and job.episodes else None
     spec = JobSpec(config, method, job, sources, adapters, declared, config.data, toolkit=toolkit)
-    if job.quantize and not only_policy and not any(trunk.quantize for trunk in job.trunks("live")):
-        raise InputError("--quantize is for frozen weights, and all are trained. Add --lora-rank.")
+    if job.quantize and not only_policy:
+        _check_quantize(job, sources)
     return spec.with_default_limits()
+
+
+def _check_quantize(job: Job, sources: dict[str, TrunkSource]) -> None:
+    """Refuse a --quantize that no model would take."""
+    quantised = [trunk for trunk in job.trunks("live") if trunk.quantize]
+    if not quantised:
+        raise InputError("--quantize is for frozen weights, and all are trained. Add --lora-rank.")
+    if all(trunk.shape.stored_format for trunk in quantised):
+        model, stored = sources[quantised[0].name].model.base.name, quantised[0].quantize
+        raise InputError(f"{model} is already stored in {stored}. Leave out --quantize.")
 
 
 def _declared_models(config: Config, method: type[Method[Any]]) -> dict[str, DeclaredModel]:

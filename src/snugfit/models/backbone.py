@@ -75,6 +75,8 @@ class Backbone(nn.Module):
         if self.short_positions is not None:
             switch_frequencies(self.stock, self.short_positions, self.context)
         self._replace_linear_layers()
+        for name, linear in self.linears() if hasattr(config, "quantised_layers") else ():
+            linear.quantisable = name in config.quantised_layers
         self.layers = (
             tuple(unknown_layer(names[block], block, config) for block in self.blocks)
             if self.survey

@@ -57,8 +57,6 @@ def choose_path(config: Any, name: str, multimodal: Multimodal | None = None) ->
 def _choose(config: Any, multimodal: Multimodal | None) -> ModelPath:
     if config.get_text_config() is not config or config.is_encoder_decoder:
         raise ValueError("it is not a plain decoder of text")
-    if getattr(config, "quantization_config", None):
-        raise ValueError("its weights are stored quantised; use the original ones")
     if is_encoder(config):
         encoder = on_general_path(config, "")
         Backbone(encoder, torch.float32, language_head=False)

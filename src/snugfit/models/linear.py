@@ -68,6 +68,8 @@ class LoRALinear(Adaptable):
         self.weight = nn.Parameter(weight)
         self.bias = bias
         self.format: WeightFormat = weight_format(None)
+        self.quantisable = True
+        """False where a quantised checkpoint leaves it unquantised."""
         self._stored_names: tuple[str, ...] = ("weight",)
         self.allow_adapters(weight.shape, context)
         self.fused: Callable[[Tensor], Tensor] | None = None
@@ -78,7 +80,7 @@ class LoRALinear(Adaptable):
     def store_as(self, wanted: WeightFormat) -> None:
         """Turn a skeleton's weight into the tensors of that format, if its shape allows."""
         shape = self.weight.shape
-        self.format = wanted.for_shape(shape)
+        self.format = wanted.for_shape(shape) if self.quantisable else weight_format(None)
         shapes = self.format.stored_shapes(shape)
         self._stored_names = tuple(shapes)
         # They take their own types as they load: before torch 2.13, FSDP2 shards only floats.

@@ -122,8 +122,8 @@ def _state_elements(mixers: Counter[Mixer], shards: int) -> int:
 
 def _matrices(block: nn.Module) -> tuple[Matrix, ...]:
     linears = ((name, m) for name, m in block.named_modules() if isinstance(m, LoRALinear))
-    targets = {linear.weight: lora_target(f".{name}") for name, linear in linears}
-    return tuple(Matrix(tuple(each.shape), targets.get(each)) for each in block_matrices(block))
+    uses = {each.weight: (lora_target(f".{name}"), each.quantisable) for name, each in linears}
+    return tuple(Matrix(tuple(m.shape), *uses.get(m, (None, False))) for m in block_matrices(block))
 
 
 class _Traces:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from snugfit.config import LORA_TARGETS
 from snugfit.kernels import KernelPlan
-from snugfit.kernels.formats import LINEAR_ONLY
+from snugfit.kernels.formats import LINEAR_ONLY, WeightFormat, weight_format
 
 # Text that is tokenised anew may grow; a reward model or critic is cut off beyond this.
 _RETOKENISED_GROWTH = 2
@@ -73,7 +73,11 @@ class Matrix(NamedTuple):
     shape: tuple[int, ...]
     """[outputs, inputs], or [experts, outputs, inputs] for a stack."""
     target: str | None
-    """Its name among LoRA's targets. None if it can take no adapter and no quantisation."""
+    """Its name among LoRA's targets. None if it can take no adapter."""
+    quantisable: bool
+
+    def stored_as(self, quantize: str | None) -> WeightFormat:
+        return weight_format(quantize if self.quantisable else None).for_shape(self.shape)
 
     @property
     def weights(self) -> int:
@@ -136,6 +140,8 @@ class ModelShape:
     """Whether it samples from a cache, and does not read all its tokens again for each new one."""
     repeats_blocks: bool = False
     """Whether a block runs more than once in a pass."""
+    stored_format: str | None = None
+    """The weight format of its checkpoint, in which it is held while it is frozen."""
 
     @property
     def layers(self) -> int:
@@ -332,8 +338,8 @@ class Job:
 
     def quantisation(self, role: Role) -> str | None:
         """Of its base, if that is frozen. An adapter also makes up for quantisation's error."""
-        if self.quantize is None:
-            return role.stored_quantize
+        if role.shape.stored_format or self.quantize is None:
+            return role.shape.stored_format or role.stored_quantize
         return self.quantize if role.quantises_experts else self.quantize + LINEAR_ONLY
 
     def trains_base(self, role: Role) -> bool:

@@ -271,10 +271,8 @@ def _block_bytes(
     """Of each block's largest shard. No expert is split, so a stack's shards may be uneven."""
 
     def of(matrix: Matrix) -> float:
-        shape, experts = matrix.shape, matrix.experts
-        whole = (
-            weight_format(matrix.target and quantize).for_shape(shape).nbytes(shape, dtype_bytes)
-        )
+        experts = matrix.experts
+        whole = matrix.stored_as(quantize).nbytes(matrix.shape, dtype_bytes)
         return whole * ceil_div(experts, shards) / experts if experts > 1 else whole / shards
 
     return tuple(sum(map(of, block)) for block in blocks)
