@@ -55,6 +55,10 @@ EXAMPLES = dict(
         _example("grpo", "qwen3.5/4b-grpo", "1x12GB"),
         _example("grpo", "qwen3.5/27b-grpo", "1xRTX4090-24GB"),
         _example("grpo", "qwen3.5/35b-grpo", "1xH100-80GB"),
+        _example("grpo", "moe/gpt-oss-20b-grpo", "1xRTX4090-24GB"),
+        _example("grpo", "moe/gpt-oss-120b-grpo", "1xH100-80GB"),
+        _example("grpo", "moe/glm-flash-grpo", "2xA100-40GB"),
+        _example("dpo", "moe/gemma-4-dpo", "1xH100-80GB"),
     ]
 )
 WORKLOADS = {name: _workload(load) for name, load in workloads.WORKLOADS.items()}

@@ -81,6 +81,7 @@ WORKLOADS = {
     "rloo-8b-nf4": replace(_RLOO, lossy=_NF4, memory_gib=(16, 64), only_phase="generate"),
     "sft-gemma-8k": Workload("sft", "gemma-2-2b", 16, 1, (192, 192), (7999, 7999)),
     "sft-qwen3.5": Workload("sft", "qwen3.5-9b", 16, 32, (64, 512), (64, 1024)),
+    "sft-gpt-oss": Workload("sft", "gpt-oss-20b-bf16", 16, 32, (64, 512), (64, 1024)),
     "grpo-qwen3.5": replace(_GRPO, model="qwen3.5-9b", lora_rank=16, only_phase="generate"),
     "ppo-1.5b": Workload("ppo", "qwen2.5-1.5b", 0, 64, (128, 384), (256, 256), beta=0.05),
     "sft-moe": Workload("sft", "qwen3-30b-a3b", 16, 32, (64, 512), (64, 1024)),

@@ -75,7 +75,7 @@ def test_sampled_log_probabilities_are_stocks(name, tmp_path):
     limits, model = {"max_prompt_tokens": 48, "max_response_tokens": 36}, stock_model(folder)
     for size, pins in [
         (1, ["cache_tokens=176"]),
-        (2, ["shards=2", "generate=" + ("shards" if "borrowed" in name else "replica")]),
+        (2, ["shards=2", "generate=shards"]),
     ]:
         options = job_options("grpo", folder, tmp_path, pin=pins, **limits)
         sequences, logprobs = on_ranks(size, sample, options)[0]
