@@ -95,7 +95,8 @@ def check_trees(lengths, triton, sizes, dtype):
 
 @pytest.mark.parametrize(("triton", "sizes", "dtype"), KERNELS)
 def test_each_branch_continues_its_prefix_alone_and_gradients_return(triton, sizes, dtype):
-    check_trees(FORKS, triton, sizes, dtype)
+    is_interpreted = triton and DEVICE == "cpu"  # which takes a second a chunk
+    check_trees([(65, [3, 2]), (2, [1, 4])] if is_interpreted else FORKS, triton, sizes, dtype)
 
 
 @pytest.mark.parametrize(("triton", "sizes", "dtype"), [KERNELS[0], ON_A_GPU])

@@ -6,6 +6,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForImageTextToText
@@ -78,7 +79,7 @@ def test_dpo_moves_the_exported_weights_as_stock_does(kind, qwen, tmp_path):
     plain = {**PLAIN_STEP, "lr": lr, "lr_schedule": "constant", "batch_size": 3, "beta": 0.1}
     plain["data"] = write_rows(tmp_path / "pairs.jsonl", rows)
     start, (losses, expected) = whole_model(folder).state_dict(), stock_dpo(folder, 2, lr)
-    saving = ["recompute_blocks=2", "offload_activations=true"]
+    saving = ["recompute_blocks=2", "offload_activations=true", "mlp_chunks=2"]
     for size, pins in [(1, saving), (2, ["shards=2"])]:
         options = job_options("dpo", folder, tmp_path / str(size), pin=pins, **plain)
         metrics = read_lines(run_on(size, "dpo", options) / "metrics.jsonl")
@@ -87,6 +88,22 @@ def test_dpo_moves_the_exported_weights_as_stock_does(kind, qwen, tmp_path):
         for part in ("", "self_attn", "in_proj_qkv", "in_proj_a", "in_proj_b", "conv1d", "A_log"):
             moves = ({k: w[k] - start[k] for k in start if part in k} for w in (exported, expected))
             assert relative_error(*moves) < 2e-3, part
+
+
+def test_peft_loads_the_adapter_of_the_recurrent_layer_and_gives_the_next_loss(qwen, tmp_path):
+    prompt, response, _ = PAIRS[0]
+    row = {"prompt": words(prompt), "completion": f" {words(response)}"}
+    options = {"data": write_rows(tmp_path / "row.jsonl", [row]), "batch_size": 1, "lr": 0.05}
+    options |= {"lora_rank": 4, "lora_targets": ["attention"], "lr_schedule": "constant"}
+    one, two = (
+        run_on(1, "sft", job_options("sft", qwen(), tmp_path / str(steps), steps=steps, **options))
+        for steps in (1, 2)
+    )
+    adapted = PeftModel.from_pretrained(whole_model(qwen()), one / "model")
+    assert sum("linear_attn" in n and "lora_B" in n for n, _ in adapted.named_parameters()) == 5
+    loss = -stock_logprobs(adapted, prompt, [*response, EOS]).mean().item()
+    before, after = (line["loss"] for line in read_lines(two / "metrics.jsonl"))
+    assert loss == pytest.approx(after, rel=1e-4) and after < 0.9 * before
 
 
 def sample(ranks, options):
@@ -101,7 +118,7 @@ def sample(ranks, options):
         ("dense", 1, ["cache_tokens=176"]),  # so few pages that rows are pre-empted
         ("dense", 2, ["shards=2", "generate=shards"]),
         ("experts", 1, ["decode_rows=3"]),
-        ("experts", 2, ["shards=2", "generate=replica"]),
+        ("experts", 2, ["shards=2", "generate=shards"]),
     ],
 )
 def test_sampled_log_probabilities_are_stocks(kind, size, pins, qwen, tmp_path):

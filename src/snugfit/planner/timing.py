@@ -99,8 +99,8 @@ class Timing:
         shape, choices = role.shape, self.sizes.choices.applied_to(role.shape)
         attention = 2 * shape.query_width * self.sizes.job.longest(self.sizes.job.policy)
         work = shape.flops / (COMPILED_EFFICIENCY if choices.compile else UNCOMPILED_EFFICIENCY)
-        attention *= 1 - shape.recurrent_layers / shape.layers
-        work += attention / ATTENTION_EFFICIENCY[choices.attention]
+        attending = 1 - shape.recurrent_layers / shape.layers
+        work += attending * attention / ATTENTION_EFFICIENCY[choices.attention]
         traffic = _traffic(role, self.sizes.job.adapter_rank(role) > 0)
         if self.sizes.fuses_mlp(role) and "mlp" in role.lora_targets:
             traffic -= 5 * shape.gate_width * shape.layers  # twice for gate and up, once for down
