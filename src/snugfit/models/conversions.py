@@ -94,11 +94,11 @@ class Rearrangement(Conversion):
     def read(self, name: str, region: Region, read: ReadStored) -> Tensor:
         if not self._stacks:
             return self._convert(self._pieces[0], read)[name][region]
-        pieces, within = self._pieces[region[0]], (0, *region[1:])
-        like = self._convert((pieces or self._pieces)[0], read)[name][within]
+        pieces, within = self._pieces[region[0]], region[1:]
+        like = self._convert((pieces or self._pieces)[0], read)[name][0][within]
         stack = like.new_empty(len(pieces), *like.shape)
         for index, piece in enumerate(pieces):
-            stack[index] = self._convert(piece, read)[name][within]
+            stack[index] = self._convert(piece, read)[name][0][within]
         return stack
 
     def revert(self, stored: str, tensors: Mapping[str, Tensor]) -> Tensor:

@@ -73,7 +73,7 @@ class _MXFP4(StoredFormat):
 class _FP8(StoredFormat):
     """Activations stay in the compute type, so any scales for them are left aside."""
 
-    marker, endings = "_scale_inv", ("_scale_inv", "activation_scale", "input_scale")
+    marker, endings = "_scale_inv", ("_scale_inv", "activation_scale", ".input_scale")
     either_way = True
 
     def __init__(self, settings: Mapping[str, Any]) -> None:

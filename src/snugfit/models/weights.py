@@ -179,7 +179,7 @@ class Checkpoint(Weights):
 
     def _read_stored(self, stored: str, region: Region) -> Tensor:
         tensor = self.files.read(stored, region)
-        if self._source.stored and tensor.element_size() == 1:
+        if self._source.stored and tensor.element_size() == 1 and tensor.dtype != torch.bool:
             raise InputError(
                 f"{stored} of {self._source.base.name} is {tensor.dtype}, and has no scales "
                 f"that are known ({stored}{self._source.stored.marker})."
