@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: setup demo test gpu-test manual lint options
+.PHONY: setup demo test gpu-test manual lint options families
 
 setup: .venv/installed
 
@@ -31,6 +31,9 @@ manual: setup
 
 options: setup
 	$(BIN)/python scripts/generate_options.py
+
+families: setup
+	nice $(BIN)/python scripts/families.py
 
 lint: setup
 	$(BIN)/ruff check .

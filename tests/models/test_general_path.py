@@ -18,7 +18,6 @@ from snugfit.chat.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.errors import InputError
 from snugfit.models.families import choose_path
-from snugfit.models.general.passes import StockCache
 from snugfit.rollout.sampling import SamplingParams
 
 from support.general import GENERAL, settings
@@ -67,7 +66,7 @@ def test_an_adapter_samples_and_exports_as_peft_computes_it(family, general, tmp
     )
     assert (before - after).abs().max() > 0.01
     trainer = build_trainer("grpo", str(result.model), tmp_path / "next")
-    assert trainer.spec.job.policy.shape.caches
+    assert trainer.spec.job.policy.shape.caches == "together"
     assert_samples_as_stock(trainer, adapted)
 
 
@@ -113,11 +112,13 @@ def test_a_lever_that_does_not_apply_is_refused(pin, general, tmp_path):
         snugfit.plan("grpo", hardware="1xH100-80GB", **options)
 
 
-def test_a_stock_cache_that_is_wrong_is_not_used(general, tmp_path, monkeypatch):
-    monkeypatch.setattr(StockCache, "select", lambda cache, rows: cache.held.clear())
-    trainer = build_trainer("grpo", general("bloom"), tmp_path)
-    assert not trainer.spec.job.policy.shape.caches
-    assert_samples_as_stock(trainer, stock_model(general("bloom")))
+@pytest.mark.parametrize(("family", "caches"), [("rwkv", "apart"), ("recurrent_gemma", None)])
+def test_a_stock_cache_is_used_only_as_far_as_it_is_right(family, caches, tiny, tmp_path):
+    """RWKV's takes one row. RecurrentGemma keeps its state in its modules, for all callers."""
+    model = tiny(family, head_dim=12, num_hidden_layers=3)
+    trainer = build_trainer("grpo", model, tmp_path)
+    assert trainer.spec.job.policy.shape.caches == caches
+    assert_samples_as_stock(trainer, stock_model(model))
 
 
 def test_the_plan_names_the_path_and_its_cost(general, tiny, tmp_path):

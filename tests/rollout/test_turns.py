@@ -60,6 +60,12 @@ def test_every_turn_has_stocks_logprobs_with_room_or_without(family, tmp_path):
     assert [request.tokens for request in roomy] == [request.tokens for request in cramped]
 
 
+def test_turns_on_the_general_path_have_stocks_logprobs(tiny, tmp_path):
+    options = {"max_prompt_tokens": 19, "max_response_tokens": LIMIT, "pin": ["decode_rows=4"]}
+    requests = play(build_trainer("grpo", tiny("bloom"), tmp_path, **options).sampler)
+    assert_as_stock(requests, stock_model(tiny("bloom")))
+
+
 @pytest.mark.parametrize("pins", [[], ["cache_tokens=208", "decode_rows=3"]], ids=str)
 def test_the_experts_of_every_turn_are_recorded(pins, tiny, tmp_path):
     folder, options = tiny_moe(tiny), {"max_prompt_tokens": 19, "max_response_tokens": LIMIT}

@@ -20,8 +20,11 @@ from snugfit.models.multimodal import Multimodal
 from snugfit.models.rows import PackedSequence, Tree
 from snugfit.models.shrinking import WINDOW, shrink, small_model
 from snugfit.models.stock import stock_model
+from snugfit.planner.job import Caching
 
 _TOLERANCE = 1e-4
+_CACHE_TOLERANCE = 5e-3
+"""A cache sums in another order, and a deep random model magnifies that."""
 # Prompts and branches are each longer than a shrunken window, and together than a chunk.
 _TREES = (
     Tree([3, 9, 4, 17, 26], [[5, 11, 6, 19], [21, 7, 8, 30, 10]]),
@@ -61,13 +64,13 @@ class Comparison:
             _check(ours, expected[-size:], "its packed logits differ from the stock ones")
         return transform
 
-    def general(self) -> tuple[str, bool]:
-        """The attention that the general path takes, and whether the stock cache is right."""
+    def general(self) -> tuple[str, Caching]:
+        """The attention that the general path takes, and how far the stock cache is right."""
         with suppress(Exception):  # a fused kernel may drop a cap or a mask
             return "", self._check_general("")
         return "eager", self._check_general("eager")
 
-    def _check_general(self, attention: str) -> bool:
+    def _check_general(self, attention: str) -> Caching:
         backbone = self._backbone(on_general_path(self._small, attention))
         survey, head = backbone.survey, backbone.active_head()
         assert survey is not None
@@ -75,31 +78,34 @@ class Comparison:
         def logits(states: Tensor) -> Tensor:
             return survey.transform.apply(torch.nn.functional.linear(states, *head[:2]))
 
-        for count, fault in (
-            (None, "its logits differ from the stock ones"),
-            (-3, "it is not causal: later tokens change a token's logits"),
-        ):
-            tokens = torch.tensor(self._sequences[0][:count])
-            _check(backbone(tokens, tokens, None, logits), self._expected[0][:count], fault)
-        with suppress(Exception):
-            self._check_cache(backbone, logits)
-            return True
-        return False
+        tokens = torch.tensor(self._sequences[0])
+        ours = backbone(tokens, tokens, None, logits)
+        _check(ours, self._expected[0], "its logits differ from the stock ones")
+        tokens[-3:] += 1
+        changed = backbone(tokens, tokens, None, logits)
+        _check(changed[:-3], ours[:-3], "it is not causal: later tokens change a token's logits")
 
-    def _check_cache(self, backbone: Backbone, logits: Any) -> None:
-        """As sampling uses it: a prompt's rows decode together beside another's, and one ends."""
-        (first, second), shared = self._sequences[:2], len(_TREES[0].prefix)
+        for caching in ("together", "apart"):
+            with suppress(Exception):
+                self._check_cache(backbone, logits, together=caching == "together")
+                return caching
+        return None
+
+    def _check_cache(self, backbone: Backbone, logits: Any, *, together: bool) -> None:
+        """As sampling uses it: a prompt's rows decode beside another prompt's, and one ends."""
+        sequences, shared = self._sequences, len(_TREES[0].prefix)
         cache, neighbour = StockCache(backbone.stock), StockCache(backbone.stock)
-        cache.extend(torch.tensor([first[:shared]]))
-        cache.select([0, 0])
-        neighbour.extend(torch.tensor([self._sequences[2]]))
-        for place in range(shared, len(second)):
-            rows = [0, 1] if place < len(first) else [1]
-            if place == len(first):
-                cache.select(rows)
-            states = cache.extend(torch.tensor([[self._sequences[row][place]] for row in rows]))
+        cache.extend(torch.tensor([sequences[0][:shared]]))
+        neighbour.extend(torch.tensor([sequences[2]]))
+        rows = [0, 1] if together else [1]
+        if together:
+            cache.select([0, 0])
+        for place in range(shared, len(sequences[1])):
+            if together and place == len(sequences[0]):
+                cache.select(rows := [1])
+            states = cache.extend(torch.tensor([[sequences[row][place]] for row in rows]))
             expected = torch.stack([self._expected[row][place] for row in rows])
-            _check(logits(states), expected, "its cache changes its logits")
+            _check(logits(states), expected, "its cache changes its logits", _CACHE_TOLERANCE)
 
     def _backbone(self, config: Any) -> Backbone:
         backbone, state = Backbone(config, torch.float32), self._stock.state_dict()
@@ -109,8 +115,8 @@ class Comparison:
         return backbone
 
 
-def _check(ours: Tensor, expected: Tensor, fault: str) -> None:
-    if not (error := float((ours - expected).norm() / expected.norm())) < _TOLERANCE:
+def _check(ours: Tensor, expected: Tensor, fault: str, tolerance: float = _TOLERANCE) -> None:
+    if not (error := float((ours - expected).norm() / expected.norm())) < tolerance:
         raise ValueError(f"{fault} by {error:.2%}")
 
 

@@ -12,6 +12,7 @@ from snugfit.models.comparison import Comparison
 from snugfit.models.general import is_encoder, on_general_path
 from snugfit.models.multimodal import Multimodal
 from snugfit.models.stock_kernels import in_plain_torch
+from snugfit.planner.job import Caching
 
 # Tokens meet only in mixers that we describe, and no layer reads a token's place in the row. The
 # comparison cannot show that alone: a sparse indexer, for one, begins at thousands of tokens.
@@ -38,8 +39,7 @@ class ModelPath(NamedTuple):
     transform: LogitTransform
     general: str = ""
     """Why it takes the general path, if it does."""
-    caches: bool = True
-    """Whether it can sample from a cache."""
+    caches: Caching = "together"
 
 
 def choose_path(config: Any, name: str, multimodal: Multimodal | None = None) -> ModelPath:
@@ -75,11 +75,11 @@ def _choose(config: Any, multimodal: Multimodal | None) -> ModelPath:
             return ModelPath(config, comparison.packed())
         except Exception as error:
             reason = _reason(error)
-    attention, caches = comparison.general() if comparison else ("eager", True)
+    attention, caches = comparison.general() if comparison else ("eager", "apart")
     general = on_general_path(config, attention)
     survey = Backbone(general, torch.float32).survey
     assert survey is not None
-    return ModelPath(general, survey.transform, reason, caches and survey.caches)
+    return ModelPath(general, survey.transform, reason, caches if survey.caches else None)
 
 
 def _reason(error: Exception) -> str:

@@ -20,6 +20,12 @@ _MOST_GPUS = 256
 
 Change = tuple[Suggestion, "Attempt"]
 
+_DECODING = {
+    "together": "Only one prompt's samples decode together",
+    "apart": "Its stock cache decodes one sample at a time",
+    None: "Its stock cache cannot be used, so each sampled token takes a whole pass",
+}
+
 
 def make_plan(job: Job, hardware: Hardware, pins: Pins) -> Plan:
     plan = search(job, hardware, pins)
@@ -52,11 +58,8 @@ def _general(job: Job, plan: Plan) -> Iterator[str]:
             "for a step's batch, with no prompt shared."
         )
         if job.online and role is job.policy:
-            note += (
-                " Only one prompt's samples decode together"
-                if role.shape.caches
-                else " Its stock cache cannot be used, so each sampled token takes a whole pass"
-            ) + f", and generating should take {format_seconds(plan.phase_seconds['generate'])}."
+            seconds = format_seconds(plan.phase_seconds["generate"])
+            note += f" {_DECODING[role.shape.caches]}, and generating should take {seconds}."
         yield note
 
 

@@ -15,6 +15,9 @@ from snugfit.kernels.formats import LINEAR_ONLY, WeightFormat, weight_format
 _RETOKENISED_GROWTH = 2
 _RETOKENISED_AT_LEAST = 1024
 
+Caching = Literal["together", "apart"] | None
+"""How a prompt's samples use a stock cache. Without one, each token takes a whole pass."""
+
 
 class Moment(NamedTuple):
     """The bytes in use at one point of a traced pass, as a line in the number of tokens."""
@@ -136,8 +139,7 @@ class ModelShape:
     """Whether the family's activations are known to pass the largest fp16 number."""
     general: str = ""
     """Why it takes the general path, one sequence a pass, if it does."""
-    caches: bool = True
-    """Whether it samples from a cache, and does not read all its tokens again for each new one."""
+    caches: Caching = "together"
     repeats_blocks: bool = False
     """Whether a block runs more than once in a pass."""
     stored_format: str | None = None

@@ -221,7 +221,7 @@ class Timing:
         cached = sizes.cache_tokens_for(sizes.completions)
         waves = max(ceil_div(sizes.completions, choices.decode_rows), cached / choices.cache_tokens)
         if shape.general:  # only a prompt's rows decode together, and only if they start together
-            together = job.responses if shape.caches and waves <= 1 else 1
+            together = job.responses if shape.caches == "together" and waves <= 1 else 1
             waves = ceil_div(sizes.completions, together)
         rows = sizes.completions / waves
 

@@ -96,18 +96,20 @@ class StockRunner:
 
     def _started(self, requests: Sequence[Request]) -> dict[Request, Tensor]:
         """Requests with the same tokens, as a prompt's samples have at first, share one pass."""
-        alike: dict[tuple[int, ...], list[Request]] = {}
+        caching = self._trunk.spec.shape.caches
+        alike: dict[tuple[tuple[int, ...], Request | None], list[Request]] = {}
         for request in requests:
             ids = (*request.prefix.tokens, request.last_prompt_token, *request.tokens)
-            alike.setdefault(ids, []).append(request)
+            alike.setdefault((ids, request if caching == "apart" else None), []).append(request)
         stock = self._view.backbone.stock
         states: dict[Request, Tensor] = {}
-        for ids, members in alike.items():
+        for (ids, _), members in alike.items():
             tokens = self._trunk.upload([ids])
-            if self._trunk.spec.shape.caches:
+            if caching:
                 cache = StockCache(stock)
                 state = cache.extend(tokens)[0]
-                cache.select([0] * len(members))
+                if len(members) > 1:
+                    cache.select([0] * len(members))
                 self._groups.append(_Group(members, cache))
             else:
                 state = head_inputs(stock, tokens, use_cache=False)[0][0, -1].clone()

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from snugfit.models.general import is_encoder
@@ -62,8 +61,5 @@ class StockCache:
     def select(self, rows: Sequence[int]) -> None:
         """Keep these rows, each as often as it is named."""
         index = torch.tensor(rows, device=self._stock.device)
-        for name, cache in self.held.items():
-            if isinstance(cache, list):
-                self.held[name] = tree_map_only(Tensor, lambda state: state[index], cache)
-            else:
-                cache.reorder_cache(index)
+        for cache in self.held.values():
+            cache.reorder_cache(index)

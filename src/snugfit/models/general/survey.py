@@ -57,6 +57,8 @@ def survey(skeleton: Any) -> Survey:
         stock = hollowed(copy.deepcopy(skeleton).float().eval())
         for vector in (weight for weight in stock.parameters() if weight.ndim == 1):
             vector.data = torch.linspace(1, 2, len(vector))  # so that a learnt scale shows
+        for module in (m for m in stock.modules() if getattr(m, "chunk_size", None)):
+            module.chunk_size = min(module.chunk_size, _TOKENS)  # a scan pads its tokens to this
         with torch.no_grad(), in_plain_torch(), Tracer():  # which skips the matmuls
             _SURVEYS[key] = _survey(stock)
     return _SURVEYS[key]
