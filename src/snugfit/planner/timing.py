@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from snugfit.kernels import ceil_div
-from snugfit.kernels.formats import weight_format
 from snugfit.kernels.segments import CHUNK_TOKENS
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.sizes import FP32, Sizes
@@ -203,7 +202,7 @@ class Timing:
         for matrix, count in shape.all_matrices.items():
             # An expert meets this share of the rows, and is not read if it meets none.
             share = shape.active_experts / matrix.experts if matrix.is_routed else 1
-            stored_as = weight_format(matrix.target and trunk.quantize).for_shape(matrix.shape)
+            stored_as = matrix.stored_as(trunk.quantize)
             read = stored_as.nbytes(matrix.shape, sizes.element)
             if stored_as.name and (kernels.fused_decode or rows * share <= kernels.direct_rows):
                 read = max(read, matrix.weights * DIRECT_BYTES)
