@@ -260,3 +260,32 @@ def stepping(statement):
 def test_a_mistake_in_an_own_method_is_named(tiny, tmp_path, source, message):
     with pytest.raises(snugfit.InputError, match=message):
         train(own_file(tmp_path, source, "Own"), tiny(), tmp_path)
+
+
+def test_a_methods_own_metric_takes_the_place_of_the_runs(tiny, tmp_path):
+    source = """
+        class Own(snugfit.Method):
+            def step(self, examples):
+                batch = self.sample(examples)
+                self.score(batch)
+                self.log(reward_std=-2)
+                self.policy.backward(batch, lambda x: {"loss": x.sum(), "entropy": x.sum() * 0})
+                self.policy.step()
+    """
+    line, _ = build_trainer(own_file(tmp_path, source, "Own"), tiny(), tmp_path).step(1)
+    assert (line["reward_std"], line["entropy"]) == (-2, 0)
+
+
+def test_an_own_option_with_a_shared_ones_name_is_refused(tmp_path):
+    source = """
+        import dataclasses
+
+        class Own(snugfit.Method):
+            @dataclasses.dataclass(frozen=True)
+            class Options(snugfit.MethodOptions):
+                patience: int = snugfit.option(3, "Its own.")
+
+            def step(self, examples): ...
+    """
+    with pytest.raises(snugfit.InputError, match="declare patience, which snugfit has"):
+        snugfit.plan(own_file(tmp_path, source, "Own"), model="unread")

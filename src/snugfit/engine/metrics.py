@@ -23,6 +23,7 @@ class Metrics:
     """Accumulates the metrics of one step, from whoever measures them."""
 
     def __init__(self) -> None:
+        self._from_method: defaultdict[str, list[float]] = defaultdict(list)
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._weights: defaultdict[str, float] = defaultdict(float)
         self._counts: defaultdict[str, int] = defaultdict(int)
@@ -33,6 +34,10 @@ class Metrics:
             self._sums[name] += value * weight
             self._weights[name] += weight
 
+    def from_method(self, name: str, value: float) -> None:
+        """Report a method's own metric. It takes the place of any other mean of that name."""
+        self._from_method[name].append(value)
+
     def count(self, name: str, amount: int) -> None:
         """Report a metric whose reports are added up."""
         self._counts[name] += amount
@@ -40,8 +45,9 @@ class Metrics:
     def take(self) -> dict[str, float]:
         """All metrics since the last call."""
         metrics = {name: total / self._weights[name] for name, total in self._sums.items()}
+        metrics |= {name: sum(values) / len(values) for name, values in self._from_method.items()}
         metrics |= self._counts
-        for collected in (self._sums, self._weights, self._counts):
+        for collected in (self._sums, self._weights, self._counts, self._from_method):
             collected.clear()
         return metrics
 

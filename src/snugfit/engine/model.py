@@ -86,7 +86,9 @@ class Model(ABC):
             with self.profiler.phase("optimizer"):
                 self._logged["grad_norm"] = self.optimizer.step(self._logged.get("loss", 0.0))
         for name, value in self._logged.items():
-            self.metrics.mean(name if self.role == "policy" else f"{self.role}_{name}", value)
+            self.metrics.from_method(
+                name if self.role == "policy" else f"{self.role}_{name}", value
+            )
         self._logged.clear()
 
     def abandon_update(self) -> None:

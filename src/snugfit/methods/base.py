@@ -121,7 +121,7 @@ class Method(ABC, Generic[OptionsT]):
     def log(self, **metrics: float | Tensor) -> None:
         """Add metrics to this step's line."""
         for name, value in metrics.items():
-            self.context.metrics.mean(name, float(value))
+            self.context.metrics.from_method(name, float(value))
 
     def log_ratios(self, batch: Batch, logprobs: Tensor) -> Tensor:
         """[responses, width]: log π - log π_ref. Reports their KL as well."""

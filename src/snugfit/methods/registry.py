@@ -1,9 +1,10 @@
 """Finding a method by its name, or by `FILE.py:NAME`."""
 
-from dataclasses import Field
+from dataclasses import Field, fields
 from typing import Any
 
 from snugfit.config import MethodOptions
+from snugfit.config.load import sections_of
 from snugfit.config.methods import METHOD_OPTIONS
 from snugfit.config.plugins import is_plugin, load_plugin
 from snugfit.config.values import closest
@@ -39,4 +40,7 @@ def find_method(name: str) -> type[Method[Any]]:
         raise InputError(f"The Options of {name} are not a subclass of snugfit.MethodOptions.")
     if any(isinstance(value, Field) for value in vars(options).values()):
         raise InputError(f"The Options of {name} need @dataclass(frozen=True).")
+    names = [field.name for section in sections_of(options).values() for field in fields(section)]
+    if taken := [field.name for field in fields(options) if names.count(field.name) > 1]:
+        raise InputError(f"The Options of {name} declare {taken[0]}, which snugfit has. Rename it.")
     return method

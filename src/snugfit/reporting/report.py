@@ -145,7 +145,7 @@ def _before_and_after(samples: Iterable[Line], metrics: Sequence[Line]) -> list[
 
 def _charts(metrics: Sequence[Line]) -> Iterable[Chart]:
     """The metrics that every user knows come first, and then whatever else the method logs."""
-    names = (name.removeprefix("initial_") for line in metrics for name in line)
+    names = (name.removeprefix("initial_eval_") for line in metrics for name in line)
     logged = dict.fromkeys(name.removeprefix("eval_") for name in names)
     parts = {k: f"Reward: {k.partition('/')[2]}" for k in logged if k.startswith("reward/")}
     titles = {"reward": "Reward"} | (parts if len(parts) > 1 else {}) | _CURVES
