@@ -58,6 +58,7 @@ def test_cispo_caps_the_weight_and_keeps_every_tokens_gradient():
 def test_each_loss_has_its_papers_clip_range_by_default():
     bounds = [options_of(loss_type=name).ratio_bounds for name in ("dapo", "gspo", "cispo")]
     assert bounds == [approx((0.8, 1.2)), approx((0.9997, 1.0004)), approx((0.8, 5))]
+    assert options_of(loss_type="cispo", clip_high=None).ratio_bounds[1] == 5  # as a run records it
 
 
 @pytest.mark.parametrize(("cap", "weights"), [(2, [2, 0.5, 1.5]), (0, [1, 1, 1])])

@@ -167,16 +167,20 @@ class GrpoOptions(GroupOptions, ClippedOptions):
 
     @classmethod
     def defaults_for(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The clip ranges of the two papers, whose ratios are on other scales than PPO's."""
-        loss = str(given.get("loss_type")).lower()
-        if loss == "gspo" and "clip_low" not in given:
+        """The clip range of GSPO's paper, whose ratios are on another scale than PPO's."""
+        if str(given.get("loss_type")).lower() == "gspo" and "clip_low" not in given:
             return {**cls.defaults, "clip_low": 3e-4, "clip_high": 4e-4}
-        return {**cls.defaults, "clip_high": 4.0} if loss == "cispo" else cls.defaults
+        return cls.defaults
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.loss_type == "cispo" and self.clip_low != ClippedOptions.clip_low:
             raise InputError("--clip-low has no meaning for the cispo loss.")
+
+    @property
+    def ratio_bounds(self) -> tuple[float, float]:
+        low, high = super().ratio_bounds
+        return low, 5.0 if self.loss_type == "cispo" and self.clip_high is None else high
 
     @property
     def normalisation(self) -> Normalisation:
