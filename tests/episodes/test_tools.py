@@ -2,10 +2,14 @@
 
 import asyncio
 import functools
+import gc
 import itertools
 import sqlite3
 import sys
 import time
+import weakref
+from pathlib import Path
+from threading import Event
 
 import pytest
 from transformers import AutoTokenizer
@@ -103,6 +107,16 @@ def test_a_tool_that_fails_or_hangs_is_an_error_message_and_is_counted(play, too
     line, sample = play(tools=as_add(tool), tool_timeout=timeout)
     assert sample["segments"][1] == given({"error": error})
     assert line["tool_failures"] == 2 and caplog.text.count("The tool add failed on row") == 1
+
+
+def test_the_example_calculator_outlives_an_operation_that_no_thread_could_leave(play):
+    example = Path(__file__).parents[2] / "examples/arithmetic.py"
+    asked = ("9**9**9", "1/0", "exit()", "(3 + 4) * 12 ** 2")
+    turn = "".join(call_of("calculate", expression=text) for text in asked)
+    _, sample = play(turn, tools=f"{example}:calculate", max_response_tokens=800)
+    late, zero, code, right = (message["content"] for message in sample["messages"][2:6])
+    assert "too long" in late and "ZeroDivision" in zero and "only numbers" in code
+    assert right == "1008"
 
 
 def test_a_wrong_call_gets_an_error_and_a_malformed_one_is_words(play):
@@ -204,6 +218,29 @@ def test_each_episode_has_its_own_environment_prompt_and_reward(size, method, sp
     assert line["logprob_gap"] < 1e-4 and line["grad_norm"]
 
 
+def test_environments_do_not_outlive_their_run(speaker, tmp_path):
+    freed = []
+
+    class Watched(Counter):
+        def __init__(self):
+            freed.append(Event())
+            weakref.finalize(self, freed[-1].set)
+
+    options = {"environment": Watched, "max_turns": 2, "reward": None}
+    trainer = agent_trainer(speaker(BUMP), tmp_path, **options)
+    trainer.method.sample(trainer.data.training.of_step(1))
+    del trainer
+    gc.collect()
+    assert len(freed) >= 4 and all(event.wait(5) for event in freed)
+
+
+def test_rows_without_prompts_are_held_out_by_their_other_columns(speaker, tmp_path):
+    options = {"environment": Counter, "data": [{"goal": n % 4} for n in range(8)]}
+    data = agent_trainer(speaker(BUMP), tmp_path, eval_fraction=0.25, **options).data
+    (goal,) = {example.columns["goal"] for example in data.held_out}
+    assert {one.columns["goal"] for one in data.training.examples} == {0, 1, 2, 3} - {goal}
+
+
 class Silent:
     def reset(self, goal):
         return None if goal else 1 / 0
@@ -228,6 +265,9 @@ def test_rows_choose_among_environments_and_are_offered_only_its_tools(speaker, 
         ({"environment": {"a": Counter}}, InputError, r"environment is None, and not one of \['a'"),
         ({"reply": lambda messages, aim: None}, InputError, "missing a required argument: 'aim'"),
         ({"data": [{"prompt": "Add."}]}, InputError, "an episode is a conversation"),
+        ({"environment": {}}, InputError, "an empty dictionary"),
+        ({"environment": ["a=x.py:A", "a=x.py:B"]}, InputError, "gives a name twice"),
+        ({"tool_timeout": 1e12}, InputError, "--tool-timeout"),
         ({"tools": None}, InputError, "--max-turns needs --tools"),
         ({"environment": Silent, "data": [{"prompt": QUESTION, "goal": 0}]}, RewardError, "row 1"),
         (

@@ -180,3 +180,20 @@ def test_a_teacher_with_another_vocabulary_is_refused_by_name(tiny, tmp_path):
     teacher = tiny(vocab_size=40)
     with pytest.raises(snugfit.InputError, match=f"{teacher} has another vocabulary"):
         build_trainer("distill", tiny(), tmp_path, teacher=teacher)
+
+
+def test_a_threshold_for_passing_needs_a_reward(tiny, tmp_path):
+    changes = {"eval_fraction": 0.5, "eval_samples": 2, "pass_reward": 3, "reward": None}
+    with pytest.raises(snugfit.InputError, match="--pass-reward needs a --reward"):
+        build_trainer("distill", tiny(), tmp_path, teacher=tiny(), **changes)
+
+
+def test_an_evaluation_needs_no_groups_and_no_process_prints_into_its_json(tiny, tmp_path, capfd):
+    (file := tmp_path / "noisy.py").write_text(
+        "import os\ndef one(prompts):\n    os.system('echo noise')\n    return [1] * len(prompts)"
+    )
+    changes = {"reward": f"{file}:one", "samples_per_prompt": 1, "mini_batches": 8, "output": None}
+    options = job_options("grpo", tiny(), tmp_path, **changes)
+    assert main(["eval", "grpo", *as_flags(options), "--json"]) == 0
+    printed, errors = capfd.readouterr()
+    assert json.loads(printed)["eval_reward"] == 1 and "noise" in errors

@@ -5,8 +5,8 @@ import json
 import os
 import sys
 from argparse import REMAINDER
-from collections.abc import Callable, Sequence
-from contextlib import closing, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, redirect_stdout
 from typing import Any
 
 import snugfit
@@ -39,7 +39,7 @@ def evaluate(arguments: Sequence[str]) -> None:
     with importing_torch():
         from snugfit.api import run_evaluation
 
-    with redirect_stdout(sys.stderr):  # where a reward function's prints cannot spoil the JSON
+    with _printing_to_stderr():  # where what rewards and tools print cannot spoil the JSON
         figures = run_evaluation(config)
     if os.environ.get("RANK", "0") != "0":
         return
@@ -213,6 +213,19 @@ def _job(
     if command == "eval":
         return evaluation_config(method, algorithm, values | {"reference": own["reference"]}), own
     return build_config(method, algorithm, values), own
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Other ranks and subprocesses too, which write to the file descriptor."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _hardware_flags(parser: Parser) -> None:

@@ -28,7 +28,7 @@ def evaluation_config(
     if "data" in values:
         values = _HELD_OUT | values
     values.setdefault("output", None)
-    config = build_config(method, algorithm, values, leaving_out=_ONLY_FOR_TRAINING)
+    config = build_config(method, algorithm, values, leaving_out=_ONLY_FOR_TRAINING, trains=False)
     if unused := [flag(name) for name in values if name in _ONLY_FOR_TRAINING]:
         log.warning("An evaluation trains nothing, so it has no use for %s.", ", ".join(unused))
 
@@ -40,4 +40,4 @@ def evaluation_config(
     data = config.data
     if data.eval_data:
         data = replace(data, data=data.eval_data, eval_data=(), stage_shares=())
-    return replace(config, data=data, trains=False, reference=reference)
+    return replace(config, data=data, reference=reference)

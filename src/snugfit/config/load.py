@@ -71,6 +71,7 @@ def build_config(
     algorithm: type[c.MethodOptions],
     given: Mapping[str, Any],
     leaving_out: Collection[str] = (),
+    trains: bool = True,
 ) -> c.Config:
     """`given` may name a YAML file as `config`; its other entries then override that file's."""
     values = dict(given)
@@ -89,7 +90,7 @@ def build_config(
     rate_is_default = "lr" not in values
     values = {**algorithm.defaults_for(values), **values}
     built = {name: _build(kind, values) for name, kind in sections_of(algorithm).items()}
-    config = c.Config(method, **built, rate_is_default=rate_is_default)
+    config = c.Config(method, **built, rate_is_default=rate_is_default, trains=trains)
     return config.with_adapter_rate() if config.model.lora_rank else config
 
 

@@ -240,11 +240,15 @@ class EpisodeOptions:
     max_turns: int | None = option(None, "The most turns that an episode samples.", at_least=1)
     max_turn_tokens: int | None = option(None, "The most tokens that one turn samples.", at_least=1)
     max_result_chars: int = option(16_384, "A tool's result is cut to this length.", at_least=1)
-    tool_timeout: float = option(60.0, "Seconds that a tool or a reply may take.", above=0)
+    tool_timeout: float = option(
+        60.0, "Seconds that a tool or a reply may take.", above=0, at_most=10**9
+    )
 
     def __post_init__(self) -> None:
         if None in self.factories and len(self.environment) > 1:
             raise InputError("Several environments each need a name: NAME=FILE.py:CLASS.")
+        if len(self.factories) < len(self.environment):
+            raise InputError("--environment gives a name twice, or is an empty dictionary.")
         for name in ("max_turns", "max_turn_tokens", "max_result_chars", "tool_timeout"):
             if not self.are_played and getattr(self, name) != getattr(EpisodeOptions, name):
                 spelt = name.replace("_", "-")
@@ -393,7 +397,7 @@ class Config:
         if self.sampling is not None and "" in self.sampling.stop:
             raise InputError("--stop cannot be an empty string.")
         fewest = self.algorithm.fewest_samples
-        if self.sampling is not None and self.sampling.samples_per_prompt < fewest:
+        if self.trains and self.sampling and self.sampling.samples_per_prompt < fewest:
             raise InputError(
                 f"{self.method} compares a prompt's completions, "
                 f"so --samples-per-prompt must be at least {fewest}."
@@ -404,7 +408,7 @@ class Config:
         if self.sampling and limit and (self.sampling.expected_response_tokens or 0) > limit:
             raise InputError(f"--expected-response-tokens is more than the limit of {limit}.")
         completions = self.sampling and self.run.batch_size * self.sampling.samples_per_prompt
-        if completions and self.algorithm.mini_batches > completions:
+        if self.trains and completions and self.algorithm.mini_batches > completions:
             raise InputError(
                 f"--mini-batches is more than the {completions} completions of a step."
             )

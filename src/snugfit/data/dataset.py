@@ -216,9 +216,14 @@ class Examples(Sequence[Example]):
         """Changes with the tokens, masks, columns and order, and not with the files' names."""
         return hashlib.blake2b(self.numbers("digest").data, digest_size=16).hexdigest()
 
-    def split(self, fraction: float) -> tuple["Examples", "Examples"]:
+    def split(
+        self, fraction: float, has_environment: bool = False
+    ) -> tuple["Examples", "Examples"]:
         """Those to train on, and about `fraction` of them with other prompts."""
-        held_out = held_out_mask(self.numbers("rank"), fraction)
+        keys = self.numbers("rank")
+        if has_environment and (keys == keys[0]).all():  # it makes the task from the other columns
+            keys = self.numbers("digest")
+        held_out = held_out_mask(keys, fraction)
         stores, chosen = self._stores, self._chosen
         return Examples(stores, chosen[~held_out]), Examples(stores, chosen[held_out])
 

@@ -90,7 +90,7 @@ def load_data(
     if options.eval_data:
         held_out = load_examples(options.eval_data, recipe, renderer, held_out=True)
     elif options.eval_fraction:
-        training, held_out = training.split(options.eval_fraction)
+        training, held_out = training.split(options.eval_fraction, has_environment)
         logger.info("Held out %d rows; %d are left to train on.", len(held_out), len(training))
 
     ignored = tuple(pair for pair in recipe.renames if pair[0] == IGNORE)

@@ -105,6 +105,7 @@ _EVENT_LOOP = _EventLoop()
 def _serve(jobs: SimpleQueue[_Job | None]) -> None:
     while job := jobs.get():
         _settle(*job)
+        del job  # It may lead back to the worker, which then would never be dismissed.
 
 
 def _settle(work: Callable[[], Any], future: Future[Any]) -> None:

@@ -172,8 +172,8 @@ def _check_judging(config: Config) -> None:
 
 
 def _reward_functions(spec: JobSpec, ranks: Ranks) -> list[RewardFunction]:
-    method, rewards = spec.config.method, spec.config.rewards
-    if rewards is None:
+    method, rewards, sampling = spec.config.method, spec.config.rewards, spec.config.sampling
+    if rewards is None or sampling is None:
         return []
     shaping = rewards.score_clip, rewards.missing_stop_penalty, rewards.overlong_buffer
     if any(shaping) and not spec.config.algorithm.needs_rewards:
@@ -181,6 +181,8 @@ def _reward_functions(spec: JobSpec, ranks: Ranks) -> list[RewardFunction]:
     functions = [*rewards.reward, *(spec.toolkit.rewards() if spec.toolkit else ())]
     if not (rewards.is_given or functions) and spec.config.algorithm.needs_rewards:
         raise InputError(f"{method} needs a --reward FILE.py:FUNCTION or a --reward-model.")
+    if not (rewards.is_given or functions) and sampling.pass_reward != SamplingOptions.pass_reward:
+        raise InputError("--pass-reward needs a --reward or a --reward-model.")
     if spec.job.truncates_sampling and spec.config.trains:
         log.warning(
             "With --top-k or --top-p, samples no longer follow the policy that is trained. "
