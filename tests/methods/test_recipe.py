@@ -5,6 +5,7 @@ from statistics import mean, stdev
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from pytest import approx
@@ -206,6 +207,7 @@ def test_if_all_are_cut_off_and_masked_nothing_is_learnt(tiny, tmp_path, method)
 def test_the_overlong_penalty_rises_across_its_buffer(tiny, tmp_path):
     options = {"overlong_buffer": 8, "stop_token": STOPS, "batch_size": 8}
     trainer = build_trainer("grpo", tiny(), tmp_path, **options)
+    trainer.method.rng = np.random.default_rng(0)
     batch = trainer.method.sample(trainer.data.training.of_step(1))
     ids = [response.ids for response in batch.responses]
     penalties = tensor(low_words(ids)) - trainer.method.score(batch)

@@ -2,6 +2,7 @@
 
 from statistics import mean
 
+import numpy as np
 import pytest
 from pytest import approx
 from tokenizers import normalizers
@@ -70,6 +71,7 @@ def test_a_failure_does_not_spare_a_completion_the_missing_stop_penalty(tiny, tm
     options = {"batch_size": 1, "samples_per_prompt": 3, "max_response_tokens": 1}
     options |= {"reward": lambda **_: [1, FAILS, 3], "missing_stop_penalty": 5}
     trainer = build_trainer("grpo", tiny(), tmp_path, **options)
+    trainer.method.rng = np.random.default_rng(0)  # none of these draws is the stop token
     batch = trainer.method.sample(trainer.data.training.of_step(1))
     assert trainer.method.score(batch).tolist() == [-4, -3, -2]
 

@@ -30,7 +30,7 @@ def test_trainer_state_follows_the_run_through_evaluation_and_a_resume(tiny, tmp
         options = {"data": rows, "eval_data": held_out, "steps": steps, "max_response_tokens": 2}
         result = train("rloo", tiny(), tmp_path, reward=reward, **options)
     assert seen == [
-        (0, 2, 0, []),
+        *[(0, 2, 0, [])] * 2,  # the evaluation before training, and step 1
         (1, 2, 0.5, [1]),
         (2, 2, 1, [1]),
         (2, 3, 1, [1, 2]),

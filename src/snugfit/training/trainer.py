@@ -185,7 +185,12 @@ class Trainer:
         own, job = sampling.for_evaluation(), self.job
         # No more prompts and no more completions at a time than the plan is for.
         size = job.batch_size * job.responses // max(job.responses, own.samples_per_prompt)
-        self.method.context = replace(self.context, sampling=own)
+
+        def show_progress(activity: str, share: float | None) -> None:
+            if share is not None:  # what follows generation is no learning here
+                self.observer.doing(activity, share)
+
+        self.method.context = replace(self.context, sampling=own, show_progress=show_progress)
         try:
             for examples in self._held_out(max(size, 1)):
                 self.method.evaluate(examples)
