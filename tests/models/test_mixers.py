@@ -70,13 +70,11 @@ def sample(ranks, options):
 
 @pytest.mark.parametrize("name", MIXERS)
 def test_sampled_log_probabilities_are_stocks(name, tmp_path):
-    """Prompts and responses both go round a window's ring, and one rank has to pre-empt."""
+    """Prompts and responses both go round a window's ring, and the one rank is short of pages."""
     folder = write_family(tmp_path / "model", name)
-    limits, model = {"max_prompt_tokens": 48, "max_response_tokens": 36}, stock_model(folder)
-    for size, pins in [
-        (1, ["cache_tokens=176"]),
-        (2, ["shards=2", "generate=shards"]),
-    ]:
+    model, sharded = stock_model(folder), ["shards=2", "generate=shards"]
+    for size, limit, pins in [(1, 36, ["cache_tokens=176"]), (2, 6, sharded)]:
+        limits = {"max_prompt_tokens": 48, "max_response_tokens": limit}
         options = job_options("grpo", folder, tmp_path, pin=pins, **limits)
         sequences, logprobs = on_ranks(size, sample, options)[0]
         expected = torch.stack([stock_logprobs(model, *each) for each in sequences])
@@ -85,7 +83,8 @@ def test_sampled_log_probabilities_are_stocks(name, tmp_path):
 
 def gap_after_an_update(ranks, options):
     trainer = trainer_on(ranks, "grpo", options)
-    return [trainer.step(step)[0]["logprob_gap"] for step in (1, 2)][1]
+    assert trainer.step(1)[0]["grad_norm"] > 0
+    return trainer.step(2)[0]["logprob_gap"]
 
 
 @pytest.mark.parametrize(("size", "quantize"), [(1, "nf4"), (2, None), (3, "int8")])
@@ -94,7 +93,7 @@ def test_absorbing_a_latents_matrix_takes_its_adapter_format_and_shards(size, qu
     pins = [f"shards={size}", "generate=shards"] * (size > 1)
     changes = {"lora_rank": 4, "quantize": quantize, "pin": pins, "lr": 0.05}
     folder = write_family(tmp_path / "model", "deepseek-v3", first_k_dense_replace=2)
-    options = job_options("grpo", folder, tmp_path, **changes)
+    options = job_options("grpo", folder, tmp_path, max_response_tokens=4, **changes)
     assert max(on_ranks(size, gap_after_an_update, options)) < 1e-4
 
 

@@ -138,6 +138,25 @@ def test_turns_survive_any_cache_and_any_delay_and_with_room_none_is_recomputed(
     assert max(len(work.running) for work in rounds) <= min(rows, seats)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_rings_get_pages_that_window_layers_have_and_every_turn_still_runs(seed):
+    rng, limit, ring = random.Random(seed), 90, 2
+    scripts = scripted(rng, 3, 3, limit)
+    pages = 1 + pages_for(39) + pages_for(limit) + rng.randrange(9)
+    window_pages = rng.randint(1 + 2 * ring, pages)
+
+    def reply(request):
+        for held in (request.prefix.pages, request.pages):
+            assert all(page < window_pages for page in held[:ring])
+        done = len(request.tokens)
+        return scripts[request][done : min(limit - 1, done + 20)] if done < limit else None
+
+    scheduler = Scheduler(PagePool(pages, window_pages, ring), 6, 16)
+    scheduler.add(scripts)
+    run(scheduler, scripts, pages, reply, rng)
+    assert all(request.tokens == script for request, script in scripts.items())
+
+
 def test_a_waiting_request_gives_up_its_pages_before_a_younger_running_one():
     old, young, new = (Request(Prefix([]), 0, [0.0] * 2 * PAGE_TOKENS) for _ in range(3))
     scheduler = scheduler_of([old, young, new], 1 + 3, 3, PAGE_TOKENS)

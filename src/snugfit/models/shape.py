@@ -183,6 +183,9 @@ def _trace(backbone: Backbone, variant: Variant) -> Trace:
         kwargs = backbone.layers[backbone.blocks.index(block)].mixer.skip(hidden, kwargs)
         tracer.mark("blocks", hidden)
         calls[block] = tree_map_only(Tensor, unrecorded, ((hidden, *args), kwargs))
+        for own_input in args:  # Gemma-4 has one for each layer, and its gradient takes memory
+            if isinstance(own_input, Tensor) and own_input.requires_grad:
+                hidden = hidden + own_input.sum()
         return hidden.clone() if block is backbone.blocks[-1] else hidden
 
     for block in backbone.blocks:

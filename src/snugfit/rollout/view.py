@@ -209,7 +209,7 @@ class _HeadParallelAttention(AttentionMetadata):
         group = query.shape[1] // key.shape[1]
         queries = slice(own.start * group, own.stop * group)
         if params.sinks is not None:
-            params = params._replace(sinks=params.sinks[queries])
+            params = AttentionParams(*params[:3], params.sinks[queries])
         output = self.inner.attend(query[:, queries], key[:, own], value[:, own], params)
         before, after = queries.start, query.shape[1] - queries.stop
         output = pad(output if counts else torch.zeros_like(output), (0, 0, 0, 0, before, after))
