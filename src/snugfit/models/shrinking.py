@@ -71,12 +71,9 @@ def narrowed(config: Any, layers: int) -> Any:
         setattr(small, name, narrowed(part, 1))
     before, after = (getattr(c.get_text_config(), "hidden_size", 0) for c in (config, small))
     for name, part in parts.items():  # where another part meets the text model
-        sizes = (
-            key
-            for key, value in vars(part).items()
-            if re.search("size|dim", key) and value == before
-        )
-        vars(getattr(small, name)).update(dict.fromkeys(sizes, after))
+        for key, value in vars(part).items():
+            if re.search("size|dim", key) and value == before:
+                vars(getattr(small, name))[key] = after
     return small
 
 

@@ -45,7 +45,7 @@ class StockCache:
     """
 
     def __init__(self, stock: Any) -> None:
-        self._stock = stock
+        self._stock, self._length = stock, 0
         self.held: dict[str, Any] = {}
         """By the name under which the model takes it."""
 
@@ -54,7 +54,11 @@ class StockCache:
 
         Only the first call may give several tokens: some recurrences would start afresh.
         """
-        states, output = head_inputs(self._stock, tokens, use_cache=True, **self.held)
+        arguments, start = dict(self.held), self._length
+        self._length += tokens.shape[1]
+        if self._stock.config.model_type == "bamba":  # it does not count on from its cache
+            arguments["position_ids"] = torch.arange(start, self._length).to(tokens)[None]
+        states, output = head_inputs(self._stock, tokens, use_cache=True, **arguments)
         self.held = {name: output[name] for name in ALL_CACHE_NAMES if name in output}
         return states[:, -1].clone()
 

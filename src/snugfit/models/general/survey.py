@@ -53,7 +53,7 @@ class Survey:
 
 def survey(skeleton: Any) -> Survey:
     """Of a stock model. Raises a ValueError with the reason if the general path cannot run it."""
-    if (key := skeleton.config.to_json_string()) not in _SURVEYS:
+    if (key := str(skeleton.config.to_dict() | {"dtype": None})) not in _SURVEYS:
         stock = hollowed(copy.deepcopy(skeleton).float().eval())
         for vector in (weight for weight in stock.parameters() if weight.ndim == 1):
             vector.data = torch.linspace(1, 2, len(vector))  # so that a learnt scale shows

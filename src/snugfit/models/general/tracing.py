@@ -64,11 +64,7 @@ def _trace(backbone: Backbone, variant: Variant, device: str) -> Trace:
         with _forwarding(backbone, skip):
             ends = tracer.profile(backbone, tokens, tokens, None, partial(tracer.mark, "head"))
         assert backbone.survey is not None
-        # What a block returns beside its state, such as scores, lives on through the next block.
-        others = (
-            (t for t in tree_leaves(out)[1:] if isinstance(t, Tensor)) for *_, out in calls.values()
-        )
-        carried = max(sum(tensor.nbytes for tensor in each) for each in others)
+        carried = max(_beside_state(output) for *_, output in calls.values())
         blocks = []
         # Last first, so that no block reads what an earlier one's spent graph left for it.
         for kind in reversed(dict.fromkeys(backbone.layers)):
@@ -77,6 +73,11 @@ def _trace(backbone: Backbone, variant: Variant, device: str) -> Trace:
             profile = Tracer().profile(block, *args, **kwargs)
             blocks.append(_fixed(profile, len(tokens), backbone.survey.repeats, carried))
     return Trace(_fixed(ends, len(tokens)), blocks[::-1], [None] * len(blocks))
+
+
+def _beside_state(output: Any) -> int:
+    """The bytes of what else a block returns, such as scores. They live through the next block."""
+    return sum(each.nbytes for each in tree_leaves(output)[1:] if isinstance(each, Tensor))
 
 
 @contextmanager
