@@ -268,6 +268,7 @@ def test_rows_choose_among_environments_and_are_offered_only_its_tools(speaker, 
         ({"environment": {}}, InputError, "an empty dictionary"),
         ({"environment": ["a=x.py:A", "a=x.py:B"]}, InputError, "gives a name twice"),
         ({"tool_timeout": 1e12}, InputError, "--tool-timeout"),
+        ({"tools": None, "reply": print, "max_result_chars": 9}, InputError, "never cut"),
         ({"tools": None}, InputError, "--max-turns needs --tools"),
         ({"environment": Silent, "data": [{"prompt": QUESTION, "goal": 0}]}, RewardError, "row 1"),
         (

@@ -135,6 +135,7 @@ def test_an_evaluation_that_was_cut_short_leaves_no_trace(tiny, tmp_path, failin
     ("changes", "message"),
     [
         ({"keep_best": "eval_los"}, "no eval_los to judge by. Did you mean eval_loss"),
+        ({"keep_best": "eval_reward"}, "no eval_reward to judge by"),
         ({"eval_every": None, "eval_data": None}, "--keep-best needs --eval-data"),
         ({"eval_every": None, "patience": 2}, "needs --eval-every"),
     ],

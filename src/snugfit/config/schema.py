@@ -253,6 +253,9 @@ class EpisodeOptions:
             if not self.are_played and getattr(self, name) != getattr(EpisodeOptions, name):
                 spelt = name.replace("_", "-")
                 raise InputError(f"--{spelt} needs --tools, --environment or --reply.")
+        has_results = self.tools or self.environment
+        if not has_results and self.max_result_chars != EpisodeOptions.max_result_chars:
+            raise InputError("--max-result-chars is for tools' results. A reply is never cut.")
 
     @property
     def are_played(self) -> bool:

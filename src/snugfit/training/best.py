@@ -46,7 +46,8 @@ class BestEvaluation:
             return
         value, best = figures.get(self._metric), self.state["value"]
         # A reward may be missing for now. Any other figure that is missing is misspelt.
-        if best is None and self._metric not in (*figures, "eval_reward"):
+        may_come = self._metric == "eval_reward" and "eval_reward_failures" in figures
+        if best is None and self._metric not in figures and not may_come:
             hint = closest(self._metric, figures) or f" It gives {', '.join(figures)}."
             raise InputError(f"An evaluation gives no {self._metric} to judge by.{hint}")
         if value is None or not self._is_better(value, best):
