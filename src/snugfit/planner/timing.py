@@ -203,7 +203,7 @@ class Timing:
             # An expert meets this share of the rows, and is not read if it meets none.
             share = shape.active_experts / matrix.experts if matrix.is_routed else 1
             stored_as = matrix.stored_as(trunk.quantize)
-            read = stored_as.nbytes(matrix.shape, sizes.element)
+            read: float = stored_as.nbytes(matrix.shape, sizes.element)
             if stored_as.name and (kernels.fused_decode or rows * share <= kernels.direct_rows):
                 read = max(read, matrix.weights * DIRECT_BYTES)
             elif stored_as.name:
