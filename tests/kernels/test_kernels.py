@@ -233,6 +233,7 @@ def layers(rows, depth, widths, ranks, dtype):
     [
         (1, 24, [40], [0]),
         (19, 72, [48, 8, 8], [4, 0, 20]),
+        (2, 2304, [0], [4]),  # a later rank's shard of a shared expert's gate, which has one row
         pytest.param(130, 1536, [1536, 256, 256], [16] * 3, marks=pytest.mark.gpu),
         pytest.param(64, 4096, [14336] * 2, [64] * 2, marks=pytest.mark.gpu),
     ],

@@ -111,7 +111,7 @@ def _tiling(inputs: Tensor, weights: Sequence[Tensor]) -> Tiling:
         return Tiling(128, 64, 1, 3)
     if max(width, depth) <= 2048:  # too small to gain what the sum over splits would cost
         return Tiling(32, 128, 1, 4)
-    splits = 2 * _MULTIPROCESSORS // triton.cdiv(width, 64)
+    splits = 2 * _MULTIPROCESSORS // triton.cdiv(max(width, 1), 64)  # a shard may be empty
     return Tiling(64, 128, min(splits, _MOST_SPLITS), 3)
 
 
