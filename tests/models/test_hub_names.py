@@ -21,6 +21,7 @@ from snugfit.training.planning import plan_run
 from support.footprint import footprint, needs_glibc, unmap_large_blocks
 from support.groups import Group
 from support.jobs import build_trainer, job_options, masters, train
+from support.mixers import MIXERS
 from support.multimodal import add_tensors, stored_tensors
 from support.runs import attempt, config_of
 from support.tiny import stock_model, tiny_config, word_tokenizer, write_model
@@ -101,6 +102,19 @@ def test_a_missing_expert_is_refused(lost, cause, tiny, tmp_path):
     add_tensors(base, {f"model.layers.1.block_sparse_moe.experts.4.{w}.weight": None for w in lost})
     with pytest.raises(InputError, match=cause):
         opened(base).read("model.layers.1.mlp.experts.gate_up_proj", torch.Size((12, 192, 48)))
+
+
+def test_an_index_without_its_map_is_refused(tiny, tmp_path):
+    shutil.copy(f"{tiny()}/config.json", tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text('{"metadata": {}}')
+    with pytest.raises(InputError, match="has no weight_map"):
+        opened(tmp_path)
+
+
+def test_a_routers_bias_stays_in_fp32_as_transformers_keeps_it():
+    config = tiny_config(**MIXERS["deepseek-v3"])
+    tensors = Backbone(config, torch.bfloat16).base_tensors()
+    assert {t.dtype for name, t in tensors.items() if "correction_bias" in name} == {torch.float32}
 
 
 def write_wide_experts(folder):

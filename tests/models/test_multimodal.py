@@ -182,6 +182,15 @@ def test_a_head_in_the_files_unties_a_config_that_ties_by_default(tmp_path):
     assert ModelSource.find(base).config.tie_word_embeddings
 
 
+def test_a_head_in_a_lone_file_on_the_hub_unties_it_too(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--maker--whole", "a" * 40
+    base = write_whole_model(repository / "snapshots" / commit, "mistral3")
+    edit_json(Path(base, "config.json"), tie_word_embeddings=True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert not ModelSource.find("maker/whole", commit).config.tie_word_embeddings
+
+
 def test_the_template_of_a_processor_serves_a_tokenizer_without_one(tmp_path):
     base = write_whole_model(tmp_path / "base", "mistral3")
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"

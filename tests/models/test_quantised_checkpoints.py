@@ -209,3 +209,19 @@ def test_codes_without_their_scales_are_refused(scales, cause, tmp_path):
     source = ModelSource.find(folder)
     with pytest.raises(InputError, match=cause):
         Checkpoint(source, Backbone(source.config, torch.float32)).read(name, torch.Size((96, 48)))
+
+
+def test_codes_that_the_config_does_not_declare_are_refused(tmp_path):
+    folder = write_model(tmp_path / "base")
+    to_fp8(folder, "up_proj")
+    edit_json(Path(folder, "config.json"), quantization_config=None)
+    with pytest.raises(InputError, match=r"up_proj\.weight .* has no quantization_config"):
+        build_trainer("sft", folder, tmp_path, lora_rank=2)
+
+
+def test_mxfp4_without_a_scale_for_each_block_is_refused(stored, tmp_path):
+    folder = shutil.copytree(stored("mxfp4")[0], tmp_path / "base")
+    name = "model.layers.0.mlp.experts.down_proj_scales"
+    add_tensors(folder, {name: stored_tensors(folder)[name][..., :1]})
+    with pytest.raises(InputError, match="not one byte for each block"):
+        build_trainer("sft", str(folder), tmp_path, lora_rank=2)

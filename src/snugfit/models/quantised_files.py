@@ -67,7 +67,10 @@ class _MXFP4(StoredFormat):
         return (*rows, blocks * block_bytes * 2)
 
     def codes(self, files: TensorFiles, name: str, swap: bool) -> Codes:
-        return files.read(f"{name}_blocks").flatten(-2), files.read(f"{name}_scales")
+        blocks, scales = files.read(f"{name}_blocks"), files.read(f"{name}_scales")
+        if scales.shape != blocks.shape[:-1] or scales.dtype != torch.uint8:
+            raise ValueError("its scales are not one byte for each block")
+        return blocks.flatten(-2), scales
 
 
 class _FP8(StoredFormat):

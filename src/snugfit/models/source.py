@@ -81,14 +81,21 @@ class Location:
         except ValueError as error:
             raise InputError(f"{path} is not valid JSON: {error}") from error
 
-    def tensor_names(self) -> list[str] | None:
-        """Those of its weights, if they can be told without downloading any."""
+    def tensor_names(self, *, download: bool = False) -> list[str] | None:
+        """Those of its weights. The hub tells a lone file's only with a `download` of it."""
         for name in WEIGHT_FILES:
-            if (path := Path(self.name, name)).is_file():
+            if (download or Path(self.name).is_dir()) and (path := self.file(name)):
                 return list(TensorFiles([path]).shapes)
-            if index := self.read_json(f"{name}.index.json"):
-                return list(index["weight_map"])
+            if files := self.weight_map(name):
+                return list(files)
         return None
+
+    def weight_map(self, name: str) -> dict[str, str] | None:
+        """The file of each tensor, if the weight file with this name is divided into several."""
+        index = self.read_json(f"{name}.index.json")
+        if index is not None and not (isinstance(index, dict) and index.get("weight_map")):
+            raise InputError(f"{name}.index.json of {self.name} has no weight_map.")
+        return index and index["weight_map"]
 
     def _is_cached(self) -> bool:
         return any(
@@ -237,7 +244,8 @@ def _is_tied(whole: Any, location: Location) -> bool:
     """Mistral-3's config ties by default, but a head in the files unties it in transformers."""
     is_tied, text = getattr(whole, "tie_word_embeddings", False), whole.get_text_config()
     if is_tied and not getattr(text, "tie_word_embeddings", False):
-        return not any(name.endswith("lm_head.weight") for name in location.tensor_names() or ())
+        names = location.tensor_names(download=True) or ()
+        return not any(name.endswith("lm_head.weight") for name in names)
     return is_tied
 
 

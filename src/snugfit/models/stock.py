@@ -30,7 +30,13 @@ def stock_skeleton(config: Any, dtype: torch.dtype, attention: str | None) -> An
     Vectors and buffers stay real, since the stock constructor alone knows their values.
     """
     with register_module_parameter_registration_hook(_matrix_to_meta), _NoStacks():  # type: ignore[arg-type]
-        return stock_model(config, dtype, attention)
+        stock = stock_model(config, dtype, attention)
+    # As transformers loads them. In 16 bits, a router's bias would send tokens to other experts.
+    in_fp32 = tuple(stock._keep_in_fp32_modules_strict or ())
+    for name, buffer in stock.named_buffers():
+        if buffer.is_floating_point() and name.endswith(in_fp32):
+            buffer.data = buffer.float()
+    return stock
 
 
 def _matrix_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:

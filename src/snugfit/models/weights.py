@@ -52,8 +52,8 @@ def weight_paths(location: Location) -> list[Path]:
     for name in WEIGHT_FILES:
         if path := location.file(name):
             return [path]
-        if index := location.read_json(f"{name}.index.json"):
-            parts = {part: location.file(part) for part in set(index["weight_map"].values())}
+        if files := location.weight_map(name):
+            parts = {part: location.file(part) for part in set(files.values())}
             if missing := sorted(part for part, path in parts.items() if path is None):
                 raise InputError(f"{location.name} lacks the weight file {missing[0]}.")
             return sorted(path for path in parts.values() if path)
@@ -183,6 +183,11 @@ class Checkpoint(Weights):
             raise InputError(
                 f"{stored} of {self._source.base.name} is {tensor.dtype}, and has no scales "
                 f"that are known ({stored}{self._source.stored.marker})."
+            )
+        if tensor.element_size() == 1 and tensor.dtype.is_signed:  # codes, without their scales
+            raise InputError(
+                f"{stored} of {self._source.base.name} is {tensor.dtype}, but its config.json has "
+                "no quantization_config. Use the model that it was made from."
             )
         return tensor
 
