@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import snugfit
 from snugfit.chat.examples import Example, Response
@@ -14,6 +15,7 @@ from snugfit.errors import InputError
 from snugfit.export.results import export_run
 
 from support.jobs import build_trainer, job_options, train
+from support.mixers import write_family
 from support.moe import tiny_moe
 from support.tiny import stock_logprobs, stock_model
 
@@ -52,6 +54,20 @@ def test_an_adapter_loads_in_peft_and_merges_as_there(family, targets, adapted, 
     assert job.adapter_weights(job.policy) == sum(map(torch.numel, stored.values()))
     export_run(run, tmp_path / "merged", merge=True)
     assert_scores_as(stock_model(tmp_path / "merged"), run / "model", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma-4 with experts"])
+@pytest.mark.filterwarnings("error:.*missing adapter keys")
+def test_transposed_stacks_and_those_of_a_multimodal_model_do_too(name, tmp_path):
+    base, run = write_family(tmp_path / "base", name), tmp_path / "run"
+    kind = AutoModelForCausalLM if name == "gpt-oss" else AutoModelForImageTextToText
+    train("sft", base, tmp_path, lora_rank=3, lr=0.02, save_every=2)
+    peft = PeftModel.from_pretrained(stock_model(base, kind), run / "model").eval()
+    stacks = [weight for key, weight in peft.named_parameters() if ".experts.lora_B" in key]
+    assert len(stacks) == 2 and all(weight.any() for weight in stacks)
+    assert_scores_as(peft, run / "model", tmp_path)
+    export_run(run, tmp_path / "merged", merge=True)
+    assert_scores_as(stock_model(tmp_path / "merged", kind), run / "model", tmp_path)
 
 
 @pytest.mark.parametrize(

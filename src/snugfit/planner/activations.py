@@ -67,6 +67,9 @@ class ActivationModel:
         )
         if self.trunk.trained:
             block_grads = shape.largest_block * sizes.element
+            if choices.mlp_chunks > 1:  # a chunk's gradient of a stack is whole until it is added
+                stacks = (matrix.weights for matrix in shape.all_matrices if matrix.is_routed)
+                block_grads += max(stacks, default=0) * sizes.element
             embedding_grads = (shape.embedding + shape.largest_small_weights) * sizes.element
             head_grads = shape.embedding * sizes.element * self.trunk.language_head
         # A tied or sharded head's gradient waits for the embedding's.
