@@ -171,7 +171,6 @@ def test_a_reward_model_made_from_it_keeps_its_embeddings(kind, tiny, tmp_path):
         *({"init_lora_weights": kind} for kind in ("corda", "mica", "not_invented_yet")),
         {"use_dora": True},
         {"lora_bias": True},
-        {"target_parameters": ["mlp.up_proj.weight"]},
         {"layer_replication": [[0, 1], [0, 2]]},
         {"not_invented_yet": {}},
         {"modules_to_save": ["mlp"]},

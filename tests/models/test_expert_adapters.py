@@ -81,8 +81,13 @@ def test_transposed_stacks_and_those_of_a_multimodal_model_do_too(name, tmp_path
             "rank_pattern": {"down_proj": 2},
             "alpha_pattern": {"gate_up_proj": 5},
         },
+        {
+            "target_modules": [],
+            "target_parameters": ["gate.weight", "q_proj.weight"],
+            "alpha_pattern": {"gate.weight": 20, "q_proj": 1},
+        },
     ],
-    ids=["all-linear", "one stack", "patterns"],
+    ids=["all-linear", "one stack", "patterns", "a router and a linear layer"],
 )
 def test_pefts_adapter_loads_here(settings, tiny, tmp_path):
     torch.manual_seed(0)

@@ -157,6 +157,9 @@ class Adapter:
 
     def scale(self, layer: str, rank: int) -> float:
         layer = self.nesting.outer(layer)
+        parameters = tuple(f".{name}" for name in self.settings.get("target_parameters") or ())
+        if f".{layer}.weight".endswith(parameters):  # patterns then go by the parameter's name
+            layer += ".weight"
         patterns = (self.settings.get("alpha_pattern") or {}).items()
         matches = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
         alpha = next(matches, self.settings.get("lora_alpha", 8))
