@@ -2,10 +2,11 @@
 
 import re
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,10 +32,13 @@ _OTHER_PREFIX = re.compile(r"^rwtranr?sformer\.")
 _SCORE_HEADS = (SCORE_HEAD, "v_head.weight")
 
 
-class Weights(Protocol):
+class Weights(ABC):
+    """Where a model's weights come from."""
+
     stored_format: str | None = None
     """The weight format whose codes it has, if any."""
 
+    @abstractmethod
     def read(self, name: str, shape: torch.Size, region: Region = ()) -> Tensor:
         """A region of the tensor that a stock checkpoint holds under `name` with this shape."""
 
