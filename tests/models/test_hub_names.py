@@ -104,6 +104,17 @@ def test_a_missing_expert_is_refused(lost, cause, tiny, tmp_path):
         opened(base).read("model.layers.1.mlp.experts.gate_up_proj", torch.Size((12, 192, 48)))
 
 
+def test_a_tied_head_may_be_stored_again_but_not_with_other_values(tmp_path):
+    base = write_model(tmp_path / "base", tie_word_embeddings=True)
+    head = stored_tensors(base)["model.embed_tokens.weight"].clone()
+    add_tensors(base, {"lm_head.weight": head})
+    assert build_trainer("sft", base, tmp_path).method.policy.trunk.backbone.is_tied
+    head[-1, -1] += 1
+    add_tensors(base, {"lm_head.weight": head})
+    with pytest.raises(InputError, match=r"tie_word_embeddings, but its lm_head\.weight differs"):
+        build_trainer("sft", base, tmp_path / "again")
+
+
 def test_an_index_without_its_map_is_refused(tiny, tmp_path):
     shutil.copy(f"{tiny()}/config.json", tmp_path)
     (tmp_path / "model.safetensors.index.json").write_text('{"metadata": {}}')

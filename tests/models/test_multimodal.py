@@ -191,6 +191,12 @@ def test_a_head_in_a_lone_file_on_the_hub_unties_it_too(tmp_path, monkeypatch):
     assert not ModelSource.find("maker/whole", commit).config.tie_word_embeddings
 
 
+def test_the_plans_disk_has_room_for_the_towers(tmp_path):
+    base = write_whole_model(tmp_path / "base", "mistral3")
+    built = sum(t.nbytes for name, t in stored_tensors(base).items() if "mtp" not in name)
+    assert build_trainer("sft", base, tmp_path, save_every=0).plan.disk_bytes == built
+
+
 def test_the_template_of_a_processor_serves_a_tokenizer_without_one(tmp_path):
     base = write_whole_model(tmp_path / "base", "mistral3")
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"

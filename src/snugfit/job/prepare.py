@@ -20,8 +20,9 @@ from snugfit.errors import InputError
 from snugfit.job.adapting import check_adapters, settle_adapter, unlearnt_tokens, with_tokens
 from snugfit.job.limits import check_each, check_ids, with_data_limits, with_room_to_score
 from snugfit.job.spec import JobSpec, resolve_job
+from snugfit.models.backbone import Backbone
 from snugfit.models.source import ModelSource
-from snugfit.models.weights import weight_paths
+from snugfit.models.weights import Checkpoint, weight_paths
 from snugfit.rewards.checks import check_rows
 from snugfit.rewards.functions import RewardFunction
 from snugfit.run_dir.recorded import short_name
@@ -107,6 +108,8 @@ def prepare_job(
             log.warning("This run goes on as it began, though a new one would stop: %s", error)
     if not config.model.random_weights:
         _check_weights(spec)
+        if not is_legacy:  # which goes on tied, as it began
+            _check_tied_heads(spec)
     loader = DataLoader(training, run.batch_size, run.seed)
     pretraining = DataLoader(texts, run.batch_size, run.seed) if texts else None
     data = Datasets(loader, held_out, pretraining, run.batch_size, bool(config.data.eval_data))
@@ -232,6 +235,13 @@ def _check_vocabulary(model: ModelSource, renderer: Renderer) -> None:
     # Some releases add a special token or two that the model never got a row for.
     if tokens > size and max([renderer.tokenizer.vocab_size - 1, *renderer.stop_ids]) >= size:
         raise InputError(f"The tokenizer has {tokens} tokens, but {model.name} knows only {size}.")
+
+
+def _check_tied_heads(spec: JobSpec) -> None:
+    for trunk in spec.job.trunks("live"):
+        if trunk.language_head and trunk.shape.tied:
+            model = spec.sources[trunk.name].model
+            Checkpoint(model, Backbone(model.config, torch.float32)).check_tied()
 
 
 def _check_weights(spec: JobSpec) -> None:

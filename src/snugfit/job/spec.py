@@ -155,7 +155,9 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
             path = choose_path(model.config, model.name, model.multimodal)
             shape = replace(measure_shape(path.config), general=path.general, caches=path.caches)
             stored_format = model.stored.name if model.stored else None
-            measured[model.frozen] = path, replace(shape, stored_format=stored_format)
+            towers = model.multimodal.tower_weights if model.multimodal else 0
+            shape = replace(shape, stored_format=stored_format, tower_weights=towers)
+            measured[model.frozen] = path, shape
         path, shape = measured[model.frozen]
         model = replace(model, config=path.config)
         if adapter := _adapter_of(model, config, use, is_policy=name == "policy"):

@@ -72,6 +72,7 @@ class Multimodal:
         with torch.device("meta"):
             text = causal_lm(copy.deepcopy(config.get_text_config()))
         self.nesting = Nesting(tuple(zip(_places(text), _places(self.skeleton), strict=True)))
+        self.tower_weights: int = self.skeleton.num_parameters() - text.num_parameters()
 
     def around(self, text: Any) -> Any:
         """The whole model with this text model's decoder and head, and towers without weights."""

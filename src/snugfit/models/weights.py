@@ -30,6 +30,7 @@ SCORE_HEAD = "score.weight"
 # DeepSpeed-Chat's reward models; its early releases misspelt the backbone's name.
 _OTHER_PREFIX = re.compile(r"^rwtranr?sformer\.")
 _SCORE_HEADS = (SCORE_HEAD, "v_head.weight")
+_COMPARED_ROWS = 1024
 
 
 class Weights(ABC):
@@ -180,6 +181,24 @@ class Checkpoint(Weights):
             return files.codes(stored, transposed)[index][region]
 
         return [conversion.read(name, r, partial(read, index)) for index, r in enumerate(regions)]
+
+    def check_tied(self) -> None:
+        """Refuse files with two values for a tied weight. transformers would untie them."""
+        for other, first in self.tied.items():
+            if {other, first} <= self.conversions.keys() and not self._are_equal(other, first):
+                raise InputError(
+                    f"{self._source.base.name} sets tie_word_embeddings, but its {other} differs "
+                    f"from its {first}. Set that to false in its config.json."
+                )
+
+    def _are_equal(self, *names: str) -> bool:
+        shape, other = (self.conversions[name].shapes[name] for name in names)
+        for start in range(0, shape[0], _COMPARED_ROWS) if shape == other else ():
+            region = (slice(start, start + _COMPARED_ROWS), *[slice(None)] * (len(shape) - 1))
+            rows = (self.conversions[n].read(n, region, self._read_stored).float() for n in names)
+            if not torch.equal(*rows):
+                return False
+        return shape == other
 
     def _read_stored(self, stored: str, region: Region) -> Tensor:
         tensor = self.files.read(stored, region)

@@ -144,6 +144,8 @@ class ModelShape:
     """Whether a block runs more than once in a pass."""
     stored_format: str | None = None
     """The weight format of its checkpoint, in which it is held while it is frozen."""
+    tower_weights: int = 0
+    """Of a multimodal model's other towers, which only an export holds."""
 
     @property
     def layers(self) -> int:

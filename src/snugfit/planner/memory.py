@@ -117,7 +117,8 @@ class Memory:
         copies = 1 + job.averages_weights + job.keeps_best
         checkpoint = sum(weights) * (FP32 + MOMENT_BYTES[job.optimizer])
         checkpoint += weights[0] * FP32 * job.averages_weights
-        return int(job.checkpoints * checkpoint + copies * weights[0] * sizes.element)
+        exported = weights[0] + job.policy.shape.tower_weights * job.trains_base(job.policy)
+        return int(job.checkpoints * checkpoint + copies * exported * sizes.element)
 
     def _with_overheads(self, at_rest: _Bytes, passing: _Bytes) -> Parts:
         hardware = self.sizes.hardware
