@@ -78,7 +78,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "xmod": {"default_language": "en_XX"},
     # These only save time, where no rule finds fewer layers.
     "hrm_text": {"num_layers_per_stack": 1},
-    "inkling2_loop_text": {"loop_layer_index_start": 1, "loop_layer_index_end": 2},
+    "inkling2_loop_text": {"loop_layer_index_end": 12, "loop_num_passes": 2},
     "longcat_flash": {"num_layers": 2},
     "minimax": {"num_hidden_layers": 2},
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},

@@ -5,6 +5,7 @@ those after it. All of those give wrong numbers without an error.
 """
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ class Comparison:
         backbone, row = self._backbone(self._small), PackedSequence.of(_TREES)
         attn_metadata = _CheckedAttention(row, backbone)
         tokens, positions = torch.from_numpy(row.tokens), torch.from_numpy(row.position_ids)
-        logits = backbone(tokens, positions, attn_metadata, backbone.language_head)
+        logits = backbone(tokens, positions, attn_metadata, partial(_raw_logits, backbone))
         if attn_metadata.calls != [layer.mixer.attention_calls for layer in backbone.layers]:
             raise ValueError("not all of its blocks use the registered attention function once")
 
@@ -72,11 +73,11 @@ class Comparison:
 
     def _check_general(self, attention: str) -> Caching:
         backbone = self._backbone(on_general_path(self._small, attention))
-        survey, head = backbone.survey, backbone.active_head()
+        survey = backbone.survey
         assert survey is not None
 
         def logits(states: Tensor) -> Tensor:
-            return survey.transform.apply(torch.nn.functional.linear(states, *head[:2]))
+            return survey.transform.apply(_raw_logits(backbone, states))
 
         tokens = torch.tensor(self._sequences[0])
         ours = backbone(tokens, tokens, None, logits)
@@ -113,6 +114,12 @@ class Comparison:
             state[name] = state[name].mT
         backbone.stock.load_state_dict(state, assign=True)
         return backbone
+
+
+def _raw_logits(backbone: Backbone, states: Tensor) -> Tensor:
+    """As the chunked head computes them, which never calls the stock head."""
+    head = backbone.active_head()
+    return torch.nn.functional.linear(states, head.weight, head.bias)
 
 
 def _check(ours: Tensor, expected: Tensor, fault: str, tolerance: float = _TOLERANCE) -> None:

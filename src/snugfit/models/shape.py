@@ -46,9 +46,9 @@ def measure_shape(config: Any) -> ModelShape:
     kinds, large = list(dict.fromkeys(backbone.layers)), backbone.large_matrices()
     mixers = Counter(layer.mixer for layer in backbone.layers)
     usual = next((m for m, _ in mixers.most_common() if isinstance(m, Attention)), None)
-    if backbone.survey:
+    if survey := backbone.survey:
         heads = kv_heads = getattr(config, "num_attention_heads", 1)
-        head_dim = backbone.survey.width // heads
+        head_dim = survey.width // heads
     else:
         heads, kv_heads, head_dim = (
             (usual.heads, usual.kv_heads, usual.head_dim) if usual else attention_sizes(config)
@@ -61,13 +61,11 @@ def measure_shape(config: Any) -> ModelShape:
         kinds=tuple(map(kinds.index, backbone.layers)),
         trace=_Traces(config),
         cache_elements=partial(_cache_elements, mixers),
-        hidden=backbone.survey.width if backbone.survey else config.hidden_size,
+        hidden=survey.width if survey else config.hidden_size,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        vocabulary=(backbone.language_head or backbone.stock.get_input_embeddings()).weight.shape[
-            0
-        ],
+        vocabulary=survey.vocabulary if survey else len(backbone.language_head.weight),
         head_width=backbone.head_width,
         positions=most_positions(config),
         tied=backbone.is_tied,
@@ -86,12 +84,11 @@ def measure_shape(config: Any) -> ModelShape:
         active_experts=max((part.active for part in routed), default=0),
         overflows_fp16=config.model_type.startswith(_OVERFLOW_FP16),
     )
-    return _surveyed(shape, backbone, backbone.survey) if backbone.survey else shape
+    return _surveyed(shape, backbone, survey) if survey else shape
 
 
 def _surveyed(shape: ModelShape, backbone: Backbone, survey: Survey) -> ModelShape:
     """With what differs on the general path."""
-    shape = replace(shape, vocabulary=survey.vocabulary)
     # An embedding may be wider than the head, as any encoder's is.
     surplus = max(0, backbone.stock.get_input_embeddings().weight.numel() - shape.embedding)
     return replace(

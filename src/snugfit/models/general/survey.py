@@ -79,7 +79,7 @@ def hollowed(model: Any) -> Any:
 def read_transform(stock: Any) -> tuple[LogitTransform, int]:
     """What a model does to its raw logits, and how many it keeps. Some are planted to see."""
     head = stock.get_output_embeddings()
-    if type(head).forward is not nn.Linear.forward:
+    if not isinstance(head, nn.Linear) or head.state_dict().keys() - {"weight", "bias"}:
         raise ValueError("its head is not a plain linear layer")
 
     def plant(head: Any, inputs: Any, logits: Tensor) -> None:
