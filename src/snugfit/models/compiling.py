@@ -9,6 +9,8 @@ from torch import Tensor
 
 # One function serves training, scoring, prefill and decode, for each model and adapter of a job.
 MOST_VARIANTS = 256
+# Chunked experts break a block's graph, and stock code carries its tokens' count across as an int.
+_TOKEN_COUNTS = r"L\['(seq\w*|length)'\],L\['\w*shape'\]\[1\]"
 
 
 def varying(tensor: Tensor, *axes: int) -> Tensor:
@@ -26,6 +28,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         # Set on each call: the limit is per thread, and recomputation runs in autograd's thread.
         torch._dynamo.config.recompile_limit = MOST_VARIANTS
+        torch.compiler.config.dynamic_sources = _TOKEN_COUNTS
         return optimised(*args, **kwargs)
 
     return call
