@@ -94,9 +94,9 @@ def test_bad_input_gets_one_message_before_weights_load(
 
 
 def test_a_refused_family_and_missing_weights_exit_with_2(tiny, tmp_path, capsys):
-    type(tiny_config("bloom"))().save_pretrained(tmp_path / "bloom")
+    type(tiny_config("t5"))().save_pretrained(tmp_path / "t5")
     tiny_config().save_pretrained(tmp_path / "bare")
-    for name, message in (("bloom", "cannot run"), ("bare", "--random-weights")):
+    for name, message in (("t5", "cannot run"), ("bare", "--random-weights")):
         options = job_options("sft", tmp_path / name, tmp_path, tokenizer=tiny())
         assert main(["train", "sft", *as_flags(options)]) == 2
         assert message in capsys.readouterr().err
