@@ -11,7 +11,7 @@ from pytest import approx
 from snugfit.chat.examples import Example, Response
 from snugfit.distributed.ranks import Ranks
 from snugfit.engine.batch import Batch, Sampled
-from snugfit.engine.trajectories import Trajectories
+from snugfit.engine.trajectories import TOKEN, Trajectories
 
 from support.groups import on_ranks
 from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
@@ -81,7 +81,7 @@ def tokens_held(ranks, model, folder):
     with patch.object(Ranks, "all_to_all", autospec=True, side_effect=Ranks.all_to_all) as exchange:
         metrics, _ = trainer.step(1)
     batch = trainer.method.sample(trainer.data.training.of_step(1))
-    received = max(sum(call.args[2]) for call in exchange.call_args_list)
+    received = max(sum(call.args[2]) for call in exchange.call_args_list) / TOKEN.itemsize
     kept = len(batch.trajectories.tokens.values)
     return received / (metrics["response_tokens"] * 48), kept / int(batch.lengths.sum())
 

@@ -126,8 +126,10 @@ class Model(ABC):
         Given those, each response can run its backward pass alone, whatever else the loss reads.
         """
         outputs = self.outputs(batch).requires_grad_()
-        asked = (name for name, value in arguments.items() if value is SAMPLER_LOGPROBS)
-        arguments = {**arguments, **dict.fromkeys(asked, batch.sampler_logprobs)}
+        arguments = {
+            name: batch.sampler_logprobs if value is SAMPLER_LOGPROBS else value
+            for name, value in arguments.items()
+        }
         with torch.enable_grad():
             share = _checked(loss(outputs, **arguments))
         for name, value in share.items():
