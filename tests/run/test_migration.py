@@ -14,6 +14,7 @@ from snugfit import InputError
 from snugfit.export.results import export_run
 
 from support.runs import contents, failing_at, metrics, run_on, saved_steps
+from support.tiny import stock_model
 
 STORED = Path(__file__).parent / "before_identities"
 COMMANDS = runpy.run_path(str(STORED / "make.py"))["COMMANDS"]
@@ -198,3 +199,15 @@ def test_its_experts_stay_unadapted_unquantised_and_unbalanced(caplog):
     export_run(Path("experts"), Path("adapter"), merge=False)
     assert "target_parameters" not in Path("adapter/adapter_config.json").read_text()
     assert json.loads(Path("adapter/base_identity.json").read_text())["quantize"] == "nf4/linear"
+
+
+def test_its_transposed_stacks_of_experts_go_on_training():
+    run = resume("stacks")
+    line = metrics(run)[2]
+    # What the snugfit that began it logs for this step.
+    assert (line["loss"], line["grad_norm"]) == pytest.approx((5.6618991, 6.3772392), rel=1e-5)
+    export_run(run, Path("again"), merge=False)
+    for folder in (run / "model", "again"):
+        experts = stock_model(folder).model.layers[0].mlp.experts
+        assert experts.down_proj.sum().item() == pytest.approx(-5.0419579, rel=1e-5)
+        assert "keeps_stacks" not in Path(folder, "config.json").read_text()

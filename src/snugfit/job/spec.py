@@ -152,6 +152,8 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
         if is_encoder(model.config):
             _check_encoder(model, name, use)
         if model.frozen not in measured:
+            if is_legacy and not (config.model.lora_rank or model.adapter):
+                model.config.keeps_stacks = True
             path = choose_path(model.config, model.name, model.multimodal)
             shape = replace(measure_shape(path.config), general=path.general, caches=path.caches)
             stored_format = model.stored.name if model.stored else None

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from snugfit.kernels import KernelPlan
 from snugfit.kernels.formats import weight_format
 from snugfit.models.attention import IMPLEMENTATION, AttentionMetadata
-from snugfit.models.experts import is_experts, replace_stacks, stack_names
+from snugfit.models.experts import is_experts, keeps_stacks, replace_stacks, stack_names
 from snugfit.models.general import is_encoder, is_general, stock_attention
 from snugfit.models.general.passes import decoder_of, head_inputs, scalar_inputs
 from snugfit.models.general.survey import survey
@@ -231,7 +231,7 @@ class Backbone(nn.Module):
                     weight = weight.T.contiguous()
                     self.stored_transposed.add(f"{name}.weight")
                 self.stock.set_submodule(name, LoRALinear(weight, layer.bias, self.context))
-            elif layer in in_blocks and is_experts(layer):
+            elif layer in in_blocks and is_experts(layer) and not keeps_stacks(layer):
                 replace_stacks(layer, self.context)
                 if layer.is_transposed:
                     self.stored_transposed |= {f"{name}.{stack}" for stack in stack_names(layer)}

@@ -38,6 +38,11 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
 
 
+def keeps_stacks(experts: Any) -> bool:
+    """Whether they stay stock, for a format 1 checkpoint with their state as [experts, in, out]."""
+    return experts.is_transposed and getattr(experts.config, "keeps_stacks", False)
+
+
 def stack_names(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 

@@ -145,7 +145,8 @@ class ModelSource:
     def whole_config(self) -> Any:
         """A copy of the config with any other towers, for an export."""
         config = copy.deepcopy(self.multimodal.config if self.multimodal else self.config)
-        vars(config.get_text_config()).pop("quantised_layers", None)
+        for ours in ("quantised_layers", "keeps_stacks"):
+            vars(config.get_text_config()).pop(ours, None)
         return config
 
     @property

@@ -49,6 +49,7 @@ COMMANDS = {
         },
     ),
     "experts": ("sft", ADAPTER | {"data": "long.jsonl", "model": "mixture", "quantize": "nf4"}),
+    "stacks": ("sft", SHARED | {"data": "long.jsonl", "model": "transposed", "steps": 3}),
     "finished": ("sft", SHARED | {"data": "long.jsonl", "steps": 2}),
 }
 """All but the last were stopped after step 2."""
@@ -65,6 +66,9 @@ def write_inputs():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "num_hidden_layers": 1}
     if not Path("base").exists():
         write_with("base", byte_tokenizer(), max_position_embeddings=160, **sizes)
+    if not Path("transposed").exists():
+        experts = {"moe_num_experts": 3, "max_position_embeddings": 160}
+        write_with("transposed", byte_tokenizer(), "aria_text", **sizes, **experts)
     if not Path("mixture").exists():
         experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
         sizes |= experts | {"output_router_logits": True, "router_aux_loss_coef": 1.0}
@@ -86,8 +90,9 @@ def write_inputs():
 
 
 def main():
+    from snugfit.run.trainer import Trainer
+
     import snugfit
-    from snugfit.training.trainer import Trainer
 
     def step(trainer, number, stock=Trainer.step):
         if number == 3:

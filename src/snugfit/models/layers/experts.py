@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from snugfit.models.experts import is_experts
+from snugfit.models.experts import is_experts, keeps_stacks
 from snugfit.models.layers import FeedForward, TensorParallel
 from snugfit.models.layers.mlp import GATED_LAYERS, gate_activation
 
@@ -27,7 +27,7 @@ class Experts(FeedForward):
     def describe(cls, block: nn.Module, config: Any) -> Self | None:
         modules: dict[str, Any] = dict(block.named_modules())
         name = next((name for name, module in modules.items() if is_experts(module)), None)
-        if name is None:
+        if name is None or keeps_stacks(modules[name]):
             return None
         beside = name.removesuffix(name.rpartition(".")[2])
         router = next((beside + own for own in ("gate", "router") if beside + own in modules), "")
