@@ -73,9 +73,16 @@ def test_a_result_is_given_between_two_turns_and_rewards_see_the_messages(play):
     assert (line["turns"], line["tool_failures"], line["response_tokens"]) == (2, 0, 4)
 
 
+SPINNING = set()
+
+
 def spin(a, b):
-    while True:
-        pass
+    SPINNING.add(call := object())
+    try:
+        while True:
+            SPINNING.add(call)
+    finally:
+        SPINNING.remove(call)
 
 
 async def spin_on_the_loop(a, b):
@@ -107,6 +114,10 @@ def test_a_tool_that_fails_or_hangs_is_an_error_message_and_is_counted(play, too
     line, sample = play(tools=as_add(tool), tool_timeout=timeout)
     assert sample["segments"][1] == given({"error": error})
     assert line["tool_failures"] == 2 and caplog.text.count("The tool add failed on row") == 1
+    give_up = time.monotonic() + 30
+    while SPINNING:  # a call that spins on would slow every later step
+        assert time.monotonic() < give_up
+        time.sleep(0.1)
 
 
 def test_the_example_calculator_outlives_an_operation_that_no_thread_could_leave(play):

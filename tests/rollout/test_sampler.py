@@ -67,7 +67,7 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
     floors = logit_thresholds(raw, transform, SamplingParams(0.7, top_k, top_p))
     assert torch.equal(raw >= floors[:, None], expected.isfinite())
     for uniform in (0.0, 0.5, 0.9999):
-        tokens, _ = sample(raw, torch.full((20,), uniform), floors, transform)
+        tokens, *_ = sample(raw, torch.full((20,), uniform), floors, transform)
         assert expected.gather(1, tokens[:, None]).isfinite().all()
 
 

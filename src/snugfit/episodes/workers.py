@@ -96,10 +96,17 @@ class _EventLoop:
             with self._lock:
                 if self._loop is not None and thread is self._thread:
                     self._loop = None
-                    _interrupt(thread)
+                    Thread(target=_drain, args=(thread, answer), daemon=True).start()
 
 
 _EVENT_LOOP = _EventLoop()
+
+
+def _drain(thread: Thread, last: Future[Any]) -> None:
+    """Interrupt a loop until its last coroutine has run. Each one before that may hang too."""
+    while thread.is_alive() and not last.done():
+        _interrupt(thread)
+        wait([last], _SECONDS_TO_ANSWER)
 
 
 def _serve(jobs: SimpleQueue[_Job | None]) -> None:
