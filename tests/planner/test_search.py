@@ -261,11 +261,11 @@ def test_generating_from_the_shards_of_a_replicated_model_is_refused():
 @pytest.mark.parametrize(
     ("changes", "pins", "expected"),
     [
-        ({"lora_rank": 32}, {}, (True, True, ("policy", None), True)),
-        ({"lora_rank": 64}, {}, (True, True, (), True)),
-        ({"lora_rank": 128}, {}, (True, True, (), False)),
-        ({"lora_rank": 16, "quantize": "nf4"}, {}, (True, False, (), False)),
-        ({"lora_rank": 16}, {"compile": False}, (True, False, (), False)),
+        ({"lora_rank": 32}, {}, (True, True, ("policy", None), True, False, 0)),
+        ({"lora_rank": 64}, {}, (True, True, (), True, False, 0)),
+        ({"lora_rank": 128}, {}, (True, True, (), False, False, 0)),
+        ({"lora_rank": 16, "quantize": "nf4"}, {}, (True, True, (), True, False, 256)),
+        ({"lora_rank": 16}, {"compile": False}, (True, False, (), False, False, 0)),
     ],
 )
 def test_a_plan_names_its_kernels(changes, pins, expected):

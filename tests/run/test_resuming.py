@@ -262,8 +262,9 @@ def test_a_folder_with_someone_elses_model_is_refused(tiny, tmp_path):
 def test_a_reward_that_fails_in_evaluation_costs_neither_the_update_nor_its_line(tiny, tmp_path):
     broken = True
 
-    def reward(completion_ids, split, **_):
-        return [] if broken and "eval" in split else low_words(completion_ids)
+    def reward(completion_ids, split, trainer_state, **_):
+        fails = broken and "eval" in split and trainer_state.global_step > 0
+        return [] if fails else low_words(completion_ids)
 
     files = {
         name: write_rows(tmp_path / f"{split}.jsonl", [row | {"split": split} for row in rows])

@@ -5,12 +5,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from jinja2 import Environment, StrictUndefined, TemplateError
+from jinja2 import Environment, StrictUndefined, Template, TemplateError
 
 from snugfit.errors import InputError, SnugfitError, first_line
 from snugfit.planner.units import format_size
@@ -79,9 +80,8 @@ def write_report(folder: RunFolder) -> Path:
     return folder.report
 
 
-def _render(folder: RunFolder, options: Line) -> str:
-    metrics, plan = folder.read_metrics(), json.loads(folder.plan.read_bytes())
-    planned = plan["peak_bytes"]
+@cache
+def _template() -> Template:
     environment = Environment(
         autoescape=True,
         finalize=lambda value: printable(value) if type(value) is str else value,  # not Markup
@@ -90,8 +90,13 @@ def _render(folder: RunFolder, options: Line) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"size": format_size, "said": _said}
-    template = environment.from_string((files(__package__) / "report.html").read_text("utf-8"))
-    return template.render(
+    return environment.from_string((files(__package__) / "report.html").read_text("utf-8"))
+
+
+def _render(folder: RunFolder, options: Line) -> str:
+    metrics, plan = folder.read_metrics(), json.loads(folder.plan.read_bytes())
+    planned = plan["peak_bytes"]
+    return _template().render(
         name=folder.name,
         options=options,
         finished=folder.exported() is not None,
