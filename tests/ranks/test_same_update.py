@@ -222,7 +222,7 @@ def overflowing(updates):
         def spoilt(optimizer, loss):
             calls.append(loss)
             if ranks.rank == 1 and len(calls) in updates:
-                optimizer.gradients.piece(0).tensor[0] = math.inf
+                optimizer.gradients.allocate().piece(0).tensor[0] = math.inf
             return step(optimizer, loss)
 
         with patch.object(Optimizer, "step", spoilt):
