@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: setup demo test gpu-test manual lint options families
+.PHONY: setup demo test test-slow gpu-test manual lint options families
 
 setup: .venv/installed
 
@@ -19,7 +19,10 @@ demo: .venv/package
 	$(BIN)/snugfit demo
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not manual"
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not manual and not slow"
+
+test-slow: setup
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
 
 # With the active Python, since a GPU machine brings its own build of torch.
 gpu-test:

@@ -39,6 +39,7 @@ def test_a_floor_is_the_one_worked_out_by_hand(name, by_hand):
     assert floor == pytest.approx(by_hand, rel=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["70b-rloo", "7b-ppo"])
 def test_a_timed_example_is_the_job_in_its_config(name, monkeypatch):
     from workloads import EXAMPLES

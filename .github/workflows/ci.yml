@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     env:
       # The runner has no GPU, and too little disk for torch's CUDA build.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -24,4 +24,5 @@ jobs:
           cache-dependency-path: constraints.txt
       - run: make lint
       - run: make test
+      - run: make test-slow
       - run: make manual

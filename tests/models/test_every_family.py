@@ -27,6 +27,7 @@ def sampled(heading):
     return random.Random(0).sample(sorted(set(listed(heading)) - set(NAMED)), 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "path"),
     [

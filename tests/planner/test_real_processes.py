@@ -62,6 +62,7 @@ def job_of(method, model, folder, tokens):
     return method, job_options(method, model, folder, **options)
 
 
+@pytest.mark.slow
 def test_logits_never_outweigh_the_model(wide_model, tmp_path):
     sizes = (256, 4096)
     jobs = [
@@ -75,6 +76,7 @@ def test_logits_never_outweigh_the_model(wide_model, tmp_path):
         assert long["peak_bytes"] - short["peak_bytes"] < more_tokens * VOCABULARY * 4 / 10
 
 
+@pytest.mark.slow
 def test_the_first_plan_covers_later_and_longer_steps(tiny, wide_model, tmp_path):
     model = tiny(hidden_size=128, intermediate_size=1024)
     rows = random_rows(204, response=(1, 4))["responses"]
@@ -93,6 +95,7 @@ def test_the_first_plan_covers_later_and_longer_steps(tiny, wide_model, tmp_path
     assert all(line["peak_bytes"] <= line["planned_bytes"] for line in supervised + sampled)
 
 
+@pytest.mark.slow
 def test_the_plan_counts_a_steps_own_size(tiny, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "w3 w4"}] * 1024)
     options = {"data": data, "steps": 1, "save_every": 0, "samples_per_prompt": 32}
@@ -112,6 +115,7 @@ def test_the_plan_counts_a_steps_own_size(tiny, tmp_path):
     assert growth < many - few < 80 << 20
 
 
+@pytest.mark.slow
 def test_bf16_products_of_ever_new_shapes_leave_memory_flat(tiny, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", random_rows(150, response=(1, 400))["responses"])
     changes = {"precision": "bf16", "steps": None, "batch_size": 1, "max_response_tokens": 401}

@@ -18,6 +18,7 @@ from snugfit.planner.units import GIB, MIB
 from support.examples import EXAMPLES, ROOT, example_job
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", sorted((ROOT / "examples/configs").glob("*.yaml")), ids=lambda p: p.stem
 )

@@ -34,6 +34,7 @@ def assert_each_fits_and_is_the_least_that_does(job, hardware, plan):
             assert not fits_with(job, hardware, **{**options, name: options[name] + 1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "hardware", "host", "expected"),
     [
@@ -65,6 +66,7 @@ def test_a_refusal_names_what_would_fit(name, changes, hardware, host, expected)
     assert_each_fits_and_is_the_least_that_does(job, hardware, plan)
 
 
+@pytest.mark.slow
 @settings(max_examples=12, derandomize=True, deadline=None)
 @given(
     name=st.sampled_from(sorted(EXAMPLES)),

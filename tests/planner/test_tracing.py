@@ -123,6 +123,7 @@ def planned_and_allocated(family, folder, **options):
     return sum(parts.values()) - parts["runtime"] - parts["fragmentation"] - at_rest, max(allocated)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU has `snugfit rehearse`")
 @pytest.mark.usefixtures("tuned_path_on_the_cpu")
 @pytest.mark.parametrize(

@@ -132,6 +132,7 @@ def test_a_signal_while_the_children_start_stops_them(options):
     assert "Traceback" not in command.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["memory", "nccl"])
 def test_out_of_memory_on_one_rank_restarts_all_from_the_last_checkpoint(
     options, tmp_path, monkeypatch, caplog, fault

@@ -54,6 +54,7 @@ def test_two_ranks_each_load_half(quantize, share, wide, tiny, tmp_path):
             assert used.peak <= sum(planned.values())
 
 
+@pytest.mark.slow
 def test_host_memory_does_not_grow_with_the_ranks(tiny, tmp_path):
     size = write_wide_model(tmp_path / "model", 60)
     assert size > 10**9

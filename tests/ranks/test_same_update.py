@@ -105,6 +105,7 @@ def test_the_same_rollouts_give_the_same_update(method, tiny, tmp_path):
     assert [len(samples) for _, samples, _ in steps] == [21, 15]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "pins", "changes"),
     [

@@ -8,6 +8,7 @@ from datetime import timedelta
 from unittest.mock import patch
 
 import psutil
+import pytest
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
@@ -102,6 +103,7 @@ def with_short_timeouts(ranks, options, store):
         return attempt(ranks, "sft", options, slow_disk)
 
 
+@pytest.mark.slow
 def test_a_save_outlasts_the_collective_timeout(tiny, tmp_path):
     """Rank 0 writes for 30 s: half on the checkpoint, half on a model that both ranks gather."""
     options = job_options("sft", tiny(), tmp_path, steps=1, pin=["shards=2"])

@@ -166,6 +166,7 @@ def run_until_killed(size, method, options, fault):
     assert ending.type is EOFError or "Connection" in str(ending.value), ending.value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_real_processes_killed_at_random_moments(size, tiny, tmp_path):
     changes = {"steps": 14, "save_every": 1, "max_response_tokens": 3, "pin": [f"shards={size}"]}

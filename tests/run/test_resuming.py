@@ -132,6 +132,7 @@ def drift(ranks, method, options, role):
     return float(1 - torch.cat(masters).double().mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "role", "changes"),
     [
