@@ -1,3 +1,4 @@
+import mmap
 from unittest.mock import patch
 
 import pytest
@@ -30,8 +31,10 @@ def test_a_phase_has_its_own_time_and_only_a_step_is_divided():
 def test_a_peak_is_charged_to_the_phase_that_had_it():
     profiler = PhaseProfiler(torch.device("cpu"))
     with profiler.span(STEP):
-        with profiler.phase("update"):
-            torch.ones(300 * MIB, dtype=torch.uint8)
+        # Mapped, since malloc may keep what it frees, depending on what ran before.
+        with profiler.phase("update"), mmap.mmap(-1, 300 * MIB) as memory:
+            for start in range(0, len(memory), mmap.PAGESIZE):
+                memory[start] = 1
         with profiler.phase("optimizer"):
             pass
     assert profiler.peak_bytes == profiler.phase_bytes["update"]
