@@ -1,6 +1,5 @@
 """Qwen3.5, whose gated delta net carries a state along each sequence, against stock."""
 
-import copy
 import functools
 
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 import torch
 from peft import PeftModel
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.nn.functional import logsigmoid
 from transformers import AutoModelForImageTextToText
 
 from snugfit.chat.examples import Example
@@ -27,6 +25,7 @@ from support.jobs import (
 )
 from support.qwen3_5 import TEXT_MODELS, write_qwen3_5
 from support.runs import only_the_cpu, read_lines, run_on, trainer_on  # noqa: F401
+from support.stock import stock_dpo
 from support.tiny import EOS, stock_model, words, write_rows
 
 PAIRS = [
@@ -51,24 +50,6 @@ def stock_logprobs(*arguments):
         return tiny.stock_logprobs(*arguments)
 
 
-def stock_dpo(folder, steps, lr):
-    """Each step's loss, and the weights after plain gradient steps."""
-    model, losses = whole_model(folder), []
-    reference = copy.deepcopy(model).requires_grad_(False)
-
-    def gain(prompt, response):
-        ours, theirs = (stock_logprobs(m, prompt, [*response, EOS]) for m in (model, reference))
-        return (ours - theirs).sum()
-
-    for _ in range(steps):
-        margins = torch.stack([gain(p, chosen) - gain(p, other) for p, chosen, other in PAIRS])
-        losses.append(-logsigmoid(0.1 * margins).mean())
-        losses[-1].backward()
-        torch.optim.SGD(model.parameters(), lr).step()
-        model.zero_grad()
-    return [loss.item() for loss in losses], model.state_dict()
-
-
 @pytest.mark.parametrize("kind", TEXT_MODELS)
 def test_dpo_moves_the_exported_weights_as_stock_does(kind, qwen, tmp_path):
     folder, lr = qwen(kind), 0.02
@@ -78,7 +59,11 @@ def test_dpo_moves_the_exported_weights_as_stock_does(kind, qwen, tmp_path):
     ]
     plain = {**PLAIN_STEP, "lr": lr, "lr_schedule": "constant", "batch_size": 3, "beta": 0.1}
     plain["data"] = write_rows(tmp_path / "pairs.jsonl", rows)
-    start, (losses, expected) = whole_model(folder).state_dict(), stock_dpo(folder, 2, lr)
+    with in_plain_torch():
+        start, (losses, expected) = (
+            whole_model(folder).state_dict(),
+            stock_dpo(whole_model(folder), PAIRS, 2, lr),
+        )
     saving = ["recompute_blocks=2", "offload_activations=true", "mlp_chunks=2"]
     for size, pins in [(1, saving), (2, ["shards=2"])]:
         options = job_options("dpo", folder, tmp_path / str(size), pin=pins, **plain)

@@ -1,11 +1,8 @@
 """Gemma-4, gpt-oss and latent attention against stock transformers, on one rank and two."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import logsigmoid
 
 from snugfit.chat.examples import Example
 from snugfit.rollout.sampling import SamplingParams
@@ -14,7 +11,8 @@ from support.groups import on_ranks
 from support.jobs import PLAIN_STEP, build_trainer, job_options, relative_error
 from support.mixers import MIXERS, write_family
 from support.runs import only_the_cpu, read_lines, run_on, trainer_on  # noqa: F401
-from support.tiny import EOS, stock_logprobs, stock_model, words, write_rows
+from support.stock import stock_dpo
+from support.tiny import stock_logprobs, stock_model, words, write_rows
 
 PAIRS = [
     ([5, 9, 4, 17, 8, 8, 30], [6, 7], [21, 3, 9, 9, 4, 40, 12]),
@@ -22,24 +20,6 @@ PAIRS = [
 ]
 PROMPTS = [Example([9]), Example([3 + n * n % 47 for n in range(45)])]
 OFFLOADING = ["recompute_blocks=4", "offload_activations=true"]
-
-
-def stock_dpo(folder, steps, lr):
-    """Each step's loss, and the weights after plain gradient steps."""
-    model, losses = stock_model(folder), []
-    reference = copy.deepcopy(model).requires_grad_(False)
-
-    def gain(prompt, response):
-        ours, theirs = (stock_logprobs(m, prompt, [*response, EOS]) for m in (model, reference))
-        return (ours - theirs).sum()
-
-    for _ in range(steps):
-        margins = torch.stack([gain(p, chosen) - gain(p, other) for p, chosen, other in PAIRS])
-        losses.append(-logsigmoid(0.1 * margins).mean())
-        losses[-1].backward()
-        torch.optim.SGD(model.parameters(), lr).step()
-        model.zero_grad()
-    return [loss.item() for loss in losses], model.state_dict()
 
 
 @pytest.mark.parametrize("name", MIXERS)
@@ -51,7 +31,10 @@ def test_dpo_moves_the_exported_weights_as_stock_does(name, tmp_path):
     ]
     plain = {**PLAIN_STEP, "lr": lr, "lr_schedule": "constant", "batch_size": 2, "beta": 0.1}
     plain["data"] = write_rows(tmp_path / "pairs.jsonl", rows)
-    start, (losses, expected) = stock_model(folder).state_dict(), stock_dpo(folder, 2, lr)
+    start, (losses, expected) = (
+        stock_model(folder).state_dict(),
+        stock_dpo(stock_model(folder), PAIRS, 2, lr),
+    )
     for size, pins in [(1, OFFLOADING), (2, ["shards=2", "recompute_blocks=1"])]:
         options = job_options("dpo", folder, tmp_path / str(size), pin=pins, **plain)
         metrics = read_lines(run_on(size, "dpo", options) / "metrics.jsonl")

@@ -1,12 +1,14 @@
 """What stock transformers and PEFT make of a step, to compare a trainer with."""
 
+import copy
 from pathlib import Path
 
 import torch
+from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from support.tiny import stock_logprobs, stock_model
+from support.tiny import EOS, stock_logprobs, stock_model
 
 
 def gradients_of(loss, model, role="policy"):
@@ -36,6 +38,23 @@ def padded_logprobs(model, samples):
     logits = model(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
     logprobs = logits[:, :-1].float().log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
     return [row[-len(s["completion_ids"]) :] for row, s in zip(logprobs, samples, strict=True)]
+
+
+def stock_dpo(model, pairs, steps, lr):
+    """Each step's loss, and the weights after plain gradient steps."""
+    reference, losses = copy.deepcopy(model).requires_grad_(False), []
+
+    def gain(prompt, response):
+        ours, theirs = (stock_logprobs(m, prompt, [*response, EOS]) for m in (model, reference))
+        return (ours - theirs).sum()
+
+    for _ in range(steps):
+        margins = torch.stack([gain(p, chosen) - gain(p, other) for p, chosen, other in pairs])
+        losses.append(-logsigmoid(0.1 * margins).mean())
+        losses[-1].backward()
+        torch.optim.SGD(model.parameters(), lr).step()
+        model.zero_grad()
+    return [loss.item() for loss in losses], model.state_dict()
 
 
 def stock_classifier(folder):
