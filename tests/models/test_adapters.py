@@ -1,5 +1,6 @@
 """Adapters that PEFT wrote give what PEFT gives, or are refused by name."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -79,6 +80,16 @@ def in_peft(base, adapter, **options):
 
 def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
+
+
+def test_modules_that_an_earlier_peft_saved_by_part_of_their_name_are_used(tiny, tmp_path):
+    saved = ["norm", "input_layernorm", "post_attention_layernorm"]
+    adapter = write_adapter(tiny(), tmp_path / "adapter", modules_to_save=saved)
+    expected = logprobs(in_peft(tiny(), adapter))
+    file = tmp_path / "adapter/adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"modules_to_save": ["norm"]}))
+    policy = build_trainer("sft", adapter, tmp_path).method.policy
+    assert_close(policy.logprobs(BATCH)[0], expected)
 
 
 @pytest.mark.parametrize("kind", KINDS)

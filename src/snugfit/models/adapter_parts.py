@@ -1,6 +1,6 @@
 """Which modules an adapter replaces, from PEFT's settings and back to them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,12 +22,18 @@ def rows_part(
 
 
 def read_parts(
-    settings: Mapping[str, Any], skeleton: Backbone, adapter: str, nesting: Nesting
+    settings: Mapping[str, Any],
+    stored: Collection[str],
+    skeleton: Backbone,
+    adapter: str,
+    nesting: Nesting,
 ) -> list[Part]:
-    """The parts that an adapter's settings call for, as PEFT reads them."""
+    """The parts that an adapter's settings call for, given the modules that its file has."""
     embedding, head = ends = skeleton.end_names
     saved = settings.get("modules_to_save") or []
-    copied: list[tuple[str, ...]] = [(name,) for name in _named(skeleton, nesting, saved)]
+    # Earlier releases of PEFT match any ending, so that "norm" also saves "input_layernorm".
+    named = {*_named(skeleton, nesting, saved), *(n for n in stored if n.endswith(tuple(saved)))}
+    copied: list[tuple[str, ...]] = [(n,) for n, _ in skeleton.stock.named_modules() if n in named]
     names_an_end = any(name.rpartition(".")[2] in ("embed_tokens", "lm_head") for name in saved)
     if skeleton.is_tied and settings.get("ensure_weight_tying") and names_an_end:
         copied = [ends, *(modules for modules in copied if modules[0] not in ends)]

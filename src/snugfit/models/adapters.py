@@ -92,13 +92,15 @@ class Adapter:
         adapter = cls(
             settings, location, saves_ends=bool(source.saved_ends), nesting=source.nesting
         )
-        names = [name for name in adapter.tensors().shapes if ".lora_" in name]
+        shapes = adapter.tensors().shapes
+        names = [name for name in shapes if ".lora_" in name]
         targets = tuple(sorted(set(map(lora_target, names)), key=LORA_TARGETS.index))
         adapter = replace(adapter, settings=with_joined_ranks(settings, names), targets=targets)
         if not (settings.get("modules_to_save") or settings.get("trainable_token_indices")):
             return adapter
         skeleton = Backbone(source.config, torch.float32)
-        parts = read_parts(settings, skeleton, location.name, source.nesting)
+        modules = {key.removeprefix(PEFT_PREFIX).rpartition(".")[0] for key in shapes}
+        parts = read_parts(settings, modules, skeleton, location.name, source.nesting)
         head = skeleton.end_names[1]
         # A tied head's weights are stored twice.
         unused = (head,) if not language_head or any(p.modules[1:] for p in parts) else ()
