@@ -188,6 +188,21 @@ def test_a_step_of_equal_rewards_has_its_metrics_and_no_backward_pass(tiny, tmp_
     assert [figures[name] for name in ("loss", "grad_norm", "equal_groups")] == [0, 0, 1]
 
 
+def step_after_a_tied_one(ranks, options):
+    trainer = trainer_on(ranks, "grpo", options | PLAIN_STEP)
+    with patch("snugfit.methods.grpo.group_relative", lambda rewards, _: 0 * rewards):
+        assert trainer.step(1)[0]["grad_norm"] == 0
+    return step_gradients(trainer, 2)[1]
+
+
+def test_a_forward_pass_with_no_backward_pass_leaves_nothing_in_the_shards(tiny, tmp_path):
+    options = grouped(tiny, tmp_path, reward=low_words, lora_rank=4)
+    pins = ["shards=2", "streamed=policy", "recompute_blocks=2", "offload_activations=true"]
+    (expected,) = on_ranks(1, step_after_a_tied_one, options)
+    gradients, _ = on_ranks(2, step_after_a_tied_one, options | {"pin": pins})
+    assert relative_error(gradients, expected) < 2e-4
+
+
 def test_cut_off_completions_stay_in_the_baseline_and_leave_the_loss(tiny, tmp_path):
     options = grouped(tiny, tmp_path, reward=low_words, mask_truncated=True)
     (step,) = on_ranks(1, first_step, "grpo", options)

@@ -50,7 +50,8 @@ class Model(ABC):
         self.forward_hooks: list[Callable[[Batch, list[tuple[Pack, Tensor]]], None]] = []
         """Called after each pass over a batch, with the packs that ran here and their outputs."""
         (role,) = (role for role in self.trunk.spec.roles if role.name == self.role)
-        self.replays, self.balance, self._learning = role.replays, role.balance, True
+        self.replays, self.balance = role.replays, role.balance
+        self._learning = self._grad_enabled = True
         self._logged: defaultdict[str, float] = defaultdict(float)
 
     def own_parameters(self) -> dict[str, nn.Parameter]:
@@ -98,13 +99,18 @@ class Model(ABC):
             self.optimizer.discard_gradients()
 
     @contextmanager
-    def measuring(self, only: bool = True) -> Iterator[None]:
-        """Within this, `backward` and `step` report their metrics and change nothing."""
-        before, self._learning = self._learning, self._learning and not only
+    def measuring(self, only: bool = True, *, as_update: bool = False) -> Iterator[None]:
+        """Within this, `backward` and `step` report their metrics and change nothing.
+
+        `as_update` runs the update's own forward pass, so that nothing has to be compiled anew.
+        """
+        before = self._learning, self._grad_enabled
+        if only:
+            self._learning, self._grad_enabled = False, self._grad_enabled and as_update
         try:
             yield
         finally:
-            self._learning = before
+            self._learning, self._grad_enabled = before
 
     @torch.no_grad()
     def outputs(self, batch: Batch) -> Tensor:
@@ -139,7 +145,7 @@ class Model(ABC):
     def _run_packs(self, batch: Batch, loss: Loss, arguments: Mapping[str, Any]) -> None:
         shares, outputs = [], []
         for pack in self._own_packs(batch):
-            with torch.set_grad_enabled(self._learning):
+            with torch.set_grad_enabled(self._grad_enabled):
                 output = self._forward(pack)
                 if len(pack.rows):
                     own = {name: self._cut(value, pack) for name, value in arguments.items()}

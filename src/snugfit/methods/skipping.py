@@ -23,7 +23,7 @@ def backward_where(
     needed = needed | bool(model.balance)  # every response has a part in the routers' loss
     rows = _rows(needed)
     own = {k: v[rows] if isinstance(v, Tensor) else v for k, v in arguments.items()}
-    with model.measuring(not needed.any()):
+    with model.measuring(not needed.any(), as_update=True):
         model.backward(batch.select(rows), loss, **own)
 
 
