@@ -18,6 +18,8 @@ from snugfit.kernels.matmul import LoRAWeights
 
 _WORD = 4
 """Codes and scales are read this many bytes at a time."""
+_LEAST_SPAN_OF_CODES = 64
+"""Triton 3.6 multiplies a narrower tile of unpacked codes wrongly."""
 
 
 class Layer(NamedTuple):
@@ -77,7 +79,8 @@ def fitted(tile: Tile, inputs: Tensor, layer: Layer, width: int, rank: int) -> T
         tile = Tile(min(tile.rows, 32), 32, 32, 4, 2)
     elif not hopper and (quantised or rank):
         tile = Tile(min(tile.rows, 64), 64, 64, 4, 3)
-    outputs, span = min(tile.outputs, dot_size(width)), min(tile.inputs, dot_size(depth))
+    outputs = min(tile.outputs, dot_size(width))
+    span = min(tile.inputs, max(dot_size(depth), _LEAST_SPAN_OF_CODES * quantised))
 
     line = layer.weight.shape[-1] * layer.weight.element_size()
     line += layer.scales.shape[-1] * _WORD * quantised
