@@ -17,7 +17,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMALL = DeltaSizes(key_heads=1, key_dim=16, value_heads=2, value_dim=24, taps=4)
 QWEN = DeltaSizes(key_heads=16, key_dim=128, value_heads=32, value_dim=128, taps=4)
 ON_A_GPU = pytest.param(True, QWEN, torch.bfloat16, marks=pytest.mark.gpu)
-KERNELS = [(False, SMALL, torch.float32), (True, SMALL, torch.float32), ON_A_GPU]
+FINEST_FOR_FLA = torch.float32 if DEVICE == "cpu" else torch.float16
+KERNELS = [(False, SMALL, torch.float32), (True, SMALL, FINEST_FOR_FLA), ON_A_GPU]
 # Prefixes that are empty, shorter than a tail and longer than a chunk; and a tree with no fork.
 FORKS = [(66, [3, 65]), (0, [2, 1]), (2, [1, 5]), (4, [3])]
 
@@ -67,8 +68,7 @@ def by_definition(sizes, inputs, places):
 
 
 def assert_close(ours, theirs, dtype):
-    # On a GPU, fla multiplies fp32 as TF32.
-    tolerance = 2e-2 if dtype == torch.bfloat16 else 2e-5 if DEVICE == "cpu" else 5e-3
+    tolerance = {torch.bfloat16: 2e-2, torch.float16: 5e-3, torch.float32: 2e-5}[dtype]
     assert (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
 
 

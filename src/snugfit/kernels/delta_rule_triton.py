@@ -4,7 +4,6 @@ The convolution reads each segment where it lies in the row, and writes the sepa
 and values that fla takes, so nothing is gathered or split for it.
 """
 
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -25,35 +24,26 @@ CHUNK, EPSILON = tl.constexpr(CHUNK_TOKENS), tl.constexpr(NORM_EPSILON)
 _BLOCK_CHANNELS = 128
 
 
-def _allowed_configurations() -> dict[Autotuner, list[triton.Config]]:
-    """For each of fla's kernels, those that fla itself would try on this GPU."""
-    allowed = {}
+def _fix_configurations() -> None:
+    """Left alone, fla would compile and time every configuration, for minutes.
+
+    Of those that it would try on this GPU, each kernel keeps the nearest to tiles of 64, four
+    warps and two stages.
+    """
+
+    def distance(config: triton.Config) -> tuple[int, ...]:
+        tiles = sum(abs(size - 64) for size in config.kwargs.values())
+        return tiles, abs(config.num_warps - 4), abs(config.num_stages - 2), config.num_stages
+
     for module in (chunk_delta_h, chunk_o, chunk_bwd_wy, chunk_fwd_intra, chunk_fwd_wy, cumsum):
         for kernel in vars(module).values():
             tuner = kernel.fn if isinstance(kernel, Heuristics) else kernel
             if isinstance(tuner, Autotuner):
                 prune = tuner.early_config_prune or (lambda configs, _: configs)
-                allowed[tuner] = prune(tuner.configs, {"K": 128, "V": 128})
-    return allowed
+                tuner.configs = [min(prune(tuner.configs, {"K": 128, "V": 128}), key=distance)]
 
 
-_ALLOWED = _allowed_configurations()
-
-
-@lru_cache(maxsize=1)  # so it runs again when the type changes
-def _fix_configurations(dtype: torch.dtype) -> None:
-    """Left alone, fla would compile and time every configuration, for minutes.
-
-    Each kernel keeps the one that is nearest to one size of tile, four warps and two stages.
-    """
-    tile = 32 if dtype == torch.float32 else 64  # 64 of fp32 overflow an H100's shared memory
-
-    def distance(config: triton.Config) -> tuple[int, ...]:
-        tiles = sum(abs(size - tile) for size in config.kwargs.values())
-        return tiles, abs(config.num_warps - 4), abs(config.num_stages - 2), config.num_stages
-
-    for tuner, configs in _ALLOWED.items():
-        tuner.configs = [min(configs, key=distance)]
+_fix_configurations()
 
 
 @triton.jit
@@ -199,7 +189,6 @@ def _arguments(
     sizes: DeltaSizes, inputs: DeltaInputs, wave: Wave, initial: State | None
 ) -> dict[str, Any]:
     """What both of fla's passes take."""
-    _fix_configurations(inputs.channels.dtype)
     beta = inputs.beta[wave.tokens][None]
     shapes = [(sizes.key_heads, sizes.key_dim)] * 2 + [(sizes.value_heads, sizes.value_dim)]
     heads = [inputs.channels.new_empty(*beta.shape[:2], *shape) for shape in shapes]

@@ -93,7 +93,9 @@ class PackedDeltaNet(nn.Module):
         inputs = [channels, decay, beta, self._own(self.conv1d.weight[:, 0], axis=0)]
 
         table, slots, is_step = attn_metadata.recurrence()
-        arguments = inputs, table, list(self.sizes), self._triton
+        # fla would multiply fp32 as TF32, which has 13 bits fewer.
+        triton = self._triton and (is_step or channels.dtype != torch.float32)
+        arguments = inputs, table, list(self.sizes), triton
         if slots is None:
             output = delta_rule_ops.over_trees(*arguments)
         else:
