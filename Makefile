@@ -26,7 +26,8 @@ test-slow: setup
 
 # With the active Python, since a GPU machine brings its own build of torch.
 gpu-test:
-	PYTHONPATH=src OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto --dist worksteal \
+	PYTHONPATH=src:$$PYTHONPATH OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
+		$(PYTHON) -m pytest --numprocesses auto --maxschedchunk 1 \
 		tests/gpu tests/kernels tests/engine/test_placements.py
 
 manual: setup

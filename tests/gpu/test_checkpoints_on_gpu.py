@@ -9,7 +9,9 @@ from support.quantised import WRITERS
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "mistral3", "qwen3_vl", *WRITERS])
+@pytest.mark.parametrize(
+    "kind", ["gemma3", "mistral3", "qwen3_vl", "mxfp4", "fp8-32", "bnb-nf4-64"]
+)
 def test_the_tuned_path_gives_the_portable_ones_steps(kind, tmp_path):
     folder = tmp_path / "base"
     if kind in WRITERS:

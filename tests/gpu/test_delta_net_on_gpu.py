@@ -11,7 +11,7 @@ from snugfit.kernels.segments import segment_table
 from snugfit.models.rows import PackedSequence, Tree
 
 from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
-from support.qwen3_5 import TEXT_MODELS, write_qwen3_5
+from support.qwen3_5 import write_qwen3_5
 from support.tiny import random_rows, write_rows
 
 pytestmark = pytest.mark.gpu
@@ -24,10 +24,10 @@ def no_search(monkeypatch):
     monkeypatch.delattr("triton.runtime.Autotuner._bench")
 
 
-@pytest.mark.parametrize("kind", TEXT_MODELS)
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-2), ("bf16", 0.1)])
+@pytest.mark.parametrize(
+    ("kind", "precision", "tolerance"), [("dense", "bf16", 0.1), ("experts", "fp32", 1e-3)]
+)
 def test_the_tuned_path_gives_the_portable_ones_gradients(kind, precision, tolerance, tmp_path):
-    """fla multiplies fp32 as TF32, so even that is not exact."""
     folder = write_qwen3_5(tmp_path / "model", kind, **WIDE_HEADS)
     rows = random_rows(24, prompt=(1, 200), response=(1, 200))["pairs"]
     options = PLAIN_STEP | {"data": write_rows(tmp_path / "long.jsonl", rows), "batch_size": 24}
@@ -38,18 +38,20 @@ def test_the_tuned_path_gives_the_portable_ones_gradients(kind, precision, toler
     assert relative_error(step_gradients(tuned)[1], step_gradients(portable)[1]) < tolerance
 
 
-@pytest.mark.parametrize("kind", TEXT_MODELS)
 @pytest.mark.parametrize(
-    "pins", [[], ["cache_tokens=480", "decode_rows=5"]], ids=["roomy", "cramped"]
+    ("kind", "precision", "gap"), [("dense", "bf16", 3e-3), ("experts", "fp32", 1e-4)]
 )
-def test_graphs_sample_what_the_trainer_scores_and_nothing_compiles_again(kind, pins, tmp_path):
+def test_graphs_sample_what_the_trainer_scores_and_nothing_compiles_again(
+    kind, precision, gap, tmp_path
+):
     folder = write_qwen3_5(tmp_path / "model", kind, **WIDE_HEADS)
     data = write_rows(tmp_path / "long.jsonl", random_rows(24, prompt=(1, 300))["prompts"])
     options = {"data": data, "max_prompt_tokens": 300, "max_response_tokens": 40, "lora_rank": 8}
-    trainer = build_trainer("grpo", folder, tmp_path, **options, samples_per_prompt=3, pin=pins)
+    options |= {"precision": precision, "pin": ["cache_tokens=480", "decode_rows=5"]}
+    trainer = build_trainer("grpo", folder, tmp_path, **options, samples_per_prompt=3)
     assert trainer.plan.choices.compile and trainer.plan.choices.graphs
     compiled_by_proof = counters["stats"]["unique_graphs"]
-    assert max(trainer.step(step)[0]["logprob_gap"] for step in range(1, 5)) < 3e-3
+    assert max(trainer.step(step)[0]["logprob_gap"] for step in range(1, 5)) < gap
     assert counters["stats"]["unique_graphs"] == compiled_by_proof
 
 

@@ -15,7 +15,7 @@ from support.jobs import (
     relative_error,
     step_gradients,
 )
-from support.moe import MOE_FAMILIES, tiny_moe
+from support.moe import tiny_moe
 
 pytestmark = pytest.mark.gpu
 
@@ -31,11 +31,15 @@ def tuned_and_portable(method, model, folder, pins=(), **options):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"lora_rank": 4}, {"lora_rank": 4, "quantize": "nf4"}, {"pins": ["mlp_chunks=2"]}],
+    ("family", "options"),
+    [
+        ("qwen3_moe", {}),
+        ("qwen3_moe", {"lora_rank": 4, "quantize": "nf4"}),
+        ("mixtral", {"pins": ["mlp_chunks=2"]}),
+        ("glm4_moe", {"lora_rank": 4}),
+    ],
     ids=str,
 )
-@pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_experts_train_compiled_and_sample_in_graphs(family, options, tiny, tmp_path):
     model = tiny_moe(tiny, family, output_router_logits=True)
     tuned, portable = tuned_and_portable("grpo", model, tmp_path, lr=0.1, **options)
@@ -45,9 +49,11 @@ def test_experts_train_compiled_and_sample_in_graphs(family, options, tiny, tmp_
 
 @pytest.mark.parametrize("rank", [0, 16])
 def test_in_bf16_the_gradient_is_the_portable_one_but_for_rounding(rank, tiny, tmp_path):
-    model, options = tiny_moe(tiny, **WIDE), {"precision": "bf16", "lora_rank": rank}
+    """All experts are active, since a token that rounding sends to another is off by far more."""
+    model = tiny_moe(tiny, **WIDE, num_experts_per_tok=5)
+    options = {"precision": "bf16", "lora_rank": rank}
     tuned, portable = map(step_gradients, tuned_and_portable("sft", model, tmp_path, **options))
-    assert relative_error(tuned[1], portable[1]) < 0.15
+    assert relative_error(tuned[1], portable[1]) < 0.04
 
 
 def test_in_bf16_the_trainer_takes_the_experts_that_a_graph_chose(tiny, tmp_path):

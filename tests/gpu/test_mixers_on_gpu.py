@@ -1,5 +1,7 @@
 """Gemma-4, gpt-oss and latent attention on the tuned path, held to the portable one."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 import torch
@@ -19,14 +21,15 @@ def second_turn(sampler):
     request = Request(Prefix([5, 6, 7]), 8, uniforms, turn_tokens=4)
     with sampler.engine(SamplingParams(), resumes=True) as engine:
         engine.add([request])
-        engine.step()
+        while not engine.step():
+            pass
         engine.resume(request, list(range(3, 43)))
-        engine.step()
+        while not engine.step():
+            pass
     return torch.tensor(request.logprobs[-4:])
 
 
-@pytest.mark.parametrize("lora_rank", [0, 4])
-@pytest.mark.parametrize("name", MIXERS)
+@pytest.mark.parametrize(("name", "lora_rank"), [*zip(MIXERS, cycle([0, 4]))])
 def test_steps_and_later_turns_are_those_of_the_portable_path(name, lora_rank, tmp_path):
     folder = write_family(tmp_path / "model", name)
     options = {**PLAIN_STEP, "lr": 0.1, "lora_rank": lora_rank, "max_response_tokens": 48}

@@ -112,6 +112,7 @@ def as_flags(options):
 def child_environment(**more):
     """Lets a child process import snugfit and these helpers from wherever this one found them."""
     paths = [Path(snugfit.__file__).parents[1], Path(__file__).parents[1]]
+    paths += filter(None, [os.environ.get("PYTHONPATH")])
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | more
 
 

@@ -70,13 +70,16 @@ MIXERS = {
 
 
 def write_family(folder, name, **changes):
-    """As the hub has them: Gemma-4 is multimodal, and stores a scale for each layer's output."""
+    """As the hub has them. Gemma-4 is multimodal, stores a scale for each layer's output, and
+    scales its scores in the keys' norm."""
     settings = MIXERS[name] | changes
     if not name.startswith("gemma-4"):
         return write_model(folder, **settings)
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
     tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 4}
     write_whole_model(folder, "gemma4", tiny_config(**settings), vision_config=tower)
-    scales = (name for name in stored_tensors(folder) if name.endswith("layer_scalar"))
-    add_tensors(folder, dict.fromkeys(scales, torch.tensor([0.7])))
+    stored = stored_tensors(folder)
+    scales = {name: torch.tensor([0.7]) for name in stored if name.endswith("layer_scalar")}
+    norms = {name: weight / 4 for name, weight in stored.items() if ".k_norm." in name}
+    add_tensors(folder, scales | norms)
     return str(folder)
