@@ -5,7 +5,6 @@ from contextlib import suppress
 
 import pytest
 import torch
-import torch._inductor.config
 import transformers
 
 # Without a GPU, Triton's interpreter runs the kernels. It must be chosen before they are defined.
@@ -13,10 +12,6 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from support.tiny import write_model
-
-if torch.cuda.is_available():  # timing each kernel's variants is most of what compiling takes
-    torch._inductor.config.deterministic = True
-    torch._inductor.config.triton.autotune_pointwise = False
 
 torch.set_num_threads(1)  # tiny products only lose by sharing
 # With more ranks than cores, gloo's threads would keep interrupting them.

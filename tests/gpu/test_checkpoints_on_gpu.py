@@ -13,13 +13,14 @@ pytestmark = pytest.mark.gpu
     "kind", ["gemma3", "mistral3", "qwen3_vl", "mxfp4", "fp8-32", "bnb-nf4-64"]
 )
 def test_the_tuned_path_gives_the_portable_ones_steps(kind, tmp_path):
-    folder = tmp_path / "base"
+    """Other tests compile the blocks of all but Qwen3-VL."""
+    folder, pin = tmp_path / "base", f"compile={str(kind == 'qwen3_vl').lower()}"
     if kind in WRITERS:
         WRITERS[kind](folder)
     else:
         write_whole_model(folder, kind)
     options = PLAIN_STEP | {"lora_rank": 4, "lr": 0.1}
     portable = build_trainer("grpo", str(folder), tmp_path, **options, pin="attention=portable")
-    tuned = build_trainer("grpo", str(folder), tmp_path, **options)
+    tuned = build_trainer("grpo", str(folder), tmp_path, **options, pin=pin)
     assert tuned.plan.choices.tuned
     assert_same_online_steps(tuned, portable)

@@ -1,5 +1,6 @@
 """Qwen3.5's tuned path (fla, compiled blocks, CUDA graphs) against its portable one."""
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -9,8 +10,15 @@ from snugfit.kernels.delta_rule import DeltaSizes
 from snugfit.kernels.ops import WORKSPACES
 from snugfit.kernels.segments import segment_table
 from snugfit.models.rows import PackedSequence, Tree
+from snugfit.rollout.sampling import SamplingParams
 
-from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
+from support.jobs import (
+    PLAIN_STEP,
+    assert_same_online_steps,
+    build_trainer,
+    masters,
+    relative_error,
+)
 from support.qwen3_5 import write_qwen3_5
 from support.tiny import random_rows, write_rows
 
@@ -24,35 +32,47 @@ def no_search(monkeypatch):
     monkeypatch.delattr("triton.runtime.Autotuner._bench")
 
 
-@pytest.mark.parametrize(
-    ("kind", "precision", "tolerance"), [("dense", "bf16", 0.1), ("experts", "fp32", 1e-3)]
-)
-def test_the_tuned_path_gives_the_portable_ones_gradients(kind, precision, tolerance, tmp_path):
-    folder = write_qwen3_5(tmp_path / "model", kind, **WIDE_HEADS)
-    rows = random_rows(24, prompt=(1, 200), response=(1, 200))["pairs"]
-    options = PLAIN_STEP | {"data": write_rows(tmp_path / "long.jsonl", rows), "batch_size": 24}
-    options |= {"max_prompt_tokens": 200, "max_response_tokens": 202, "precision": precision}
-    portable = build_trainer("dpo", folder, tmp_path, **options, pin="attention=portable")
-    tuned = build_trainer("dpo", folder, tmp_path, **options)
-    assert tuned.plan.choices.tuned and tuned.plan.choices.compile
-    assert relative_error(step_gradients(tuned)[1], step_gradients(portable)[1]) < tolerance
+def cramped_trainer(kind, folder, *pins, **options):
+    model = write_qwen3_5(folder / "model", kind, **WIDE_HEADS)
+    data = write_rows(folder / "long.jsonl", random_rows(24, prompt=(1, 300))["prompts"])
+    options |= {"data": data, "max_prompt_tokens": 300, "max_response_tokens": 40}
+    options |= {"pin": ["cache_tokens=480", "decode_rows=5", *pins], "samples_per_prompt": 3}
+    return build_trainer("grpo", model, folder, **options)
 
 
-@pytest.mark.parametrize(
-    ("kind", "precision", "gap"), [("dense", "bf16", 3e-3), ("experts", "fp32", 1e-4)]
-)
-def test_graphs_sample_what_the_trainer_scores_and_nothing_compiles_again(
-    kind, precision, gap, tmp_path
-):
-    folder = write_qwen3_5(tmp_path / "model", kind, **WIDE_HEADS)
-    data = write_rows(tmp_path / "long.jsonl", random_rows(24, prompt=(1, 300))["prompts"])
-    options = {"data": data, "max_prompt_tokens": 300, "max_response_tokens": 40, "lora_rank": 8}
-    options |= {"precision": precision, "pin": ["cache_tokens=480", "decode_rows=5"]}
-    trainer = build_trainer("grpo", folder, tmp_path, **options, samples_per_prompt=3)
-    assert trainer.plan.choices.compile and trainer.plan.choices.graphs
+@pytest.mark.slow
+def test_in_bf16_fla_samples_and_learns_as_the_portable_path_does(tmp_path):
+    tuned = cramped_trainer("dense", tmp_path, precision="bf16", **PLAIN_STEP)
+    rounded, exact = (
+        cramped_trainer("dense", tmp_path, "attention=portable", precision=each, **PLAIN_STEP)
+        for each in ("bf16", "fp32")
+    )
+    assert tuned.plan.choices.compile and tuned.plan.choices.graphs
     compiled_by_proof = counters["stats"]["unique_graphs"]
-    assert max(trainer.step(step)[0]["logprob_gap"] for step in range(1, 5)) < gap
+
+    prompts = tuned.data.training.of_step(1)
+    batch = tuned.sampler.sample(prompts, 3, SamplingParams(), np.random.default_rng(0))
+    expected = exact.method.policy.logprobs(batch)
+    rounding = (rounded.method.policy.logprobs(batch) - expected).abs().mean()
+    assert (batch.sampler_logprobs - expected).abs().mean() < 2 * rounding
+
+    def gradients(trainer):
+        before, policy = masters(trainer), trainer.method.policy
+        policy.backward(batch, lambda logprobs: {"loss": logprobs.sum() / batch.mask.sum()})
+        policy.step()
+        return {name: before[name] - after for name, after in masters(trainer).items()}
+
+    assert relative_error(gradients(tuned), gradients(exact)) < 0.1
     assert counters["stats"]["unique_graphs"] == compiled_by_proof
+
+
+@pytest.mark.slow
+def test_in_fp32_the_steps_with_experts_are_the_portable_paths(tmp_path):
+    options = PLAIN_STEP | {"lr": 0.1, "lora_rank": 8}
+    tuned = cramped_trainer("experts", tmp_path, **options)
+    assert tuned.plan.choices.compile and tuned.plan.choices.graphs
+    portable = cramped_trainer("experts", tmp_path, "attention=portable", **options)
+    assert_same_online_steps(tuned, portable)
 
 
 @pytest.mark.parametrize("lengths", [[(96, [8096])], [(1, [7])] * 1024, [(30, [2] * 17)] * 128])

@@ -28,7 +28,7 @@ def test_tuned_kernels_change_no_step(family, tmp_path):
     [
         ("bloom", {"hidden_size": 1024, "n_head": 16, "n_layer": 24}),
         ("lfm2", {"num_hidden_layers": 8, "full_attn_idxs": [2, 5]}),
-        ("mamba2", {"num_hidden_layers": 4}),
+        ("mamba2", {"num_hidden_layers": 4, "hidden_size": 1024, "num_heads": 32}),
     ],
 )
 def test_a_rehearsal_stays_within_the_plan(family, sizes, tmp_path):

@@ -12,7 +12,7 @@ from snugfit.rollout.scheduler import Prefix, Request
 from support.jobs import PLAIN_STEP, assert_same_online_steps, build_trainer
 from support.mixers import MIXERS, write_family
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 def second_turn(sampler):
@@ -31,7 +31,8 @@ def second_turn(sampler):
 
 @pytest.mark.parametrize(("name", "lora_rank"), [*zip(MIXERS, cycle([0, 4]))])
 def test_steps_and_later_turns_are_those_of_the_portable_path(name, lora_rank, tmp_path):
-    folder = write_family(tmp_path / "model", name)
+    alike = {"first_k_dense_replace": 0} if "kv_lora_rank" in MIXERS[name] else {}
+    folder = write_family(tmp_path / "model", name, **alike)  # each kind of block compiles apart
     options = {**PLAIN_STEP, "lr": 0.1, "lora_rank": lora_rank, "max_response_tokens": 48}
     tuned, portable = (
         build_trainer("grpo", folder, tmp_path, pin=[f"attention={path}"], **options)

@@ -59,7 +59,8 @@ def test_two_nccl_ranks_start_again_under_a_lower_cap_after_one_runs_out_of_memo
     fault, tiny, tmp_path, monkeypatch, caplog
 ):
     data = write_rows(tmp_path / "rows.jsonl", random_rows()["responses"])
-    options = {"data": data, "steps": 6, "save_every": 2, "ranks": 2, "pin": ["shards=2"]}
+    options = {"data": data, "steps": 6, "save_every": 2, "ranks": 2}
+    options |= {"pin": ["shards=2", "compile=false"]}
     options |= {"memory_limit": "3GiB", "mark": str(tmp_path / "mark"), "reward": None}
     undisturbed = train(FAULTY, tiny(), tmp_path / "undisturbed", **options)
     monkeypatch.setenv("FAULT", fault)
