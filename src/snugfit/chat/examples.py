@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from snugfit.images.processor import Image
+
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 Message = dict[str, Any]
 Text = str | list[Message]
@@ -98,6 +100,8 @@ class Example:
     """Where it stands in its file, from 1."""
     columns: Mapping[str, Any] = field(default_factory=dict)
     """What methods and rewards read besides tokens, such as `prompt`, `label` or `answer`."""
+    images: tuple["Image", ...] = ()
+    """In reading order. A conversation's later ones lie in its response."""
 
     @property
     def prefix(self) -> Sequence[int]:

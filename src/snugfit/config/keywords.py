@@ -34,6 +34,7 @@ class Keywords(TypedDict, total=False):
     overlong: Literal["drop", "keep_start", "keep_end"]
     max_prompt_tokens: int | None
     max_response_tokens: int | None
+    max_image_tokens: int | None
     output: Text | None
     steps: int | None
     epochs: float | None

@@ -94,6 +94,11 @@ class DataOptions:
         f"or {DEFAULT_TOKEN_LIMIT} if responses are sampled.",
         at_least=1,
     )
+    max_image_tokens: int | None = option(
+        None,
+        "Scale each image down to at most this many tokens. Default: the processor's limit.",
+        at_least=1,
+    )
 
     def __post_init__(self) -> None:
         if self.eval_data and self.eval_fraction:
