@@ -112,7 +112,7 @@ from snugfit.chat import examples
 from snugfit.readers import reading
 path = pathlib.Path(sys.argv[2])
 rows = [(examples.Example([1], (), n, row), 0) for n, row in reading.read_rows(sys.argv[1])]
-dataset.write_store(path, [dataset.record_batch(rows)], dataset.Report())
+dataset.write_store(path, [(dataset.record_batch(rows), [])], dataset.Report())
 stored = dataset.Examples([("", dataset.read_store(path))])
 assert len(list(stored)) == 7 and stored.fingerprint()
 print({"torch", "datasets", "pandas", "openpyxl", "transformers"} & set(sys.modules))

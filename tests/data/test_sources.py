@@ -65,10 +65,10 @@ def test_a_folder_or_a_glob_gives_its_data_files_in_order(tmp_path, load):
 
 
 def test_files_that_a_folder_leaves_out_are_announced(tmp_path, load, caplog):
-    for name in ("a.jsonl", "b.png", "README.md"):
+    for name in ("a.jsonl", "b.pdf", "c.png", "README.md"):
         write(tmp_path / "set" / name, rows_named(name))
     assert prompts(load(data=str(tmp_path / "set"))[0]) == ["a.jsonl"]
-    assert "1 of its 2 files are in no known format and are left out, such as b." in caplog.text
+    assert "1 of its 3 files are in no known format and are left out, such as b." in caplog.text
 
 
 def test_a_shard_that_cannot_be_unpacked_is_not_left_out(tmp_path, load):
@@ -146,9 +146,9 @@ def test_saved_data_sets_and_those_in_memory(tmp_path, load, datasets):
     assert list(map(prompts, both)) == [["a"], ["b"]]
     both = load(data=[other.with_format("numpy"), one], eval_data=one)
     assert list(map(prompts, both)) == [["b", "a"], ["a"]]
-    pictures = datasets.Features(prompt=datasets.Value("string"), photo=datasets.Image())
-    with pytest.raises(InputError, match="'photo' holds images"):
-        load(data=datasets.Dataset.from_list([{"prompt": "a", "photo": None}], pictures))
+    papers = datasets.Features(prompt=datasets.Value("string"), paper=datasets.Pdf())
+    with pytest.raises(InputError, match="'paper' holds media"):
+        load(data=datasets.Dataset.from_dict({"prompt": [], "paper": []}, papers))
 
 
 def test_rewards_get_columns_as_they_were_given(load):

@@ -38,6 +38,8 @@ def joined(prompt: Text, completion: Text) -> list[Message]:
 
 
 def in_parts(message: Message) -> Message:
+    if isinstance(message["content"], list):
+        return message
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 

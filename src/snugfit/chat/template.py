@@ -22,9 +22,12 @@ from snugfit.chat.conversation import (
     is_assistant,
 )
 from snugfit.chat.examples import Message, Tokenizer, Tools
+from snugfit.chat.images import marked_sizes, unmarked
 from snugfit.chat.tools import EXCHANGE, QUESTION, ToolSupport, uses_tools
 from snugfit.config.values import user_path
 from snugfit.errors import InputError, first_line
+from snugfit.images.files import Size
+from snugfit.images.processor import ImageProcessor
 from snugfit.text import read_text
 
 MARK = new_mark()
@@ -59,8 +62,15 @@ NAMED_TEMPLATES = {
 class ChatTemplate:
     """A tokenizer's chat template. What it has no place for is written into the messages."""
 
-    def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any], now: datetime) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        variables: Mapping[str, Any],
+        now: datetime,
+        images: ImageProcessor | None = None,
+    ) -> None:
         self._tokenizer, self._variables, self._now = tokenizer, variables, now
+        self._images = images
         self._tools: Tools = ()
         self._skips_null = False
         # The templates of some models that also read images show only a list of parts.
@@ -171,10 +181,14 @@ class ChatTemplate:
         messages = [_with_aliases(message) for message in messages]
         if self._skips_null and not self._wants_parts:
             messages = [_without_null(message) for message in messages]
+        images = self._images
+        if sizes := marked_sizes(messages) if images else []:
+            messages = [unmarked(message) for message in messages]
         try:
-            source = self._tokenizer.get_chat_template(None, list(tools) or None)
-            return self._tokenizer.apply_chat_template(
-                [*map(in_parts, messages)] if self._wants_parts else messages,
+            own = images.chat_template if images and sizes else None
+            source = own or self._tokenizer.get_chat_template(None, list(tools) or None)
+            text = self._tokenizer.apply_chat_template(
+                [*map(in_parts, messages)] if self._wants_parts or own else messages,
                 tools=list(tools) or None,
                 chat_template=dated(source, self._now, self._variables),
                 tokenize=False,
@@ -183,7 +197,22 @@ class ChatTemplate:
             )
         except Exception as error:  # A template is a program, and may raise anything.
             cause = first_line(error).replace(ESCAPE, "")
-            raise InputError(f"the chat template refuses this conversation ({cause}).") from error
+            what = "this conversation with its images" if sizes else "this conversation"
+            raise InputError(f"the chat template refuses {what} ({cause}).") from error
+        return _expanded(text, sizes, images) if images and sizes else text
+
+
+def _expanded(text: str, sizes: list[Size], images: ImageProcessor) -> str:
+    """As text, and not as ids: Gemma-3's line breaks around an image merge with those beside it."""
+    first, *rest = text.split(images.token)
+    if len(rest) != len(sizes):
+        raise InputError(
+            f"the chat template writes {images.token} {len(rest)} times for {len(sizes)} "
+            f"image{'s' * (len(sizes) > 1)}. It may show only the user's images, or none."
+        )
+    return first + "".join(
+        images.text(size) + after for size, after in zip(sizes, rest, strict=True)
+    )
 
 
 def _with_aliases(message: Message) -> Message:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -17,6 +18,7 @@ from snugfit.data.load import load_data
 from snugfit.data.render import Renderer
 from snugfit.episodes.toolkit import Toolkit
 from snugfit.errors import InputError
+from snugfit.models.image_processing import image_processor
 from snugfit.models.source import ModelSource
 from snugfit.terminal.console import results
 from snugfit.text import printable
@@ -30,11 +32,13 @@ def show_data(config: Config, *, as_json: bool, rows_shown: int) -> None:
     if rows_shown < 0:
         raise InputError(f"--show must be at least 0, not {rows_shown}.")
     model = ModelSource.find(config.model.model, config.model.revision)
+    tokenizer, most = model.load_tokenizer(config.model.tokenizer), config.data.max_image_tokens
     renderer = Renderer(
-        model.load_tokenizer(config.model.tokenizer),
+        tokenizer,
         model.stop_ids(),
         config.data.chat_template,
         template_kwargs=config.data.template_variables,
+        images=image_processor(model, tokenizer, most, shapes_suffice=config.model.random_weights),
     )
     tools = Toolkit(config.episodes).all_schemas if config.episodes else ()
     training, held_out = load_data(config, renderer, positions=model.positions, tools=tools)
@@ -57,6 +61,8 @@ def show_data(config: Config, *, as_json: bool, rows_shown: int) -> None:
     results.print(_histogram("Prompt", training.numbers("prompt_tokens")), soft_wrap=False)
     if config.algorithm.rows != "prompts":
         results.print(_histogram("Response", training.numbers("response_tokens")), soft_wrap=False)
+    if (sizes := training.numbers("image_tokens")).any():
+        results.print(_histogram("A row's image", sizes[sizes > 0]), soft_wrap=False)
     for name, report in training.reports + (held_out.reports if config.data.eval_data else []):
         for line in (report.summary(name), *report.warnings(name, MOST_ROWS_NAMED)):
             results.print(printable(line))
@@ -84,13 +90,17 @@ def _print_json(examples: Examples, renderer: Renderer, marks: dict[str, bool]) 
         if any(response.forks for response in example.responses):
             turns = [list(_turns(example, response, renderer)) for response in example.responses]
             shown |= {"prompt": turns[0][0]["prompt"], "turns": turns}
+        if example.images:
+            shown["image_tokens"] = [image.tokens for image in example.images]
         source = {"source": examples.source(index)} if len(examples.reports) > 1 else {}
         print(json.dumps(shown | source | marks))
 
 
 def _parts(example: Example, renderer: Renderer, *, scored: bool) -> Iterator[Text]:
     """Brackets mark the trained text too, for where there is no colour."""
-    prompt = printable(_text(example.prompt, renderer))
+    for number, image in enumerate(example.images, start=1):
+        yield Text(f"image {number}, {image.tokens} tokens", "cyan")
+    prompt = _abridged(_text(example.prompt, renderer), renderer)
     yield Text.assemble((f"prompt, {len(example.prompt)} tokens:\n", "cyan"), (prompt, _CONTEXT))
     names = ("chosen", "rejected") if len(example.responses) == 2 else ("response",)
     if example.responses and "label" in example.columns:
@@ -102,9 +112,9 @@ def _parts(example: Example, renderer: Renderer, *, scored: bool) -> Iterator[Te
             text = Text.assemble((f"{name}{which}, {len(sequence.ids)} tokens, ⟦{use}⟧:\n", "cyan"))
             if ids != list(example.prompt):
                 text.append("in the prompt's place: ", "cyan")
-                text.append(printable(_text(ids, renderer)), _CONTEXT)
+                text.append(_abridged(_text(ids, renderer), renderer), _CONTEXT)
             for words, is_trained in _runs(ids, sequence, renderer):
-                shown = printable(words)
+                shown = _abridged(words, renderer)
                 text.append(*((f"⟦{shown}⟧", _TRAINED) if is_trained else (shown, _CONTEXT)))
             yield text
 
@@ -131,6 +141,15 @@ def _runs(
 
 def _text(ids: Sequence[int], renderer: Renderer) -> str:
     return renderer.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+
+def _abridged(text: str, renderer: Renderer) -> str:
+    """For a terminal, with an image's run of placeholders as one and its count."""
+    if renderer.images and (placeholder := renderer.images.placeholder_id) is not None:
+        token = _text([placeholder], renderer)
+        run = rf"{re.escape(token)}(?: ?{re.escape(token)})+"
+        text = re.sub(run, lambda m: f"{token}×{m[0].count(token)}", text) if token else text
+    return printable(text)
 
 
 def _histogram(what: str, lengths: np.ndarray) -> Table:

@@ -7,6 +7,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from itertools import accumulate, starmap
 from pathlib import Path
 from typing import Any, NamedTuple, overload
@@ -17,6 +18,8 @@ from numpy.typing import NDArray
 
 from snugfit.chat.examples import Example, Response
 from snugfit.data.splits import held_out_mask
+from snugfit.images.files import file_state
+from snugfit.images.processor import ImageProcessor, Measured
 
 MOST_ROWS_NAMED = 200
 
@@ -25,10 +28,22 @@ _Tally = dict[str, dict[str, Any]]
 
 # "rank" is the split key: a hash of the prompt, by which rows are held out.
 _NUMBERS = ("row", "rank", "digest", "prompt_tokens", "response_tokens")
+_OF_IMAGES = ("image_tokens", "largest_image")
 # "ids" are int32: the prompt's, then each response's. "rest" has each response's length, mask and
 # forks, and the columns. It is pickled, since Arrow would force one type on a column.
-_BYTES = ("ids", "rest")
-_SCHEMA = pa.schema(dict.fromkeys(_NUMBERS, pa.int64()) | dict.fromkeys(_BYTES, pa.large_binary()))
+_BYTES = ("ids", "rest", "images")
+_SCHEMA = pa.schema(
+    dict.fromkeys(_NUMBERS + _OF_IMAGES, pa.int64()) | dict.fromkeys(_BYTES, pa.large_binary())
+)
+
+
+class Entry(NamedTuple):
+    """An example as it is stored."""
+
+    example: Example
+    split_key: int
+    """Its prompt's hash, by which rows are held out."""
+    images: tuple[Measured, ...] = ()
 
 
 @dataclass
@@ -96,17 +111,23 @@ def extend_unique(names: list[str], more: list[str]) -> None:
     names += [name for name in dict.fromkeys(more) if name not in names]
 
 
-def record_batch(examples: Iterable[tuple[Example, int]]) -> pa.RecordBatch:
+def record_batch(examples: Iterable[Entry]) -> pa.RecordBatch:
     rows = list(starmap(_fields, examples))
     arrays = [_array(field.type, [row[i] for row in rows]) for i, field in enumerate(_SCHEMA)]
     return pa.RecordBatch.from_arrays(arrays, schema=_SCHEMA)
 
 
-def write_store(path: Path, batches: Iterable[pa.RecordBatch], report: Report) -> None:
-    """`report` is read last, so making the batches may fill it."""
+def write_store(
+    path: Path, batches: Iterable[tuple[pa.RecordBatch, Iterable[Path]]], report: Report
+) -> None:
+    """Each batch comes with the images that were read for it.
+
+    `report` is read last, so making the batches may fill it.
+    """
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_file(file, _SCHEMA) as writer:
-        for batch in batches:
-            writer.write_batch(batch)
+        for batch, images in batches:
+            states = {str(image): file_state(image) for image in images}
+            writer.write_batch(batch, custom_metadata={"images": json.dumps(states)})
         writer.write_batch(record_batch([]), custom_metadata={"report": json.dumps(asdict(report))})
 
 
@@ -124,7 +145,18 @@ def read_store(path: Path) -> Store:
         return Store(reader.read_all(), Report(**json.loads(last.custom_metadata[b"report"])))
 
 
-def _fields(example: Example, split_key: int) -> tuple[Any, ...]:
+def has_same_images(path: Path) -> bool:
+    """Whether each image file that the store was made from is as it was."""
+    with pa.memory_map(str(path)) as file:
+        reader = pa.ipc.open_file(file)
+        for index in range(reader.num_record_batches - 1):
+            states = json.loads(reader.get_batch_with_custom_metadata(index)[1][b"images"])
+            if any(file_state(Path(image)) != state for image, state in states.items()):
+                return False
+    return True
+
+
+def _fields(example: Example, split_key: int, images: tuple[Measured, ...] = ()) -> tuple[Any, ...]:
     responses, longest, shapes = example.responses, 0, []
     ids, lengths, forks, flags = array("i", example.prompt), array("i"), array("i"), b""
     for place, response in enumerate(responses):
@@ -138,9 +170,12 @@ def _fields(example: Example, split_key: int) -> tuple[Any, ...]:
             flags = b"".join(bytes(r.trained or [True] * len(r.ids)) for r in responses)
     # Pickles of equal values can differ, and a resumed run must know its data again.
     described = repr((len(ids), lengths, flags, sorted(example.columns.items())))
+    described += "".join(image.file.digest.hex() for image in images)
     digest = hashlib.blake2b(described.encode() + (ids + forks).tobytes(), digest_size=8).digest()
     numbers = example.row, split_key, int.from_bytes(digest, signed=True), len(example.prompt)
-    return *numbers, longest, ids.tobytes(), pickle.dumps((shapes, example.columns))
+    sizes = [image.tokens for image in images]
+    stored = pickle.dumps((shapes, example.columns)), pickle.dumps(images) if images else b""
+    return *numbers, longest, sum(sizes), max(sizes, default=0), ids.tobytes(), *stored
 
 
 def _array(kind: pa.DataType, values: list[Any]) -> pa.Array:
@@ -156,8 +191,12 @@ class Examples(Sequence[Example]):
     """The examples of several files as one sequence. They stay on disk until they are asked for."""
 
     def __init__(
-        self, stores: Sequence[tuple[str, Store]], chosen: NDArray[np.intp] | None = None
+        self,
+        stores: Sequence[tuple[str, Store]],
+        chosen: NDArray[np.intp] | None = None,
+        processor: ImageProcessor | None = None,
     ) -> None:
+        self._processor = processor
         self._stores, tables = stores, [store.table for _, store in stores]
         self.reports = [(name, store.report) for name, store in stores]
         self._table = pa.concat_tables(tables) if tables else pa.Table.from_batches([], _SCHEMA)
@@ -178,7 +217,7 @@ class Examples(Sequence[Example]):
             return [self[one] for one in range(len(self))[index]]
         row, prompt_tokens, ids, rest = (
             self._table[name][int(self._chosen[index])].as_py()
-            for name in ("row", "prompt_tokens", *_BYTES)
+            for name in ("row", "prompt_tokens", "ids", "rest")
         )
         ids, (shapes, columns) = array("i", ids), pickle.loads(rest)
         responses, start = [], prompt_tokens
@@ -186,7 +225,14 @@ class Examples(Sequence[Example]):
             trained = None if all(flags) else [*map(bool, flags)]
             responses.append(Response(ids[start : start + length], trained, forks))
             start += length
-        return Example(ids[:prompt_tokens], tuple(responses), row, {**self._blank, **columns})
+        images = tuple(map(self._processor.image, self._images(index))) if self._processor else ()
+        columns = {**self._blank, **columns}
+        return Example(ids[:prompt_tokens], tuple(responses), row, columns, images)
+
+    def decode_ahead(self, indices: Iterable[int]) -> None:
+        """Starts on the images of the examples that will be read next, in place of any others."""
+        if self._processor and (images := [one for i in indices for one in self._images(i)]):
+            self._processor.expect(images)
 
     def source(self, index: int) -> str:
         return self._stores[bisect_right(self._ends, self._chosen[index])][0]
@@ -200,7 +246,10 @@ class Examples(Sequence[Example]):
         return self.numbers("prompt_tokens") + self.numbers("response_tokens")
 
     def numbers(self, name: str) -> NDArray[np.int64]:
-        """For each example, its `prompt_tokens`, its longest `response_tokens`, or a hash."""
+        """For each example, its `prompt_tokens`, its longest `response_tokens`, or a hash.
+
+        Also the `image_tokens` of all its images, and those of its `largest_image`.
+        """
         pieces = [np.frombuffer(c.buffers()[1], np.int64, len(c)) for c in self._chunks(name)]
         return np.concatenate([np.zeros(0, np.int64), *pieces])[self._chosen]
 
@@ -213,7 +262,7 @@ class Examples(Sequence[Example]):
         return found
 
     def fingerprint(self) -> str:
-        """Changes with the tokens, masks, columns and order, and not with the files' names."""
+        """Changes with the tokens, masks, pixels, columns and order, but no data file's name."""
         return hashlib.blake2b(self.numbers("digest").data, digest_size=16).hexdigest()
 
     def split(
@@ -224,8 +273,12 @@ class Examples(Sequence[Example]):
         if has_environment and (keys == keys[0]).all():  # it makes the task from the other columns
             keys = self.numbers("digest")
         held_out = held_out_mask(keys, fraction)
-        stores, chosen = self._stores, self._chosen
-        return Examples(stores, chosen[~held_out]), Examples(stores, chosen[held_out])
+        part = partial(Examples, self._stores, processor=self._processor)
+        return part(self._chosen[~held_out]), part(self._chosen[held_out])
+
+    def _images(self, index: int) -> tuple[Measured, ...]:
+        stored = self._table["images"][int(self._chosen[index])].as_py()
+        return pickle.loads(stored) if stored else ()
 
     def _chunks(self, name: str) -> Iterator[pa.Array]:
         return filter(len, self._table[name].chunks)

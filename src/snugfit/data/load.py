@@ -39,6 +39,8 @@ class DataLoader:
         return _shuffled(len(self.examples), self._seed, epoch)[first : first + self._batch_size]
 
     def of_step(self, step: int) -> list[Example]:
+        """Their images are decoded from now on, and then those of the next step."""
+        self.examples.decode_ahead(row for each in (step, step + 1) for row in self.rows(each))
         return [self.examples[index] for index in self.rows(step)]
 
     def neighbours(self, step: int) -> list[Example | None]:
@@ -95,6 +97,9 @@ def load_data(
 
     ignored = tuple(pair for pair in recipe.renames if pair[0] == IGNORE)
     _check_renames(ignored, training.reports + held_out.reports)
+    has_images = any(some.numbers("image_tokens").any() for some in (training, held_out))
+    if options.max_image_tokens and not has_images:
+        logger.warning("The rows have no images for --max-image-tokens to scale.")
     has_conversations = any(report.conversations for _, report in training.reports)
     if (options.chat_template or options.chat_template_kwargs) and not has_conversations:
         flag = "--chat-template" if options.chat_template else "--chat-template-kwargs"
@@ -161,7 +166,7 @@ def _examples(found: Sequence[Source], recipe: Recipe, renderer: Renderer) -> Ex
                 left = left and left - store.report.read
         if wanted and left:
             raise InputError(f"{name} has {wanted - left} rows, not rows={wanted}.")
-    return Examples(stores)
+    return Examples(stores, processor=renderer.images)
 
 
 def _check_renames(renames: Renames, named: Sequence[tuple[str, Report]]) -> None:

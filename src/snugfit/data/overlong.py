@@ -1,7 +1,7 @@
 """Holding a tokenised row to the limits, by dropping it or by cutting it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,18 +56,27 @@ class Limits:
         return TokenisedRow(ids[:1], (Response(ids[1:]),), cuts)
 
     def cut(
-        self, row: TokenisedRow, start_id: int | None, ending: Sequence[int], has_own_prompt: bool
+        self,
+        row: TokenisedRow,
+        start_id: int | None,
+        ending: Sequence[int],
+        has_own_prompt: bool,
+        of_images: Set[int] = frozenset(),
     ) -> TokenisedRow:
         """The policy picks the prompt's side. A response keeps its start, and gains no stop token:
-        that would teach the model to break off."""
+        that would teach the model to break off. The prompt's tokens at `of_images` all stay."""
         prompt, responses, cuts = row.prompt, row.responses, []
         longest = max((response.length for response in responses), default=0)
         own_prompt, own_response = (self.prompt, self.response) if has_own_prompt else (None, None)
         wanted = min(longest, own_response or longest)
         room = own_prompt or max(self.prompt or self.total // 2, self.total - wanted)
         if len(prompt) > room:
-            prompt = self._kept(prompt, room, start_id, ending)
             side = self._side(room) if own_prompt else self.overlong.removeprefix("keep_")
+            if of_images:
+                prompt = self._kept_with_images(prompt, room, start_id, ending, of_images)
+                side = f"images and the {self.overlong.removeprefix('keep_')} of its text"
+            else:
+                prompt = self._kept(prompt, room, start_id, ending)
             cuts.append(f"prompt cut to its {side}")
         room = own_response or self.total - len(prompt)
         if longest > room:
@@ -93,3 +102,17 @@ class Limits:
         else:
             head = room - min(shared_length(ending[::-1], ids[::-1]), room - 1)
         return ids[:head] + ids[len(ids) - (room - head) :]
+
+    def _kept_with_images(
+        self, ids: list[int], room: int, start_id: int | None, ending: Sequence[int], stay: Set[int]
+    ) -> list[int]:
+        """Only text is cut, since an answer about an image that is gone would teach guessing."""
+        first, stop = int(ids[0] == start_id), len(ids) - shared_length(ending[::-1], ids[::-1])
+        text, excess = [place for place in range(first, stop) if place not in stay], len(ids) - room
+        if excess > len(text):
+            cause = f"its images do not fit in {room} tokens"
+            raise UnusableRowError(
+                f"{cause}; raise --max-prompt-tokens or lower --max-image-tokens"
+            )
+        gone = set(text[:excess] if self.overlong == "keep_end" else text[-excess:])
+        return [token for place, token in enumerate(ids) if place not in gone]

@@ -14,10 +14,12 @@ from snugfit.chat.calls import TurnParser, calling_stop_ids
 from snugfit.chat.conversation import as_messages, is_assistant, joined, shared_length
 from snugfit.chat.encoding import Detokenizer, Encoder, GrowingText
 from snugfit.chat.examples import Example, Message, Response, Text, Tools
+from snugfit.chat.images import image_files, marked, without_images
 from snugfit.chat.replies import text_between
 from snugfit.chat.tools import EXCHANGE
 from snugfit.chat.turns import Turn, TurnWriter, holds, transcript
 from snugfit.errors import InputError
+from snugfit.images.processor import Image, ImageProcessor
 from snugfit.layouts.keys import template_variables
 from snugfit.layouts.messages import tools
 
@@ -73,6 +75,7 @@ class Renderer:
 
     A `chat_template` is set on the tokenizer, so that the exported model keeps it.
     `template_kwargs` are the template's variables, and `now` is the time that it is told.
+    Without `images` or a template, it reads only the text of a conversation.
     """
 
     def __init__(
@@ -84,12 +87,15 @@ class Renderer:
         template_kwargs: Mapping[str, Any] | None = None,
         now: datetime | None = None,
         calls_tools: bool = False,
+        images: ImageProcessor | None = None,
     ) -> None:
         self._variables, self._now = dict(template_kwargs or {}), now or datetime.now()
         template.check_variable_names(self._variables, tokenizer, "--chat-template-kwargs")
         if chat_template is not None:
             found = template.find_template(chat_template, tokenizer, self._variables)
             tokenizer.chat_template = found
+            if images:
+                images.chat_template = None
         self.names_read = template.names_read(tokenizer)
         for name in sorted(self._variables.keys() - self.names_read):
             raise InputError(f"--chat-template-kwargs: the chat template has no variable {name!r}.")
@@ -97,7 +103,8 @@ class Renderer:
         stop_ids = [*stop_ids, *(calling_stop_ids(tokenizer) if calls_tools else ())]
         self.tokenizer, self._calls_tools = tokenizer, calls_tools
         self.has_template = bool(tokenizer.chat_template)
-        self.template = template.ChatTemplate(tokenizer, self._variables, self._now)
+        self.images = images if self.has_template else None
+        self.template = template.ChatTemplate(tokenizer, self._variables, self._now, self.images)
         self._writer = TurnWriter(self.template, tokenizer, [*eos, *stop_ids])
         self.controls = self._writer.controls
         self._encoder = Encoder(tokenizer, self.controls.tokens)
@@ -116,6 +123,8 @@ class Renderer:
         texts = [template.dated(one, self._now, self._variables) for one in sources]
         settings = texts, variables, tokenizer.special_tokens_map, self._plain_stop_id
         described = repr((settings, sorted(self.stop_ids), tokenizer.split_special_tokens))
+        if self.images:
+            described += f"{self.images.identity} {self.images.chat_template}"
         backend = tokenizer.backend_tokenizer.to_str()
         return hashlib.sha256((described + backend).encode()).hexdigest()
 
@@ -149,6 +158,12 @@ class Renderer:
     def prompt(self, prompt: Text) -> list[int]:
         """The ids to sample from."""
         return self._or_stop(self._encoder.opening(self._prompt_text(prompt)))
+
+    def images_in(self, prompt: Text) -> tuple[Image, ...]:
+        """Those that the prompt's ids stand for."""
+        if (images := self.images) is None:
+            return ()
+        return tuple(images.image(images.measure(file)) for file in image_files(prompt))
 
     def between(self, last_id: int, replies: list[Message]) -> list[int]:
         """The ids to give after a turn that ended with `last_id`, and closing it if need be."""
@@ -233,7 +248,8 @@ class Renderer:
         return self._or_stop(self._encoder.opening(context)), ids, ends
 
     def _escaped(self, messages: list[Message]) -> list[Message]:
-        return [self.controls.escaped_message(message) for message in messages]
+        shown = map(marked if self.images else without_images, messages)
+        return [self.controls.escaped_message(message) for message in shown]
 
     def _prompt_text(self, prompt: Text) -> str:
         return prompt if isinstance(prompt, str) else self.template.prompt(self._escaped(prompt))

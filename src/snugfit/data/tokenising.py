@@ -3,18 +3,23 @@
 import sys
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 
 from snugfit.chat.conversation import is_blank, shared_length
 from snugfit.chat.examples import Example, Response, Text, Tools
+from snugfit.chat.images import image_files
 from snugfit.chat.tools import odd_arguments, uses_tools
 from snugfit.config import RowKind
-from snugfit.data.dataset import Report, extend_unique
+from snugfit.data.dataset import Entry, Report, extend_unique
 from snugfit.data.overlong import Limits, TokenisedRow
 from snugfit.data.render import Renderer
 from snugfit.data.splits import prompt_hashes
 from snugfit.errors import InputError
-from snugfit.layouts.interpreting import ParsedRow
+from snugfit.images.processor import Measured
+from snugfit.layouts.images import RowImages
+from snugfit.layouts.interpreting import IMAGE_COLUMNS, ParsedRow
 from snugfit.layouts.keys import refusal
 from snugfit.layouts.messages import TEMPLATES_OWN_ROLES
 from snugfit.layouts.records import Record, UnusableRowError, is_empty, wrong
@@ -24,7 +29,15 @@ from snugfit.readers.rows import IGNORE, KNOWN_COLUMNS, Renames, Row, folded
 NO_PROMPT: Row = {"prompt": [{"role": "user", "content": ""}]}
 """An environment adds the text."""
 _EMPTY_PROMPT = "the prompt is empty"
-_BESIDE_ANY = ("system", "tools", "kto_tag", "chat_template_kwargs", "enable_thinking", "documents")
+_BESIDE_ANY = (
+    *IMAGE_COLUMNS,
+    "system",
+    "tools",
+    "kto_tag",
+    "chat_template_kwargs",
+    "enable_thinking",
+    "documents",
+)
 
 
 @dataclass(frozen=True)
@@ -55,17 +68,20 @@ class _Parsed(NamedTuple):
 
 
 class RowTokeniser:
-    """Turns rows into examples, and accounts for each in `report`."""
+    """Turns rows into examples, and accounts for each in `report`.
 
-    def __init__(self, recipe: Recipe, renderer: Renderer) -> None:
-        self.report = Report()
+    Images' paths are relative to `folder`, and `image_paths` gains those that are read.
+    """
+
+    def __init__(self, recipe: Recipe, renderer: Renderer, folder: Path) -> None:
+        self.report, self._folder = Report(), folder
+        self.image_paths: set[Path] = set()
         self._recipe, self._renderer = recipe, renderer.within(_ceiling(recipe.limits))
         self._ignored = rows.ignored_names(recipe.renames)
         self._seen: set[tuple[int, tuple[str, ...]]] = set()
 
-    def examples(self, chunk: Sequence[tuple[int, Row]], name: str) -> list[tuple[Example, int]]:
-        """Each comes with its prompt's hash, by which rows are held out."""
-        examples: list[tuple[Example, int]] = []
+    def examples(self, chunk: Sequence[tuple[int, Row]], name: str) -> list[Entry]:
+        examples: list[Entry] = []
         self.report.read += len(chunk)
         for number, row in chunk:
             try:
@@ -88,7 +104,12 @@ class RowTokeniser:
             reading = ParsedRow.of(NO_PROMPT | row, recipe.kind, recipe.renames)
         self._note_layout(reading)
         has_template = self._renderer.has_template
-        content = reading.content(has_template)
+        images = RowImages(self._folder)
+        content = reading.with_images(reading.content(has_template), images)
+        self.image_paths.update(file.path for file in images.files)
+        if images.files and self._renderer.images is None:
+            lack = "reads only text" if has_template else "needs a --chat-template that shows one"
+            raise InputError(f"the row has an image, but the model {lack}.")
         place, split_key = prompt_hashes(reading.request(content, has_template))
         if not recipe.stage[0] <= place < recipe.stage[1]:
             report.other_stages += 1
@@ -100,9 +121,12 @@ class RowTokeniser:
         if content.is_chat:
             self._check_template_shows(content)
             content = replace(content, tools=recipe.tools or content.tools)
-        return _Parsed(reading, content, reading.for_method(content), split_key)
+        records = reading.for_method(content)
+        if images.files:
+            records = [replace(one, columns=images.lightened(one.columns)) for one in records]
+        return _Parsed(reading, content, records, split_key)
 
-    def _examples_of(self, number: int, parsed: _Parsed) -> list[tuple[Example, int]]:
+    def _examples_of(self, number: int, parsed: _Parsed) -> list[Entry]:
         reading, content, records, split_key = parsed
         report = self.report
         fitted = [self._fit(record, reading.layout.has_own_prompt) for record in records]
@@ -120,8 +144,45 @@ class RowTokeniser:
             for outcome, reasons in (("cut", cuts), ("check", cautions)):
                 for reason in dict.fromkeys(reasons):
                     report.count(outcome, reason, [number])
-        pairs = zip(fitted, records, strict=True)
-        return [(Example(t.prompt, t.responses, number, r.columns), split_key) for t, r in pairs]
+        entries = []
+        for row, record in zip(fitted, records, strict=True):
+            example = Example(row.prompt, row.responses, number, record.columns)
+            entries.append(Entry(example, split_key, self._images_kept(record, row)))
+        return entries
+
+    def _measured(self, *texts: Text | None) -> list[Measured]:
+        images = self._renderer.images
+        return [*map(images.measure, image_files(*texts))] if images else []
+
+    def _images_kept(self, record: Record, row: TokenisedRow) -> tuple[Measured, ...]:
+        """Less any that follow the last trained token."""
+        measured, images = self._measured(record.prompt, *record.completions), self._renderer.images
+        if not (images and measured):
+            return ()
+        sequences = [ids for one in row.responses for ids in one.sequences(row.prompt)]
+        counts = {ids.count(images.placeholder_id) for ids in sequences or [row.prompt]}
+        ends = [*accumulate((image.tokens for image in measured), initial=0)]
+        if counts <= {*ends}:
+            return tuple(measured[: ends.index(max(counts))])
+        if max(map(len, sequences or [row.prompt])) > _ceiling(self._recipe.limits):
+            return ()  # Tokenising broke off within one, and the run will refuse so long a row.
+        raise InputError("the row's tokens do not hold each of its images whole, and no more.")
+
+    def _image_places(self, record: Record, prompt: list[int]) -> set[int]:
+        """Where the prompt's images lie, with the control tokens that open and close them."""
+        renderer, found = self._renderer, set[int]()
+        if renderer.images is None:
+            return found
+        places = [at for at, token in enumerate(prompt) if token == renderer.images.placeholder_id]
+        for image in self._measured(record.prompt):
+            own, places = places[: image.tokens], places[image.tokens :]
+            found.update(range(own[0], own[-1] + 1) if own else ())
+        for place in (
+            {near for at in found for near in (at - 1, at + 1)} - found - {-1, len(prompt)}
+        ):
+            if renderer.tokenizer.convert_ids_to_tokens(prompt[place]) in renderer.controls.tokens:
+                found.add(place)
+        return found
 
     def _note_layout(self, reading: ParsedRow) -> None:
         layout, report = reading.layout, self.report
@@ -161,11 +222,13 @@ class RowTokeniser:
         if (excess := limits.excess(row, has_own_prompt)) is None:
             return row
         if limits.overlong == "drop":
-            raise UnusableRowError(excess)
+            has_images = image_files(record.prompt, *record.completions) and "prompt" in excess
+            raise UnusableRowError(excess + (", or lower --max-image-tokens" if has_images else ""))
         if record.prompt is None:
             return limits.cut_document(row, renderer.start_id)
         ending = renderer.prompt_ending if record.is_chat else []
-        return limits.cut(row, renderer.start_id, ending, has_own_prompt)
+        of_images = self._image_places(record, row.prompt)
+        return limits.cut(row, renderer.start_id, ending, has_own_prompt, of_images)
 
     def _tokenise(self, record: Record) -> TokenisedRow:
         renderer = self._renderer.for_row(record.tools, record.variables)
@@ -200,7 +263,7 @@ def _as_scored(prompt: Text, completions: Sequence[Text], renderer: Renderer) ->
 
 def _cautions(record: Record, renderer: Renderer) -> Iterator[str]:
     """Warnings about what is trained as given, but may not be what the user meant."""
-    if record.prompt is not None and not record.request():
+    if record.prompt is not None and not (record.request() or image_files(record.prompt)):
         yield _EMPTY_PROMPT
     if any(map(rows.looks_like_messages, record.strings())):
         yield "a string spells out messages, and is used as the plain text that it is"

@@ -37,8 +37,6 @@ class ImageFile:
     digest: bytes
     size: Size
     path: Path = field(repr=False, compare=False)
-    spelling: str | None = field(default=None, repr=False, compare=False)
-    """The path as the row gives it. None if the row holds the image itself."""
 
     def decoded(self) -> PIL.Image.Image:
         image = _decoded(self.path, str(self.path))
@@ -74,7 +72,7 @@ def image_file(given: Any, folder: Path) -> ImageFile:
     else:
         path = folder / user_path(name)
     image = _decoded(path, f"{str(path)!r:.300}")
-    return ImageFile(_digest(image), image.size, path, str(given))
+    return ImageFile(_digest(image), image.size, path)
 
 
 def file_state(path: Path) -> list[int]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import PIL.Image
 
 from snugfit.errors import InputError, first_line
@@ -18,9 +19,14 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Inputs = Mapping[str, "Tensor"]
+_Arrays = Mapping[str, np.ndarray]
 
 _OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
-_ONLY_SHAPES = {"do_rescale": False, "do_normalize": False, "resample": PIL.Image.NEAREST}
+_ONLY_SHAPES = {
+    "do_rescale": False,
+    "do_normalize": False,
+    "resample": PIL.Image.Resampling.NEAREST,
+}
 _GEMMA_4_BUDGETS = (1120, 560, 280, 140, 70)
 _SMALLEST_SIDE = 32
 
@@ -87,6 +93,8 @@ class ImageProcessor:
         self.placeholder_id: int | None = getattr(config, "image_token_id", None)
         self.identity = repr((config.model_type, self.placeholder_id, settings, max_tokens))
         """Changes with anything that could change an image's tokens or inputs."""
+        self.chat_template: str | None = (settings or {}).get("chat_template")
+        """The processor's own, if it has one beside the tokenizer's."""
         self._fitted = lru_cache(1024)(self._fit)
         self._prefetcher = Prefetcher(self._inputs)
 
@@ -95,9 +103,9 @@ class ImageProcessor:
         """What a chat template writes for an image."""
         return self._stock.image_token
 
-    def text(self, file: ImageFile) -> str:
+    def text(self, size: Size) -> str:
         """What the stock processor puts in the place of `token`."""
-        return self._fitted(file.size).text
+        return self._fitted(size).text
 
     def measure(self, file: ImageFile) -> Measured:
         trial = self._fitted(file.size)
@@ -136,17 +144,21 @@ class ImageProcessor:
         )
 
     def _inputs(self, file: ImageFile) -> Inputs:
+        import torch  # here, since reading data needs none
+
         image = file.decoded()
         size, options = self._fitted(file.size).scaling if self._max_tokens else (file.size, {})
-        return self._process(image.resize(size, PIL.Image.BICUBIC), options)[0]
+        arrays, _ = self._process(image.resize(size, PIL.Image.Resampling.BICUBIC), options)
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-    def _process(self, image: PIL.Image.Image, options: Mapping[str, Any]) -> tuple[Inputs, str]:
+    def _process(self, image: PIL.Image.Image, options: Mapping[str, Any]) -> tuple[_Arrays, str]:
+        """In NumPy, since PyTorch's threads may hang in the forked workers that read data."""
         stock = self._stock
         output = stock(
             images=[[image]],
             text=[stock.image_token],
             images_kwargs=dict(options),
-            return_tensors="pt",
+            return_tensors="np",
             return_text_replacement_offsets=True,
         )
         ((replaced,),) = output.pop("text_replacement_offsets")
@@ -213,7 +225,7 @@ class ImageProcessor:
             columns = (
                 int(inputs["image_position_ids"][..., 0].max()) + 1
             ) // own.pooling_kernel_size
-        input_bytes = 4 * sum(tensor.numel() for tensor in inputs.values())
+        input_bytes = 4 * sum(array.size for array in inputs.values())
         return _Trial(scaling, text, tokens, (tokens // columns, columns), input_bytes)
 
 

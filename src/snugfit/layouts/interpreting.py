@@ -6,15 +6,18 @@ from functools import lru_cache
 
 from snugfit.chat.conversation import as_messages, is_blank
 from snugfit.chat.examples import Text
+from snugfit.chat.images import IMAGES, image_files
 from snugfit.chat.turns import holds
 from snugfit.config import RowKind
 from snugfit.errors import InputError
 from snugfit.layouts import keys, messages
 from snugfit.layouts.catalogue import LAYOUTS, Layout
+from snugfit.layouts.images import RowImages, holds_images, listed
 from snugfit.layouts.records import Record, UnusableRowError, boolean, is_given, truth
 from snugfit.readers.rows import Renames, Row, column_keys, folded, ignored_names
 
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios", "rejected_images")
+IMAGE_COLUMNS = ("images", "image")
+_MEDIA = ("video", "videos", "audio", "audios", "rejected_images")
 _CONTEXT = ("system", "instruction", "input", "context")
 _LABELLED_BY_OTHERS = ("completion", "messages", "conversations")
 _USUAL_LAYOUTS = {
@@ -44,7 +47,9 @@ class ParsedRow:
         values = keys.with_request_opened({name: row[key] for name, key in spellings.items()})
         for column in media:
             if is_given(row, column):
-                raise InputError(f"{column!r} holds an image or other media. Only text is read.")
+                raise InputError(
+                    f"{column!r} holds media that are not read: only a prompt's images are."
+                )
         fitting = [layout for layout in candidates if layout.applies(values)]
         if not fitting:
             raise InputError(
@@ -59,6 +64,22 @@ class ParsedRow:
     def content(self, has_template: bool) -> Record:
         """What the layout's own columns hold."""
         return self.layout.read(self.values, self.layout.columns, has_template)
+
+    def with_images(self, record: Record, images: RowImages) -> Record:
+        """The content, with the images of the row's column and of its messages' parts."""
+        columns, others = _image_columns(tuple(self.row), self.renames)
+        given = {key: found for key in columns if (found := listed(self.row[key], repr(key)))}
+        if len(given) > 1:
+            raise InputError(
+                f"{' and '.join(map(repr, given))} both hold images. Keep one of them."
+            )
+        if IMAGES in ignored_names(self.renames):
+            record = keys.without_keys(record, {IMAGES})
+        record = images.placed(record, next(iter(given.values()), []))
+        for key in () if images.files else others:
+            if holds_images(self.row[key]):
+                raise keys.refusal(key, f"holds images. To read them, add --columns images={key}")
+        return record
 
     def completed(self, record: Record, template_reads: Set[str]) -> Record:
         """The content, with all that the row's other columns and its messages' keys ask for."""
@@ -109,7 +130,8 @@ class ParsedRow:
         # A `prompt` column is read in the same way with a template as without.
         if not (has_template or record.is_chat or self.layout.columns[0] == "prompt"):
             record = self.content(has_template=True)
-        return record.request() or repr(record.completions[:1])
+        pixels = "".join(file.digest.hex() for file in image_files(record.prompt))
+        return record.request() + pixels or repr(record.completions[:1])
 
     def unread(self, record: Record) -> Iterator[str]:
         """Columns that seem to belong to the prompt, and whose text is nowhere in the record."""
@@ -175,6 +197,15 @@ def _others(columns: tuple[str, ...], renames: Renames, read: tuple[str, ...]) -
     """By its folded name, each column that is neither `read` by the layout nor mapped."""
     taken = {*read, *(folded(theirs) for _, theirs in renames)}
     return {folded(column): column for column in columns if folded(column) not in taken}
+
+
+@lru_cache(maxsize=256)
+def _image_columns(columns: tuple[str, ...], renames: Renames) -> tuple[list[str], list[str]]:
+    """Those that are read for images, and those that are neither read nor mapped."""
+    names, others = column_keys(columns, renames), _others(columns, renames, ())
+    mapped = [names[name] for name in IMAGE_COLUMNS if name in names]
+    usual = [others[name] for name in IMAGE_COLUMNS if name in others]
+    return mapped or usual, [key for key in others.values() if key not in names.values()]
 
 
 @lru_cache(maxsize=256)

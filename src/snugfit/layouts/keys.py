@@ -7,6 +7,7 @@ from typing import Any
 
 from snugfit.chat.conversation import REASONING_KEYS, is_assistant
 from snugfit.chat.examples import Message, Text
+from snugfit.chat.images import IMAGES
 from snugfit.errors import InputError
 from snugfit.layouts import records
 from snugfit.layouts.records import Record, UnusableRowError, boolean, is_empty, is_given, truth
@@ -38,7 +39,7 @@ _FLAGS = {
 }
 """For each, the value that means that the turn is trained."""
 
-_READ = {"role", "content", "tool_calls", "name", "tool_call_id", *REASONING_KEYS}
+_READ = {"role", "content", "tool_calls", "name", "tool_call_id", IMAGES, *REASONING_KEYS}
 _IDLE = {
     *("id", "message_id", "parent_id", "turn_identifier", "turn", "index", "type", "call_id"),
     *("timestamp", "time", "date", "created", "created_at", "create_time", "model", "author"),

@@ -7,7 +7,9 @@ from typing import Any
 
 from snugfit.chat.conversation import REASONING_KEYS, NullContent, given_reasoning
 from snugfit.chat.examples import Message, Text, Tools
+from snugfit.chat.images import IMAGES
 from snugfit.errors import InputError
+from snugfit.layouts.images import listed
 from snugfit.layouts.records import checked_string, is_empty, is_given, string, structured, wrong
 from snugfit.readers.rows import Row
 
@@ -30,9 +32,11 @@ _PART_KINDS = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
     **dict.fromkeys(("thinking", "reasoning"), "reasoning"),
     "tool_call": "call",
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
 }
+_IMAGE_VALUES = ("image", "image_url", "url", "path", "base64", "value")
 _PART_VALUES = ("text", "value", "content", "thinking", "reasoning")
-_IDLE_PART_KEYS = ("type", "index", "annotations", "cache_control", "signature", "closed")
+_IDLE_PART_KEYS = ("type", "index", "annotations", "cache_control", "signature", "closed", "detail")
 _HH_SPEAKER = re.compile(r"(?:^\n*|\n\n)(Human|Assistant): ?")
 
 
@@ -152,11 +156,17 @@ def _message(turn: Any, name: str) -> Message:
         "role": role,
         "content": NullContent() if is_null else "".join(parts["text"]),
     }
+    # Ollama lists a message's images beside its content.
+    beside = [(0, image) for image in listed(rest.get(IMAGES), name)]
+    if images := beside + parts["image"]:
+        rest[IMAGES] = images
+    elif rest.get(IMAGES):
+        del rest[IMAGES]
     calls = structured(calls or [], name)
-    if listed := [*(calls if isinstance(calls, list) else [calls]), *parts["call"]]:
+    if made := [*(calls if isinstance(calls, list) else [calls]), *parts["call"]]:
         if role != "assistant":
             raise InputError(f"{name} has tool calls, but is not the assistant's.")
-        message["tool_calls"] = [_call(call, f"a tool call in {name}") for call in listed]
+        message["tool_calls"] = [_call(call, f"a tool call in {name}") for call in made]
     thoughts = [checked_string(rest[k], f"{k!r} in {name}") for k in REASONING_KEYS if rest.get(k)]
     if parts["reasoning"]:
         thoughts.append("".join(parts["reasoning"]))
@@ -177,22 +187,36 @@ def _is_words(content: Any) -> bool:
 
 
 def _parts(content: Any, name: str) -> dict[str, list[Any]]:
-    parts: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": []}
+    parts: dict[str, list[Any]] = {"text": [], "reasoning": [], "call": [], "image": []}
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         return parts | {"text": [checked_string(content, name)]}
     for part in content:
         kind = _PART_KINDS.get(str(part.get("type")))
         if kind is None:
-            raise InputError(f"{name} has a part of type {part.get('type')}. Only text is read.")
-        own = next((key for key in _PART_VALUES if part.get(key) is not None), "text")
+            cause = f"has a part of type {part.get('type')}"
+            raise InputError(f"{name} {cause}. Only text and images are read.")
+        keys = _IMAGE_VALUES if kind == "image" else _PART_VALUES
+        own = next((key for key in keys if part.get(key) is not None), keys[0])
         for key, value in part.items():
             if key != own and key not in _IDLE_PART_KEYS and not is_empty(value):
                 raise InputError(f"a part of {name} has the key {key!r}, which is not read.")
         value = part.get(own)
         if kind == "reasoning" and isinstance(value, list):  # as Mistral nests it
             value = "".join(_parts(value, name)["text"])
-        parts[kind].append(value if kind == "call" else checked_string(value, name))
+        if kind == "image":
+            value = sum(map(len, parts["text"])), _image(value, own, name)
+        parts[kind].append(value if kind in ("call", "image") else checked_string(value, name))
     return parts
+
+
+def _image(value: Any, key: str, name: str) -> Any:
+    """What an image part names, if anything."""
+    if key == "base64":
+        return f"data:;base64,{value}"
+    given = listed(value["url"] if isinstance(value, dict) and "url" in value else value, name)
+    if len(given) > 1:
+        raise wrong(f"an image part of {name}", "one image", value)
+    return given[0] if given else None
 
 
 def _call(call: Any, name: str) -> dict[str, Any]:

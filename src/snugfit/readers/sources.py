@@ -8,7 +8,7 @@ import os
 import pickle
 import re
 from collections.abc import Iterable, Iterator, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,17 +33,22 @@ _SETTINGS |= {"sheet": str, "encoding": str, "quoting": bool}
 _SETTING = re.compile(r":(\w+)=")
 _SPLIT_WORDS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|dataset_infos?)\.", re.IGNORECASE)
+_IMAGE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
 _UNREAD_COMPRESSION = (".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FRONT_MATTER = re.compile(r"\s*(---.*?\n)---", re.DOTALL)
-_MEDIA_FEATURE = re.compile(r"\b(Image|Audio|Video|Pdf)\(")
+_MEDIA_FEATURE = re.compile(r"\b(Audio|Video|Pdf)\(")
 
 
 @dataclass(frozen=True)
 class File:
     name: str
     settings: FileSettings
+
+    @property
+    def folder(self) -> Path:
+        return user_path(self.name).absolute().parent
 
     def identity(self, most_rows: int | None) -> object:
         try:
@@ -63,6 +68,7 @@ class _Collection:
 
     name: str
     items: Iterable[Any]
+    folder: Path = field(default_factory=Path.cwd)
 
     def identity(self, most_rows: int | None) -> object:
         digest = hashlib.sha256()
@@ -87,7 +93,10 @@ class _Collection:
 
 
 Part = File | _Collection
-"""Rows that are numbered together. Its `identity` changes whenever the first rows do."""
+"""Rows that are numbered together. Its `identity` changes whenever the first rows do.
+
+Its images' paths are relative to its `folder`.
+"""
 
 
 class Source(NamedTuple):
@@ -170,7 +179,7 @@ def _files_in(folder: Path) -> list[Path]:
     files = [file for file in found if format_suffix(file.name) in SUFFIXES]
     if not files:
         raise InputError(f"{folder} holds no data files. Those end in {', '.join(SUFFIXES)}.")
-    others = sorted(set(found) - set(files))
+    others = sorted(one for one in set(found) - set(files) if not _IMAGE.search(one.name))
     for other in others:
         plain, is_packed = other.with_suffix(""), other.suffix.lower() in _UNREAD_COMPRESSION
         if is_packed and format_suffix(plain.name) in SUFFIXES and plain not in files:
@@ -248,15 +257,30 @@ def _open_data_set(
         loaded = loaded[split]
     elif split is not None and is_saved:
         raise InputError(f"{name} is a single split, so split={split} has no meaning for it.")
-    return _Collection(f"{name}:split={split}" if split else name, loaded)
+    folder = path.absolute() if path.is_dir() else Path.cwd()
+    return _Collection(f"{name}:split={split}" if split else name, loaded, folder)
 
 
 def _plain_rows(data_set: Any, name: str) -> Iterator[Row]:
     for column, feature in data_set.features.items():
         if _MEDIA_FEATURE.search(repr(feature)):
-            raise InputError(f"{name}: {column!r} holds images or other media. Only text is read.")
-    has_transform = data_set.format["type"] == "custom"
-    return iter(data_set if has_transform else data_set.with_format(None))
+            raise InputError(f"{name}: {column!r} holds media. Only text and images are read.")
+    if data_set.format["type"] == "custom":  # its transform expects decoded images
+        return iter(data_set)
+    plain = data_set.with_format(None)  # a copy
+    _leave_encoded(plain.info.features)
+    return iter(plain)
+
+
+def _leave_encoded(feature: Any) -> None:
+    """The library would fetch a URL, and name no row for a damaged image."""
+    if type(feature).__name__ == "Image":
+        feature.decode = False
+    elif hasattr(feature, "feature"):
+        _leave_encoded(feature.feature)
+    elif isinstance(feature, dict | list):
+        for inner in feature.values() if isinstance(feature, dict) else feature:
+            _leave_encoded(inner)
 
 
 def _is_saved(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, StrictUndefined, Template, TemplateError
 
 from snugfit.errors import InputError, SnugfitError, first_line
+from snugfit.images.showing import MOST_THUMBNAILS
 from snugfit.planner.units import format_size
 from snugfit.run_dir.files import write_whole
 from snugfit.run_dir.folder import RunFolder
@@ -47,6 +49,7 @@ _SAMPLES_A_STEP = 16
 _PROMPTS_COMPARED = 8
 _MOST_POINTS = 200
 _TICKS = 4
+_THUMBNAIL = re.compile(r"/9j/[A-Za-z0-9+/=]{,65536}")
 
 
 class Point(NamedTuple):
@@ -89,7 +92,8 @@ def _template() -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"size": format_size, "said": _said}
+    environment.filters |= {"size": format_size, "said": _said, "asked": _asked}
+    environment.filters["thumbnails"] = _thumbnails
     return environment.from_string((files(__package__) / "report.html").read_text("utf-8"))
 
 
@@ -144,7 +148,7 @@ def _before_and_after(samples: Iterable[Line], metrics: Sequence[Line]) -> list[
     firsts: dict[int | None, dict[str, Line]] = {0: {}, last: {}}
     for sample in samples:
         if len(kept := firsts.get(sample["step"], {})) < _PROMPTS_COMPARED:
-            kept.setdefault(str(sample["prompt_ids"]), sample)
+            kept.setdefault(str((sample["prompt_ids"], sample["prompt"])), sample)
     return [(one, firsts[last][key]) for key, one in firsts[0].items() if key in firsts[last]]
 
 
@@ -187,6 +191,18 @@ def _said(message: Line) -> str:
     parts = [message.get(key) for key in ("reasoning_content", "thinking", "content")]
     parts += [f"→ {c['name']}({json.dumps(c['arguments'], ensure_ascii=False)})" for c in calls]
     return "\n".join(str(part) for part in parts if part)
+
+
+def _asked(message: Line) -> object:
+    """A prompt's message as text, with a word in the place of each image."""
+    if isinstance(content := message.get("content"), list):
+        return "".join(part.get("text", "[image]") for part in content)
+    return content or message
+
+
+def _thumbnails(sample: Line) -> list[str]:
+    """Only what is a small JPEG in base64, whatever the file holds."""
+    return [*filter(_THUMBNAIL.fullmatch, sample.get("thumbnails", [])[:MOST_THUMBNAILS])]
 
 
 def chart(title: str, series: Mapping[str, Points]) -> Chart:

@@ -12,12 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from snugfit.chat.images import image_files, with_image_parts
 from snugfit.config import RewardOptions
 from snugfit.data.render import Renderer
 from snugfit.distributed.ranks import Ranks
 from snugfit.engine.batch import Batch
 from snugfit.engine.metrics import Metrics
 from snugfit.engine.trajectories import Indices
+from snugfit.images.files import ImageFile
+from snugfit.images.showing import MOST_THUMBNAILS, thumbnail
 from snugfit.rewards.calls import finish
 from snugfit.rewards.completions import decode_groups
 from snugfit.rewards.functions import RewardFunction
@@ -34,7 +37,7 @@ _OWN_METRICS = re.compile(
     r"|(initial_)?eval_.*|entropy|reward_std|equal_groups|turns|tool_failures|preemptions"
 )
 _OWN_COLUMNS = re.compile(
-    r"step|(prompt|completion)(_ids)?|logprobs|trained|messages|finished|reward"
+    r"step|(prompt|completion)(_ids)?|logprobs|trained|messages|thumbnails|finished|reward"
 )
 
 
@@ -144,8 +147,9 @@ class RewardAggregator:
             kept = batch.select(np.arange(len(batch))[:count], fetch=True)
             for row, completion in enumerate(chain(*decode_groups(kept, self._renderer))):
                 own = row, slice(kept.openings[row], kept.sizes[row])
+                prompt = with_image_parts(completion.prompt, _image_part)
                 sample = {
-                    "prompt": completion.prompt,
+                    "prompt": prompt,
                     "completion": completion.text,
                     "prompt_ids": list(completion.example.prompt),
                     "completion_ids": completion.ids,
@@ -155,7 +159,9 @@ class RewardAggregator:
                     "reward": None if rewards[row].isnan() else float(rewards[row]),
                 }
                 if transcript := completion.transcript:
-                    sample["messages"] = transcript.prompt + transcript.messages
+                    sample["messages"] = [*prompt, *transcript.messages]
+                if files := image_files(completion.prompt):
+                    sample["thumbnails"] = [*map(thumbnail, files[:MOST_THUMBNAILS])]
                 samples.append(sample | {name: values[row] for name, values in columns.items()})
         self._scored.clear()
         return samples[: None if keep < 0 else keep]
@@ -212,6 +218,10 @@ class RewardAggregator:
             self._streaks[symptom] = self._streaks[symptom] + 1 if present else 0
             if self._streaks[symptom] == _STEPS_BEFORE_WARNING:
                 log.warning("For %d steps in a row, %s.", _STEPS_BEFORE_WARNING, symptom)
+
+
+def _image_part(file: ImageFile) -> dict[str, str]:
+    return {"type": "image", "digest": file.digest.hex()}
 
 
 def _filled(scores: Tensor, applies: Tensor, owners: Indices) -> Tensor:

@@ -11,10 +11,13 @@ from importlib.util import find_spec
 from itertools import chain, groupby, zip_longest
 from typing import Any
 
+from snugfit.chat.images import image_files, with_image_parts
 from snugfit.config.load import callable_name
 from snugfit.config.plugins import load_function
 from snugfit.distributed.ranks import Ranks
 from snugfit.errors import InputError, RewardError
+from snugfit.images.files import ImageFile
+from snugfit.images.showing import opened
 from snugfit.rewards.answers import BUILT_IN
 from snugfit.rewards.calls import LATE, Call, Failure, Logged, Outcome, finish
 from snugfit.rewards.completions import Completion, Group
@@ -164,17 +167,24 @@ class RewardFunction:
         columns = {name for c in completions for name in c.example.columns} - {"prompt"}
         arguments = {name: [c.example.columns.get(name) for c in completions] for name in columns}
         is_checker = self._function in BUILT_IN.values()
+        has_images = any(image_files(c.prompt) for c in completions)
         arguments |= {
-            "prompts": [c.prompt for c in completions],
+            "prompts": [with_image_parts(c.prompt, _image_part) for c in completions],
             "completions": [c.conclusion if is_checker else c.content for c in completions],
             "completion_ids": [list(c.ids) for c in completions],
         }
         environments = [c.transcript and c.transcript.environment for c in completions]
         if any(environment is not None for environment in environments):
             arguments["environments"] = environments
-        # Copies, one for each completion: a function that edits them must not edit the data.
+        decoded: dict[ImageFile, Any] = {}
+
+        def copies(values: list[Any]) -> list[Any]:
+            """One for each completion: a function that edits them must not edit the data."""
+            own = [*map(deepcopy, values)]
+            return opened(own, decoded) if has_images and not is_checker else own
+
         return {
-            name: values if name in ("completion_ids", "environments") else [*map(deepcopy, values)]
+            name: values if name in ("completion_ids", "environments") else copies(values)
             for name, values in arguments.items()
             if self._takes(name)
         }
@@ -182,6 +192,10 @@ class RewardFunction:
     def _takes(self, name: str) -> bool:
         parameters = self._parameters
         return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _image_part(file: ImageFile) -> dict[str, Any]:
+    return {"type": "image", "image": file}
 
 
 def _find(name: str) -> Callable[..., Any]:

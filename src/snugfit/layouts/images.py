@@ -1,0 +1,127 @@
+"""A row's images: which they are, and where in its messages each stands."""
+
+import ast
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+
+from snugfit.chat.conversation import as_messages, is_assistant
+from snugfit.chat.examples import Message, Text
+from snugfit.chat.images import IMAGES, image_files
+from snugfit.errors import InputError
+from snugfit.images.files import ImageFile, image_file
+from snugfit.layouts.records import Record, is_empty, structured
+
+MAX_IMAGES = 256
+TAG = "<image>"
+"""ShareGPT's and LLaVA's mark for an image's place."""
+
+_LISTED = re.compile(r"""\s*(\[\s*[\]"'{]|\{\s*")""")
+
+
+class RowImages:
+    """Reads one row's images. Paths are relative to `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.files: list[ImageFile] = []
+        self._held: dict[int, tuple[Any, ImageFile]] = {}
+
+    def placed(self, record: Record, column: list[Any]) -> Record:
+        """The record with files in its messages. `column` fills the places that name no image."""
+        if not (column or any(message.get(IMAGES) for message in record.messages())):
+            return record
+        if record.prompt is None:
+            raise InputError("an image needs a prompt to stand in, and a text has none.")
+        texts = _with_places([as_messages(record.prompt, "user"), *record.completions], len(column))
+        _check(texts, len(column))
+        waiting = iter(column)
+
+        def filled(message: Message) -> Message:
+            places = message.get(IMAGES) or ()
+            files = [(at, self._read(given or next(waiting))) for at, given in places]
+            return message | {IMAGES: files} if files else message
+
+        prompt, *completions = (t if isinstance(t, str) else [*map(filled, t)] for t in texts)
+        return replace(record, prompt=prompt, completions=tuple(completions))
+
+    def lightened(self, value: Any) -> Any:
+        """A column's value, with a file for each image that it held itself."""
+        if id(value) in self._held:
+            return self._held[id(value)][1]
+        if isinstance(value, dict):
+            return {key: self.lightened(item) for key, item in value.items()}
+        return [*map(self.lightened, value)] if isinstance(value, list | tuple) else value
+
+    def _read(self, given: Any) -> ImageFile:
+        self.files.append(file := image_file(given, self._folder))
+        if not isinstance(given, str | Path) or str(given).startswith("data:"):
+            self._held[id(given)] = given, file  # kept, so that no other value gets its id
+        return file
+
+
+def listed(value: Any, name: str) -> list[Any]:
+    """A column's images. In a table, a list of them is JSON text, or Python's from pandas."""
+    if isinstance(value, str) and _LISTED.match(value):
+        with suppress(ValueError, SyntaxError, RecursionError):
+            value = value if '"' in value else ast.literal_eval(value.strip())
+        value = structured(value, name)
+    return [one for one in (value if isinstance(value, list | tuple) else [value]) if _is_one(one)]
+
+
+def holds_images(value: Any) -> bool:
+    """Whether this is what only a column of images would hold."""
+    first = value[0] if isinstance(value, list) and value else value
+    is_struct = isinstance(first, dict) and first.keys() == {"bytes", "path"}
+    return is_struct or isinstance(first, PIL.Image.Image)
+
+
+def _is_one(value: Any) -> bool:
+    return any(value.values()) if isinstance(value, dict) else not is_empty(value)
+
+
+def _with_places(texts: list[Text], count: int) -> list[Text]:
+    """Without image parts, tags give the places. Without tags, all open the first question."""
+    messages = [*_messages(texts)]
+    if any(message.get(IMAGES) for message in messages):
+        return texts
+    if any(TAG in message["content"] for message in messages if not is_assistant(message)):
+        return [text if isinstance(text, str) else [*map(_untagged, text)] for text in texts]
+    first = next((message for message in messages if message["role"] == "user"), None)
+    if first is None:
+        raise InputError("the row has images, but no message from the user for them to stand in.")
+    opened = first | {IMAGES: [(0, None)] * count}
+    return [t if isinstance(t, str) else [opened if m is first else m for m in t] for t in texts]
+
+
+def _untagged(message: Message) -> Message:
+    if is_assistant(message) or TAG not in message["content"]:
+        return message
+    pieces = message["content"].split(TAG)
+    places = [(offset, None) for offset in accumulate(map(len, pieces[:-1]))]
+    return message | {"content": "".join(pieces), IMAGES: places}
+
+
+def _check(texts: list[Text], count: int) -> None:
+    given: list[Any] = image_files(*texts)
+    if (places := sum(not one for one in given)) != count:
+        raise InputError(
+            f"the row lists {count} image{'s' * (count != 1)}, but its messages have {places} "
+            f"place{'s' * (places != 1)} for one: image parts that name none, or else {TAG} tags."
+        )
+    if len(given) > MAX_IMAGES:
+        raise InputError(f"the row has {len(given)} images. The most is {MAX_IMAGES}.")
+    if any(is_assistant(message) and message.get(IMAGES) for message in _messages(texts)):
+        raise InputError("images in the assistant's messages are not implemented.")
+    if len(texts) > 2 and image_files(*texts[1:]):
+        raise InputError("images after the prompt that a pair's sides share are not implemented.")
+
+
+def _messages(texts: list[Text]) -> Iterator[Message]:
+    return (message for text in texts if isinstance(text, list) for message in text)
