@@ -5,10 +5,13 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from snugfit.kernels.attention import PAGE_TOKENS, padded_length, ring_pages
+from snugfit.kernels.attention import PAGE_TOKENS, as_cached, padded_length, ring_pages, write_cache
+from snugfit.kernels.fp8_codes import dequantise
 from snugfit.kernels.select import PORTABLE, select_kernels
 from snugfit.models.attention import TritonAttention
 from snugfit.models.rows import PackedSequence, Tree
+
+from support.fp8 import by_hand, exact_interpreter  # noqa: F401
 
 pytest.importorskip("triton")
 
@@ -100,7 +103,7 @@ def test_a_pack_and_its_gradients_are_those_of_plain_attention(layer):
 class Sequences:
     """Each is its shared, cached and new tokens. Slots that were never written hold NaN."""
 
-    def __init__(self, layer, counts):
+    def __init__(self, layer, counts, seen_as=None):
         self.ring = layer.window and ring_pages(layer.window)
         sinks = 2 * draw(layer, layer.heads) if layer.has_sinks else None
         self.params = SCALE, layer.window, layer.softcap, sinks, self.ring
@@ -111,12 +114,15 @@ class Sequences:
         states, expected = [], []
         for pages, (shared, cached, new) in zip(self.pages.tolist(), counts, strict=True):
             whole = draw(layer, parts, cached + new, layer.kv_heads, width)
+            if seen_as:  # each with a size of its own
+                whole *= draw(layer, parts, cached + new, layer.kv_heads, 1).tanh()
             for position in range(cached + new):
                 self.stored[:, self.slot(pages, shared, position)] = whole[:, position]
                 if position < cached:
                     self.cache[:, self.slot(pages, shared, position)] = whole[:, position]
             query, key, value = draw(layer, new, layer.heads, width), whole[0], whole[-1]
             states.append((query, key[cached:], value[cached:, :, : layer.dim]))
+            key, value = (seen_as(key), seen_as(value)) if seen_as else (key, value)
             expected.append(plain_attention(layer, query, key, value[..., : layer.dim], sinks))
         self.states = [torch.cat(each) for each in zip(*states, strict=True)]
         self.expected = torch.cat(expected)
@@ -136,7 +142,7 @@ def test_a_decode_step_is_plain_attention_and_stores_its_token(layer, monkeypatc
     rows = Sequences(layer, counts)
     for kernels in (PORTABLE, select_kernels(triton=True)):
         cache, tables = rows.cache.clone(), (rows.pages, shared.int(), positions)
-        output = kernels.decode_attention(*rows.states, cache, *tables, *rows.params)
+        output = kernels.decode_attention(*rows.states, cache, *tables, *rows.params, None)
         assert_close(output, rows.expected, layer)
         torch.testing.assert_close(cache, rows.stored, equal_nan=True, rtol=0, atol=0)
 
@@ -149,5 +155,39 @@ def test_extending_sequences_is_plain_attention(layer):
     owners, rows = torch.repeat_interleave(new).int(), Sequences(layer, counts)
     for kernels in (PORTABLE, select_kernels(triton=True)):
         tables = rows.pages, spans, owners
-        output = kernels.extend_attention(*rows.states, rows.cache, *tables, *rows.params)
+        output = kernels.extend_attention(*rows.states, rows.cache, *tables, *rows.params, None)
         assert_close(output, rows.expected, layer)
+
+
+def in_fp8(cache):
+    """Its codes and scales. What was never written is NaN in both."""
+    slots = torch.arange(cache.shape[1], device=DEVICE)
+    codes, scales = (
+        torch.empty_like(cache, dtype=torch.uint8),
+        cache[..., 0].mT.float().contiguous(),
+    )
+    write_cache(codes, scales, slots, cache)
+    return codes, scales.where(scales > 0, torch.nan)
+
+
+@pytest.mark.usefixtures("exact_interpreter")
+@pytest.mark.parametrize("layer", [Layer(6, 2, 24, 20, 2.0, True), *LAYERS[2:-1]], ids=str)
+def test_an_fp8_cache_is_plain_attention_over_rounded_keys_and_values(layer, monkeypatch):
+    monkeypatch.setattr("snugfit.kernels.attention_triton.WANTED_PROGRAMS", 7)
+    counts = [(0, 0, 1), (21, 30, 1), (5, 200 if layer.dtype == torch.bfloat16 else 37, 1)]
+    shared, positions, new = torch.tensor(counts, dtype=torch.int32, device=DEVICE).T.contiguous()
+    owners = new.cumsum(0).int() - 1
+    spans = torch.stack((owners, owners + 1, positions, shared), 1)
+    rows = Sequences(layer, counts, by_hand)
+    for kernels in (PORTABLE, select_kernels(triton=True)):
+        codes, scales = in_fp8(rows.cache)
+        query, tables = rows.states[0], (rows.pages, spans, owners)
+        states = query, *as_cached(*rows.states[1:], codes)
+        output = kernels.extend_attention(*states, codes, *tables, *rows.params, scales)
+        assert_close(output, rows.expected, layer)
+
+        tables = rows.pages, shared, positions.long()
+        output = kernels.decode_attention(*rows.states, codes, *tables, *rows.params, scales)
+        assert_close(output, rows.expected, layer)
+        held = dequantise(codes, scales.mT[..., None], layer.dtype)
+        torch.testing.assert_close(held, by_hand(rows.stored), equal_nan=True, rtol=0, atol=0)

@@ -42,7 +42,10 @@ def load_weights(
     def quantise(layer: LoRALinear, shape: Sequence[int]) -> list[Tensor]:
         *rows, own = sharding.local_region(layer.weight)
         per_code = layer.in_features // layer.weight.shape[-1]
-        columns = slice(own.start * per_code, own.stop * per_code)
+        columns, kept = slice(own.start * per_code, own.stop * per_code), [slice(None)] * 2
+        if layer.format.scales_whole_rows:
+            columns = slice(0, layer.in_features)
+            kept = [sharding.local_region(tensor)[-1] for tensor in layer.stored()]
         weight = read(names[layer.weight], shape, (*rows, columns))
         step = max(1, _QUANTISED_AT_ONCE // weight.shape[1:].numel())
         parts: list[Tensor] = []
@@ -51,8 +54,8 @@ def load_weights(
             parts = parts or [
                 allocate(t, p.dtype) for t, p in zip(layer.stored(), packed, strict=True)
             ]
-            for part, values in zip(parts, packed, strict=True):
-                part[index * step :][:step] = values
+            for part, values, own_columns in zip(parts, packed, kept, strict=True):
+                part[index * step :][:step] = values[..., own_columns]
         return parts
 
     def load_quantised(layer: LoRALinear) -> None:

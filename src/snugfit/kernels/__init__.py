@@ -25,6 +25,8 @@ class KernelPlan(NamedTuple):
     """Experts use PyTorch's grouped matmul wherever their shapes suit it, and otherwise ours."""
     direct_rows: int = 0
     """Up to this many rows for each quantised matrix, a matmul reads its codes directly."""
+    fp8: bool = False
+    """The blocks' matmuls round both factors to FP8, except in a decode step."""
 
 
 def group_size(columns: int) -> int:

@@ -1,6 +1,9 @@
 """Attention in plain PyTorch: over a packed sequence, and for new tokens over a paged cache.
 
 `sinks` [heads] are scores that take a share of each softmax and have no value, as in gpt-oss.
+
+A cache in FP8 holds codes as bytes, and `cache_scales` [2, kv_heads, slots] has a scale for each
+key and value. New tokens are then seen as the cache will hold them.
 """
 
 from functools import partial
@@ -11,10 +14,13 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from snugfit.kernels import ceil_div, round_up
+from snugfit.kernels.fp8_codes import dequantise, quantise, rounded
 
 PAGE_TOKENS = 16
 TUNED_TILE_TOKENS = 128
 PORTABLE_TILE_TOKENS = 256
+CAUSAL_LINES = 5
+"""Of the `mask_info` of `row_attention`."""
 _FEW_KEY_HEADS = 4
 
 
@@ -84,6 +90,27 @@ def slots_at(pages: Tensor, shared: Tensor | int, positions: Tensor, ring: int |
     return pages.gather(-1, page).long() * PAGE_TOKENS + within % PAGE_TOKENS
 
 
+def write_cache(cache: Tensor, cache_scales: Tensor | None, slots: Tensor, new: Tensor) -> None:
+    """`new` is [2, tokens, kv_heads, dim]."""
+    if cache_scales is not None:
+        codes, scales = quantise(new)
+        new, cache_scales[:, :, slots] = codes.view(torch.uint8), scales[..., 0].mT
+    cache[:, slots] = new
+
+
+def _read_cache(cache: Tensor, cache_scales: Tensor | None, slots: Tensor, like: Tensor) -> Tensor:
+    if cache_scales is None:
+        return cache[:, slots]
+    return dequantise(cache[:, slots], cache_scales.mT[:, slots, :, None], like.dtype)
+
+
+def as_cached(key: Tensor, value: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+    if cache.is_floating_point():
+        return key, value
+    key = rounded(key)
+    return key, rounded(value) if len(cache) == 2 else key[..., : value.shape[-1]]
+
+
 def decode_attention(
     query: Tensor,
     key: Tensor,
@@ -97,6 +124,7 @@ def decode_attention(
     softcap: float | None,
     sinks: Tensor | None,
     ring: int | None,
+    cache_scales: Tensor | None,
 ) -> Tensor:
     """Store each row's new key and value, and attend over all of the row's tokens.
 
@@ -110,9 +138,9 @@ def decode_attention(
     position = (newest - count + 1).clamp(min=0) + torch.arange(count, device=query.device)
     # Beyond its end a row points at its newest token again: unwritten slots may hold NaN.
     slots = slots_at(pages, shared[:, None], torch.minimum(position, newest), ring)
-    cache[:, slots[:, -1]] = torch.stack((key, value)[: len(cache)])
+    write_cache(cache, cache_scales, slots[:, -1], torch.stack((key, value)[: len(cache)]))
 
-    held = cache[:, slots].transpose(2, 3)
+    held = _read_cache(cache, cache_scales, slots, query).transpose(2, 3)
     states = query[:, :, None], held[0], held[-1, ..., : value.shape[-1]]
     return masked_attention(*states, (position <= newest)[:, None], scale, softcap, sinks)[:, :, 0]
 
@@ -131,18 +159,21 @@ def extend_attention(
     softcap: float | None,
     sinks: Tensor | None,
     ring: int | None,
+    cache_scales: Tensor | None,
 ) -> Tensor:
     """As `decode_attention`, for a span of new tokens from each sequence, end to end in one row.
 
     A line of `spans` [sequences, 4] is where its tokens start and stop in the row, how many of its
     tokens are cached, and how many of those are shared. `owners` [tokens] is each token's line.
     Nothing is stored, since in a ring the new tokens would take the place of some that they see.
+    They must be `as_cached` already.
     """
     arange, outputs = partial(torch.arange, device=query.device), []
     for table, (first, stop, cached, shared) in zip(pages, spans.tolist(), strict=True):
         oldest = 0 if window is None else max(0, cached - window + 1)
         position = arange(oldest, cached + stop - first)
-        held = cache[:, slots_at(table, shared, position[: cached - oldest], ring)]
+        slots = slots_at(table, shared, position[: cached - oldest], ring)
+        held = _read_cache(cache, cache_scales, slots, query)
         keys = torch.cat((held[0], key[first:stop]))
         values = torch.cat((held[-1, ..., : value.shape[-1]], value[first:stop]))
         for start in range(first, stop, PORTABLE_TILE_TOKENS):
@@ -169,11 +200,13 @@ def row_attention(
 
     The query and the result are [tokens, heads, dim]; key and value [tokens, kv_heads, dim].
     `mask_info` [5, tokens] holds the sequence's `visible_until`, `depths`, `starts` and `roots`.
-    Its last line begins with the tiles' numbers, those that are visible for longest first.
+    Its fifth line begins with the tiles' numbers, those that are visible for longest first. With
+    two more, the `ends` and `firsts` of `TwoWay`, an image's tokens all see one another.
     """
     visible_until, depths = mask_info[:2]
     index = torch.arange(len(query), device=query.device)
-    visible = (index <= index[:, None]) & (index[:, None] < visible_until)
+    ends = mask_info[CAUSAL_LINES] if len(mask_info) > CAUSAL_LINES else index + 1
+    visible = (index < ends[:, None]) & (index[:, None] < visible_until)
     if window is not None:
         visible &= depths[:, None] - depths < window
     return _by_token(query, key, value, visible, scale, softcap, sinks)

@@ -7,15 +7,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from snugfit.kernels import fp8_codes
 from snugfit.kernels.attention import PAGE_TOKENS
 from snugfit.kernels.common_triton import dot, dot_size, tanh
 
 # A row's keys are split among programs until there are about this many, to fill the GPU.
 WANTED_PROGRAMS = 256
+FP8_LAUNCH = {"num_warps": 2, "num_stages": 5}
+"""Codes leave half the time for each key. Fewer warps repeat less of the work of finding it, and
+with these stages one tile arrives while another is used."""
 MOST_SPLITS = tl.constexpr(16)
 PAGE = tl.constexpr(PAGE_TOKENS)
 _LARGEST_OUTPUT = 16 * 512
 """The numbers of a result that one program holds in its registers."""
+_PER_LARGEST = tl.constexpr(1 / fp8_codes.LARGEST)
+_LEAST_SCALE = tl.constexpr(fp8_codes.LEAST_SCALE)
+_MANTISSA = tl.constexpr(fp8_codes.MANTISSA)
 
 
 @triton.jit
@@ -37,19 +44,56 @@ def load_channels(vectors, real, START: tl.constexpr, STOP: tl.constexpr, BLOCK:
 
 
 @triton.jit
+def widened(cached, dtype: tl.constexpr):
+    """What a cache holds as numbers. Codes still lack their scales."""
+    if cached.dtype == tl.uint8:
+        cached = cached.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(dtype)
+    return cached
+
+
+@triton.jit
+def _weighted_codes(weights, vectors, real, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    """`weights` · the codes at `vectors`, with the even channels before the odd ones.
+
+    They are read in pairs, since the card transposes nothing smaller on its way to a product.
+    """
+    pairs = load_channels(vectors.to(tl.pointer_type(tl.int16)), real, 0, DIM // 2, BLOCK // 2)
+    even = dot(weights, widened(pairs.to(tl.uint8), weights.dtype))
+    odd = dot(weights, widened((pairs >> 8).to(tl.uint8), weights.dtype))
+    return tl.join(even, odd).permute(0, 2, 1).reshape(weights.shape[0], BLOCK)
+
+
+@triton.jit
+def _scale_for(largest):
+    """As `fp8_codes.quantise` finds it."""
+    bits = tl.maximum(largest.to(tl.float32) * _PER_LARGEST, _LEAST_SCALE).to(
+        tl.int32, bitcast=True
+    )
+    return ((bits + _MANTISSA) & ~_MANTISSA).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _quantised(vector, scale):
+    """Its codes, and what they stand for."""
+    codes = (vector.to(tl.float32) * (1 / scale)).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    return codes, widened(codes, tl.float32) * scale
+
+
+@triton.jit
 def capped(scores, SOFTCAP: tl.constexpr):
     if SOFTCAP is not None:
         scores = SOFTCAP * tanh(scores / SOFTCAP)
     return scores
 
 
-@triton.jit(do_not_specialize=["page_stride"])
+@triton.jit(do_not_specialize=["page_stride", "slots"])
 def _attend(
     queries,
     new_keys,
     new_values,
     key_cache,
     value_cache,
+    cache_scales,
     page_table,
     shared_counts,
     positions,
@@ -57,6 +101,7 @@ def _attend(
     outputs,
     lse,
     page_stride,
+    slots,
     scale,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -72,6 +117,7 @@ def _attend(
 ):
     """One row, one key head with a block of the query heads that share it, and one span of keys."""
     BLOCKS: tl.constexpr = (GROUP + BLOCK_GROUP - 1) // BLOCK_GROUP
+    PAIRED: tl.constexpr = cache_scales is not None and BLOCK_ROTARY is None
     row, kv_head, split = tl.program_id(0), tl.program_id(1) // BLOCKS, tl.program_id(2)
     splits = tl.num_programs(2)
     pages = page_table + row * page_stride
@@ -81,6 +127,10 @@ def _attend(
     member = tl.program_id(1) % BLOCKS * BLOCK_GROUP + tl.arange(0, BLOCK_GROUP)
     channel = tl.arange(0, BLOCK_DIM)
     in_dim, in_group = channel < DIM, member < GROUP
+    value_channel = channel
+    if PAIRED:  # in the order of `_weighted_codes`
+        value_channel = channel % (BLOCK_DIM // 2) * 2 + channel // (BLOCK_DIM // 2)
+    in_value = value_channel < DIM
     head = (row * KV_HEADS + kv_head) * GROUP + member
     query = load_channels(queries + head * KEY_DIM, in_group, 0, DIM, BLOCK_DIM)
 
@@ -88,21 +138,39 @@ def _attend(
     first = split == 0
     new = (row * KV_HEADS + kv_head) * KEY_DIM
     new_key = tl.load(new_keys + new + channel, mask=in_dim, other=0.0)
-    own_score = tl.sum(query.to(tl.float32) * new_key.to(tl.float32)[None, :], 1)
     if BLOCK_ROTARY is None:
-        new_value = tl.load(new_values + new + channel, mask=in_dim, other=0.0)
+        new_rest = tl.load(new_values + new + value_channel, mask=in_value, other=0.0)
     else:
-        new_value, rotary = new_key, DIM + tl.arange(0, BLOCK_ROTARY)
-        new_rotary = tl.load(new_keys + new + rotary, mask=rotary < KEY_DIM, other=0.0)
+        rotary = DIM + tl.arange(0, BLOCK_ROTARY)
+        new_rest = tl.load(new_keys + new + rotary, mask=rotary < KEY_DIM, other=0.0)
         query_rotary = load_channels(queries + head * KEY_DIM, in_group, DIM, KEY_DIM, BLOCK_ROTARY)
-        own_score += tl.sum(query_rotary.to(tl.float32) * new_rotary.to(tl.float32)[None, :], 1)
+    stored_key, stored_rest = new_key, new_rest
+    if cache_scales is not None:
+        key_scales = cache_scales + kv_head * slots.to(tl.int64)
+        value_scales = key_scales + (KV_HEADS if BLOCK_ROTARY is None else 0) * slots.to(tl.int64)
+        key_scale = _scale_for(tl.max(tl.abs(new_key), 0))
+        rest_scale = _scale_for(tl.max(tl.abs(new_rest), 0))
+        if BLOCK_ROTARY is not None:
+            key_scale = tl.maximum(key_scale, rest_scale)
+            rest_scale = key_scale
+        stored_key, new_key = _quantised(new_key, key_scale)
+        stored_rest, new_rest = _quantised(new_rest, rest_scale)
     if first:
-        target = (slot_of(pages, shared, newest, first, RING) * KV_HEADS + kv_head) * KEY_DIM
-        tl.store(key_cache + target + channel, new_key, mask=in_dim)
+        own_slot = slot_of(pages, shared, newest, first, RING)
+        target = (own_slot * KV_HEADS + kv_head) * KEY_DIM
+        tl.store(key_cache + target + channel, stored_key, mask=in_dim)
         if BLOCK_ROTARY is None:
-            tl.store(value_cache + target + channel, new_value, mask=in_dim)
+            tl.store(value_cache + target + value_channel, stored_rest, mask=in_value)
         else:
-            tl.store(key_cache + target + rotary, new_rotary, mask=rotary < KEY_DIM)
+            tl.store(key_cache + target + rotary, stored_rest, mask=rotary < KEY_DIM)
+        if cache_scales is not None:
+            tl.store(key_scales + own_slot, key_scale)
+            tl.store(value_scales + own_slot, rest_scale)
+
+    own_score = tl.sum(query.to(tl.float32) * new_key.to(tl.float32)[None, :], 1)
+    new_value = new_rest if BLOCK_ROTARY is None else new_key
+    if BLOCK_ROTARY is not None:
+        own_score += tl.sum(query_rotary.to(tl.float32) * new_rest.to(tl.float32)[None, :], 1)
 
     row_max = capped(own_score * scale, SOFTCAP)
     own_weight = tl.zeros([BLOCK_GROUP], tl.float32) + tl.where(first, 1.0, 0.0)
@@ -124,14 +192,21 @@ def _attend(
     for start in range(begin, end, BLOCK_KEYS):
         position = start + tl.arange(0, BLOCK_KEYS)
         in_span = position < end
-        source = (slot_of(pages, shared, position, in_span, RING) * KV_HEADS + kv_head) * KEY_DIM
+        slot = slot_of(pages, shared, position, in_span, RING)
+        source = (slot * KV_HEADS + kv_head) * KEY_DIM
         key = load_channels(key_cache + source, in_span, 0, DIM, BLOCK_DIM)
-        if BLOCK_ROTARY is None:
+        if PAIRED:  # codes become fp16 in a quarter of the instructions that bf16 takes
+            key = widened(key, tl.float16 if query.dtype == tl.bfloat16 else query.dtype)
+            scores = dot(query, tl.trans(key))
+        elif BLOCK_ROTARY is None:
             value = load_channels(value_cache + source, in_span, 0, DIM, BLOCK_DIM)
             scores = dot(query, tl.trans(key))
         else:
             key_rotary = load_channels(key_cache + source, in_span, DIM, KEY_DIM, BLOCK_ROTARY)
+            key, key_rotary = widened(key, query.dtype), widened(key_rotary, query.dtype)
             value, scores = key, dot(query, tl.trans(key), dot(query_rotary, tl.trans(key_rotary)))
+        if cache_scales is not None:
+            scores *= tl.load(key_scales + slot, in_span, 0.0)[None, :]
 
         scores = tl.where(in_span[None, :], capped(scores * scale, SOFTCAP), -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
@@ -139,14 +214,20 @@ def _attend(
         decay = tl.exp(row_max - new_max)
         row_sum = row_sum * decay + tl.sum(weights, 1)
         output = output * decay[:, None]
-        output += tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+        if cache_scales is not None:
+            weights *= tl.load(value_scales + slot, in_span, 0.0)[None, :]
+        if PAIRED:
+            values = value_cache + source
+            output += _weighted_codes(weights.to(query.dtype), values, in_span, DIM, BLOCK_DIM)
+        else:
+            output += tl.dot(weights.to(value.dtype), value, input_precision="ieee")
         row_max = new_max
 
     row_sum = tl.maximum(row_sum, 1.0)  # only a split without keys has less
     place = head * splits + split
     output = (output / row_sum[:, None]).to(outputs.dtype.element_ty)
-    in_output = in_group[:, None] & in_dim[None, :]
-    tl.store(outputs + place[:, None] * DIM + channel[None, :], output, mask=in_output)
+    in_output = in_group[:, None] & in_value[None, :]
+    tl.store(outputs + place[:, None] * DIM + value_channel[None, :], output, mask=in_output)
     tl.store(lse + place, row_max + tl.log(row_sum), mask=in_group)
 
 
@@ -181,7 +262,7 @@ def head_settings(query: Tensor, value: Tensor, cache: Tensor) -> dict[str, Any]
     }
 
 
-@torch.library.custom_op("snugfit::decode_attention", mutates_args=["cache"])
+@torch.library.custom_op("snugfit::decode_attention", mutates_args=["cache", "cache_scales"])
 def decode_attention(
     query: Tensor,
     key: Tensor,
@@ -195,18 +276,23 @@ def decode_attention(
     softcap: float | None,
     sinks: Tensor | None,
     ring: int | None,
+    cache_scales: Tensor | None,
 ) -> Tensor:
     output, settings = empty_output(query, key, value), head_settings(query, value, cache)
     (rows, heads, dim), group, block_dim = output.shape, settings["GROUP"], settings["BLOCK_DIM"]
     block_group = dot_size(min(group, _LARGEST_OUTPUT // block_dim))
     blocks = key.shape[1] * triton.cdiv(group, block_group)
-    splits = min(MOST_SPLITS.value, triton.cdiv(WANTED_PROGRAMS, rows * blocks))
+    wanted = WANTED_PROGRAMS
+    if cache_scales is not None and len(cache) == 2 and query.element_size() == 2:
+        settings, wanted = settings | FP8_LAUNCH, 2 * wanted
+    splits = min(MOST_SPLITS.value, triton.cdiv(wanted, rows * blocks))
     lse = query.new_empty((rows, heads, splits), dtype=torch.float32)
     partials = output if splits == 1 else lse.new_empty((rows, heads, splits, dim))
     _attend[rows, blocks, splits](
         *(states.contiguous() for states in (query, key, value)),
         cache[0],
         cache[-1],
+        cache_scales,
         pages,
         shared,
         positions,
@@ -214,6 +300,7 @@ def decode_attention(
         partials,
         lse,
         pages.stride(0),
+        cache.shape[1],
         scale,
         WINDOW=window,
         SOFTCAP=softcap,

@@ -11,17 +11,19 @@ from snugfit.kernels.attention_triton import (
     head_settings,
     load_channels,
     slot_of,
+    widened,
 )
 from snugfit.kernels.common_triton import NOTHING, dot
 
 
-@triton.jit(do_not_specialize=["tokens", "page_stride"])
+@triton.jit(do_not_specialize=["tokens", "page_stride", "slots"])
 def _extend(
     queries,
     new_keys,
     new_values,
     key_cache,
     value_cache,
+    cache_scales,
     page_table,
     spans,
     owners,
@@ -29,6 +31,7 @@ def _extend(
     outputs,
     tokens,
     page_stride,
+    slots,
     scale,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -79,13 +82,18 @@ def _extend(
                 held = position < end
                 slot = position - shift if IS_NEW else slot_of(pages, shared, position, held, RING)
                 source = (slot.to(tl.int64) * KV_HEADS + kv_head) * KEY_DIM
-                key = load_channels(keys + source, held, 0, DIM, BLOCK_DIM)
+                key = widened(load_channels(keys + source, held, 0, DIM, BLOCK_DIM), query.dtype)
                 scores = dot(query, tl.trans(key))
                 if BLOCK_ROTARY is None:
                     value = load_channels(values + source, held, 0, DIM, BLOCK_DIM)
+                    value = widened(value, query.dtype)
                 else:
                     key_rotary = load_channels(keys + source, held, DIM, KEY_DIM, BLOCK_ROTARY)
+                    key_rotary = widened(key_rotary, query.dtype)
                     scores, value = dot(query_rotary, tl.trans(key_rotary), scores), key
+                if cache_scales is not None and not IS_NEW:
+                    scales = cache_scales + kv_head * slots.to(tl.int64) + slot
+                    scores *= tl.load(scales, held, 0.0)[None, :]
 
                 visible = held[None, :] & (position[None, :] <= newest)
                 if WINDOW is not None:
@@ -94,6 +102,9 @@ def _extend(
                 new_max = tl.maximum(row_max, tl.max(scores, 1))
                 weights, decay = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
                 row_sum = row_sum * decay + tl.sum(weights, 1)
+                if cache_scales is not None and not IS_NEW:
+                    scales += (KV_HEADS if BLOCK_ROTARY is None else 0) * slots.to(tl.int64)
+                    weights *= tl.load(scales, held, 0.0)[None, :]
                 output = dot(weights, value, output * decay[:, None])
                 row_max = new_max
 
@@ -117,6 +128,7 @@ def extend_attention(
     softcap: float | None,
     sinks: Tensor | None,
     ring: int | None,
+    cache_scales: Tensor | None,
 ) -> Tensor:
     output, settings = empty_output(query, key, value), head_settings(query, value, cache)
     (tokens, kv_heads, _), block = value.shape, settings["BLOCK_KEYS"]
@@ -126,6 +138,7 @@ def extend_attention(
         value.contiguous(),
         cache[0],
         cache[-1],
+        cache_scales,
         pages,
         spans,
         owners,
@@ -133,6 +146,7 @@ def extend_attention(
         output,
         tokens,
         pages.stride(0),
+        cache.shape[1],
         scale,
         WINDOW=window,
         SOFTCAP=softcap,

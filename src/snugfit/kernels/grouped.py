@@ -65,7 +65,7 @@ def _empty_outputs(inputs: Tensor, weights: Tensor, *_: object) -> Tensor:
 
 
 @torch.library.custom_op("snugfit::grouped_weight_grads", mutates_args=[])
-def _weight_grads(grads: Tensor, inputs: Tensor, ends: Tensor, triton: bool) -> Tensor:
+def grouped_weight_grads(grads: Tensor, inputs: Tensor, ends: Tensor, triton: bool) -> Tensor:
     """[experts, out, in], from the outputs' `grads` [rows, out] and `inputs` [rows, in].
 
     Never by `grouped_mm`, which on a B200 leaves garbage for an expert that has no rows.
@@ -83,7 +83,7 @@ def _weight_grads(grads: Tensor, inputs: Tensor, ends: Tensor, triton: bool) -> 
     return totals
 
 
-@_weight_grads.register_fake
+@grouped_weight_grads.register_fake
 def _empty_weight_grads(grads: Tensor, inputs: Tensor, ends: Tensor, *_: object) -> Tensor:
     return grads.new_empty(len(ends), grads.shape[1], inputs.shape[1])
 
@@ -98,7 +98,7 @@ def _backward(ctx: Any, grads: Tensor) -> tuple[Tensor | None, ...]:
     of_inputs, of_weights = ctx.needs_input_grad[:2]
     return (
         _matmul(grads, weights.mT, ends, ctx.triton, ctx.library) if of_inputs else None,
-        _weight_grads(grads, inputs, ends, ctx.triton) if of_weights else None,
+        grouped_weight_grads(grads, inputs, ends, ctx.triton) if of_weights else None,
         *[None] * 3,
     )
 

@@ -17,7 +17,7 @@ from snugfit.kernels.tile_triton import Tile, describe, fitted, multiply_tile
 
 
 @triton.jit
-def _span(ends, expert):
+def expert_span(ends, expert):
     return tl.load(ends + expert - 1, expert > 0, 0), tl.load(ends + expert)
 
 
@@ -35,7 +35,7 @@ def _grouped_matmul(
 ):
     """One tile of an expert's outputs. The programs of axis 1 take its tiles of rows in turn."""
     column, expert = tl.program_id(0) * TILE.outputs, tl.program_id(2)
-    start, stop = _span(ends, first_expert + expert)
+    start, stop = expert_span(ends, first_expert + expert)
     steps = 0, tl.cdiv(SHAPE.depth, TILE.inputs)
     for first in range(start + tl.program_id(1) * TILE.rows, stop, tl.num_programs(1) * TILE.rows):
         row = tl.cast(first, tl.int64)
@@ -50,7 +50,7 @@ def _weight_grads(
     """One tile of an expert's matrix, over all of its rows."""
     channel = tl.program_id(0) * TILE.inputs + tl.arange(0, TILE.inputs)
     column, expert = tl.program_id(1) * TILE.outputs + tl.arange(0, TILE.outputs), tl.program_id(2)
-    start, stop = _span(ends, expert)
+    start, stop = expert_span(ends, expert)
     row = tl.arange(0, TILE.rows)
     total = tl.zeros([TILE.outputs, TILE.inputs], tl.float32)
     for first in range(start, stop, TILE.rows):

@@ -46,6 +46,18 @@ def fused_lora_matmul(
     return _FusedLoRAMatmul.apply(inputs, lora_A, *weights, *lora_Bs)
 
 
+def with_updates(
+    inputs: Tensor, outputs: Sequence[Tensor], updates: Sequence[LoRAWeights]
+) -> list[Tensor]:
+    """The `outputs` of several layers plus their updates, which all read the input at once."""
+    lora_A = torch.cat([update.lora_A * update.scale for update in updates])
+    parts = (inputs @ lora_A.T).split([len(update.lora_A) for update in updates], 1)
+    return [
+        output + part @ update.lora_B.T
+        for output, part, update in zip(outputs, parts, updates, strict=True)
+    ]
+
+
 def _expand(
     inputs: Tensor, lora_hidden: Tensor, weights: Sequence[Tensor], lora_Bs: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad, silu
 
+from snugfit.kernels import fp8
 from snugfit.kernels.matmul import LoRAWeights, sum_of_matmuls
 
 HIGHEST_GATE_RANK = 32
@@ -34,12 +35,26 @@ def adapted_mlp(
     activation: str,
 ) -> Tensor:
     """`inputs` [rows, in] through the gate, up and down projections."""
-    rank = padded_rank(max(len(update.lora_A) for update in updates if update is not None))
-    lora_As, lora_Bs = zip(*map(_factors, weights, updates, [rank] * 3), strict=True)
-    lora_hidden, gates, ups = _GateUp.apply(inputs, torch.cat(lora_As[:2]), weights[0], weights[1])
-    lora_weights = torch.stack((lora_Bs[0], lora_Bs[1], lora_As[2].T))
+    lora_A, lora_weights, lora_B = _joined_factors(inputs, weights, updates)
+    lora_hidden, gates, ups = _GateUp.apply(inputs, lora_A, weights[0], weights[1])
     states, lora_hidden = gate(gates, ups, lora_hidden, lora_weights, activation)
-    return _Down.apply(lora_hidden, states, lora_Bs[2], weights[2])
+    return _Down.apply(lora_hidden, states, lora_B, weights[2])
+
+
+def fp8_mlp(
+    inputs: Tensor,
+    weights: Sequence[fp8.Weight],
+    updates: Sequence[LoRAWeights | None],
+    gate: Callable[..., tuple[Tensor, Tensor]],
+    activation: str,
+    tuned: bool,
+) -> Tensor:
+    """With or without updates. The states are rounded in a pass of their own: a row's scale spans
+    the gate's programs, and finding it there first would move as many bytes."""
+    lora_A, lora_weights, lora_B = _joined_factors(inputs, [w.values for w in weights], updates)
+    gates, ups = fp8.matmuls(inputs, weights[:2], tuned)
+    states, lora_hidden = gate(gates, ups, inputs @ lora_A.T, lora_weights, activation)
+    return fp8.matmuls(states, weights[2:], tuned)[0] + lora_hidden @ lora_B.T
 
 
 def unadapted_mlp(
@@ -55,10 +70,21 @@ def unadapted_mlp(
     return states @ weights[2].T
 
 
-def _factors(weight: Tensor, update: LoRAWeights | None, rank: int) -> tuple[Tensor, Tensor]:
+def _joined_factors(
+    inputs: Tensor, weights: Sequence[Tensor], updates: Sequence[LoRAWeights | None]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The updates' factors that apply before `gate`, inside it and after it."""
+    rank = padded_rank(max(1 if update is None else len(update.lora_A) for update in updates))
+    lora_As, lora_Bs = zip(*map(_factors, [inputs] * 3, weights, updates, [rank] * 3), strict=True)
+    return torch.cat(lora_As[:2]), torch.stack((lora_Bs[0], lora_Bs[1], lora_As[2].T)), lora_Bs[2]
+
+
+def _factors(
+    inputs: Tensor, weight: Tensor, update: LoRAWeights | None, rank: int
+) -> tuple[Tensor, Tensor]:
     """The scaled `lora_A` and the `lora_B`, filled with zeros to that rank."""
     if update is None:
-        return weight.new_zeros(rank, weight.shape[1]), weight.new_zeros(len(weight), rank)
+        return inputs.new_zeros(rank, weight.shape[1]), inputs.new_zeros(len(weight), rank)
     missing = rank - len(update.lora_A)
     return pad(update.lora_A * update.scale, (0, 0, 0, missing)), pad(update.lora_B, (0, missing))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from snugfit.kernels import ceil_div
 from snugfit.kernels.attention import key_gradient_copies
+from snugfit.kernels.fp8 import product_workspace
 from snugfit.kernels.mlp import GATE_SPAN, GATE_TILE_WIDTH
 
 WORKSPACES: dict[str, Callable[..., list[int]]] = {}
@@ -140,3 +141,4 @@ WORKSPACES["snugfit::gate_backward"] = lambda tensors, _: [
     len(tensors[0]) * ceil_div(tensors[3].nbytes, GATE_SPAN),
     tensors[3].nbytes,  # for a last span that is not whole
 ]
+WORKSPACES["snugfit::fp8_product"] = product_workspace

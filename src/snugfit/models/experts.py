@@ -29,8 +29,8 @@ class ExpertLinear(LoRALinear):
 
     def forward(self, inputs: Tensor, ends: Tensor) -> Tensor:  # type: ignore[override]
         context, update = self.context, self.active_update()
-        stored = self.stored()
-        return self.format.grouped(inputs, stored, ends, context.kernels, update, context.decoding)
+        stored, matmuls = self.stored(), self.matmuls
+        return matmuls.grouped(inputs, stored, ends, context.kernels, update, context.decoding)
 
 
 def is_experts(module: nn.Module) -> bool:

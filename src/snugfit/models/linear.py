@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from snugfit.kernels import KernelPlan
+from snugfit.kernels import KernelPlan, fp8
 from snugfit.kernels.direct import direct_matmul
-from snugfit.kernels.formats import WeightFormat, weight_format
-from snugfit.kernels.matmul import LoRAWeights, fused_lora_matmul
+from snugfit.kernels.formats import ROWWISE_FP8, WeightFormat, weight_format
+from snugfit.kernels.formats.rowwise import FP8_MATMULS, as_weight
+from snugfit.kernels.matmul import LoRAWeights, fused_lora_matmul, with_updates
 
 
 @dataclass
@@ -71,6 +72,7 @@ class LoRALinear(Adaptable):
         self.quantisable = True
         """False where a quantised checkpoint leaves it unquantised."""
         self._stored_names: tuple[str, ...] = ("weight",)
+        self._suits_fp8 = weight_format(ROWWISE_FP8).for_shape(weight.shape).name is not None
         self.allow_adapters(weight.shape, context)
         self.fused: Callable[[Tensor], Tensor] | None = None
         """A faster way to the outputs of `unfused`."""
@@ -91,12 +93,22 @@ class LoRALinear(Adaptable):
         """The tensors in which its format holds the weight."""
         return [getattr(self, name) for name in self._stored_names]
 
+    @property
+    def runs_in_fp8(self) -> bool:
+        """A decode step only waits for its weights, so rounding its inputs would gain nothing."""
+        return self.context.kernels.fp8 and self._suits_fp8 and not self.context.decoding
+
+    @property
+    def matmuls(self) -> WeightFormat:
+        """What multiplies by the stored weight."""
+        return FP8_MATMULS if self.runs_in_fp8 else self.format
+
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = self.unfused(inputs) if self.fused is None else self.fused(inputs)
         return outputs if self.collective is None else self.collective(outputs)
 
     def unfused(self, inputs: Tensor) -> Tensor:
-        outputs = self.format.linear(inputs, self.stored(), self.bias, self.context.kernels)
+        outputs = self.matmuls.linear(inputs, self.stored(), self.bias, self.context.kernels)
         update = self.active_update()
         return outputs if update is None else outputs + update.apply(inputs)
 
@@ -127,9 +139,14 @@ class FusedLinearGroup:
         updates = [member.active_update() for member in members]
         present = [update for update in updates if update is not None]
         context, (name, *other_formats) = members[0].context, self._formats
-        if other_formats:  # a checkpoint may leave some of them unquantised
+        in_fp8 = [member.runs_in_fp8 for member in members]
+        if other_formats or any(in_fp8) != all(in_fp8):  # some may be left unquantised
             return [member.unfused(inputs) for member in members]
-        if name and context.decoding and context.kernels.triton and context.kernels.fused_decode:
+        if all(in_fp8) and len(present) in (0, len(members)):
+            rounded = [as_weight(member.stored()) for member in members]
+            outputs: Sequence[Tensor] = fp8.matmuls(rows, rounded, context.kernels.triton)
+            outputs = with_updates(rows, outputs, present) if present else outputs
+        elif name and context.decoding and context.kernels.triton and context.kernels.fused_decode:
             outputs = direct_matmul(rows, name, [member.stored() for member in members], updates)
         elif not name and context.decoding and context.decode_matmul is not None:
             outputs = context.decode_matmul(rows, weights, updates)

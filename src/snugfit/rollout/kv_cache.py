@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from snugfit.kernels import ceil_div
-from snugfit.kernels.attention import PAGE_TOKENS, slots_at
+from snugfit.kernels.attention import PAGE_TOKENS, as_cached, slots_at, write_cache
 from snugfit.kernels.segments import NO_STATE, Segment, segment_table
 from snugfit.models.attention import AttentionMetadata, AttentionParams, CacheAccess, Recurrence
 from snugfit.models.compiling import varying
@@ -31,6 +31,8 @@ class BlockCache(NamedTuple):
     """With a sliding window, how many pages of a sequence it goes round in."""
     is_last_user: bool
     """Of blocks that share keys the last stores them, since a ring then loses older ones."""
+    scales: Tensor | None = None
+    """If the states are FP8 codes, [2, kv_heads, slots]."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,10 @@ class KVCache:
         dtype: torch.dtype,
         device: torch.device,
     ) -> Self:
-        """Layers with a window or a state have `window_tokens` slots, and the others `tokens`."""
+        """Layers with a window or a state have `window_tokens` slots, and the others `tokens`.
+
+        A `dtype` of bytes holds keys and values in FP8.
+        """
         owners = [index if m.cache_of is None else m.cache_of for index, m in enumerate(mixers)]
         blocks: list[BlockCache] = []
         for index, (mixer, owner) in enumerate(zip(mixers, owners, strict=True)):
@@ -58,14 +63,17 @@ class KVCache:
                 shape = mixer.cache_shape(slots, rows, shards, rank)
                 kind = torch.float32 if mixer.recurrent else dtype
                 states = varying(torch.empty(shape, dtype=kind, device=device), 1)
+                scales = None
+                if not kind.is_floating_point:
+                    scales = varying(torch.empty(shape[0], shape[2], slots, device=device), 2)
             else:
-                states = blocks[owner].states
-            blocks.append(BlockCache(states, mixer.ring, owner not in owners[index + 1 :]))
+                states, scales = blocks[owner].states, blocks[owner].scales
+            blocks.append(BlockCache(states, mixer.ring, owner not in owners[index + 1 :], scales))
         return cls(blocks)
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [block.states for block in self.blocks]
+        return [t for block in self.blocks for t in (block.states, block.scales) if t is not None]
 
     def at_block(self, index: int) -> "KVCache":
         return KVCache((self.blocks[index],))
@@ -116,7 +124,7 @@ class _Storing(CacheAccess):
         (cache,) = self.cache.blocks
         if cache.is_last_user:
             new = torch.cat(states[: len(cache.states)]).transpose(1, 2)
-            cache.states[:, self.slots[cache.ring]] = new
+            write_cache(cache.states, cache.scales, self.slots[cache.ring], new)
 
 
 @dataclass(frozen=True)
@@ -147,6 +155,7 @@ class Prefill(_Storing):
         return self.row
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        key, value = as_cached(key, value, self.cache.blocks[0].states)
         return self.prefill(key, value).attend(query, key, value, params)
 
 
@@ -183,6 +192,7 @@ class Extend(_Storing):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         tables = self.pages, self.spans, self.owners
+        key, value = as_cached(key, value, self.cache.blocks[0].states)
         output = _attend_paged(self.kernel, (query, key, value), self.cache, tables, params)
         self.store(key, value)
         return output
@@ -240,4 +250,5 @@ def _attend_paged(
 ) -> Tensor:
     (block,) = cache.blocks
     rows = [each[0].transpose(0, 1).contiguous() for each in states]
-    return kernel(*rows, block.states, *tables, *params, block.ring).transpose(0, 1)[None]
+    output = kernel(*rows, block.states, *tables, *params, block.ring, block.scales)
+    return output.transpose(0, 1)[None]

@@ -27,6 +27,8 @@ Shape = Sequence[int]
 
 LINEAR_ONLY = "/linear"
 """After a format's name, leaves stacks of experts unquantised."""
+ROWWISE_FP8 = "e4m3"
+"""The format that FP8's matmuls read."""
 
 _FORMATS: dict[str, Any] = {}
 _UNPACKED_AT_ONCE = 1 << 26
@@ -39,6 +41,8 @@ class WeightFormat:
     name: str | None = None
     most_direct_rows: ClassVar[int] = 0
     """Up to this many rows for each matrix, reading its codes is faster than unpacking them."""
+    scales_whole_rows: ClassVar[bool] = False
+    """Whether a scale depends on all of a row, and not only on its own group."""
 
     def __init_subclass__(cls) -> None:
         if cls.name is not None:

@@ -29,6 +29,16 @@ def _signed(sizes: Sequence[float]) -> Tensor:
     return torch.cat((positive, -positive))
 
 
+def exponents(powers: Tensor) -> Tensor:
+    """fp32 powers of two in E8M0, which is their biased exponent."""
+    return (powers.view(torch.int32) >> _MANTISSA_BITS).to(torch.uint8)
+
+
+def decode_e8m0(scales: Tensor) -> Tensor:
+    # The least, 2⁻¹²⁷, is subnormal in fp32.
+    return (scales.int() << _MANTISSA_BITS).clamp(min=1 << 22).view(torch.float32)
+
+
 class MXFP4(Codebook):
     """E2M1 numbers, of which 32 share a power of two (OCP Microscaling Formats 1.0)."""
 
@@ -46,8 +56,7 @@ class MXFP4(Codebook):
         return (scales.log2().ceil() + _E8M0_BIAS).clamp(0, 254).to(torch.uint8)
 
     def decode_scales(self, scales: Tensor) -> Tensor:
-        # The least, 2⁻¹²⁷, is subnormal in fp32.
-        return (scales.int() << _MANTISSA_BITS).clamp(min=1 << 22).view(torch.float32)
+        return decode_e8m0(scales)
 
 
 class _Blocked(Codebook):

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.kernels import KernelPlan, ops
-from snugfit.kernels.mlp import ACTIVATIONS, adapted_mlp, gate, unadapted_mlp
+from snugfit.kernels.formats.rowwise import as_weight
+from snugfit.kernels.mlp import ACTIVATIONS, adapted_mlp, fp8_mlp, gate, unadapted_mlp
 from snugfit.models.layers import FeedForward, TensorParallel
 from snugfit.models.layers.attention import LLAMA_LIKE
 from snugfit.models.linear import LoRALinear
@@ -86,7 +87,10 @@ class GatedMlp(nn.Module):
 
         rows, weights = hidden.flatten(0, -2), [layer.weight for layer in layers]
         updates = [layer.active_update() for layer in layers]
-        if any(update is not None for update in updates):
+        if self.down_proj.runs_in_fp8:
+            rounded, tuned = [as_weight(layer.stored()) for layer in layers], context.kernels.triton
+            outputs = fp8_mlp(rows, rounded, updates, self._gate, self._activation, tuned)
+        elif any(update is not None for update in updates):
             outputs = adapted_mlp(rows, weights, updates, self._gate, self._activation)
         else:
             outputs = unadapted_mlp(rows, weights, self._gate, self._activation)

@@ -1,0 +1,62 @@
+"""FP8's rounding worked out from its table of numbers, and stock models that round in that way."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+LEVELS = torch.tensor(
+    [(bool(e) + m / 8) * 2.0 ** (max(e, 1) - 7) for e in range(16) for m in range(8)][:-1],
+    dtype=torch.float64,
+)
+"""By code, from 0 to 448."""
+
+
+def by_hand(rows):
+    """Each number at the nearest level of its row, or at the even one of two."""
+    numbers, levels = rows.detach().double(), LEVELS.to(rows.device)
+    scales = 2 ** (numbers.abs().amax(-1, keepdim=True) / 448).log2().ceil().clamp(min=-60)
+    sizes, middles = (numbers.abs() / scales).contiguous(), (levels[1:] + levels[:-1]) / 2
+    low, high = (torch.bucketize(sizes, middles, right=side) for side in (False, True))
+    return (levels[low.where(low % 2 == 0, high)] * scales * numbers.sign()).to(rows.dtype)
+
+
+class RoundedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, inputs, weight):
+        ctx.save_for_backward(inputs, weight)
+        return by_hand(inputs) @ by_hand(weight).T
+
+    @staticmethod
+    def backward(ctx, grads):
+        inputs, weight = ctx.saved_tensors
+        scales = 2 ** (weight.abs().amax(1) / 448).log2().ceil().clamp(min=-60)
+        by_channel = [by_hand(each.flatten(0, -2).T) for each in (grads, inputs)]
+        input_grads = by_hand(grads * scales) / scales @ by_hand(weight)
+        return input_grads, by_channel[0] @ by_channel[1].T
+
+
+def block_linears(model):
+    return [module for module in model.model.layers.modules() if isinstance(module, nn.Linear)]
+
+
+def rest_in_fp32():
+    """As on a processor without bf16, so that nothing but FP8 rounds."""
+    return patch("torch.cpu._is_avx512_bf16_supported", lambda: False)
+
+
+@pytest.fixture
+def exact_interpreter(monkeypatch):
+    """Triton's interpreter neither rounds to the nearest FP8 number nor carries, as a card does."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    stock = interpreter._convert_float
+
+    def convert(numbers, source, target, rounding):
+        if not target.is_fp8():
+            return stock(numbers, source, target, rounding)
+        codes = torch.from_numpy(np.array(numbers)).to(torch.float8_e4m3fn)
+        return codes.view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
