@@ -188,7 +188,8 @@ class Batch:
         if kept is not None:
             rows = (kept.numpy().cumsum() - 1)[rows[kept.numpy()[rows]]]
         firsts = rows[own.owners.searchsorted(np.arange(len(examples)))].tolist()
-        prompts = {row: Example(one.prompt) for row, one in zip(firsts, examples, strict=True)}
+        bare = (Example(one.prompt, images=one.images) for one in examples)
+        prompts = dict(zip(firsts, bare, strict=True))
         prompts = dict(sorted(item for some in ranks.gather(prompts) for item in some.items()))
         pool = own.trajectories.pooled(ranks).take(np.concatenate(ranks.gather(rows)).argsort())
         owners = np.searchsorted([*prompts], np.arange(len(pool.holders)), "right") - 1

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from snugfit.engine.host import CopyStream, HostBuffer
 from snugfit.models.backbone import Backbone
 from snugfit.models.compiling import compiled, varying
+from snugfit.models.vision.tower import Tower
 
 Forward = Callable[..., Any]
 
@@ -37,6 +38,19 @@ def recompute_blocks(backbone: Backbone, count: int, offload: "InputOffload | No
     for index, block in enumerate(backbone.blocks[:count]):
         keeping = nullcontext() if offload is None else offload.keeping(index)
         block.forward = _recomputing(block.forward, keeping)
+
+
+def set_up_tower(tower: Tower, *, compile: bool) -> None:
+    """Where a tower trains, each block keeps only its input and runs again."""
+    for block in tower.blocks:
+        forward = partial(_run_on_patches, block) if compile else block.forward
+        block.forward = _recomputing(forward, nullcontext())
+
+
+def _run_on_patches(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Its tensors are [..., patches, width]."""
+    tree_map_only(Tensor, lambda x: x.ndim > 1 and varying(x, x.ndim - 2), (args, kwargs))
+    return compiled(_stock_forward)(block, *args, **kwargs)
 
 
 def _stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -22,6 +22,7 @@ from snugfit.engine.trajectories import Indices, padded
 from snugfit.engine.trunk import Trunk
 from snugfit.errors import InputError
 from snugfit.models.heads import ChunkedHead
+from snugfit.models.multimodal import in_tower
 from snugfit.models.rows import PackedSequence
 
 Loss = Callable[..., Mapping[str, Tensor]]
@@ -58,7 +59,12 @@ class Model(ABC):
         backbone = self.trunk.backbone
         if self.adapter is not None:
             return backbone.adapter_parameters(self.adapter)
-        return {k: v for k, v in backbone.base_tensors().items() if isinstance(v, nn.Parameter)}
+        return {
+            name: tensor
+            for name, tensor in backbone.base_tensors().items()
+            if isinstance(tensor, nn.Parameter)
+            and (self.trunk.spec.trains_tower or not in_tower(name))
+        }
 
     def backward(self, batch: Batch, loss: Loss, /, **arguments: Any) -> None:
         """Add the gradient of `loss(outputs, **arguments)` to that of the coming step.

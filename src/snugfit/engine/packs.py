@@ -40,9 +40,10 @@ class Pack:
         pairs = zip(examples, self.trajectories.responses(), strict=True)
         sequences = [list(response.sequences(one.prompt[-1:])) for one, response in pairs]
         trees = (list(own) for _, own in groupby(self.branches.tolist(), lambda each: each[0]))
+        owned = ((examples[own[0][1]], own) for own in trees)
         return [
-            Tree(examples[own[0][1]].prefix, [sequences[row][which] for _, row, which in own])
-            for own in trees
+            Tree(one.prefix, [sequences[row][which] for _, row, which in own], one.images)
+            for one, own in owned
         ]
 
     def experts(self, row: PackedSequence) -> NDArray[np.int16] | None:

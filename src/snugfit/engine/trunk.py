@@ -1,8 +1,9 @@
 """One loaded backbone, set up as the plan says. Models that share a frozen base share a trunk."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from snugfit.distributed.ranks import Ranks
 from snugfit.engine import levers
 from snugfit.engine.balance import BalanceLoss
 from snugfit.engine.host import Movable
+from snugfit.engine.images import ImageEncoder
 from snugfit.engine.loading import load_weights
 from snugfit.engine.residence import BlockStream, Residence
 from snugfit.kernels import KernelPlan, group_size
@@ -26,6 +28,8 @@ from snugfit.models.compiling import varying
 from snugfit.models.routers import FREE
 from snugfit.models.rows import PackedSequence, Tree
 from snugfit.models.source import ModelSource
+from snugfit.models.vision import Vision
+from snugfit.models.vision.layout import with_images
 from snugfit.models.weights import Checkpoint, RandomWeights, Weights
 from snugfit.planner.job import TrunkSpec
 from snugfit.planner.plan import Choices
@@ -38,6 +42,12 @@ class TrunkSource:
     model: ModelSource
     transform: LogitTransform
     random_seed: int | None = None
+
+    @cached_property
+    def vision(self) -> Vision | None:
+        """How it takes images, if it can."""
+        whole = self.model.multimodal
+        return Vision(whole) if whole and whole.tower_modules else None
 
     def open(self, backbone: Backbone, device: torch.device) -> Weights:
         if self.random_seed is None:
@@ -62,7 +72,8 @@ class Trunk:
         self.residence, self.replays = residence, any(role.replays for role in spec.roles)
         self._parked: list[Movable] = []
         self._blocks = BlockStream(residence, spec.shape.layers, choices.streamed_counts(spec.name))
-        self.backbone = backbone = self.skeleton(fed=ranks.shards == 1)
+        self.vision = source.vision if spec.tower else None
+        self.backbone = backbone = self.skeleton(fed=ranks.shards == 1, vision=self.vision)
         self.use()
 
         # Sharding comes before loading, so that a rank reads only its own slices.
@@ -82,8 +93,12 @@ class Trunk:
         self.balance = BalanceLoss(backbone) if any(r.balance for r in spec.roles) else None
         offload = levers.InputOffload(self.device) if choices.offload_activations else None
         levers.recompute_blocks(backbone, choices.recompute_blocks, offload)
+        if tower := backbone.tower:
+            tower.stock.requires_grad_(False)  # until an optimizer takes its weights
+            levers.set_up_tower(tower, compile=choices.compile)
+            self._images = ImageEncoder(backbone, spec.kept_image_tokens, self.device)
 
-    def skeleton(self, *, fed: bool = True) -> Backbone:
+    def skeleton(self, *, fed: bool = True, vision: Vision | None = None) -> Backbone:
         """The model without weights. If `fed`, its blocks fetch this trunk's streamed ones."""
         spec, dtype = self.spec, DTYPES[self.choices.precision]
         backbone = Backbone(
@@ -92,6 +107,7 @@ class Trunk:
             language_head=spec.language_head,
             quantize=spec.quantize,
             kernels=self.kernel_plan,
+            vision=vision,
         )
         for weight in backbone.parameters() if spec.trained else ():
             weight.data = weight.data.to(dtype)  # some routers are fp32, and masters are anyway
@@ -118,11 +134,20 @@ class Trunk:
     def lay_out(
         self, trees: Sequence[Tree]
     ) -> tuple[PackedSequence, TorchAttention | TritonAttention]:
-        if not self.kernel_plan.triton or self.spec.shape.general:
-            row = PackedSequence.of(trees, length=1)
+        packed, size = not self.spec.shape.general, sum(tree.size for tree in trees)
+        tuned = packed and self.kernel_plan.triton
+        row = PackedSequence.of(trees, padded_length(size) if tuned else 1)
+        if self.vision:
+            row = with_images(row, trees, self.vision, packed=packed)
+        else:
+            assert not any(tree.images for tree in trees), "the plan has no tower for these images"
+        if not tuned:
             return row, TorchAttention(row, self.device)
-        row = PackedSequence.of(trees, padded_length(sum(tree.size for tree in trees)))
         return row, TritonAttention.of(self.kernels.row_attention, row, self.device)
+
+    def showing(self, backbone: Backbone, row: PackedSequence) -> AbstractContextManager[None]:
+        """Within this, a pass of this trunk's backbone, or of a view's, sees the row's images."""
+        return self._images.showing(backbone, row) if row.images else nullcontext()
 
     def run(
         self,
@@ -143,7 +168,8 @@ class Trunk:
         if self.balance and torch.is_grad_enabled():
             self.balance.begin(row)
         tokens, positions = self.upload(row.tokens), self.upload(row.position_ids)
-        return self.backbone(tokens, positions, attn_metadata, lambda hidden: read(row, hidden))
+        with self.showing(self.backbone, row):
+            return self.backbone(tokens, positions, attn_metadata, lambda hidden: read(row, hidden))
 
     def _force(self, experts: Any, tokens: int) -> None:
         """A pass that is free to choose is forced with `FREE`, so that it compiles nothing anew."""

@@ -51,7 +51,11 @@ class Export:
         self._adapter = spec.adapters.get("policy")
         self._whole = merge or self._adapter is None
         config = self._source.model.config
-        self._skeleton = Backbone(config, self._dtype, language_head=not self._scalar)
+        # A frozen tower is copied from the files, with all else that the skeleton lacks.
+        vision = self._source.vision if spec.job.policy.trains_tower else None
+        self._skeleton = Backbone(
+            config, self._dtype, language_head=not self._scalar, vision=vision
+        )
         if self._adapter is not None:
             self._adapter.attach(self._skeleton, "policy", 0, torch.device("meta"))
         is_read_rounded = self._source.model.stored and self._source.random_seed is None
@@ -214,7 +218,9 @@ class Export:
         settings = target_settings(self._skeleton, "policy", nesting.outer)
         settings["fan_in_fan_out"] = any(name.endswith(".weight") for name in transposed)
         if nesting.places:  # other towers have layers of the same names
-            settings["exclude_modules"] = rf"(?!{re.escape(nesting.places[0][1])}\.).*"
+            (_, decoder), _, *tower = nesting.places
+            adapted = [decoder, *(outer for _, outer in tower if self._skeleton.tower)]
+            settings["exclude_modules"] = rf"(?!({'|'.join(map(re.escape, adapted))})\b).*"
         parts = [replace(p, modules=tuple(map(nesting.outer, p.modules))) for p in self._parts]
         settings |= adapter.settings | part_settings(
             parts, nesting.outer(self._skeleton.end_names[0])

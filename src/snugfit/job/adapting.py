@@ -17,6 +17,7 @@ from snugfit.distributed.ranks import Ranks
 from snugfit.job.spec import JobSpec
 from snugfit.models.backbone import Backbone
 from snugfit.models.identity import check_base, identify
+from snugfit.models.multimodal import TOWER
 from snugfit.models.weights import Checkpoint, Weights
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,9 @@ def check_adapters(spec: JobSpec, ranks: Ranks) -> None:
         source, adapter = spec.sources[role.name], spec.adapters.get(role.name)
         if adapter is None or adapter.location is None or role.is_reference:
             continue
-        adapter.attach(_skeleton(spec, role.name), role.name, 0, torch.device("meta"))
+        vision = source.vision if TOWER in adapter.targets else None
+        skeleton = Backbone(source.model.config, torch.float32, vision=vision)
+        adapter.attach(skeleton, role.name, 0, torch.device("meta"))
         if source.random_seed is None:
             ranks.on_leader(lambda: check_base(source.model))  # noqa: B023
         trained_on = f"{source.model.name} was trained on its base in {role.stored_quantize}"

@@ -19,7 +19,7 @@ from snugfit.models.expert_adapters import Factors, factor_names, read_stack, wi
 from snugfit.models.experts import ExpertLinear
 from snugfit.models.layers import lora_target
 from snugfit.models.linear import Adaptable
-from snugfit.models.multimodal import Nesting
+from snugfit.models.multimodal import TOWER, Nesting
 from snugfit.models.replacements import ROWS, Part, Replacement
 from snugfit.models.source import (
     ADAPTER_CONFIG,
@@ -74,7 +74,7 @@ class Adapter:
     nesting: Nesting = field(default_factory=Nesting)
     """Its file and its settings have the names of the whole model, which may be multimodal."""
     targets: tuple[str, ...] = LORA_TARGETS
-    """The kinds of layer that it adapts."""
+    """The kinds of layer that it adapts: those of `--lora-targets`, and "vision"."""
 
     @classmethod
     def new(
@@ -93,7 +93,8 @@ class Adapter:
             settings, location, saves_ends=bool(source.saved_ends), nesting=source.nesting
         )
         names = [name for name in adapter.tensors().shapes if ".lora_" in name]
-        targets = tuple(sorted(set(map(lora_target, names)), key=LORA_TARGETS.index))
+        found = {lora_target(name.removeprefix(PEFT_PREFIX)) for name in names}
+        targets = tuple(target for target in (*LORA_TARGETS, TOWER) if target in found)
         adapter = replace(adapter, settings=with_joined_ranks(settings, names), targets=targets)
         if not (settings.get("modules_to_save") or settings.get("trainable_token_indices")):
             return adapter
@@ -170,7 +171,7 @@ class Adapter:
         return files.read(name) if name in files.shapes else None
 
     def _draw(self, backbone: Backbone, seed: int) -> Iterator[_Layer]:
-        for layer, linear in backbone.linears():
+        for layer, linear in backbone.linears(with_tower=True):
             if lora_target(layer) in self.targets:
                 stack, bound = linear.weight.shape[:-2], linear.in_features**-0.5
                 lora_A = torch.empty(*stack, self.rank, linear.in_features)

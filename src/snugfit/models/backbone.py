@@ -20,10 +20,13 @@ from snugfit.models.layers import GroupSize, describe_layers
 from snugfit.models.layers.experts import Experts
 from snugfit.models.layers.unknown import unknown_layer
 from snugfit.models.linear import Adaptable, ForwardContext, FusedLinearGroup, LoRALinear, is_linear
+from snugfit.models.multimodal import TOWER, in_tower
 from snugfit.models.replacements import Replacement, amplified
 from snugfit.models.rope import short_positions, switch_frequencies
 from snugfit.models.routers import Routing, take_over
 from snugfit.models.stock import stock_skeleton
+from snugfit.models.vision import Vision
+from snugfit.models.vision.tower import Tower
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _MOST_IN_A_SMALL_MATRIX = 1 << 22
@@ -43,6 +46,7 @@ class Backbone(nn.Module):
         language_head: bool = True,
         quantize: str | None = None,
         kernels: KernelPlan | None = None,
+        vision: Vision | None = None,
     ) -> None:
         super().__init__()
         attention = stock_attention(config) if is_general(config) else IMPLEMENTATION
@@ -90,6 +94,11 @@ class Backbone(nn.Module):
         self.use_kernels(kernels or KernelPlan())
         for index, block in enumerate(() if self.survey else self.blocks):
             block.register_forward_pre_hook(partial(_enter_block, index), with_kwargs=True)
+        self.whole_models: list[Any] = []
+        """On the general path, the multimodal model that runs a pass with images, while it does."""
+        self.tower = vision and Tower(vision, dtype, self.context)
+        if self.tower:
+            self.stock.add_module(TOWER, self.tower.stock)
         self.eval().requires_grad_(False)
 
     def forward(
@@ -104,10 +113,11 @@ class Backbone(nn.Module):
         The head is applied in here because a sharded one is whole only during this call. On the
         general path the tokens are one sequence, and need no positions or metadata.
         """
-        if self.survey and self._has_head and not self.context.scalar:
-            return read(head_inputs(self.stock, tokens[None], use_cache=False)[0][0])
         if self.survey:
-            return read(scalar_inputs(self.stock, tokens[None])[0])
+            stock = self.whole_models[0] if self.whole_models else self.stock
+            if self._has_head and not self.context.scalar:
+                return read(head_inputs(stock, tokens[None], use_cache=False)[0][0])
+            return read(scalar_inputs(stock, tokens[None])[0])
         output = self.stock.base_model(
             input_ids=tokens[None],
             position_ids=positions.unsqueeze(-2),
@@ -147,9 +157,11 @@ class Backbone(nn.Module):
             for adapter, replacement in by_adapter.items():
                 self.replace(name, adapter, replacement)
 
-    def linears(self) -> Iterator[tuple[str, LoRALinear]]:
+    def linears(self, *, with_tower: bool = False) -> Iterator[tuple[str, LoRALinear]]:
         """The blocks' linear layers, and their stacks of experts."""
-        return ((name, m) for name, m in self.stock.named_modules() if isinstance(m, LoRALinear))
+        for name, module in self.stock.named_modules():
+            if isinstance(module, LoRALinear) and (with_tower or not in_tower(name)):
+                yield name, module
 
     def adaptable(self, adapter: str | None = None) -> Iterator[tuple[str, Adaptable]]:
         """The modules that can take an adapter, or those that have this one."""

@@ -113,7 +113,8 @@ def target_settings(
 
     `outer` gives a module's name in the whole model.
     """
-    layers = {name: own for name, own in backbone.linears() if adapter in own.lora_scales}
+    linears = backbone.linears(with_tower=True)
+    layers = {name: own for name, own in linears if adapter in own.lora_scales}
     stacks = {name for name, own in layers.items() if isinstance(own, ExpertLinear)}
     names = {name for name, _ in backbone.stock.named_modules()}
     has_stacks = any(isinstance(own, ExpertLinear) for _, own in backbone.linears())

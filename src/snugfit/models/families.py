@@ -42,11 +42,13 @@ class ModelPath(NamedTuple):
     caches: Caching = "together"
 
 
-def choose_path(config: Any, name: str, multimodal: Multimodal | None = None) -> ModelPath:
-    """Raises an InputError with the reason if it can take neither."""
+def choose_path(
+    config: Any, name: str, multimodal: Multimodal | None = None, general: str = ""
+) -> ModelPath:
+    """Raises an InputError if it can take neither. `general` is any other reason not to pack."""
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), in_plain_torch():
-            return _choose(config, multimodal)
+            return _choose(config, multimodal, general)
     except Exception as error:
         family = (multimodal.config if multimodal else config).model_type
         raise InputError(
@@ -54,7 +56,7 @@ def choose_path(config: Any, name: str, multimodal: Multimodal | None = None) ->
         ) from error
 
 
-def _choose(config: Any, multimodal: Multimodal | None) -> ModelPath:
+def _choose(config: Any, multimodal: Multimodal | None, unpacked: str) -> ModelPath:
     if config.get_text_config() is not config or config.is_encoder_decoder:
         raise ValueError("it is not a plain decoder of text")
     if is_encoder(config):
@@ -65,12 +67,12 @@ def _choose(config: Any, multimodal: Multimodal | None) -> ModelPath:
     if not multimodal and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError("it is not a causal language model")
 
-    comparison, reason = None, "its layers are not known to allow packed rows"
+    comparison, reason = None, unpacked or "its layers are not known to allow packed rows"
     try:
         comparison = Comparison(config, multimodal)
     except Exception as error:  # the general path is stock's own code, and can do without
         reason = f"no shrunken copy of it could be compared ({_reason(error)})"
-    if comparison and config.model_type in PACKED_FAMILIES:
+    if comparison and config.model_type in PACKED_FAMILIES and not unpacked:
         try:
             return ModelPath(config, comparison.packed())
         except Exception as error:

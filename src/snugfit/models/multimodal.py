@@ -1,4 +1,4 @@
-"""A multimodal checkpoint, of which only the text decoder and its head are ever built for real."""
+"""A multimodal checkpoint, as a text model with the names that its parts have in the whole."""
 
 import copy
 from dataclasses import dataclass
@@ -16,6 +16,9 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutput
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+TOWER = "vision"
+"""The module of a text model that holds its vision tower, if that is loaded."""
 
 
 class DecoderWithHead(PreTrainedModel):
@@ -51,7 +54,7 @@ class Nesting:
     """Where the text model's modules lie in the whole model. By default it is the whole model."""
 
     places: tuple[tuple[str, str], ...] = ()
-    """The names of the decoder and of the head, in the text model and in the whole."""
+    """The names of the decoder, the head and a tower's parts, in the text model and the whole."""
 
     def under(self, prefix: str) -> "Nesting":
         return Nesting(tuple((prefix + inner, prefix + outer) for inner, outer in self.places))
@@ -71,7 +74,11 @@ class Multimodal:
         self.skeleton = _skeleton(config)
         with torch.device("meta"):
             text = causal_lm(copy.deepcopy(config.get_text_config()))
-        self.nesting = Nesting(tuple(zip(_places(text), _places(self.skeleton), strict=True)))
+        places = tuple(zip(_places(text), _places(self.skeleton), strict=True))
+        self.tower_modules, weights = _vision_parts(self.skeleton, places[0][1])
+        """Those that encode images. Empty if it takes no images, or not as embeddings."""
+        parts = (*self.tower_modules, *weights)
+        self.nesting = Nesting((*places, *((f"{TOWER}.{p.partition('.')[2]}", p) for p in parts)))
         self.tower_weights: int = self.skeleton.num_parameters() - text.num_parameters()
 
     def around(self, text: Any) -> Any:
@@ -83,9 +90,14 @@ class Multimodal:
             elif key.endswith(("_token_id", "_token_index")) and isinstance(value, int):
                 setattr(config, key, text.config.vocab_size)  # so that no token stands for an image
         whole = _skeleton(config)
-        for inner, outer in self.nesting.places:
+        for inner, outer in self.nesting.places[:2]:
             whole.set_submodule(outer, text.get_submodule(inner))
         return whole.eval()
+
+
+def in_tower(name: str) -> bool:
+    """Of a module or a tensor of the text model."""
+    return name.startswith(f"{TOWER}.")
 
 
 def is_multimodal(config: Any) -> bool:
@@ -99,9 +111,27 @@ def _whole_class(config: Any) -> Any:
     return next((each[type(config)] for each in mappings if type(config) in each), None)
 
 
+def whole_model(config: Any, **options: Any) -> Any:
+    return _whole_class(config)._from_config(config, **options)
+
+
 def _skeleton(config: Any) -> Any:
     with torch.device("meta"):
-        return _whole_class(config)._from_config(copy.deepcopy(config), attn_implementation="eager")
+        return whole_model(copy.deepcopy(config), attn_implementation="eager")
+
+
+def _vision_parts(whole: Any, decoder: str) -> tuple[list[str], list[str]]:
+    """The names of the modules beside the decoder, less those for sound, and of lone weights."""
+    base, prefix = whole.base_model, whole.base_model_prefix
+    has_all = hasattr(base, "get_image_features") and decoder.rpartition(".")[0] == prefix
+    config = whole.config
+    if not has_all or None in (
+        getattr(config, k, None) for k in ("vision_config", "image_token_id")
+    ):
+        return [], []
+    modules = (f"{prefix}.{name}" for name, _ in base.named_children() if "audio" not in name)
+    weights = [f"{prefix}.{name}" for name, _ in base.named_parameters(recurse=False)]
+    return [name for name in modules if name != decoder], weights
 
 
 def _places(model: Any) -> tuple[str, str]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit.images.processor import Image
 from snugfit.kernels.segments import NO_STATE, Segment
 
 
@@ -15,10 +16,27 @@ class Tree(NamedTuple):
 
     prefix: Sequence[int]
     branches: Sequence[Sequence[int]]
+    images: Sequence[Image] = ()
+    """Those that each of its sequences has, in order."""
 
     @property
     def size(self) -> int:
         return len(self.prefix) + sum(map(len, self.branches))
+
+
+class PlacedImage(NamedTuple):
+    image: Image
+    places: NDArray[np.int64]
+    """Of its tokens in the row."""
+
+
+class TwoWay(NamedTuple):
+    """For each token, where its image ends and starts. A token of text is an image of its own."""
+
+    ends: NDArray[np.int64]
+    firsts: NDArray[np.int64]
+    only_in_windows: bool
+    """Whether layers without a sliding window stay causal."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +61,9 @@ class PackedSequence:
     branch_starts: NDArray[np.int64]
     segments: Sequence[Segment]
     """The same trees, as a recurrence reads them."""
+    images: Sequence[PlacedImage] = ()
+    two_way: TwoWay | None = None
+    """Where an image's tokens also see those after them."""
 
     @classmethod
     def of(cls, trees: Sequence[Tree], length: int = 0) -> "PackedSequence":

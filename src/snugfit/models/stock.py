@@ -1,6 +1,8 @@
 """Building the model that transformers has for a config."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -29,7 +31,7 @@ def stock_skeleton(config: Any, dtype: torch.dtype, attention: str | None) -> An
 
     Vectors and buffers stay real, since the stock constructor alone knows their values.
     """
-    with register_module_parameter_registration_hook(_matrix_to_meta), _NoStacks():  # type: ignore[arg-type]
+    with without_matrices():
         stock = stock_model(config, dtype, attention)
     # As transformers loads them. In 16 bits, a router's bias would send tokens to other experts.
     in_fp32 = tuple(stock._keep_in_fp32_modules_strict or ())
@@ -37,6 +39,13 @@ def stock_skeleton(config: Any, dtype: torch.dtype, attention: str | None) -> An
         if buffer.is_floating_point() and name.endswith(in_fp32):
             buffer.data = buffer.float()
     return stock
+
+
+@contextmanager
+def without_matrices() -> Iterator[None]:
+    """Modules that are built within this have their matrices on the meta device."""
+    with register_module_parameter_registration_hook(_matrix_to_meta), _NoStacks():  # type: ignore[arg-type]
+        yield
 
 
 def _matrix_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:

@@ -8,6 +8,7 @@ from snugfit.kernels import ceil_div
 from snugfit.kernels.attention import PORTABLE_TILE_TOKENS
 from snugfit.planner.job import Moment, Profile, Role, TrunkSpec
 from snugfit.planner.sizes import FP32, Sizes
+from snugfit.planner.vision import TowerCosts
 
 # fp32 copies of a chunk of logits, or of a tile's scores, that plain PyTorch holds at one time.
 _PLAIN_TEMPORARIES = 3
@@ -28,9 +29,16 @@ class ActivationModel:
         ends = self.sizes.trace(self.role, self.trunk, training=False).ends
         at_head = self._named(ends, "head") + self.tokens * self.role.shape.head_width * FP32
         return fullest(
-            {"activations": max(self.block_inference(), self._peak(ends.forward))},
+            {"activations": self._peak(ends.forward)},
             {"activations": at_head, "head": self._logits()},
+            self.prefill(),
         )
+
+    def prefill(self) -> dict[str, float]:
+        """The peak of such a pass before its final norm: in the tower, or in a block."""
+        costs = TowerCosts(self.sizes, self.role, self.trunk)
+        in_block = {"activations": self.block_inference(), "images": costs.waiting(self.tokens)}
+        return fullest(in_block, {"images": costs.forward(self.tokens)})
 
     def block_inference(self) -> float:
         ends, blocks, mlps = self.sizes.trace(self.role, self.trunk, training=False)
@@ -79,11 +87,15 @@ class ActivationModel:
         at_head = self._named(ends, "head") + head_states
         in_ends = kept + max(at_head, self._peak(ends.forward + ends.backward))
         in_ends -= state * (choices.offload_activations and recomputed > 1)  # none returns yet
-        return fullest(
+        peak = fullest(
             {"activations": in_ends, "head": self._logits(), "gradients": head_grads},
             {"activations": in_block, "gradients": waiting + block_grads},
             {"activations": 2 * state, "gradients": waiting + embedding_grads * (1 + shape.tied)},
         )
+        # The tower runs before all of that, and its backward pass after.
+        costs = TowerCosts(sizes, self.role, self.trunk)
+        in_tower = {"images": costs.training(self.tokens)}
+        return fullest(peak | {"images": costs.saved(self.tokens)}, in_tower)
 
     def _named(self, profile: Profile, name: str) -> float:
         return max(moment.at(self.tokens) for moment in profile.forward if moment.name == name)

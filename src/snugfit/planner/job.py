@@ -14,6 +14,8 @@ from snugfit.kernels.formats import LINEAR_ONLY, WeightFormat, weight_format
 # Text that is tokenised anew may grow; a reward model or critic is cut off beyond this.
 _RETOKENISED_GROWTH = 2
 _RETOKENISED_AT_LEAST = 1024
+_KEPT_FEATURES = 1 << 29
+"""In elements, for each trunk."""
 
 Caching = Literal["together", "apart"] | None
 """How a prompt's samples use a stock cache. Without one, each token takes a whole pass."""
@@ -95,6 +97,33 @@ class Matrix(NamedTuple):
         return self.target is not None and len(self.shape) > 2
 
 
+class TowerShape(NamedTuple):
+    """A vision tower's sizes, in elements, with those of its projector."""
+
+    weights: int
+    weights_a_rank: int
+    """Of an adapter on all its linear layers."""
+    layers: int
+    width: int
+    mlp_width: int
+    patch_values: int
+    patches_per_token: int
+    levels: int
+    """How many of the text model's states it gives for each token."""
+    builds_mask: bool
+    """Whether it may hold a mask over all pairs of an image's patches."""
+
+
+class ImageTokens(NamedTuple):
+    """Of a job's rows."""
+
+    largest: int
+    """In one image."""
+    most: int
+    """In one row."""
+    mean: float
+
+
 @dataclass(frozen=True)
 class ModelShape:
     """A model's sizes, in elements."""
@@ -145,7 +174,9 @@ class ModelShape:
     stored_format: str | None = None
     """The weight format of its checkpoint, in which it is held while it is frozen."""
     tower_weights: int = 0
-    """Of a multimodal model's other towers, which only an export holds."""
+    """Of a multimodal model's other towers, which an export holds."""
+    tower: TowerShape | None = None
+    """Its vision tower, which is loaded only where a job needs it."""
 
     @property
     def layers(self) -> int:
@@ -201,6 +232,7 @@ class ModelShape:
         weights: Counter[str | None] = Counter()
         for matrix, count in self.all_matrices.items():
             weights[matrix.target] += count * matrix.experts * sum(matrix.shape[-2:])
+        weights["vision"] = self.tower.weights_a_rank if self.tower else 0
         return weights
 
 
@@ -229,6 +261,8 @@ class Role:
     replays: bool = False
     """Whether it trains with the experts that its sampler chose."""
     quantises_experts: bool = True
+    trains_tower: bool = False
+    """With all its weights or with its adapter, as the rest of it trains."""
 
 
 @dataclass(frozen=True)
@@ -240,6 +274,10 @@ class TrunkSpec:
     quantize: str | None
     grouped_state: bool
     """Whether its optimizer state is stored in groups that share a scale."""
+    tower: TowerShape | None = None
+    """If it is loaded."""
+    kept_image_tokens: int = 0
+    """How many tokens' features stay on the host from one of a step's passes to the next."""
 
     @property
     def name(self) -> str:
@@ -248,6 +286,11 @@ class TrunkSpec:
     @property
     def shape(self) -> ModelShape:
         return self.roles[0].shape
+
+    @property
+    def trains_tower(self) -> bool:
+        """With all its weights."""
+        return self.trained and self.roles[0].trains_tower
 
     @cached_property
     def language_head(self) -> bool:
@@ -297,6 +340,7 @@ class Job:
     """Of a sampled response, if the user knows."""
     mean_tokens: tuple[int, int] | None = None
     """Of the data's prompts and responses, where those are known."""
+    images: ImageTokens | None = None
 
     @cached_property
     def usual(self) -> "Job":
@@ -377,5 +421,16 @@ class Job:
         for (_, _, quantize), group in groups.items():
             trained = self.trains_base(group[0])
             grouped = trained and self.optimizer == "adamw8bit"
-            trunks.append(TrunkSpec(tuple(group), trained, quantize, grouped))
+            trunks.append(TrunkSpec(tuple(group), trained, quantize, grouped, *self._tower(group)))
         return tuple(trunks)
+
+    def _tower(self, roles: Sequence[Role]) -> tuple[TowerShape | None, int]:
+        """A trunk's `tower` and `kept_image_tokens`. Only features that cannot change are kept."""
+        shape = roles[0].shape
+        if any(role.trains_tower or "vision" in role.lora_targets for role in roles):
+            return shape.tower, 0
+        if not (shape.tower and self.images):
+            return None, 0
+        has_passes = self.online or self.responses > 1 or len(self.roles) > 1
+        most = _KEPT_FEATURES // (shape.tower.levels * shape.hidden)
+        return shape.tower, has_passes * min(most, self.batch_size * self.images.most)

@@ -12,6 +12,7 @@ from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.plan import Parts
 from snugfit.planner.sizes import FP32, MOMENT_BYTES, STAGING_SLOTS, Sizes, StateLayout
 from snugfit.planner.units import GIB, MIB
+from snugfit.planner.vision import host_bytes
 
 CUDA_CONTEXT = 832 * MIB
 """The context with its loaded kernels, which PyTorch's allocator does not see."""
@@ -106,6 +107,7 @@ class Memory:
         if sizes.job.averages_weights:
             parts["averaged weights"] = sizes.state_layouts[0].weights * FP32
         parts["weights"] = sum(map(sizes.movable_bytes, sizes.trunks))
+        parts["images"] = host_bytes(sizes)
         return {name: int(size) * hardware.per_machine for name, size in parts.items() if size}
 
     def disk(self) -> int:
@@ -117,7 +119,12 @@ class Memory:
         copies = 1 + job.averages_weights + job.keeps_best
         checkpoint = sum(weights) * (FP32 + MOMENT_BYTES[job.optimizer])
         checkpoint += weights[0] * FP32 * job.averages_weights
-        exported = weights[0] + job.policy.shape.tower_weights * job.trains_base(job.policy)
+        shape = job.policy.shape
+        left = (
+            shape.tower_weights
+            - (shape.tower.weights if shape.tower else 0) * job.policy.trains_tower
+        )
+        exported = weights[0] + left * job.trains_base(job.policy)
         return int(job.checkpoints * checkpoint + copies * exported * sizes.element)
 
     def _with_overheads(self, at_rest: _Bytes, passing: _Bytes) -> Parts:
@@ -158,7 +165,8 @@ class Memory:
         sizes = self.sizes
         weights = sum(sizes.resting_bytes(t) - sizes.movable_bytes(t) for t in sizes.trunks)
         adapters = sum(sizes.job.adapter_weights(role) for role, _ in sizes.roles)
-        return {"weights": weights, "adapters": adapters * sizes.element}
+        towers = sum(trunk.tower.weights for trunk in sizes.trunks if trunk.tower)
+        return {"weights": weights + towers * sizes.element, "adapters": adapters * sizes.element}
 
     def _fetched(self, trunk: TrunkSpec, *, generating: bool = False) -> _Bytes:
         """What comes back from the host while a trunk is in use."""
@@ -231,7 +239,7 @@ class Memory:
         tokens = sizes.pack_tokens(role)
         tokens = tokens if sizes.prefills_whole_packs else min(tokens, prompts)
         prefill = ActivationModel(sizes, role, trunk, tokens)
-        parts = {"activations": max(prefill.block_inference(), self._decode_step)}
+        parts = fullest(prefill.prefill(), {"activations": self._decode_step})
         if choices.shards > 1 and choices.generate == "replica":
             parts["replica"] = (
                 sizes.sharded_bytes(trunk) + trunk.shape.largest_tensor * sizes.element

@@ -138,7 +138,8 @@ class Sizes:
         if self.job.adapter_rank(role):
             return self.job.adapter_weights(role)
         large = self.sharded_bytes(trunk, shards or self.choices.shards) / self.element
-        return large + shape.small_weights
+        tower = trunk.tower.weights if trunk.tower and trunk.trains_tower else 0
+        return large + shape.small_weights + tower
 
     def state_layout(self, role: Role, trunk: TrunkSpec) -> StateLayout:
         weights = self.trained_weights(role, trunk)
@@ -210,6 +211,11 @@ class Sizes:
     def pack_tokens(self, role: Role) -> int:
         tokens = self.unpadded_pack_tokens(role)
         return padded_length(tokens) if self.choices.tuned and not role.shape.general else tokens
+
+    def image_tokens(self, tokens: int) -> int:
+        """The most that stand for images, in a pack of this many."""
+        images = self.job.images
+        return min(tokens, self.job.batch_size * images.most) if images else 0
 
     def recomputed(self, role: Role) -> int:
         return min(self.choices.recompute_blocks, role.shape.layers)

@@ -8,6 +8,7 @@ from snugfit.kernels import ceil_div
 from snugfit.kernels.segments import CHUNK_TOKENS
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.sizes import FP32, Sizes
+from snugfit.planner.vision import TowerCosts
 
 # Shares of the card's best rate that whole passes reach.
 COMPILED_EFFICIENCY = 0.72
@@ -53,6 +54,9 @@ class Timing:
             ),
             "optimizer": job.updates * sum(self._step(*pair) for pair in sizes.trained),
         }
+        for role, trunk in sizes.roles:
+            for phase, passes in TowerCosts(sizes, role, trunk).passes().items():
+                seconds[phase] += passes * self._encode(role, trunk)
         return {phase: value for phase, value in seconds.items() if value}
 
     @cached_property
@@ -106,6 +110,15 @@ class Timing:
         recurrence = RECURRENCE_PASSES[choices.attention] * shape.state_elements(1) / CHUNK_TOKENS
         moved = traffic * self.sizes.element + recurrence * FP32
         return tokens * (shape.layers * work / self._flops + moved / self._memory_rate)
+
+    def _encode(self, role: Role, trunk: TrunkSpec) -> float:
+        """One forward pass of the tower, over a rank's share of a step's images."""
+        sizes = self.sizes
+        matmuls, attention, blocks = TowerCosts(sizes, role, trunk).work()
+        compiled = sizes.choices.applied_to(role.shape).compile
+        work = matmuls / (COMPILED_EFFICIENCY if compiled else UNCOMPILED_EFFICIENCY)
+        work += attention / ATTENTION_EFFICIENCY["tuned"]
+        return max(work / self._flops, blocks * BLOCK_LAUNCH)
 
     def _head(self, role: Role, tokens: float) -> float:
         if role.head == "scalar":

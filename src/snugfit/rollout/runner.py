@@ -29,6 +29,8 @@ class _DecodeBuffers(NamedTuple):
 
     tokens: Tensor
     positions: Tensor
+    shifts: Tensor
+    """From a position in the cache to the one for RoPE, which differ after an image."""
     shared: Tensor
     pages: Tensor
     uniforms: Tensor
@@ -47,9 +49,8 @@ class _DecodeBuffers(NamedTuple):
         whole, small, real = torch.int64, torch.int32, torch.float32
         pages = zeros(small, table_width)
         numbers = zeros(real), zeros(real), zeros(real)
-        return cls(
-            zeros(whole), zeros(whole), zeros(small), pages, *numbers, zeros(torch.int16, experts)
-        )
+        places = zeros(whole), zeros(whole), zeros(small)
+        return cls(zeros(whole), *places, pages, *numbers, zeros(torch.int16, experts))
 
     def clear(self) -> None:
         for tensor in self:
@@ -67,6 +68,7 @@ class ModelRunner:
         self._choices = view.trunk.choices
         self._table_width = pages_for(longest) + 1  # the prefix's last page may be partly empty
         self._cache: KVCache | None = None
+        self._has_mrope = bool(view.trunk.vision and view.trunk.vision.has_mrope)
         self._graph_rows: dict[int, _DecodeBuffers] = {}
         if view.trunk.kernel_plan.fused_decode:
             view.backbone.context.decode_matmul = view.trunk.kernels.lora_matmul
@@ -103,12 +105,12 @@ class ModelRunner:
         """Store the keys and values of new prefixes, and of what pre-empted requests had said."""
         assert self._cache is not None
         work: list[tuple[Tree, list[tuple[Prefix | Request | None, Span]]]] = [
-            (Tree(prefix.tokens, []), [(prefix, Span(prefix.pages, 0, 0, len(prefix.tokens)))])
-            for prefix in prefixes
-            if prefix.tokens
+            (Tree(one.tokens, [], one.images), [(one, Span(one.pages, 0, 0, len(one.tokens)))])
+            for one in prefixes
+            if one.tokens
         ]
         for request in resumed:
-            tree = Tree(request.prefix.tokens, [request.past_inputs])
+            tree = Tree(request.prefix.tokens, [request.past_inputs], request.prefix.images)
             stored_already = None, Span((), 0, 0, len(tree.prefix))
             work.append((tree, [stored_already, (request, _uncached(request))]))
 
@@ -118,7 +120,8 @@ class ModelRunner:
             runs = [run for index in members for run in work[index][1]]
             spans, tokens = [span for _, span in runs], upload(row.tokens)
             prefill = Prefill.of(attn_metadata, self._cache, spans, len(row.tokens), upload)
-            self._view.hidden(tokens, upload(row.position_ids), prefill)
+            with self._trunk.showing(self._view.backbone, row):
+                self._view.hidden(tokens, upload(row.position_ids), prefill)
             self._recorder.after_pass(tokens, ((owner, 0, span.size) for owner, span in runs))
 
     def extend(self, requests: Sequence[Request]) -> None:
@@ -130,7 +133,10 @@ class ModelRunner:
             chosen = [requests[index] for index in members]
             spans = [_uncached(request) for request in chosen]
             ids = [token for request in chosen for token in request.past_inputs[request.cached :]]
-            places = [span.start + offset for span in spans for offset in range(span.size)]
+            starts = (span.start + self._shift(r) for span, r in zip(spans, chosen, strict=True))
+            places = [
+                at + n for at, span in zip(starts, spans, strict=True) for n in range(span.size)
+            ]
             length = padded_length(len(ids)) if self._choices.tuned else len(ids)
             tokens, positions = upload(np.pad([ids, places], ((0, 0), (0, length - len(ids)))))
             self._view.hidden(
@@ -187,7 +193,13 @@ class ModelRunner:
         rows.tokens[:count] = upload([c.next_input for c in completions])
         rows.shared[:count] = upload([len(c.prefix.tokens) for c in completions])
         rows.positions[:count] = upload([len(c.prefix.tokens) + len(c.tokens) for c in completions])
+        if self._has_mrope:
+            rows.shifts[:count] = upload([self._shift(c) for c in completions])
         return upload(uniforms)
+
+    def _shift(self, request: Request) -> int:
+        vision = self._trunk.vision
+        return sum(map(vision.shift, request.prefix.images)) if vision else 0
 
     def _step(self, rows: _DecodeBuffers, params: SamplingParams) -> None:
         """Turn each row's token into the next. This same function is what a graph captures."""
@@ -195,9 +207,10 @@ class ModelRunner:
         assert self._cache is not None
         tables = rows.pages, rows.shared, rows.positions
         step = Decode(kernels.decode_attention, *tables, self._cache)
+        positions = rows.positions + rows.shifts if self._has_mrope else rows.positions
         context.decoding = True
         try:
-            logits = view.logits(view.hidden(rows.tokens, rows.positions, step))
+            logits = view.logits(view.hidden(rows.tokens, positions, step))
         finally:
             context.decoding = False
         transform = self._trunk.source.transform._replace(temperature=params.temperature)

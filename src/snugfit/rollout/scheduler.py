@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from snugfit.images.processor import Image
 from snugfit.kernels import ceil_div
 from snugfit.kernels.attention import PAGE_TOKENS
 from snugfit.rollout.pages import PagePool
@@ -24,6 +25,7 @@ class Prefix:
     """The tokens that a prompt's requests share. So do its pages, while any of them has a seat."""
 
     tokens: Sequence[int]
+    images: Sequence[Image] = ()
     pages: list[int] = field(default_factory=list)
     users: int = 0
     experts: bytearray = field(default_factory=bytearray)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from snugfit.models.general.passes import StockCache, head_inputs
+from snugfit.models.rows import Tree
 from snugfit.rollout.pages import PagePool
 from snugfit.rollout.routing import RoutingRecorder
 from snugfit.rollout.sampling import SamplingParams, logit_thresholds
@@ -95,24 +96,29 @@ class StockRunner:
         return states
 
     def _started(self, requests: Sequence[Request]) -> dict[Request, Tensor]:
-        """Requests with the same tokens, as a prompt's samples have at first, share one pass."""
+        """Requests with the same tokens and images, as a prompt's have at first, share one pass."""
         caching = self._trunk.spec.shape.caches
-        alike: dict[tuple[tuple[int, ...], Request | None], list[Request]] = {}
+        alike: dict[tuple[Tree, Request | None], list[Request]] = {}
         for request in requests:
             ids = (*request.prefix.tokens, request.last_prompt_token, *request.tokens)
-            alike.setdefault((ids, request if caching == "apart" else None), []).append(request)
-        stock = self._view.backbone.stock
+            tree = Tree(ids, (), tuple(request.prefix.images))
+            alike.setdefault((tree, request if caching == "apart" else None), []).append(request)
+        backbone = self._view.backbone
         states: dict[Request, Tensor] = {}
-        for (ids, _), members in alike.items():
-            tokens = self._trunk.upload([ids])
-            if caching:
-                cache = StockCache(stock)
-                state = cache.extend(tokens)[0]
-                if len(members) > 1:
-                    cache.select([0] * len(members))
-                self._groups.append(_Group(members, cache))
-            else:
-                state = head_inputs(stock, tokens, use_cache=False)[0][0, -1].clone()
+        for (tree, _), members in alike.items():
+            row, _ = self._trunk.lay_out([tree])
+            tokens = self._trunk.upload(row.tokens[None])
+            with self._trunk.showing(backbone, row):
+                whole = next(iter(backbone.whole_models), None)
+                if caching:
+                    cache = StockCache(backbone.stock)
+                    state = cache.extend(tokens, whole)[0]
+                    if len(members) > 1:
+                        cache.select([0] * len(members))
+                    self._groups.append(_Group(members, cache))
+                else:
+                    all_states, _ = head_inputs(whole or backbone.stock, tokens, use_cache=False)
+                    state = all_states[0, -1].clone()
             self._recorder.after_sequence(tokens[0], members)
             states |= dict.fromkeys(members, state)
         return states

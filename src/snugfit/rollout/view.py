@@ -19,6 +19,7 @@ from snugfit.models.backbone import Backbone
 from snugfit.models.experts import ExpertLinear
 from snugfit.models.layers.attention import own_kv_heads
 from snugfit.models.linear import LoRALinear
+from snugfit.models.multimodal import in_tower
 from snugfit.rollout.kv_cache import KVCache
 
 
@@ -75,6 +76,8 @@ def second_skeleton(trunk: Trunk) -> Backbone:
     for name, tensor in backbone.base_tensors().items():
         fill(tensor, torch.empty(0, dtype=sources[name].dtype, device=trunk.device))
     for path, theirs in trunk.backbone.adaptable():
+        if in_tower(path):  # which is whole on each rank, and serves as it is
+            continue
         ours = backbone.stock.get_submodule(path)
         for name, scale in theirs.lora_scales.items():
             ours.add_adapter(name, theirs.lora_A[name].data, theirs.lora_B[name].data, scale)

@@ -45,20 +45,26 @@ class StockCache:
     """
 
     def __init__(self, stock: Any) -> None:
-        self._stock, self._length = stock, 0
+        self._stock, self._length, self._shift = stock, 0, 0
         self.held: dict[str, Any] = {}
         """By the name under which the model takes it."""
 
-    def extend(self, tokens: Tensor) -> Tensor:
+    def extend(self, tokens: Tensor, whole_model: Any = None) -> Tensor:
         """The head's input [rows, width] after `tokens` [rows, tokens].
 
         Only the first call may give several tokens: some recurrences would start afresh.
+        If those have images, they go through the `whole_model`.
         """
         arguments, start = dict(self.held), self._length
         self._length += tokens.shape[1]
-        if self._stock.config.model_type == "bamba":  # it does not count on from its cache
-            arguments["position_ids"] = torch.arange(start, self._length).to(tokens)[None]
-        states, output = head_inputs(self._stock, tokens, use_cache=True, **arguments)
+        # Bamba does not count on from its cache.
+        if self._shift or self._stock.config.model_type == "bamba":
+            positions = torch.arange(start, self._length).to(tokens) + self._shift
+            arguments["position_ids"] = positions.expand_as(tokens)
+        stock = whole_model or self._stock
+        states, output = head_inputs(stock, tokens, use_cache=True, **arguments)
+        if whole_model and getattr(whole_model.base_model, "rope_deltas", None) is not None:
+            self._shift = int(whole_model.base_model.rope_deltas)  # of multimodal RoPE
         self.held = {name: output[name] for name in ALL_CACHE_NAMES if name in output}
         return states[:, -1].clone()
 

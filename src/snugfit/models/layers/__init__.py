@@ -18,6 +18,7 @@ from snugfit.kernels import KernelPlan
 from snugfit.kernels.attention import ring_pages
 from snugfit.models.attention import AttentionParams
 from snugfit.models.linear import LoRALinear
+from snugfit.models.multimodal import TOWER, in_tower
 
 GroupSize = Callable[[int], int]
 """From the columns of a matrix, how many neighbours share a scale."""
@@ -151,7 +152,9 @@ class LayerSpec:
 
 
 def lora_target(name: str) -> str:
-    """Which of `--lora-targets` covers the linear layer with this name."""
+    """Which of `--lora-targets` covers the linear layer with this name, or "vision"."""
+    if in_tower(name):
+        return TOWER
     if ".experts." in name:
         return "experts"
     return "attention" if _IN_A_MIXER.search(name) else "mlp"
