@@ -81,7 +81,7 @@ def measure(seconds: float, steps: int, tiny: bool) -> Line:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3, help="Of each run, and 2 at least.")
+    parser.add_argument("--steps", type=int, default=4, help="Of each run, and 2 at least.")
     parser.add_argument("--tiny", action="store_true", help="Shrink the job, for a dry run.")
     given = parser.parse_args()
     waits = (0, 0.05 if given.tiny else 5)
@@ -89,7 +89,7 @@ def main() -> None:
     holds = {
         "time": slow["less_waiting"] <= SLACK * instant["generate_seconds"],
         "cache": not instant["preemptions"] and not slow["preemptions"],
-        "plan": slow["peak_bytes"] <= slow["planned_bytes"],
+        "plan": all(run["peak_bytes"] <= run["planned_bytes"] for run in (instant, slow)),
     }
     print(json.dumps({"instant": instant, "slow": slow, "holds": holds}, indent=1))
     sys.exit(not (given.tiny or all(holds.values())))

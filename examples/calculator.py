@@ -2,9 +2,9 @@
 
     python examples/calculator.py [--seed N] [--sft-steps N] [--grpo-steps N] [--held-out N]
 
-A short SFT shows two ways to answer, equally often: calling the tool, and writing the product down
-at once. The model can imitate both, but only the first is ever right. GRPO finds that out from the
-reward alone. Accuracy is measured on held-out products, sampling as in training.
+A short SFT shows two ways to answer: one demonstration in three calls the tool, and the others
+write the product down at once. The model can imitate both, but gets it right only with the tool.
+GRPO finds that out from the reward alone. Accuracy is on held-out products, sampled as in training.
 """
 
 import argparse
@@ -48,31 +48,31 @@ def demonstration(a: int, b: int, uses_tool: bool) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--sft-steps", type=int, default=30)
-    parser.add_argument("--grpo-steps", type=int, default=20)
-    parser.add_argument("--held-out", type=int, default=100)
+    parser.add_argument("--sft-steps", type=int, default=16)
+    parser.add_argument("--grpo-steps", type=int, default=16)
+    parser.add_argument("--held-out", type=int, default=64)
     parser.add_argument("--output", type=Path, default=Path("runs/calculator"))
     given = parser.parse_args()
 
     pairs = [(a, b) for a in range(100, 1000) for b in range(a, 1000)]
-    shown, practised, held_out = (
-        random.Random(0).sample(pairs, 3000)[part::3] for part in range(3)
-    )
+    drawn = random.Random(0).sample(pairs, 3000)  # without replacement, so the parts share none
+    shown, practised, held_out = drawn[:1000], drawn[1000:2000], drawn[2000:]
     folder, shared = given.output / f"seed-{given.seed}", {"seed": given.seed, "save_every": 0}
     episodes = {"tools": multiply, "reward": "answer", "max_turns": 2, "max_response_tokens": 112}
 
     def accuracy(model: str | Path) -> float:
         rows = [question(*pair) for pair in held_out[: given.held_out]]
-        options = {"data": rows, "samples_per_prompt": 2, "seed": given.seed}
+        options = {"data": rows, "batch_size": len(rows), "eval_samples": 1, "seed": given.seed}
         return snugfit.evaluate("grpo", model=model, **options, **episodes)["eval_reward"]
 
+    demonstrations = [demonstration(*pair, place % 3 == 0) for place, pair in enumerate(shown)]
     sft = snugfit.train(
         "sft",
         model=MODEL,
-        data=[demonstration(a, b, number % 2 == 0) for number, (a, b) in enumerate(shown)],
-        steps=given.sft_steps,
-        batch_size=4,
-        lr=1e-4,
+        data=demonstrations[: 3 * given.sft_steps],
+        batch_size=3,
+        lr=2e-4,
+        lr_schedule="linear",
         output=folder / "sft",
         **shared,
     )
@@ -81,8 +81,8 @@ def main() -> None:
         model=sft.model,
         data=[question(*pair) for pair in practised],
         steps=given.grpo_steps,
-        batch_size=4,
-        samples_per_prompt=4,
+        batch_size=1,
+        samples_per_prompt=8,
         lr=1e-5,
         output=folder / "grpo",
         **shared,

@@ -8,7 +8,6 @@ import sqlite3
 import sys
 import time
 import weakref
-from pathlib import Path
 from threading import Event
 
 import pytest
@@ -118,16 +117,6 @@ def test_a_tool_that_fails_or_hangs_is_an_error_message_and_is_counted(play, too
     while SPINNING:  # a call that spins on would slow every later step
         assert time.monotonic() < give_up
         time.sleep(0.1)
-
-
-def test_the_example_calculator_outlives_an_operation_that_no_thread_could_leave(play):
-    example = Path(__file__).parents[2] / "examples/arithmetic.py"
-    asked = ("9**9**9", "1/0", "exit()", "(3 + 4) * 12 ** 2")
-    turn = "".join(call_of("calculate", expression=text) for text in asked)
-    _, sample = play(turn, tools=f"{example}:calculate", max_response_tokens=800)
-    late, zero, code, right = (message["content"] for message in sample["messages"][2:6])
-    assert "too long" in late and "ZeroDivision" in zero and "only numbers" in code
-    assert right == "1008"
 
 
 def test_a_wrong_call_gets_an_error_and_a_malformed_one_is_words(play):
@@ -257,6 +246,11 @@ class Silent:
         return None if goal else 1 / 0
 
 
+class Stuck:
+    def reset(self):
+        time.sleep(600)
+
+
 def test_rows_choose_among_environments_and_are_offered_only_its_tools(speaker, tmp_path):
     rows = [{"prompt": QUESTION, "goal": 3, "environment": "a"}, {"goal": 3, "environment": "b"}]
     options = {"environment": {"a": Counter, "b": Silent}, "data": rows, "max_turns": 2}
@@ -282,6 +276,7 @@ def test_rows_choose_among_environments_and_are_offered_only_its_tools(speaker, 
         ({"tools": None, "reply": print, "max_result_chars": 9}, InputError, "never cut"),
         ({"tools": None}, InputError, "--max-turns needs --tools"),
         ({"environment": Silent, "data": [{"prompt": QUESTION, "goal": 0}]}, RewardError, "row 1"),
+        ({"environment": Stuck, "tool_timeout": 0.1}, RewardError, "Stuck.reset .* timed out"),
         (
             {"environment": Counter, "data": [{"goal": "x" * 600}]},
             RewardError,

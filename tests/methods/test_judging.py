@@ -31,7 +31,14 @@ from support.jobs import (
 from support.rewards import LOW_WORDS
 from support.runs import read_lines, trainer_on
 from support.stock import gradients_of, sample_logprobs
-from support.tiny import random_rows, stock_model, write_rows
+from support.tiny import (
+    VOCABULARY,
+    random_rows,
+    stock_model,
+    word_tokenizer,
+    write_model,
+    write_rows,
+)
 
 STOPS = ["w20", "w21", "w22"]
 
@@ -177,9 +184,14 @@ def test_a_student_nears_its_quantised_teacher(tiny, tmp_path):
 
 
 def test_a_teacher_with_another_vocabulary_is_refused_by_name(tiny, tmp_path):
-    teacher = tiny(vocab_size=40)
-    with pytest.raises(snugfit.InputError, match=f"{teacher} has another vocabulary"):
-        build_trainer("distill", tiny(), tmp_path, teacher=teacher)
+    reordered = word_tokenizer(order=range(VOCABULARY - 1, 2, -1))
+    for teacher in tiny(vocab_size=40), write_model(tmp_path / "other", tokenizer=reordered):
+        refusal = f"{teacher} has another vocabulary"
+        with pytest.raises(snugfit.InputError, match=refusal):
+            build_trainer("distill", tiny(), tmp_path, teacher=teacher)
+        with pytest.raises(snugfit.InputError, match=refusal):
+            snugfit.plan("distill", model=tiny(), teacher=teacher)
+    assert snugfit.plan("distill", model=tiny(), teacher=tiny(seed=1), max_response_tokens=8).fits
 
 
 def test_a_threshold_for_passing_needs_a_reward(tiny, tmp_path):

@@ -246,7 +246,7 @@ class EpisodeOptions:
     max_turn_tokens: int | None = option(None, "The most tokens that one turn samples.", at_least=1)
     max_result_chars: int = option(16_384, "A tool's result is cut to this length.", at_least=1)
     tool_timeout: float = option(
-        60.0, "Seconds that a tool or a reply may take.", above=0, at_most=10**9
+        60.0, "Seconds that a tool, a reply or a reset may take.", above=0, at_most=10**9
     )
 
     def __post_init__(self) -> None:

@@ -106,7 +106,8 @@ class Episode:
         row = {k: v for k, v in example.columns.items() if k != "environment" or not is_named}
         place = f"{environment.name}.reset on row {example.row}"
         try:
-            observed = environment.worker.call(with_columns(environment.instance.reset, row))
+            reset = with_columns(environment.instance.reset, row)
+            observed = environment.worker.call(reset, self._options.tool_timeout)
             if not isinstance(observed, str | list | None):
                 raise TypeError(f"it returned a {type(observed).__name__}, and not text or None")
             observation = _as_text(observed or "")
@@ -149,9 +150,9 @@ class Episode:
         assert self._setting.toolkit.reply is not None
         row = {**self._example.columns, "messages": self.prompt + self.messages}
         reply = with_columns(self._setting.toolkit.reply, row)
-        (outcome,) = Worker().call_all([reply], self._options.tool_timeout)
         try:
-            if not isinstance(text := outcome.result(), str | None):
+            text = Worker().call(reply, self._options.tool_timeout)
+            if not isinstance(text, str | None):
                 raise TypeError(f"it returned a {type(text).__name__}, and not text or None")
         except BaseException as error:  # It was raised in another thread, by the function.
             self._note_failure("--reply", error)

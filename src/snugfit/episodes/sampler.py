@@ -18,6 +18,7 @@ from snugfit.engine.model import LanguageModel
 from snugfit.engine.trajectories import Trajectories
 from snugfit.engine.transcripts import Transcripts
 from snugfit.episodes.episode import Episode, Setting
+from snugfit.episodes.interrupts import allow_processor_limits
 from snugfit.errors import RewardError, SnugfitError
 from snugfit.rollout.sampler import Sampler
 from snugfit.rollout.sampling import SamplingParams
@@ -44,6 +45,7 @@ class EpisodeSampler(Sampler):
         self._setting, self._ranks = setting, policy.trunk.ranks
         self.in_fixed_order = self._ranks.device.type == "cpu"
         """Whether replies wait until no row can decode, so that no result depends on the clock."""
+        allow_processor_limits()
 
     def sample(
         self,

@@ -29,7 +29,7 @@ class Environment:
     def __init__(self, factory: Function) -> None:
         self.worker = Worker()
         try:
-            self.instance = self.worker.call(factory)
+            self.instance = self.worker.call(factory, None)
         except Exception as error:
             name = callable_name(factory)
             raise InputError(f"The environment {name}() raised {first_line(error)}.") from error
@@ -74,11 +74,11 @@ class Toolkit:
         """Rows are measured with these, so that a limit holds in any environment."""
         return tuple({repr(one): one for some in self.schemas.values() for one in some}.values())
 
-    def rewards(self) -> list[Function]:
+    def rewards(self, timeout: float) -> list[Function]:
         """A reward function for each class of environment that has `get_reward`."""
         firsts = (pool[0] for pool in self._pools.values())
         kinds = dict.fromkeys(type(one.instance) for one in firsts if one.has_reward)
-        return [*map(self._reward_of, kinds)]
+        return [self._reward_of(kind, timeout) for kind in kinds]
 
     def name_in(self, columns: Columns) -> str | None:
         """Of a row's environment."""
@@ -118,13 +118,13 @@ class Toolkit:
     def _pools(self) -> dict[str | None, list[Environment]]:
         return {name: [Environment(factory)] for name, factory in self._factories.items()}
 
-    def _reward_of(self, kind: Any) -> Function:
+    def _reward_of(self, kind: Any, timeout: float) -> Function:
         def reward(environments: Sequence[Any]) -> list[Any]:
             workers = {
                 id(one.instance): one.worker for pool in self._pools.values() for one in pool
             }
             return [
-                workers[id(one)].call(one.get_reward) if type(one) is kind else None
+                workers[id(one)].call(one.get_reward, timeout) if type(one) is kind else None
                 for one in environments
             ]
 

@@ -4,17 +4,20 @@ Every thread here is a daemon, so one that hangs does not keep the process from 
 """
 
 import asyncio
-import ctypes
 import inspect
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import Future, wait
+from contextlib import ExitStack
 from queue import SimpleQueue
 from threading import Lock, Thread
 from typing import Any
 
+from snugfit.episodes.interrupts import Overdue, interrupt, processor_limit
+
 _Job = tuple[Callable[[], Any], Future[Any]]
 _SECONDS_TO_ANSWER = 1.0
+_SLICES = 20
 
 
 class Worker:
@@ -27,28 +30,23 @@ class Worker:
         self.has_hung = False
         self._start()
 
-    def call(self, function: Callable[[], Any]) -> Any:
-        """With no time limit of its own."""
-        return self.call_all([function], None)[0].result()
+    def call(self, function: Callable[[], Any], timeout: float | None) -> Any:
+        return self.call_all([function], timeout)[0].result()
 
     def call_all(
         self, functions: Sequence[Callable[[], Any]], timeout: float | None
     ) -> list[Future[Any]]:
         """Plain functions in turn, and then async ones together. Each future is done."""
         futures = [self._in_turn(function, timeout) for function in functions]
-        begun = {
-            index: _EVENT_LOOP.begin(future.result())
+        awaitables = {
+            index: future.result()
             for index, future in enumerate(futures)
             if not future.exception() and inspect.isawaitable(future.result())
         }
-        try:
-            wait(begun.values(), timeout)
-        finally:
-            is_late = [future.cancel() for future in begun.values()]
-        if any(is_late):
-            _EVENT_LOOP.unblock()
-        for index, future in begun.items():
-            futures[index] = _late(timeout) if future.cancelled() else future.result()
+        if awaitables:
+            outcomes = _EVENT_LOOP.run_all([*awaitables.values()], timeout)
+            for index, outcome in zip(awaitables, outcomes, strict=True):
+                futures[index] = outcome
         return futures
 
     def _start(self) -> None:
@@ -59,15 +57,19 @@ class Worker:
 
     def _in_turn(self, function: Callable[[], Any], timeout: float | None) -> Future[Any]:
         future: Future[Any] = Future()
-        self._jobs.put((function, future))
-        try:
-            return future if wait([future], timeout).done else _late(timeout)
-        finally:
-            if not future.done():
-                self.has_hung = True
-                _interrupt(self._thread)
-                self._dismiss()
-                self._start()
+        with processor_limit(self._thread, timeout):
+            self._jobs.put((function, future))
+            try:
+                _wait([future], timeout)
+            finally:
+                is_stuck = not future.done()
+                is_late = is_stuck or isinstance(future.exception(), Overdue)
+                self.has_hung |= is_late
+                if is_stuck:
+                    interrupt(self._thread)
+                    self._dismiss()
+                    self._start()
+        return _late(timeout) if is_late else future
 
 
 def in_background(work: Callable[[], Any]) -> Future[Any]:
@@ -81,32 +83,60 @@ class _EventLoop:
         self._lock = Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
 
-    def begin(self, awaitable: Awaitable[Any]) -> Future[Future[Any]]:
+    def run_all(
+        self, awaitables: Sequence[Awaitable[Any]], timeout: float | None
+    ) -> list[Future[Any]]:
+        loop, thread = self._running()
+        with processor_limit(thread, timeout):
+            begun = [asyncio.run_coroutine_threadsafe(_outcome(one), loop) for one in awaitables]
+            try:
+                _wait(begun, timeout)
+            finally:
+                is_cancelled = [future.cancel() for future in begun]
+            if any(is_cancelled):
+                self._unblock(loop, thread)
+        return [
+            _late(timeout)
+            if future.cancelled() or isinstance(future.result().exception(), Overdue)
+            else future.result()
+            for future in begun
+        ]
+
+    def _running(self) -> tuple[asyncio.AbstractEventLoop, Thread]:
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
                 self._thread = Thread(target=self._loop.run_forever, daemon=True)
                 self._thread.start()
-            return asyncio.run_coroutine_threadsafe(_outcome(awaitable), self._loop)
+            return self._loop, self._thread
 
-    def unblock(self) -> None:
+    def _unblock(self, loop: asyncio.AbstractEventLoop, thread: Thread) -> None:
         """A coroutine that never awaits cannot be cancelled, so later ones need another loop."""
-        answer, thread = self.begin(asyncio.sleep(0)), self._thread
-        if not wait([answer], _SECONDS_TO_ANSWER).done:
+        answer = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop)
+        if not _wait([answer], _SECONDS_TO_ANSWER):
             with self._lock:
-                if self._loop is not None and thread is self._thread:
+                if loop is self._loop:
                     self._loop = None
-                    Thread(target=_drain, args=(thread, answer), daemon=True).start()
+                    limit = ExitStack()  # entered here, so that the loop is never without one
+                    limit.enter_context(processor_limit(thread, _SECONDS_TO_ANSWER))
+                    Thread(target=_drain, args=(thread, answer, limit), daemon=True).start()
 
 
 _EVENT_LOOP = _EventLoop()
 
 
-def _drain(thread: Thread, last: Future[Any]) -> None:
+def _drain(thread: Thread, last: Future[Any], limit: ExitStack) -> None:
     """Interrupt a loop until its last coroutine has run. Each one before that may hang too."""
-    while thread.is_alive() and not last.done():
-        _interrupt(thread)
-        wait([last], _SECONDS_TO_ANSWER)
+    with limit:
+        while thread.is_alive() and not last.done():
+            interrupt(thread)
+            wait([last], _SECONDS_TO_ANSWER)
+
+
+def _wait(futures: Collection[Future[Any]], timeout: float | None) -> bool:
+    """In slices, so that a call loses only one of them while another call holds the GIL."""
+    seconds = timeout and timeout / _SLICES
+    return any(not wait(futures, seconds).not_done for _ in range(_SLICES))
 
 
 def _serve(jobs: SimpleQueue[_Job | None]) -> None:
@@ -137,9 +167,3 @@ def _late(timeout: float | None) -> Future[Any]:
     future: Future[Any] = Future()
     future.set_exception(TimeoutError(f"The call timed out after {timeout:g} s."))
     return future
-
-
-def _interrupt(thread: Thread) -> None:
-    """At its next line of Python. An endless loop would otherwise slow the rest of the run."""
-    identity = ctypes.c_ulong(thread.ident or 0)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(SystemExit))

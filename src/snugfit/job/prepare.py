@@ -119,6 +119,8 @@ def prepare_job(
 def resolve_for_plan(config: Config) -> tuple[JobSpec, list[Examples]]:
     """A job that is only planned, and its rows. They are read if a limit depends on them."""
     spec, data = resolve_job(config), config.data
+    if spec.foreign and _has_tokenizers(spec):
+        spec = spec.with_renderers(_renderers(spec, None))
     if not data.data or (data.max_prompt_tokens and data.max_response_tokens):
         return spec, []
     policy = spec.sources["policy"].model
@@ -130,10 +132,16 @@ def resolve_for_plan(config: Config) -> tuple[JobSpec, list[Examples]]:
     alone = Ranks(torch.device("cpu"))
     renderer = policy_renderer(spec)
     spec, *rows = _read_rows(spec, renderer, alone)
-    if spec.reward_roles and all(source.model.has_tokenizer for source in spec.sources.values()):
+    if spec.reward_roles and _has_tokenizers(spec):
         spec = with_room_to_score(replace(spec, renderers=_renderers(spec, None)), rows[:2], alone)
     spec = with_tokens(spec, unlearnt_tokens(spec, renderer, rows[0]))
     return spec, [examples for examples in rows if examples]
+
+
+def _has_tokenizers(spec: JobSpec) -> bool:
+    """A plan can be made from configs alone."""
+    given = {"policy"} if spec.config.model.tokenizer else set()
+    return all(spec.sources[role].model.has_tokenizer for role in spec.sources.keys() - given)
 
 
 def _read_rows(
@@ -181,7 +189,8 @@ def _reward_functions(spec: JobSpec, ranks: Ranks) -> list[RewardFunction]:
     shaping = rewards.score_clip, rewards.missing_stop_penalty, rewards.overlong_buffer
     if any(shaping) and not spec.config.algorithm.needs_rewards:
         raise InputError(f"{method} learns from no reward, so there is none to clip or penalise.")
-    functions = [*rewards.reward, *(spec.toolkit.rewards() if spec.toolkit else ())]
+    own = spec.toolkit.rewards(rewards.reward_timeout) if spec.toolkit else ()
+    functions = [*rewards.reward, *own]
     if not (rewards.is_given or functions) and spec.config.algorithm.needs_rewards:
         raise InputError(f"{method} needs a --reward FILE.py:FUNCTION or a --reward-model.")
     if not (rewards.is_given or functions) and sampling.pass_reward != SamplingOptions.pass_reward:

@@ -102,6 +102,12 @@ class JobSpec:
     def critic_roles(self) -> list[Role]:
         return [self.role(name) for name, model in self.declared.items() if model.head == "values"]
 
+    @property
+    def foreign(self) -> dict[str, DeclaredModel]:
+        """The declared models that do not come from the policy's files."""
+        policy = self.sources["policy"].model.location
+        return {k: v for k, v in self.declared.items() if self.sources[k].model.location != policy}
+
     def stored_head(self, role: Role) -> Tensor | None:
         """The scalar head in a model's files, if it has one and its weights are read."""
         source, adapter = self.sources[role.name], self.adapters.get(role.name)
@@ -115,21 +121,30 @@ class JobSpec:
     def with_renderers(self, renderers: dict[str, Renderer]) -> "JobSpec":
         """Configs only hint at whether two models share a tokenizer. The tokenizers settle it."""
         roles = {role.name: role for role in self.job.roles}
-        for name, declared in self.declared.items():
-            if self.sources[name].model.location == self.sources["policy"].model.location:
-                continue
+        for name, declared in self.foreign.items():
             own, policy = (renderers[each].tokenizer.get_vocab() for each in (name, "policy"))
-            # A policy's embedding may have spare rows, and it can sample ids that another lacks.
-            lacks_ids = roles[name].shape.vocabulary < self.job.policy.shape.vocabulary
             if declared.head == "values":
-                roles[name] = replace(roles[name], retokenises=lacks_ids or own != policy)
-            elif lacks_ids or not own.items() >= policy.items():
-                raise InputError(
-                    f"The {name} reads the policy's tokens, but {self.sources[name].model.name} "
-                    "has another vocabulary."
-                )
+                retokenises = self._lacks_ids(name) or own != policy
+                roles[name] = replace(roles[name], retokenises=retokenises)
+            elif not own.items() >= policy.items():
+                raise self._another_vocabulary(name)
         spec = replace(self.with_job(roles=tuple(roles.values())), renderers=renderers)
         return spec if spec.job == self.job else spec.with_default_limits()
+
+    def check_vocabulary_sizes(self) -> None:
+        for name, declared in self.foreign.items():
+            if declared.head != "values" and self._lacks_ids(name):
+                raise self._another_vocabulary(name)
+
+    def _lacks_ids(self, name: str) -> bool:
+        """A policy's embedding may have spare rows, and it can sample ids that another lacks."""
+        return self.role(name).shape.vocabulary < self.job.policy.shape.vocabulary
+
+    def _another_vocabulary(self, name: str) -> InputError:
+        model = self.sources[name].model.name
+        return InputError(
+            f"The {name} reads the policy's tokens, but {model} has another vocabulary."
+        )
 
 
 def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = False) -> JobSpec:
@@ -192,6 +207,7 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
     job = _describe_job(config, method, tuple(roles))
     toolkit = Toolkit(config.episodes) if config.episodes and job.episodes else None
     spec = JobSpec(config, method, job, sources, adapters, declared, config.data, toolkit=toolkit)
+    spec.check_vocabulary_sizes()
     if job.quantize and not only_policy:
         _check_quantize(job, sources)
     return spec.with_default_limits()
