@@ -5,7 +5,7 @@ decoding at the rate of its memory. Norms, activations, adapters and the optimiz
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from workloads import Workload
 
@@ -45,6 +45,14 @@ def floor_seconds(load: Workload, shape: ModelShape, step: Sequence[Group]) -> d
         prefill = _linear(shape, sum(group.prompt for group in step)) + _attention(shape, prompts)
         seconds["generate"] = prefill + _decoding(shape, step, load.lossy.get("quantize"))
     return seconds
+
+
+def tower_seconds(load: Workload, config: Any) -> float:
+    """One pass of a frozen tower's blocks over a step's images, as Qwen3-VL has them."""
+    tower = config.vision_config
+    patches, width = (load.image_side // tower.patch_size) ** 2, tower.hidden_size
+    block = 2 * (4 * width + 2 * tower.intermediate_size) * width + 4 * width * patches
+    return load.rows_per_step * patches * tower.depth * block / FLOPS
 
 
 def _linear(shape: ModelShape, tokens: int) -> float:

@@ -78,4 +78,9 @@ EXPERTS = {
         "grpo", _MOE, "8xH100-80GB", 64, 512, 16384, host_memory="1TiB"
     ),
 }
-JOBS = EXAMPLES | WORKLOADS | HELD_OUT | EXPERTS
+IMAGES = {
+    "qwen3.5-4b-grpo-images 1x16GB": _sized(
+        "grpo", "qwen3.5-4b", "1x16GB", 16, 1282, 512, lora_rank=16, max_image_tokens=1024
+    )
+}
+JOBS = EXAMPLES | WORKLOADS | HELD_OUT | EXPERTS | IMAGES

@@ -16,7 +16,7 @@ from threading import Timer
 from typing import Any, NamedTuple
 
 import workloads
-from floor import Group, floor_seconds
+from floor import Group, floor_seconds, tower_seconds
 from transformers import AutoConfig
 
 from snugfit.models.shape import measure_shape
@@ -43,8 +43,11 @@ def measure(
         seen = _run([*_command(load, folder, steps), *flags], folder, timeout, warm, load)
         lines = _read(folder / "run" / "metrics.jsonl")
         plan = json.loads((folder / "run" / "plan.json").read_text())
-        shape = measure_shape(AutoConfig.from_pretrained(folder / "model"))
+        config = AutoConfig.from_pretrained(folder / "model")
+        shape = measure_shape(config.get_text_config())
         floors = [floor_seconds(load, shape, step) for step in _lengths(load, folder)]
+        if load.image_side:
+            floors = [floor | {"images": tower_seconds(load, config)} for floor in floors]
 
     phase, ends, timed = load.only_phase, seen.step_ends, lines[1:] or lines
     seconds = [after - before for before, after in pairwise(ends)]  # with what lies between steps
@@ -131,8 +134,8 @@ def _lengths(load: workloads.Workload, folder: Path) -> list[list[Group]]:
     if not load.online:
         groups = []
         for row in _read(folder / "data.jsonl"):
-            prompt, *responses = (len(text.split()) for text in row.values())
-            groups.append(Group(prompt, [words + 1 for words in responses]))
+            prompt, *responses = (len(text.split()) for key, text in row.items() if key != "image")
+            groups.append(Group(load.before_prompt + prompt, [words + 1 for words in responses]))
         size = load.rows_per_step
         return [groups[start : start + size] for start in range(0, len(groups), size)]
     steps: dict[int, dict[str, Group]] = defaultdict(dict)

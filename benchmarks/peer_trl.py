@@ -18,15 +18,24 @@ from typing import Any
 
 import psutil
 import torch
+import transformers
 import trl
 import workloads
-from datasets import Dataset
+from datasets import Dataset, Image
 from peft import LoraConfig
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    TrainerCallback,
+)
 
 from snugfit.planner.memory import CUDA_CONTEXT
 
 TRAINERS = {"sft": "SFT", "dpo": "DPO", "grpo": "GRPO", "rloo": "RLOO"}
+DECODER_LAYERS = r".*language_model.*_proj"
+"""The tower stays frozen, as it does in snugfit."""
 QUIET = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
 
 
@@ -46,6 +55,22 @@ class Clock(TrainerCallback):
         return [after - before for before, after in pairwise(self.ends)]
 
 
+def with_images(rows: list[dict[str, Any]], folder: Path, tokenizer: Any) -> tuple[Dataset, Any]:
+    """The rows as TRL's vision data, and their processor: with torchvision, if that is there."""
+
+    class ImagesOnly(transformers.Qwen3VLProcessor):
+        def check_argument_for_proper_class(self, *_: object) -> None:
+            """A dry run has no torchvision, and so no video processor."""
+
+    for row in rows:
+        row["prompt"] = [{"role": "user", "content": row["prompt"]}]
+        row["completion"] = [{"role": "assistant", "content": row["completion"].strip()}]
+        row["image"] = str(folder / row["image"])
+    images = transformers.Qwen2VLImageProcessor.from_pretrained(folder / "model")
+    processor = ImagesOnly(images, tokenizer, None, chat_template=tokenizer.chat_template)
+    return Dataset.from_list(rows).cast_column("image", Image()), processor
+
+
 def train(given: argparse.Namespace, folder: Path, clock: Clock) -> float:
     """Returns the seconds spent on writing the workload, which are not TRL's."""
     start = time.time()
@@ -53,7 +78,8 @@ def train(given: argparse.Namespace, folder: Path, clock: Clock) -> float:
     writing = time.time() - start
     gpu = torch.cuda.is_available()
     with torch.device("cuda" if gpu else "cpu"):
-        model = AutoModelForCausalLM.from_config(
+        kind = AutoModelForImageTextToText if load.image_side else AutoModelForCausalLM
+        model = kind.from_config(
             AutoConfig.from_pretrained(folder / "model"),
             dtype=torch.bfloat16,
             attn_implementation=given.attention,
@@ -77,17 +103,21 @@ def train(given: argparse.Namespace, folder: Path, clock: Clock) -> float:
     if load.method != "sft":
         settings["beta"] = load.beta
     if load.lora_rank:
+        targets = DECODER_LAYERS if load.image_side else "all-linear"
         more["peft_config"] = LoraConfig(
-            r=load.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM"
+            r=load.lora_rank, target_modules=targets, task_type="CAUSAL_LM"
         )
     settings |= {key: json.loads(value) for key, value in (s.split("=", 1) for s in given.set)}
 
     rows = [json.loads(line) for line in (folder / "data.jsonl").read_text().splitlines()]
+    data, processor = Dataset.from_list(rows), AutoTokenizer.from_pretrained(folder / "tokenizer")
+    if load.image_side:
+        data, processor = with_images(rows, folder, processor)
     getattr(trl, f"{TRAINERS[load.method]}Trainer")(
         model=model,
         args=getattr(trl, f"{TRAINERS[load.method]}Config")(**settings),
-        train_dataset=Dataset.from_list(rows),
-        processing_class=AutoTokenizer.from_pretrained(folder / "tokenizer"),
+        train_dataset=data,
+        processing_class=processor,
         callbacks=[clock],
         **more,
     ).train()

@@ -26,6 +26,7 @@ _LIGER = f"{_FAST} --set use_liger_kernel=true"
 _UNPADDED = "--attention flex_attention --set padding_free=true"
 _GROUPED = "--set 'train_sampling_strategy=\"group_by_length\"'"
 _CONTINUOUS = "--set use_transformers_continuous_batching=true"
+_WORKERS = "--set dataloader_num_workers=8"
 # Flags of peer_trl.py: the best tried first, then others that may prove faster.
 TRL_SETTINGS = {
     "sft-8b": [
@@ -43,6 +44,12 @@ TRL_SETTINGS = {
         f"--micro-batch 4 {_FAST}",
         f"--micro-batch 4 {_LIGER}",
         f"--micro-batch 4 {_FAST} {_CONTINUOUS}",
+    ],
+    "sft-images": [  # with images, TRL can neither pack rows nor leave their padding out
+        f"--micro-batch 4 {_LIGER} {_WORKERS}",
+        f"--micro-batch 2 {_LIGER} {_WORKERS}",
+        f"--micro-batch 4 {_FAST} {_WORKERS}",
+        f"--micro-batch 16 --set use_liger_kernel=true {_WORKERS}",
     ],
     # Of the stock attention functions, only these two keep Gemma-2's soft-capping.
     "sft-gemma-8k": [

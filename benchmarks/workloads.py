@@ -4,6 +4,7 @@
 vocabulary) and OUT_DIR/data.jsonl. One word is one token, so every trainer sees the same lengths.
 Weights are random: they cost the same time and memory as trained ones, and almost never sample
 the end-of-text token, so every completion runs to its limit unless the workload adds stop tokens.
+A workload with images also gets a JPEG for each row, a chat template and an image processor.
 """
 
 import json
@@ -15,6 +16,21 @@ from typing import Any
 MODELS = Path(__file__).resolve().parent / "models"
 SPECIAL = ["<pad>", "<eos>", "<unk>"]
 STEPS = 8
+
+_TOKEN_SIDE = 32
+"""The pixels along each side of one of Qwen3-VL's image tokens."""
+_IMAGE_WORDS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "image_token_id": "<|image_pad|>",
+    "vision_end_token_id": "<|vision_end|>",
+    "video_token_id": "<|video_pad|>",
+}
+_IMAGE_TEMPLATE = (  # It adds no token of its own but the stop.
+    "{% for m in messages %}{% if m.content is string %} {{ m.content }}{% else %}"
+    "{% for part in m.content %}{% if part.type == 'text' %} {{ part.text }}"
+    "{% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}"
+    "{% if m.role == 'assistant' %}<eos>{% endif %}{% endfor %}"
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,17 @@ class Workload:
     """Time this phase of a step, and not all of it."""
     memory_gib: tuple[int, int] | None = None
     """All that it may use of the GPU, and of the host."""
+    image_side: int = 0
+    """The pixels along each side of the one image before each prompt."""
+
+    @property
+    def image_tokens(self) -> int:
+        return (self.image_side // _TOKEN_SIDE) ** 2
+
+    @property
+    def before_prompt(self) -> int:
+        """The image's tokens, with the two around them."""
+        return self.image_tokens and self.image_tokens + 2
 
     @property
     def online(self) -> bool:
@@ -42,7 +69,7 @@ class Workload:
     @property
     def limits(self) -> tuple[int, int]:
         """The longest prompt and response. A response from the data gets a stop token."""
-        return self.prompt[1], self.response[1] + (not self.online)
+        return self.before_prompt + self.prompt[1], self.response[1] + (not self.online)
 
     def steps(self, if_online: int) -> int:
         """One step and a whole epoch, where steps differ in their tokens."""
@@ -60,6 +87,7 @@ class Workload:
         }
         options |= {"samples_per_prompt": self.samples_per_prompt} if self.online else {}
         options |= {"beta": self.beta} if self.method != "sft" else {}
+        options |= {"max_image_tokens": self.image_tokens} if self.image_side else {}
         # Step 9 meets a row again, and scores computed ahead would leave the timed steps.
         options |= {"pin": "reference=live"} if self.method == "dpo" else {}
         options |= {"memory_limit": f"{self.memory_gib[0]}GiB"} if self.memory_gib else {}
@@ -86,6 +114,7 @@ WORKLOADS = {
     "ppo-1.5b": Workload("ppo", "qwen2.5-1.5b", 0, 64, (128, 384), (256, 256), beta=0.05),
     "sft-moe": Workload("sft", "qwen3-30b-a3b", 16, 32, (64, 512), (64, 1024)),
     "grpo-moe": Workload("grpo", "qwen3-30b-a3b", 16, 8, (128, 384), (128, 128), 8),
+    "sft-images": Workload("sft", "qwen3-vl-8b", 16, 16, (64, 256), (64, 512), image_side=1024),
     "decode-tail": Workload(
         "grpo",
         "qwen2.5-1.5b",
@@ -113,8 +142,8 @@ def write(name: str, out: Path, tiny: bool = False) -> Workload:
     from transformers import PreTrainedTokenizerFast
 
     load = (WORKLOADS | EXAMPLES | {"agent": AGENT})[name]
-    config = json.loads((MODELS / load.model / "config.json").read_text())
-    config = config.get("text_config", config)  # no other tower would reach the GPU
+    whole = json.loads((MODELS / load.model / "config.json").read_text())
+    config = whole.get("text_config", whole)
     config.update(pad_token_id=0, eos_token_id=1, bos_token_id=None)
     if tiny:
         config.update(hidden_size=32, intermediate_size=64, num_hidden_layers=2, head_dim=8)
@@ -125,31 +154,66 @@ def write(name: str, out: Path, tiny: bool = False) -> Workload:
             config.update(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
         lengths = {"prompt": (4, 12), "response": (16, 16)}
         load = replace(load, rows_per_step=2, mean_completion=load.mean_completion and 4, **lengths)
+        if load.image_side:
+            load = replace(load, image_side=2 * _TOKEN_SIDE)
+            config["rope_scaling"]["mrope_section"] = [2, 1, 1]
+            whole["vision_config"].update(
+                depth=2, hidden_size=16, intermediate_size=16, num_heads=2
+            )
+            whole["vision_config"].update(out_hidden_size=32, deepstack_visual_indexes=[0])
     stops = config["vocab_size"] // load.mean_completion if load.mean_completion else 0
     if stops:
         config["eos_token_id"] = [1, *range(len(SPECIAL), len(SPECIAL) + stops)]
     (out / "model").mkdir(parents=True, exist_ok=True)
-    (out / "model" / "config.json").write_text(json.dumps(config, indent=1))
-
     words = SPECIAL + [f"w{i}" for i in range(len(SPECIAL), config["vocab_size"])]
+    ordinary, for_images = words[len(SPECIAL) + stops :], {}
+    if load.image_side:
+        del ordinary[-len(_IMAGE_WORDS) :]
+        words[-len(_IMAGE_WORDS) :] = _IMAGE_WORDS.values()
+        whole |= {key: words.index(word) for key, word in _IMAGE_WORDS.items()}
+        for_images = {"extra_special_tokens": [*_IMAGE_WORDS.values()]}
+        for_images["chat_template"] = _IMAGE_TEMPLATE
+        _write_image_processor(out / "model")
+    # Without images, no other tower would reach the GPU.
+    (out / "model" / "config.json").write_text(
+        json.dumps(whole if for_images else config, indent=1)
+    )
+
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>"
+        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>", **for_images
     ).save_pretrained(out / "tokenizer")  # beside a Qwen config it would load as byte-level BPE
 
     rng = random.Random(0)
-    ordinary = words[len(SPECIAL) + stops :]
 
     def text(span: tuple[int, int]) -> str:
         return " ".join(rng.choices(ordinary, k=rng.randint(*span)))
 
     columns = {"sft": ["completion"], "dpo": ["chosen", "rejected"]}.get(load.method, [])
     with (out / "data.jsonl").open("w") as file:
-        for _ in range(load.rows_per_step * STEPS):
+        for number in range(load.rows_per_step * STEPS):
             row = {"prompt": text(load.prompt)} | {c: " " + text(load.response) for c in columns}
+            if load.image_side:
+                row["image"] = write_image(out, number, load.image_side)
             file.write(json.dumps(row) + "\n")
     return load
+
+
+def write_image(folder: Path, number: int, side: int) -> str:
+    """Blurred noise, which compresses about as a photograph does. Returns the file's name."""
+    import PIL.Image
+
+    coarse = (side // 8,) * 2
+    noise = PIL.Image.frombytes("RGB", coarse, random.Random(number).randbytes(3 * coarse[0] ** 2))
+    noise.resize((side, side)).save(folder / (name := f"{number}.jpg"), quality=85)
+    return name
+
+
+def _write_image_processor(folder: Path) -> None:
+    size = {"shortest_edge": _TOKEN_SIDE**2, "longest_edge": 16_384 * _TOKEN_SIDE**2}
+    settings = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 16, "size": size}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
 
 
 def reward(completions: list[str], **_: object) -> list[float]:
