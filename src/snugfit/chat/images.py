@@ -39,6 +39,26 @@ def with_image_parts(text: Text, part: Callable[[ImageFile], Part]) -> Text:
     return text if isinstance(text, str) else [one(m) if m.get(IMAGES) else m for m in text]
 
 
+def opened(value: Any, decoded: dict[ImageFile, Any]) -> Any:
+    """A column's value as a user's function gets it: with PIL images, in messages as parts.
+
+    `decoded` keeps them, so that each is decoded once.
+    """
+    if isinstance(value, ImageFile):
+        if value not in decoded:
+            decoded[value] = value.decoded()
+        return decoded[value]
+    if type(value) is dict:
+        if isinstance(places := value.get(IMAGES), list) and places and _is_place(places[0]):
+            (value,) = with_image_parts([value], lambda file: {"type": "image", "image": file})
+        return {key: opened(item, decoded) for key, item in value.items()}
+    return [opened(item, decoded) for item in value] if type(value) is list else value
+
+
+def _is_place(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], ImageFile)
+
+
 def marked(message: Message) -> Message:
     """With each image as a mark in the content, where it stays however that text is moved."""
     if not message.get(IMAGES):

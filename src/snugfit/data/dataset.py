@@ -263,7 +263,10 @@ class Examples(Sequence[Example]):
 
     def fingerprint(self) -> str:
         """Changes with the tokens, masks, pixels, columns and order, but no data file's name."""
-        return hashlib.blake2b(self.numbers("digest").data, digest_size=16).hexdigest()
+        digest = hashlib.blake2b(self.numbers("digest").data, digest_size=16)
+        if self._processor and self.numbers("image_tokens").any():
+            digest.update(self._processor.identity.encode())
+        return digest.hexdigest()
 
     def split(
         self, fraction: float, has_environment: bool = False

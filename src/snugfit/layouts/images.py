@@ -57,7 +57,7 @@ class RowImages:
             return self._held[id(value)][1]
         if isinstance(value, dict):
             return {key: self.lightened(item) for key, item in value.items()}
-        return [*map(self.lightened, value)] if isinstance(value, list | tuple) else value
+        return type(value)(map(self.lightened, value)) if type(value) in (list, tuple) else value
 
     def _read(self, given: Any) -> ImageFile:
         self.files.append(file := image_file(given, self._folder))

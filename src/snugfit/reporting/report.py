@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, StrictUndefined, Template, TemplateError
 
 from snugfit.errors import InputError, SnugfitError, first_line
-from snugfit.images.showing import MOST_THUMBNAILS
+from snugfit.images.thumbnails import MOST_THUMBNAILS
 from snugfit.planner.units import format_size
 from snugfit.run_dir.files import write_whole
 from snugfit.run_dir.folder import RunFolder

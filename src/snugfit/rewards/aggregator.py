@@ -20,7 +20,7 @@ from snugfit.engine.batch import Batch
 from snugfit.engine.metrics import Metrics
 from snugfit.engine.trajectories import Indices
 from snugfit.images.files import ImageFile
-from snugfit.images.showing import MOST_THUMBNAILS, thumbnail
+from snugfit.images.thumbnails import MOST_THUMBNAILS, thumbnail
 from snugfit.rewards.calls import finish
 from snugfit.rewards.completions import decode_groups
 from snugfit.rewards.functions import RewardFunction

@@ -11,13 +11,12 @@ from importlib.util import find_spec
 from itertools import chain, groupby, zip_longest
 from typing import Any
 
-from snugfit.chat.images import image_files, with_image_parts
+from snugfit.chat.images import image_files, opened
 from snugfit.config.load import callable_name
 from snugfit.config.plugins import load_function
 from snugfit.distributed.ranks import Ranks
 from snugfit.errors import InputError, RewardError
 from snugfit.images.files import ImageFile
-from snugfit.images.showing import opened
 from snugfit.rewards.answers import BUILT_IN
 from snugfit.rewards.calls import LATE, Call, Failure, Logged, Outcome, finish
 from snugfit.rewards.completions import Completion, Group
@@ -169,7 +168,7 @@ class RewardFunction:
         is_checker = self._function in BUILT_IN.values()
         has_images = any(image_files(c.prompt) for c in completions)
         arguments |= {
-            "prompts": [with_image_parts(c.prompt, _image_part) for c in completions],
+            "prompts": [c.prompt for c in completions],
             "completions": [c.conclusion if is_checker else c.content for c in completions],
             "completion_ids": [list(c.ids) for c in completions],
         }
@@ -192,10 +191,6 @@ class RewardFunction:
     def _takes(self, name: str) -> bool:
         parameters = self._parameters
         return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-
-
-def _image_part(file: ImageFile) -> dict[str, Any]:
-    return {"type": "image", "image": file}
 
 
 def _find(name: str) -> Callable[..., Any]:
