@@ -7,6 +7,7 @@ import io
 import itertools
 import json
 import logging
+import shutil
 import weakref
 from pathlib import Path
 
@@ -85,6 +86,10 @@ def folder_of(tmp_path_factory):
     return folder
 
 
+def copy(folder, place, *left_out):
+    shutil.copytree(folder, place, ignore=shutil.ignore_patterns(*left_out), dirs_exist_ok=True)
+
+
 def is_recent():
     return not transformers.__version__.startswith("5.17.")
 
@@ -160,13 +165,12 @@ def test_ids_and_inputs_are_the_whole_processors(folder_of, load, family, tmp_pa
         )
 
 
-def with_other_parts(folder, copy):
+def with_other_parts(folder, place):
     """The settings for video and sound that the hub's folders have too."""
-    for file in Path(folder).iterdir():
-        (copy / file.name).write_bytes(file.read_bytes())
+    copy(folder, place)
     family = AutoConfig.from_pretrained(folder).model_type
     if family.startswith("qwen"):
-        transformers.Qwen3VLVideoProcessor().save_pretrained(copy)
+        transformers.Qwen3VLVideoProcessor().save_pretrained(place)
     elif family == "gemma4":
         video, sound = (
             transformers.Gemma4VideoProcessor(),
@@ -174,8 +178,8 @@ def with_other_parts(folder, copy):
         )
         parts = {"video_processor": video, "feature_extractor": sound}
         parts = {name: json.loads(part.to_json_string()) for name, part in parts.items()}
-        edit_json(copy / "processor_config.json", **parts)
-    return copy
+        edit_json(place / "processor_config.json", **parts)
+    return place
 
 
 @pytest.mark.parametrize(
@@ -209,6 +213,15 @@ def test_each_turn_follows_the_stock_prompt_under_a_published_template(
         stock = stock_inputs(None, prompt, shown, processor, add_generation_prompt=True)
         assert before == stock.input_ids[0].tolist()
     assert len(example.images) == 2
+
+
+def test_an_image_of_more_text_than_is_tokenised_at_once_stays_whole(folder_of, tmp_path):
+    copy(folder_of("qwen3_vl"), tmp_path)
+    edit_json(tmp_path / "preprocessor_config.json", max_pixels=1 << 20)
+    row, folder = asking([picture(440, 440), TALL]), str(tmp_path)
+    (example,) = load_sources([RowsInMemory([row])], "responses", renderer_of(folder))
+    assert example.images[0].tokens == 110 * 110
+    assert_as_stock(example, stock_inputs(folder, row["messages"], row["images"]))
 
 
 def test_grids_are_rows_and_columns_of_tokens(load):
@@ -338,6 +351,7 @@ def test_unusual_pictures_give_what_the_stock_loader_gives(tmp_path):
         (asking(["data:image/png;base64,A"]), "not valid base64"),
         (asking(["https://127.0.0.1:9/a.png"]), "none is fetched"),
         (asking([7]), "must be a path"),
+        ({"text": "w6", "image": "a.png"}, "an image needs a prompt"),
         (asking(["a.png"] * 257), "The most is 256"),
         (asking([], IMAGE), "lists 0 images, but its messages have 1 place"),
         (asking(["a.png"], text("<image><image>")), "lists 1 image, but its messages have 2"),
@@ -362,9 +376,7 @@ def test_a_model_that_cannot_take_an_image_is_refused(folder_of, examples_of, tm
 
     with pytest.raises(InputError, match="row 1: the row has an image, but the model reads only"):
         examples_of([asking([WIDE])])
-    for file in Path(folder_of("qwen3_vl")).iterdir():
-        if "processor" not in file.name:
-            (tmp_path / file.name).write_bytes(file.read_bytes())
+    copy(folder_of("qwen3_vl"), tmp_path, "*processor*")
     with pytest.raises(InputError, match="has no image processor"):
         read(renderer_of(str(tmp_path)))
     assert read(renderer_of(str(tmp_path)), asking([]))
@@ -378,8 +390,7 @@ def test_a_model_that_cannot_take_an_image_is_refused(folder_of, examples_of, tm
 
 
 def test_the_processors_own_template_is_used_for_images(folder_of, load, tmp_path):
-    for file in Path(folder_of("qwen3_vl")).iterdir():
-        (tmp_path / file.name).write_bytes(file.read_bytes())
+    copy(folder_of("qwen3_vl"), tmp_path)
     template = (tmp_path / "chat_template.jinja").read_text()
     (tmp_path / "chat_template.jinja").unlink()
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
@@ -391,9 +402,7 @@ def test_the_processors_own_template_is_used_for_images(folder_of, load, tmp_pat
 
 @pytest.mark.parametrize(("family", "tokens"), [("qwen3_5", 256), ("gemma3", 4), ("gemma4", 256)])
 def test_without_processor_files_shapes_come_from_the_config(folder_of, tmp_path, family, tokens):
-    for file in Path(folder_of(family)).iterdir():
-        if "processor" not in file.name:
-            (tmp_path / file.name).write_bytes(file.read_bytes())
+    copy(folder_of(family), tmp_path, "*processor*")
     rows, renderer = [asking([picture(64, 64)])], renderer_of(str(tmp_path), None, True)
     (example,) = load_sources([RowsInMemory(rows)], "responses", renderer)
     assert example.images[0].tokens == tokens

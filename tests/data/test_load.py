@@ -206,7 +206,7 @@ def test_files_are_joined_and_keep_their_own_row_numbers(tmp_path, gpt2):
             r"Found 'input', 'output'; expected prompt \+",
         ),
         ("responses", {"prompt": "a", "completion": 4}, "'completion' must be a string .* is 4"),
-        ("responses", {"text": "a", "image": "a.png"}, "an image needs a prompt"),
+        ("responses", {"text": "a", "image": "a.png"}, "the row has an image, but"),
         ("responses", {"messages": [GOOD | {"content": [{"type": "video"}]}]}, "type video"),
         ("responses", {"Text": "a", "TEXT": "b"}, "'Text' and 'TEXT' could both be"),
         ("responses", {"messages": [SYSTEM, QUESTION, GOOD], "system": "No"}, "system .* differ"),

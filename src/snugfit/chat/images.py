@@ -32,11 +32,9 @@ def without_images(message: Message) -> Message:
 
 def with_image_parts(text: Text, part: Callable[[ImageFile], Part]) -> Text:
     """In transformers' form, where a content with images is a list of parts."""
-
-    def one(message: Message) -> Message:
-        return without_images(message) | {"content": _as_parts(_pieces(message), part)}
-
-    return text if isinstance(text, str) else [one(m) if m.get(IMAGES) else m for m in text]
+    if isinstance(text, str):
+        return text
+    return [_in_parts(message, part) if message.get(IMAGES) else message for message in text]
 
 
 def opened(value: Any, decoded: dict[ImageFile, Any]) -> Any:
@@ -50,13 +48,9 @@ def opened(value: Any, decoded: dict[ImageFile, Any]) -> Any:
         return decoded[value]
     if type(value) is dict:
         if isinstance(places := value.get(IMAGES), list) and places and _is_place(places[0]):
-            (value,) = with_image_parts([value], lambda file: {"type": "image", "image": file})
+            value = _in_parts(value, lambda file: {"type": "image", "image": file})
         return {key: opened(item, decoded) for key, item in value.items()}
     return [opened(item, decoded) for item in value] if type(value) is list else value
-
-
-def _is_place(value: Any) -> bool:
-    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], ImageFile)
 
 
 def marked(message: Message) -> Message:
@@ -78,6 +72,14 @@ def unmarked(message: Message) -> Message:
         return message
     pieces = [piece for text in _MARKED.split(message["content"])[::3] for piece in (text, None)]
     return message | {"content": _as_parts(pieces[:-1], lambda _: {"type": "image"})}
+
+
+def _is_place(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], ImageFile)
+
+
+def _in_parts(message: Message, part: Callable[[ImageFile], Part]) -> Message:
+    return without_images(message) | {"content": _as_parts(_pieces(message), part)}
 
 
 def _mark(width: int, height: int) -> str:

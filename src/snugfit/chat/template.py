@@ -179,16 +179,18 @@ class ChatTemplate:
                 "Give a --chat-template, such as tulu, or use plain strings."
             )
         messages = [_with_aliases(message) for message in messages]
-        if self._skips_null and not self._wants_parts:
-            messages = [_without_null(message) for message in messages]
         images = self._images
         if sizes := marked_sizes(messages) if images else []:
             messages = [unmarked(message) for message in messages]
+        own = images.chat_template if images and sizes else None
+        if self._wants_parts or own:
+            messages = [in_parts(message) for message in messages]
+        elif self._skips_null:
+            messages = [_without_null(message) for message in messages]
         try:
-            own = images.chat_template if images and sizes else None
             source = own or self._tokenizer.get_chat_template(None, list(tools) or None)
             text = self._tokenizer.apply_chat_template(
-                [*map(in_parts, messages)] if self._wants_parts or own else messages,
+                messages,
                 tools=list(tools) or None,
                 chat_template=dated(source, self._now, self._variables),
                 tokenize=False,

@@ -100,7 +100,7 @@ def _parts(example: Example, renderer: Renderer, *, scored: bool) -> Iterator[Te
     """Brackets mark the trained text too, for where there is no colour."""
     for number, image in enumerate(example.images, start=1):
         yield Text(f"image {number}, {image.tokens} tokens", "cyan")
-    prompt = _abridged(_text(example.prompt, renderer), renderer)
+    prompt = _abridged(_text(example.prompt, renderer), example, renderer)
     yield Text.assemble((f"prompt, {len(example.prompt)} tokens:\n", "cyan"), (prompt, _CONTEXT))
     names = ("chosen", "rejected") if len(example.responses) == 2 else ("response",)
     if example.responses and "label" in example.columns:
@@ -112,9 +112,9 @@ def _parts(example: Example, renderer: Renderer, *, scored: bool) -> Iterator[Te
             text = Text.assemble((f"{name}{which}, {len(sequence.ids)} tokens, ⟦{use}⟧:\n", "cyan"))
             if ids != list(example.prompt):
                 text.append("in the prompt's place: ", "cyan")
-                text.append(_abridged(_text(ids, renderer), renderer), _CONTEXT)
+                text.append(_abridged(_text(ids, renderer), example, renderer), _CONTEXT)
             for words, is_trained in _runs(ids, sequence, renderer):
-                shown = _abridged(words, renderer)
+                shown = _abridged(words, example, renderer)
                 text.append(*((f"⟦{shown}⟧", _TRAINED) if is_trained else (shown, _CONTEXT)))
             yield text
 
@@ -143,12 +143,12 @@ def _text(ids: Sequence[int], renderer: Renderer) -> str:
     return renderer.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
 
-def _abridged(text: str, renderer: Renderer) -> str:
+def _abridged(text: str, example: Example, renderer: Renderer) -> str:
     """For a terminal, with an image's run of placeholders as one and its count."""
-    if renderer.images and (placeholder := renderer.images.placeholder_id) is not None:
-        token = _text([placeholder], renderer)
+    if renderer.images and example.images:
+        token = _text([renderer.images.placeholder_id], renderer)
         run = rf"{re.escape(token)}(?: ?{re.escape(token)})+"
-        text = re.sub(run, lambda m: f"{token}×{m[0].count(token)}", text) if token else text
+        text = re.sub(run, lambda m: f"{token}×{m[0].count(token)}", text)
     return printable(text)
 
 

@@ -104,12 +104,10 @@ class RowTokeniser:
             reading = ParsedRow.of(NO_PROMPT | row, recipe.kind, recipe.renames)
         self._note_layout(reading)
         has_template = self._renderer.has_template
-        images = RowImages(self._folder)
+        obstacle = "the model reads only text" if has_template else "there is no chat template"
+        images = RowImages(self._folder, None if self._renderer.images else obstacle)
         content = reading.with_images(reading.content(has_template), images)
         self.image_paths.update(file.path for file in images.files)
-        if images.files and self._renderer.images is None:
-            lack = "reads only text" if has_template else "needs a --chat-template that shows one"
-            raise InputError(f"the row has an image, but the model {lack}.")
         place, split_key = prompt_hashes(reading.request(content, has_template))
         if not recipe.stage[0] <= place < recipe.stage[1]:
             report.other_stages += 1

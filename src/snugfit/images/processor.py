@@ -90,12 +90,12 @@ class ImageProcessor:
     ) -> None:
         self._name, self._config, self._settings = name, config, settings
         self._tokenizer, self._max_tokens = tokenizer, max_tokens
-        self.placeholder_id: int | None = getattr(config, "image_token_id", None)
+        self.placeholder_id: int = getattr(config, "image_token_id", -1)
         self.identity = repr((config.model_type, self.placeholder_id, settings, max_tokens))
         """Changes with anything that could change an image's tokens or inputs."""
         self.chat_template: str | None = (settings or {}).get("chat_template")
         """The processor's own, if it has one beside the tokenizer's."""
-        self._fitted = lru_cache(1024)(self._fit)
+        self._fitted = lru_cache(256)(self._fit)
         self._prefetcher = Prefetcher(self._inputs)
 
     @property
@@ -131,7 +131,7 @@ class ImageProcessor:
             )
         try:
             stock = stock_processor(self._config, self._settings, self._tokenizer)
-            if not (stock.image_token and self.placeholder_id is not None):
+            if not (stock.image_token and hasattr(self._config, "image_token_id")):
                 raise ValueError("It has no token that stands for an image.")
         except Exception as error:  # each family's own code, which may raise anything
             raise self._refusal(error) from error

@@ -26,10 +26,13 @@ _LISTED = re.compile(r"""\s*(\[\s*[\]"'{]|\{\s*")""")
 
 
 class RowImages:
-    """Reads one row's images. Paths are relative to `folder`."""
+    """Reads one row's images. Paths are relative to `folder`.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    If the model can take none, `obstacle` says why.
+    """
+
+    def __init__(self, folder: Path, obstacle: str | None) -> None:
+        self._folder, self._obstacle = folder, obstacle
         self.files: list[ImageFile] = []
         self._held: dict[int, tuple[Any, ImageFile]] = {}
 
@@ -37,6 +40,11 @@ class RowImages:
         """The record with files in its messages. `column` fills the places that name no image."""
         if not (column or any(message.get(IMAGES) for message in record.messages())):
             return record
+        if self._obstacle:
+            raise InputError(
+                f"the row has an image, but {self._obstacle}. To read its text alone, add "
+                "--columns ignore=COLUMN."
+            )
         if record.prompt is None:
             raise InputError("an image needs a prompt to stand in, and a text has none.")
         texts = _with_places([as_messages(record.prompt, "user"), *record.completions], len(column))
@@ -45,7 +53,7 @@ class RowImages:
 
         def filled(message: Message) -> Message:
             places = message.get(IMAGES) or ()
-            files = [(at, self._read(given or next(waiting))) for at, given in places]
+            files = [(at, self._read(next(waiting) if one is None else one)) for at, one in places]
             return message | {IMAGES: files} if files else message
 
         prompt, *completions = (t if isinstance(t, str) else [*map(filled, t)] for t in texts)
@@ -83,7 +91,9 @@ def holds_images(value: Any) -> bool:
 
 
 def _is_one(value: Any) -> bool:
-    return any(value.values()) if isinstance(value, dict) else not is_empty(value)
+    if isinstance(value, dict):
+        return any(item is not None for item in value.values())
+    return not (isinstance(value, str | float | None) and is_empty(value))
 
 
 def _with_places(texts: list[Text], count: int) -> list[Text]:
@@ -110,7 +120,7 @@ def _untagged(message: Message) -> Message:
 
 def _check(texts: list[Text], count: int) -> None:
     given: list[Any] = image_files(*texts)
-    if (places := sum(not one for one in given)) != count:
+    if (places := sum(one is None for one in given)) != count:
         raise InputError(
             f"the row lists {count} image{'s' * (count != 1)}, but its messages have {places} "
             f"place{'s' * (places != 1)} for one: image parts that name none, or else {TAG} tags."
