@@ -31,6 +31,7 @@ from snugfit.models.source import ModelSource
 from support.images import image_ids, picture, stock_inputs, stock_processor, write_processor
 from support.loading import load_sources
 from support.multimodal import whole_config
+from support.runs import config_of
 from support.tiny import VOCABULARY, edit_json, tiny_config, write_rows
 
 TOWERS = {
@@ -95,10 +96,11 @@ def is_recent():
 
 
 @functools.cache
-def renderer_of(folder, most=None, shapes_suffice=False):
+def renderer_of(folder, most=None, is_plan=False):
     model = ModelSource.find(folder)
     tokenizer = model.load_tokenizer()
-    images = image_processor(model, tokenizer, most, shapes_suffice=shapes_suffice)
+    config = config_of("sft", {"model": folder, "max_image_tokens": most})
+    images = image_processor(model, tokenizer, config, is_plan=is_plan)
     return Renderer(tokenizer, images=images)
 
 

@@ -32,13 +32,13 @@ def show_data(config: Config, *, as_json: bool, rows_shown: int) -> None:
     if rows_shown < 0:
         raise InputError(f"--show must be at least 0, not {rows_shown}.")
     model = ModelSource.find(config.model.model, config.model.revision)
-    tokenizer, most = model.load_tokenizer(config.model.tokenizer), config.data.max_image_tokens
+    tokenizer = model.load_tokenizer(config.model.tokenizer)
     renderer = Renderer(
         tokenizer,
         model.stop_ids(),
         config.data.chat_template,
         template_kwargs=config.data.template_variables,
-        images=image_processor(model, tokenizer, most, shapes_suffice=config.model.random_weights),
+        images=image_processor(model, tokenizer, config),
     )
     tools = Toolkit(config.episodes).all_schemas if config.episodes else ()
     training, held_out = load_data(config, renderer, positions=model.positions, tools=tools)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from snugfit.chat.examples import Tools
+from snugfit.chat.images import opened
 from snugfit.config import EpisodeOptions
 from snugfit.config.load import callable_name
 from snugfit.config.plugins import load_function
@@ -96,9 +97,9 @@ class Toolkit:
                 "Give a list of messages, or read it as a question with --columns question=COLUMN."
             )
         if pool := self._pools.get(self.name_in(columns)):
-            with_columns(pool[0].instance.reset, columns)
+            with_columns(pool[0].instance.reset, dict.fromkeys(columns))
         if self.reply is not None:
-            with_columns(self.reply, {**columns, "messages": []})
+            with_columns(self.reply, dict.fromkeys((*columns, "messages")))
 
     def lend(self, names: Sequence[str | None]) -> list[Environment | None]:
         """An environment for each of a rollout's episodes. The next rollout gets the same again."""
@@ -142,7 +143,7 @@ def with_columns(function: Function, columns: Columns) -> Callable[[], Any]:
     except TypeError as error:
         given = ", ".join(columns)
         raise InputError(f"{callable_name(function)} is given {given}, and is {error}.") from None
-    return partial(function, **deepcopy(taken))
+    return partial(function, **opened(deepcopy(taken), {}))
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from snugfit.job.adapting import check_adapters, settle_adapter, unlearnt_tokens
 from snugfit.job.limits import check_each, check_ids, with_data_limits, with_room_to_score
 from snugfit.job.spec import JobSpec, resolve_job
 from snugfit.models.backbone import Backbone
+from snugfit.models.image_processing import image_processor, sees
 from snugfit.models.source import ModelSource
 from snugfit.models.weights import Checkpoint, weight_paths
 from snugfit.rewards.checks import check_rows
@@ -117,23 +118,39 @@ def prepare_job(
 
 
 def resolve_for_plan(config: Config) -> tuple[JobSpec, list[Examples]]:
-    """A job that is only planned, and its rows. They are read if a limit depends on them."""
+    """A job that is only planned, and its rows. They are read if its sizes depend on them."""
     spec, data = resolve_job(config), config.data
     if spec.foreign and _has_tokenizers(spec):
-        spec = spec.with_renderers(_renderers(spec, None))
-    if not data.data or (data.max_prompt_tokens and data.max_response_tokens):
+        spec = spec.with_renderers(_renderers(spec, None, is_plan=True))
+    if not data.data:
         return spec, []
     policy = spec.sources["policy"].model
-    if not (config.model.tokenizer or policy.has_tokenizer):
+    if not (data.max_prompt_tokens and data.max_response_tokens):
+        return _measured_for_plan(spec)
+    if sees(policy) and (config.model.tokenizer or policy.has_tokenizer):
+        try:
+            measured, rows = _measured_for_plan(spec)
+        except InputError as error:  # With both limits, the data need not be at hand.
+            log.warning("The plan does not go by any images in --data. %s", error)
+        else:
+            if any(examples.numbers("image_tokens").any() for examples in rows):
+                return measured, rows
+    return spec, []
+
+
+def _measured_for_plan(spec: JobSpec) -> tuple[JobSpec, list[Examples]]:
+    policy = spec.sources["policy"].model
+    if not (spec.config.model.tokenizer or policy.has_tokenizer):
         raise InputError(
             f"{policy.name} has no tokenizer files to measure --data with. "
             "Give a --tokenizer, or --max-prompt-tokens and --max-response-tokens."
         )
     alone = Ranks(torch.device("cpu"))
-    renderer = policy_renderer(spec)
+    renderer = policy_renderer(spec, is_plan=True)
     spec, *rows = _read_rows(spec, renderer, alone)
     if spec.reward_roles and _has_tokenizers(spec):
-        spec = with_room_to_score(replace(spec, renderers=_renderers(spec, None)), rows[:2], alone)
+        renderers = _renderers(spec, None, is_plan=True)
+        spec = with_room_to_score(replace(spec, renderers=renderers), rows[:2], alone)
     spec = with_tokens(spec, unlearnt_tokens(spec, renderer, rows[0]))
     return spec, [examples for examples in rows if examples]
 
@@ -203,7 +220,7 @@ def _reward_functions(spec: JobSpec, ranks: Ranks) -> list[RewardFunction]:
     return [RewardFunction(given, rewards.reward_timeout, ranks) for given in functions]
 
 
-def policy_renderer(spec: JobSpec, day: date | None = None) -> Renderer:
+def policy_renderer(spec: JobSpec, day: date | None = None, *, is_plan: bool = False) -> Renderer:
     config, policy = spec.config, spec.sources["policy"].model
     tokenizer = policy.load_tokenizer(config.model.tokenizer)
     stop_ids = policy.stop_ids()
@@ -221,6 +238,7 @@ def policy_renderer(spec: JobSpec, day: date | None = None) -> Renderer:
         template_kwargs=variables,
         now=_start_of(day),
         calls_tools=bool(spec.tools),
+        images=image_processor(policy, tokenizer, config, is_plan=is_plan),
     )
 
 
@@ -228,13 +246,15 @@ def _start_of(day: date | None) -> datetime:
     return datetime.combine(day or date.today(), time())
 
 
-def _renderers(spec: JobSpec, day: date | None) -> dict[str, Renderer]:
+def _renderers(spec: JobSpec, day: date | None, *, is_plan: bool = False) -> dict[str, Renderer]:
     policy, is_random = spec.sources["policy"].model, spec.config.model.random_weights
-    renderers = dict.fromkeys(spec.sources, policy_renderer(spec, day))
+    renderers = dict.fromkeys(spec.sources, policy_renderer(spec, day, is_plan=is_plan))
     for role, source in spec.sources.items():
         model = source.model
         if model.location != policy.location and (not is_random or model.has_tokenizer):
-            renderers[role] = Renderer(model.load_tokenizer(), model.stop_ids(), now=_start_of(day))
+            tokenizer, now = model.load_tokenizer(), _start_of(day)
+            images = image_processor(model, tokenizer, spec.config, is_plan=is_plan)
+            renderers[role] = Renderer(tokenizer, model.stop_ids(), now=now, images=images)
         _check_vocabulary(model, renderers[role])
     return renderers
 

@@ -2,23 +2,27 @@
 
 from typing import Any
 
+from snugfit.config import Config
 from snugfit.images.processor import ImageProcessor
 from snugfit.images.stock import Settings, settings_from_config
 from snugfit.models.source import PROCESSOR_TEMPLATE, Location, ModelSource
 
 
+def sees(model: ModelSource) -> bool:
+    return getattr(model.multimodal and model.multimodal.config, "vision_config", None) is not None
+
+
 def image_processor(
-    model: ModelSource, tokenizer: Any, max_tokens: int | None, *, shapes_suffice: bool = False
+    model: ModelSource, tokenizer: Any, config: Config, *, is_plan: bool = False
 ) -> ImageProcessor | None:
-    """None for a model of text alone. If `shapes_suffice`, its config may stand in for files."""
-    config = model.multimodal and model.multimodal.config
-    if getattr(config, "vision_config", None) is None:
+    """None for a model of text alone. Where only shapes matter, it needs no processor files."""
+    if not (model.multimodal and sees(model)):
         return None
-    places = filter(None, (model.adapter, model.base))
+    whole, places = model.multimodal.config, filter(None, (model.adapter, model.base))
     settings = next(filter(None, map(_settings, places)), None)
-    if settings is None and shapes_suffice:
-        settings = settings_from_config(config)
-    return ImageProcessor(model.name, config, settings, tokenizer, max_tokens)
+    if settings is None and (is_plan or config.model.random_weights):
+        settings = settings_from_config(whole)
+    return ImageProcessor(model.name, whole, settings, tokenizer, config.data.max_image_tokens)
 
 
 def _settings(location: Location) -> Settings | None:
