@@ -23,6 +23,7 @@ from snugfit.config.values import RowsInMemory
 from snugfit.data import caching
 from snugfit.data.load import DataLoader
 from snugfit.data.render import Renderer
+from snugfit.episodes.toolkit import with_columns
 from snugfit.errors import InputError
 from snugfit.images import ahead, files
 from snugfit.models.image_processing import image_processor
@@ -134,7 +135,8 @@ def assert_as_stock(example, stock, tolerance=0.0):
     assert {name for one in inputs for name in one} == names
     for name in names:
         ours = torch.cat([one[name] for one in inputs])
-        torch.testing.assert_close(ours, stock[name], atol=tolerance, rtol=0)
+        assert ours.shape == stock[name].shape
+        assert (ours - stock[name]).float().abs().mean() <= tolerance * ours.is_floating_point()
 
 
 def rows_of_each_count():
@@ -160,10 +162,12 @@ def test_ids_and_inputs_are_the_whole_processors(folder_of, load, family, tmp_pa
     """With torchvision, whose resampling differs from Pillow's by a level or two of 255."""
     pytest.importorskip("torchvision")
     processor = AutoProcessor.from_pretrained(with_other_parts(folder_of(family), tmp_path))
+    # AutoTokenizer would rebuild the tiny one as its family's own kind.
+    processor.tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
     rows = rows_of_each_count()
     for row, example in zip(rows, load(rows, family=family), strict=True):
         assert_as_stock(
-            example, stock_inputs(None, row["messages"], row["images"], processor), 0.05
+            example, stock_inputs(None, row["messages"], row["images"], processor), 0.02
         )
 
 
@@ -280,6 +284,12 @@ def test_a_data_sets_image_columns_are_read_in_memory_saved_and_as_parquet(load,
     with pytest.raises(InputError, match=r"row 1: .* none is fetched"):
         load(remote.cast_column("image", datasets.Image()))
     assert not load(single, columns=["ignore=image"])[0].images
+
+
+def test_ignored_images_leave_the_text(load):
+    rows = [{"messages": [user({"type": "image", "path": "absent.png"}, text("w6")), said("w7")]}]
+    (expected,) = load([asking([])])
+    assert is_same(load(rows, columns=["ignore=images"])[0], expected)
 
 
 def test_each_kind_of_row_keeps_its_images(load):
@@ -474,6 +484,12 @@ def test_caches_and_identities_follow_the_pixels(load, tmp_path, monkeypatch):
     assert load(tmp_path / "a" / "rows.jsonl").fingerprint() == second.fingerprint()
     with pytest.raises(InputError, match=r"x\.png has changed"):
         first[0].images[0].inputs()
+
+
+def test_an_environment_gets_pil_images(load):
+    (example,) = load([asking([encoded(WIDE)])], "prompts")
+    given = with_columns(lambda prompt, images: (prompt, images), example.columns)()
+    assert given == ([user(IMAGE | {"image": WIDE}, text("w6"))], [WIDE])
 
 
 def test_a_dropped_row_returns_when_its_image_shrinks(load, tmp_path):

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +13,10 @@ from snugfit.chat.tools import odd_arguments, uses_tools
 from snugfit.config import RowKind
 from snugfit.data.dataset import Entry, Report, extend_unique
 from snugfit.data.overlong import Limits, TokenisedRow
+from snugfit.data.placeholders import image_places, images_kept
 from snugfit.data.render import Renderer
 from snugfit.data.splits import prompt_hashes
 from snugfit.errors import InputError
-from snugfit.images.processor import Measured
 from snugfit.layouts.images import RowImages
 from snugfit.layouts.interpreting import IMAGE_COLUMNS, ParsedRow
 from snugfit.layouts.keys import refusal
@@ -29,15 +28,7 @@ from snugfit.readers.rows import IGNORE, KNOWN_COLUMNS, Renames, Row, folded
 NO_PROMPT: Row = {"prompt": [{"role": "user", "content": ""}]}
 """An environment adds the text."""
 _EMPTY_PROMPT = "the prompt is empty"
-_BESIDE_ANY = (
-    *IMAGE_COLUMNS,
-    "system",
-    "tools",
-    "kto_tag",
-    "chat_template_kwargs",
-    "enable_thinking",
-    "documents",
-)
+_BESIDE_ANY = ("system", "tools", "kto_tag", "chat_template_kwargs", "enable_thinking", "documents")
 
 
 @dataclass(frozen=True)
@@ -104,17 +95,18 @@ class RowTokeniser:
             reading = ParsedRow.of(NO_PROMPT | row, recipe.kind, recipe.renames)
         self._note_layout(reading)
         has_template = self._renderer.has_template
+        content = reading.content(has_template)
+        if self._ignored:
+            keys = (key for message in content.messages() for key in message)
+            extend_unique(report.columns, [key for key in keys if folded(key) in self._ignored])
         obstacle = "the model reads only text" if has_template else "there is no chat template"
         images = RowImages(self._folder, None if self._renderer.images else obstacle)
-        content = reading.with_images(reading.content(has_template), images)
+        content = reading.with_images(content, images)
         self.image_paths.update(file.path for file in images.files)
         place, split_key = prompt_hashes(reading.request(content, has_template))
         if not recipe.stage[0] <= place < recipe.stage[1]:
             report.other_stages += 1
             return None
-        if self._ignored:
-            keys = (key for message in content.messages() for key in message)
-            extend_unique(report.columns, [key for key in keys if folded(key) in self._ignored])
         content = reading.completed(content, self._renderer.names_read)
         if content.is_chat:
             self._check_template_shows(content)
@@ -145,49 +137,17 @@ class RowTokeniser:
         entries = []
         for row, record in zip(fitted, records, strict=True):
             example = Example(row.prompt, row.responses, number, record.columns)
-            entries.append(Entry(example, split_key, self._images_kept(record, row)))
+            texts, ceiling = (record.prompt, *record.completions), _ceiling(self._recipe.limits)
+            images = images_kept(self._renderer, texts, row, ceiling)
+            entries.append(Entry(example, split_key, images))
         return entries
-
-    def _measured(self, *texts: Text | None) -> list[Measured]:
-        images = self._renderer.images
-        return [*map(images.measure, image_files(*texts))] if images else []
-
-    def _images_kept(self, record: Record, row: TokenisedRow) -> tuple[Measured, ...]:
-        """Less any that follow the last trained token."""
-        measured, images = self._measured(record.prompt, *record.completions), self._renderer.images
-        if not (images and measured):
-            return ()
-        sequences = [ids for one in row.responses for ids in one.sequences(row.prompt)]
-        counts = {ids.count(images.placeholder_id) for ids in sequences or [row.prompt]}
-        ends = [*accumulate((image.tokens for image in measured), initial=0)]
-        if counts <= {*ends}:
-            return tuple(measured[: ends.index(max(counts))])
-        if max(map(len, sequences or [row.prompt])) > _ceiling(self._recipe.limits):
-            return ()  # Tokenising broke off within one, and the run will refuse so long a row.
-        raise InputError("the row's tokens do not hold each of its images whole, and no more.")
-
-    def _image_places(self, record: Record, prompt: list[int]) -> set[int]:
-        """Where the prompt's images lie, with the control tokens that open and close them."""
-        renderer, found = self._renderer, set[int]()
-        if renderer.images is None:
-            return found
-        places = [at for at, token in enumerate(prompt) if token == renderer.images.placeholder_id]
-        for image in self._measured(record.prompt):
-            own, places = places[: image.tokens], places[image.tokens :]
-            found.update(range(own[0], own[-1] + 1) if own else ())
-        for place in (
-            {near for at in found for near in (at - 1, at + 1)} - found - {-1, len(prompt)}
-        ):
-            if renderer.tokenizer.convert_ids_to_tokens(prompt[place]) in renderer.controls.tokens:
-                found.add(place)
-        return found
 
     def _note_layout(self, reading: ParsedRow) -> None:
         layout, report = reading.layout, self.report
         if (seen := (id(layout), tuple(reading.row))) in self._seen:
             return
         self._seen.add(seen)
-        used = [n for n in (*layout.reads, *_BESIDE_ANY) if n in reading.values]
+        used = [n for n in (*layout.reads, *_BESIDE_ANY, *IMAGE_COLUMNS) if n in reading.values]
         if reading.kind == "prompts":
             used = list(reading.values)
             extend_unique(report.passed_on, [*map(str.strip, reading.row), *used, "prompt"])
@@ -225,7 +185,7 @@ class RowTokeniser:
         if record.prompt is None:
             return limits.cut_document(row, renderer.start_id)
         ending = renderer.prompt_ending if record.is_chat else []
-        of_images = self._image_places(record, row.prompt)
+        of_images = image_places(renderer, record.prompt, row.prompt)
         return limits.cut(row, renderer.start_id, ending, has_own_prompt, of_images)
 
     def _tokenise(self, record: Record) -> TokenisedRow:
