@@ -219,9 +219,9 @@ class ImageProcessor:
                 f"image in the config of {self._name}."
             )
         columns = tokens
-        if "image_grid_thw" in inputs:
+        if "image_grid_thw" in inputs and hasattr(own, "merge_size"):
             columns = int(inputs["image_grid_thw"][0, 2]) // own.merge_size
-        elif "image_position_ids" in inputs:
+        elif "image_position_ids" in inputs and hasattr(own, "pooling_kernel_size"):
             columns = (
                 int(inputs["image_position_ids"][..., 0].max()) + 1
             ) // own.pooling_kernel_size
