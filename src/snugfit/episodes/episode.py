@@ -112,7 +112,7 @@ class Episode:
                 raise TypeError(f"it returned a {type(observed).__name__}, and not text or None")
             observation = _as_text(observed or "")
         except (Exception, SystemExit) as error:
-            raise RewardError(f"{place} failed with {first_line(error)}.") from error
+            raise RewardError(f"{place} failed with {_summary(error)}.") from error
         if not (observation or is_named):
             return
         *earlier, last = self.prompt
@@ -166,8 +166,12 @@ class Episode:
             self._setting.reported.add(name)
             log.warning(
                 "%s failed on row %d with %.200s. Such failures are counted in tool_failures.",
-                *(name, self._example.row, printable(first_line(error))),
+                *(name, self._example.row, printable(_summary(error))),
             )
+
+
+def _summary(error: BaseException) -> str:
+    return first_line(error).removesuffix(".")
 
 
 def _as_text(value: Any) -> str:

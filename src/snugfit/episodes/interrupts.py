@@ -61,7 +61,7 @@ def processor_limit(thread: Thread, seconds: float | None) -> Iterator[None]:
     if _limiter is None or seconds is None or not thread.is_alive():
         yield
     else:
-        with _limiter.timer(thread.ident or 0, seconds + _GRACE_SECONDS):
+        with _limiter.timer(thread, seconds + _GRACE_SECONDS):
             yield
 
 
@@ -102,29 +102,33 @@ class _Limiter:
         place = [*runtime].index(self._main) * ctypes.sizeof(c_ulong)
         self._record = c_ulong.from_buffer(runtime, place)
         self._file, self._lock = TemporaryFile(), Lock()  # noqa: SIM115
-        self._users: Counter[int] = Counter()
-        self._timers: dict[int, c_void_p] = {}
+        self._users: Counter[Thread] = Counter()
+        self._timers: dict[Thread, c_void_p] = {}
         self._reads: dict[int, _Read] = {}
         """By a thread's id, which later threads reuse. Never freed, as one may be under way."""
         signal.signal(self._signal, self._raise_overdue)
 
     @contextmanager
-    def timer(self, identity: int, seconds: float) -> Iterator[None]:
-        """Calls on one event loop share it, or a second `Overdue` would land in the first."""
+    def timer(self, thread: Thread, seconds: float) -> Iterator[None]:
+        """Calls on one event loop share it, and each sets it going afresh.
+
+        With one each, a second `Overdue` would land in the handling of the first.
+        """
         period = divmod(int(seconds * 1e9), 10**9)
         with self._lock:
-            if not self._users[identity]:
-                self._timers[identity] = self._new_timer(identity)
-            self._users[identity] += 1
-            self._libc.timer_settime(self._timers[identity], 0, (c_long * 4)(*period * 2), None)
+            if not self._users[thread]:
+                self._timers[thread] = self._new_timer(thread.ident or 0)
+            self._users[thread] += 1
+            self._libc.timer_settime(self._timers[thread], 0, (c_long * 4)(*period * 2), None)
         try:
             yield
         finally:
             with self._lock:
-                self._users[identity] -= 1
-                if not self._users[identity]:
-                    self._libc.timer_delete(self._timers.pop(identity))
-            if self._record.value == identity:  # It let go of the GIL, and looked for no signal.
+                self._users[thread] -= 1
+                if not self._users[thread]:
+                    del self._users[thread]
+                    self._libc.timer_delete(self._timers.pop(thread))
+            if self._record.value == thread.ident:  # It computes without the GIL, deaf to signals.
                 self._record.value = self._main
 
     def _new_timer(self, identity: int) -> c_void_p:

@@ -129,8 +129,9 @@ def _drain(thread: Thread, last: Future[Any], limit: ExitStack) -> None:
     """Interrupt a loop until its last coroutine has run. Each one before that may hang too."""
     with limit:
         while thread.is_alive() and not last.done():
-            interrupt(thread)
-            wait([last], _SECONDS_TO_ANSWER)
+            with processor_limit(thread, _SECONDS_TO_ANSWER):  # afresh, as the GIL is free
+                interrupt(thread)
+                wait([last], _SECONDS_TO_ANSWER)
 
 
 def _wait(futures: Collection[Future[Any]], timeout: float | None) -> bool:
