@@ -53,6 +53,7 @@ EXAMPLES = dict(
         _example("dpo", "7b-dpo-no-bf16", "1x16GB", precision="fp16"),
         _example("sft", "8b-long-context", "1xRTX4090-24GB"),
         _example("grpo", "qwen3.5/4b-grpo", "1x12GB"),
+        _example("grpo", "qwen3.5/4b-grpo-images", "1x16GB"),
         _example("grpo", "qwen3.5/27b-grpo", "1xRTX4090-24GB"),
         _example("grpo", "qwen3.5/35b-grpo", "1xH100-80GB"),
         _example("grpo", "moe/gpt-oss-20b-grpo", "1xRTX4090-24GB"),
@@ -78,9 +79,4 @@ EXPERTS = {
         "grpo", _MOE, "8xH100-80GB", 64, 512, 16384, host_memory="1TiB"
     ),
 }
-IMAGES = {
-    "qwen3.5-4b-grpo-images 1x16GB": _sized(
-        "grpo", "qwen3.5-4b", "1x16GB", 16, 1282, 512, lora_rank=16, max_image_tokens=1024
-    )
-}
-JOBS = EXAMPLES | WORKLOADS | HELD_OUT | EXPERTS | IMAGES
+JOBS = EXAMPLES | WORKLOADS | HELD_OUT | EXPERTS

@@ -22,6 +22,7 @@ class Keywords(TypedDict, total=False):
     lora_targets: (
         Literal["attention", "mlp", "experts"] | Sequence[Literal["attention", "mlp", "experts"]]
     )
+    train_vision: bool
     precision: Literal["auto", "bf16", "fp16", "fp32"]
     quantize: Literal["int8", "nf4"] | None
     data: Source | Sequence[Source]

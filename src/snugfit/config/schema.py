@@ -52,6 +52,9 @@ class ModelOptions:
     lora_targets: tuple[Literal["attention", "mlp", "experts"], ...] = option(
         LORA_TARGETS, "Where adapters go. A shared expert counts as an MLP."
     )
+    train_vision: bool = option(
+        False, "Train the policy's vision tower and projector too: with LoRA, if the rest is."
+    )
     precision: Precision = option("auto", "Compute type. auto: bf16 where it is native.")
     quantize: Literal["int8", "nf4"] | None = option(None, "Store frozen weights in fewer bits.")
 

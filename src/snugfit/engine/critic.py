@@ -12,6 +12,7 @@ from snugfit.chat.examples import Example, Response
 from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
 from snugfit.engine.model import Loss, ScalarModel
+from snugfit.images.processor import Image
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,32 @@ class TokenAligner:
         rows = iter(places.numpy())
         for example in own:
             prompt: list[int] = []
+            images: tuple[Image, ...] = ()
             responses = []
             critic = self.critic.for_example(example)
             for response in example.responses:
                 text = self.policy.completion_text(example.prompt, response.ids)
                 prompt, ids, ends = critic.aligned(example.columns["prompt"], text)
-                prompt = prompt[-self.prompt_limit :]
+                prompt, images = self._cut(prompt, critic.images_in(example.columns["prompt"]))
                 ids = ids[: self.limit - len(prompt)]
                 starts = self.policy.completion_offsets(example.prompt, response.ids)
                 seen = [bisect_right(ends, start, hi=len(ids)) if start else 0 for start in starts]
                 next(rows)[: len(seen)] = seen
                 responses.append(Response(ids))
-            examples.append(Example(prompt, tuple(responses)))
+            examples.append(Example(prompt, tuple(responses), images=images))
         return batch.retokenised(examples), batch.gathered(places)
+
+    def _cut(
+        self, ids: list[int], images: tuple[Image, ...]
+    ) -> tuple[list[int], tuple[Image, ...]]:
+        """The end of a prompt. An image that would lose a token goes whole."""
+        start = len(ids) - self.prompt_limit
+        placeholder = self.critic.images and self.critic.images.placeholder_id
+        places = [place for place, token in enumerate(ids) if token == placeholder]
+        while images and places[0] < start:
+            start = max(start, places[images[0].tokens - 1] + 1)
+            places, images = places[images[0].tokens :], images[1:]
+        return ids[max(0, start) :], images
 
 
 class Critic:

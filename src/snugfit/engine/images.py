@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from snugfit.images.processor import Image
 from snugfit.models.backbone import Backbone
 from snugfit.models.rows import PackedSequence
-from snugfit.models.vision.tower import Features, Tower, as_embeddings
+from snugfit.models.vision.tower import Features, as_embeddings
 
 
 class ImageEncoder:
@@ -23,7 +23,7 @@ class ImageEncoder:
 
     def __init__(self, backbone: Backbone, kept_tokens: int, device: torch.device) -> None:
         assert backbone.tower is not None
-        self.tower: Tower = backbone.tower
+        self.tower = backbone.tower
         self._context, self._device, self._room = backbone.context, device, kept_tokens
         self._kept: OrderedDict[Image, Features] = OrderedDict()
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -59,6 +60,9 @@ def _stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def _run_compiled(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     tree_map_only(Tensor, _vary_tokens, (args, kwargs))
+    # Gemma-4's borrowed keys and values are [1, heads, tokens, dim], in a mapping of its own.
+    for states in chain.from_iterable((kwargs.get("shared_kv_states") or {}).values()):
+        varying(states, 2)
     return compiled(_stock_forward)(module, *args, **kwargs)
 
 

@@ -23,8 +23,8 @@ log = logging.getLogger(__name__)
 class CachedReference:
     """Stands in for the reference model.
 
-    A score's key covers the exact tokens and their mask, and `identity` covers the model. So a
-    change of template, length limit or data can never find a stale score.
+    A score's key covers the exact tokens, their mask and pixels, and `identity` covers the model.
+    So a change of template, length limit or data can never find a stale score.
     """
 
     def __init__(self, identity: str) -> None:
@@ -76,9 +76,9 @@ class CachedReference:
 
 def _keys(batch: Batch) -> Iterator[bytes]:
     for owner, response, trained in zip(batch.owners, batch.responses, batch.mask, strict=True):
-        prompt = batch.prompts[owner].prompt
-        ids = response.ids
+        example, ids = batch.prompts[owner], response.ids
+        prompt, pixels = example.prompt, b"".join(image.digest for image in example.images)
         numbers = np.concatenate(
             ([len(prompt), len(ids)], prompt, ids, trained[: len(ids)], *response.forks)
         )
-        yield hashlib.blake2b(numbers.astype(np.int64).tobytes(), digest_size=16).digest()
+        yield hashlib.blake2b(numbers.astype(np.int64).tobytes() + pixels, digest_size=16).digest()

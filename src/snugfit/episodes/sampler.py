@@ -67,7 +67,8 @@ class EpisodeSampler(Sampler):
             for row, ids in enumerate(prompt_ids):
                 uniforms = rng.random(self._limit, np.float32)  # on every rank, to stay in step
                 if is_decoded[row]:
-                    prefix = prefix if prefix.tokens == ids[:-1] else Prefix(ids[:-1])
+                    own = ids[:-1], examples[row].images
+                    prefix = prefix if (prefix.tokens, prefix.images) == own else Prefix(*own)
                     yield Request(prefix, ids[-1], uniforms, row, turn_tokens)
 
         preemptions = self._play(requests(), int(is_decoded.sum()), episodes, params)

@@ -20,6 +20,7 @@ from snugfit.errors import InputError
 from snugfit.job.adapting import check_adapters, settle_adapter, unlearnt_tokens, with_tokens
 from snugfit.job.limits import check_each, check_ids, with_data_limits, with_room_to_score
 from snugfit.job.spec import JobSpec, resolve_job
+from snugfit.job.vision import with_images_of, with_unseen_images
 from snugfit.models.backbone import Backbone
 from snugfit.models.image_processing import image_processor, sees
 from snugfit.models.source import ModelSource
@@ -123,7 +124,7 @@ def resolve_for_plan(config: Config) -> tuple[JobSpec, list[Examples]]:
     if spec.foreign and _has_tokenizers(spec):
         spec = spec.with_renderers(_renderers(spec, None, is_plan=True))
     if not data.data:
-        return spec, []
+        return with_unseen_images(spec), []
     policy = spec.sources["policy"].model
     if not (data.max_prompt_tokens and data.max_response_tokens):
         return _measured_for_plan(spec)
@@ -135,7 +136,7 @@ def resolve_for_plan(config: Config) -> tuple[JobSpec, list[Examples]]:
         else:
             if any(examples.numbers("image_tokens").any() for examples in rows):
                 return measured, rows
-    return spec, []
+    return with_unseen_images(spec), []
 
 
 def _measured_for_plan(spec: JobSpec) -> tuple[JobSpec, list[Examples]]:
@@ -179,6 +180,7 @@ def _read_rows(
     per_epoch = math.ceil(len(training) / config.run.batch_size)
     repeats = spec.job.repeats_rows or (config.run.steps or 1) > per_epoch
     spec = spec.with_job(mean_tokens=(prompt, response), repeats_rows=repeats)
+    spec = with_images_of(spec, [training, held_out, texts])
     check_ids(spec, renderer, [training, held_out, texts], ranks)
     return spec, training, held_out, texts
 

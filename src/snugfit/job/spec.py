@@ -15,6 +15,7 @@ from snugfit.engine.balance import balance_coefficient
 from snugfit.engine.trunk import TrunkSource
 from snugfit.episodes.toolkit import Toolkit
 from snugfit.errors import InputError
+from snugfit.images.processor import Image
 from snugfit.methods.base import DeclaredModel, Method
 from snugfit.methods.registry import find_method
 from snugfit.models.adapter_parts import MERGE_FIRST
@@ -22,8 +23,10 @@ from snugfit.models.adapters import Adapter
 from snugfit.models.families import ModelPath, choose_path
 from snugfit.models.general import is_encoder
 from snugfit.models.identity import recorded_quantisation
+from snugfit.models.multimodal import TOWER
 from snugfit.models.shape import measure_shape
 from snugfit.models.source import Location, ModelSource
+from snugfit.models.vision import Vision
 from snugfit.models.weights import stored_score_head
 from snugfit.planner.job import Job, ModelShape, Role
 
@@ -50,6 +53,8 @@ class JobSpec:
     """What answers the model, if it plays episodes."""
     renderers: dict[str, Renderer] = field(default_factory=dict)
     """Empty until `prepare_job` has loaded the tokenizers."""
+    largest_image: Image | None = None
+    """Among the rows, if they were read."""
 
     @property
     def shortest_model(self) -> ModelSource:
@@ -90,6 +95,22 @@ class JobSpec:
         policy = replace(self.job.policy, replaced_weights=adapter.replaced_weights)
         spec = self.with_job(roles=(policy, *self.job.roles[1:]))
         return replace(spec, adapters=self.adapters | {"policy": adapter})
+
+    def with_towers(self) -> "JobSpec":
+        """With the shape of each model's vision tower."""
+        roles = (
+            replace(role, shape=replace(role.shape, tower=vision.tower_shape()))
+            if (vision := self.sources[role.name].vision)
+            else role
+            for role in self.job.roles
+        )
+        return self.with_job(roles=tuple(roles))
+
+    def vision_of(self, role: str) -> Vision:
+        source = self.sources[role]
+        if source.vision is None:
+            raise InputError(f"{source.model.name} has no vision tower that snugfit can run.")
+        return source.vision
 
     def role(self, name: str) -> Role:
         return next(role for role in self.job.roles if role.name == name)
@@ -169,12 +190,7 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
         if model.frozen not in measured:
             if is_legacy and not (config.model.lora_rank or model.adapter):
                 model.config.keeps_stacks = True
-            path = choose_path(model.config, model.name, model.multimodal)
-            shape = replace(measure_shape(path.config), general=path.general, caches=path.caches)
-            stored_format = model.stored.name if model.stored else None
-            towers = model.multimodal.tower_weights if model.multimodal else 0
-            shape = replace(shape, stored_format=stored_format, tower_weights=towers)
-            measured[model.frozen] = path, shape
+            measured[model.frozen] = measure_model(model)
         path, shape = measured[model.frozen]
         model = replace(model, config=path.config)
         if adapter := _adapter_of(model, config, use, is_policy=name == "policy"):
@@ -183,6 +199,9 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
             adapters[name] = adapter
         is_foreign = model.config.vocab_size != policy.config.vocab_size
         trains_experts = use.trained and shape.routed_layers > 0 and not is_legacy
+        sees_anew = (
+            TOWER in adapter.targets if adapter else config.model.train_vision and name == "policy"
+        )
         role = Role(
             name,
             str(model.frozen),
@@ -198,6 +217,7 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
             replaced_weights=adapter.replaced_weights if adapter else 0,
             stored_quantize=recorded_quantisation(model),
             is_reference=name in declared and use == DeclaredModel(head=config.algorithm.head),
+            trains_tower=use.trained and sees_anew,
         )
         if adapter and not adapter.location and not shape.adapter_weights(1, adapter.targets):
             raise InputError(f"--lora-targets: {model.name} has no {' or '.join(adapter.targets)}.")
@@ -210,7 +230,20 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
     spec.check_vocabulary_sizes()
     if job.quantize and not only_policy:
         _check_quantize(job, sources)
+    if config.model.train_vision:
+        spec.vision_of("policy")
+    if any(role.trains_tower or TOWER in role.lora_targets for role in roles):
+        spec = spec.with_towers()
     return spec.with_default_limits()
+
+
+def measure_model(model: ModelSource, general: str = "") -> tuple[ModelPath, ModelShape]:
+    """`general` is a reason for the general path that the text model does not show."""
+    path = choose_path(model.config, model.name, model.multimodal, general)
+    shape = replace(measure_shape(path.config), general=path.general, caches=path.caches)
+    stored_format = model.stored.name if model.stored else None
+    towers = model.multimodal.tower_weights if model.multimodal else 0
+    return path, replace(shape, stored_format=stored_format, tower_weights=towers)
 
 
 def _check_quantize(job: Job, sources: dict[str, TrunkSource]) -> None:
@@ -275,13 +308,14 @@ def _adapter_of(
 ) -> Adapter | None:
     rank, alpha = config.model.lora_rank, config.model.lora_alpha
     targets = tuple(target for target in LORA_TARGETS if target in config.model.lora_targets)
+    tower = (TOWER,) if is_policy and config.model.train_vision else ()
     if model.adapter is None:
         if is_policy and alpha is not None and not rank:
             raise InputError("--lora-alpha needs a --lora-rank.")
         if is_policy and targets != LORA_TARGETS and not rank:
             raise InputError("--lora-targets needs a --lora-rank.")
         is_adapted = use.trained and rank
-        return Adapter.new(model, rank, alpha or 2 * rank, targets) if is_adapted else None
+        return Adapter.new(model, rank, alpha or 2 * rank, targets + tower) if is_adapted else None
     adapter = Adapter.stored(model, language_head=use.head == "tokens")
     stored_alpha = adapter.settings.get("lora_alpha")
     if is_policy and (rank not in (0, adapter.rank) or alpha not in (None, stored_alpha)):
@@ -289,7 +323,12 @@ def _adapter_of(
             f"{model.name} is an adapter of rank {adapter.rank} and alpha {stored_alpha}, and "
             "training continues it. Leave out --lora-rank and --lora-alpha, or merge it first."
         )
-    if is_policy and targets not in (LORA_TARGETS, adapter.targets):
+    if tower and TOWER not in adapter.targets:
+        raise InputError(
+            f"{model.name} does not adapt its vision tower, and training continues it. "
+            "Leave out --train-vision, or merge it first."
+        )
+    if is_policy and targets != LORA_TARGETS and {*targets} != {*adapter.targets} - {TOWER}:
         raise InputError(
             f"{model.name} adapts {' and '.join(adapter.targets)}, and training continues it. "
             "Leave out --lora-targets, or merge it first."

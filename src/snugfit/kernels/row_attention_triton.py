@@ -1,7 +1,8 @@
 """`attention.row_attention` and its gradient, after FlashAttention-2 (Dao 2023).
 
 A tile of queries visits two spans of keys: the prefix of its first token's tree, and all from the
-start of that token's own branch. Scores and their log-sum-exps are kept in base 2.
+start of that token's own branch. With two-way attention, the second runs on to the end of its last
+token's image. Scores and their log-sum-exps are kept in base 2.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels.attention import TUNED_TILE_TOKENS
+from snugfit.kernels.attention import CAUSAL_LINES, TUNED_TILE_TOKENS
 from snugfit.kernels.common_triton import LOG2E, NOTHING, dot, dot_size, is_hopper, rough_tanh, tanh
 
 _WIDEST_NARROW = tl.constexpr(128)
@@ -53,8 +54,14 @@ def _scores(left, right, scale, SOFTCAP: tl.constexpr):
 
 
 @triton.jit
-def _visible(query, key, visible_until, depths, tokens, WINDOW: tl.constexpr):
-    visible = (key <= query) & (query < visible_until)
+def _visible(
+    query, key, visible_until, depths, tokens, WINDOW: tl.constexpr, TWO_WAY: tl.constexpr
+):
+    if TWO_WAY:
+        ends = depths + 4 * tokens
+        visible = (key < tl.load(ends + query)) & (query < visible_until)
+    else:
+        visible = (key <= query) & (query < visible_until)
     if WINDOW is not None:
         oldest = tl.load(depths + query) - WINDOW
         visible &= tl.load(depths + key, key < tokens, 0) > oldest
@@ -62,7 +69,9 @@ def _visible(query, key, visible_until, depths, tokens, WINDOW: tl.constexpr):
 
 
 @triton.jit
-def _key_spans(mask_info, tokens, first, WINDOW: tl.constexpr, TILE: tl.constexpr):
+def _key_spans(
+    mask_info, tokens, first, WINDOW: tl.constexpr, TWO_WAY: tl.constexpr, TILE: tl.constexpr
+):
     """For the queries from `first`: their steps, those in the prefix, and both spans.
 
     A span is its start, its end, and the end of those keys that reach every one of the queries.
@@ -76,6 +85,8 @@ def _key_spans(mask_info, tokens, first, WINDOW: tl.constexpr, TILE: tl.constexp
         earliest = tl.min(tl.load(depths + first + tl.arange(0, TILE.queries)), 0)
         prefix += tl.maximum(earliest - WINDOW + 1, 0)
         own = tl.maximum(own, first - WINDOW + 1)
+    if TWO_WAY:
+        end = tl.load(mask_info + 5 * tokens + end - 1)
     prefix_steps = tl.cdiv(tl.maximum(prefix_end - prefix, 0), TILE.keys)
     # Unless the compiler can see that a loop runs, it makes the products wait for one another.
     steps = tl.maximum(prefix_steps + tl.cdiv(end - own, TILE.keys), 1)
@@ -92,7 +103,17 @@ def _key_tile(spans, step, TILE: tl.constexpr):
 
 
 @triton.jit
-def _mask_keys(scores, mask_info, tokens, first, start, stop, clear, WINDOW: tl.constexpr):
+def _mask_keys(
+    scores,
+    mask_info,
+    tokens,
+    first,
+    start,
+    stop,
+    clear,
+    WINDOW: tl.constexpr,
+    TWO_WAY: tl.constexpr,
+):
     """[queries, keys]. Most tiles of a long row are seen whole, and are left as they are."""
     partly_hidden = start + scores.shape[1] > clear
     if WINDOW is not None:
@@ -101,7 +122,7 @@ def _mask_keys(scores, mask_info, tokens, first, start, stop, clear, WINDOW: tl.
         query = first + tl.arange(0, scores.shape[0])[:, None]
         key = start + tl.arange(0, scores.shape[1])[None, :]
         visible_until = tl.load(mask_info + key, key < stop, 0)
-        visible = _visible(query, key, visible_until, mask_info + tokens, tokens, WINDOW)
+        visible = _visible(query, key, visible_until, mask_info + tokens, tokens, WINDOW, TWO_WAY)
         scores = tl.where(visible, scores, -float("inf"))
     return scores
 
@@ -118,6 +139,7 @@ def _forward(
     tokens,
     scale,
     WINDOW: tl.constexpr,
+    TWO_WAY: tl.constexpr,
     SOFTCAP: tl.constexpr,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
@@ -132,13 +154,13 @@ def _forward(
     if sinks is not None:  # once it is in the log-sum-exp, the backward kernels need not know
         row_max, row_sum = row_sum + tl.load(sinks + head).to(tl.float32) * LOG2E, row_sum + 1
     output = tl.zeros([TILE.queries, SHAPE.padded_dim], tl.float32)
-    steps, spans = _key_spans(mask_info, tokens, first, WINDOW, TILE)
+    steps, spans = _key_spans(mask_info, tokens, first, WINDOW, TWO_WAY, TILE)
     for step in range(steps):
         start, stop, clear = _key_tile(spans, step, TILE)
         key = _load(keys, start, stop, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
         value = _load(values, start, stop, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
         scores, _ = _scores(query, key, scale, SOFTCAP)
-        scores = _mask_keys(scores, mask_info, tokens, first, start, stop, clear, WINDOW)
+        scores = _mask_keys(scores, mask_info, tokens, first, start, stop, clear, WINDOW, TWO_WAY)
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         row_sum = row_sum * decay + tl.sum(weights, 1)
@@ -163,6 +185,7 @@ def _query_gradients(
     tokens,
     scale,
     WINDOW: tl.constexpr,
+    TWO_WAY: tl.constexpr,
     SOFTCAP: tl.constexpr,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
@@ -180,13 +203,13 @@ def _query_gradients(
     tl.store(deltas + each, delta)
 
     query_grad = tl.zeros([TILE.queries, SHAPE.padded_dim], tl.float32)
-    steps, spans = _key_spans(mask_info, tokens, first, WINDOW, TILE)
+    steps, spans = _key_spans(mask_info, tokens, first, WINDOW, TWO_WAY, TILE)
     for step in range(steps):
         start, stop, clear = _key_tile(spans, step, TILE)
         key = _load(keys, start, stop, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
         value = _load(values, start, stop, kv_head, SHAPE.kv_heads, TILE.keys, SHAPE)
         scores, cap_grads = _scores(query, key, scale, SOFTCAP)
-        scores = _mask_keys(scores, mask_info, tokens, first, start, stop, clear, WINDOW)
+        scores = _mask_keys(scores, mask_info, tokens, first, start, stop, clear, WINDOW, TWO_WAY)
         weights = tl.exp2(scores - row_lse[:, None])
         grads = dot(output_grad, tl.trans(value)) - delta[:, None]
         query_grad = dot(weights * grads * cap_grads, key, query_grad)
@@ -207,6 +230,7 @@ def _key_gradients(
     tokens,
     scale,
     WINDOW: tl.constexpr,
+    TWO_WAY: tl.constexpr,
     SOFTCAP: tl.constexpr,
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
@@ -231,12 +255,15 @@ def _key_gradients(
         # The tail of the last branch that sees a key may be too far away.
         distance = tl.load(depths + visible_until - 1) - tl.load(depths + index)
         visible_until -= tl.maximum(distance - WINDOW + 1, 0)
-    steps = tl.maximum(tl.cdiv(tl.max(visible_until, 0) - start, TILE.queries) * MEMBERS, 1)
+    earliest = start
+    if TWO_WAY:
+        earliest = tl.load(mask_info + 6 * tokens + start) // TILE.queries * TILE.queries
+    steps = tl.maximum(tl.cdiv(tl.max(visible_until, 0) - earliest, TILE.queries) * MEMBERS, 1)
 
     key_grad = tl.zeros([TILE.keys, SHAPE.padded_dim], tl.float32)
     value_grad = tl.zeros([TILE.keys, SHAPE.padded_dim], tl.float32)
     for step in range(steps):
-        head, first = share * MEMBERS + step % MEMBERS, start + step // MEMBERS * TILE.queries
+        head, first = share * MEMBERS + step % MEMBERS, earliest + step // MEMBERS * TILE.queries
         query = _load(queries, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
         output_grad = _load(output_grads, first, tokens, head, SHAPE.heads, TILE.queries, SHAPE)
         each = first + tl.arange(0, TILE.queries)[None, :]
@@ -253,7 +280,7 @@ def _key_gradients(
             weights = weights.to(query.dtype)
             if (first < start + TILE.keys) | (first + TILE.queries > seen_whole_until):
                 visible = _visible(
-                    each, index[:, None], visible_until[:, None], depths, tokens, WINDOW
+                    each, index[:, None], visible_until[:, None], depths, tokens, WINDOW, TWO_WAY
                 )
                 weights, grads = tl.where(visible, weights, 0.0), tl.where(visible, grads, 0.0)
             value_grad = dot(weights, output_grad, value_grad)
@@ -262,7 +289,7 @@ def _key_gradients(
             scores, cap_grads = _scores(key, query, scale, SOFTCAP)
             if (first < start + TILE.keys) | (first + TILE.queries > seen_whole_until):
                 visible = _visible(
-                    each, index[:, None], visible_until[:, None], depths, tokens, WINDOW
+                    each, index[:, None], visible_until[:, None], depths, tokens, WINDOW, TWO_WAY
                 )
                 scores = tl.where(visible, scores, -float("inf"))
             weights = tl.exp2(scores - row_lse)
@@ -316,12 +343,14 @@ def tiles_for(query: Tensor) -> Tiles:
     return _HOPPER_WIDE if is_hopper(query.device) else _WIDE
 
 
-def _settings(query: Tensor, key: Tensor, params: tuple[Any, ...], tile: Tile) -> dict[str, Any]:
+def _settings(inputs: Sequence[Tensor], params: tuple[Any, ...], tile: Tile) -> dict[str, Any]:
+    query, key, _, mask_info = inputs[:4]
     (tokens, heads, dim), (scale, window, softcap) = query.shape, params
     return {
         "tokens": tokens,
         "scale": scale,
         "WINDOW": window,
+        "TWO_WAY": len(mask_info) > CAUSAL_LINES,
         "SOFTCAP": softcap,
         "SHAPE": Shape(*map(tl.constexpr, (heads, key.shape[1], dim, dot_size(dim)))),
         "TILE": Tile(*map(tl.constexpr, tile)),  # Triton 3.6 does not wrap the fields itself
@@ -331,25 +360,25 @@ def _settings(query: Tensor, key: Tensor, params: tuple[Any, ...], tile: Tile) -
 
 
 def forward(inputs: Sequence[Any], results: Sequence[Tensor], params: tuple[Any, ...]) -> None:
-    query, key = inputs[:2]
+    query = inputs[0]
     (tokens, heads, _), tile = query.shape, tiles_for(query).forward
-    settings = _settings(query, key, params, tile)
+    settings = _settings(inputs, params, tile)
     _forward[heads, tokens // tile.queries](*inputs, *results, **settings)
 
 
 def backward(tensors: Sequence[Tensor], grads: Sequence[Tensor], params: tuple[Any, ...]) -> None:
     *inputs, output, lse, output_grad = tensors
-    (query, key), (query_grad, key_grad, value_grad, deltas) = inputs[:2], grads
+    query, (query_grad, key_grad, value_grad, deltas) = inputs[0], grads
     (tokens, heads, _), tiles = query.shape, tiles_for(query)
     upstream = output_grad, deltas
 
     tile = tiles.query_gradients
-    settings = _settings(query, key, params, tile)
+    settings = _settings(inputs, params, tile)
     grid = heads, tokens // tile.queries
     _query_gradients[grid](*inputs, output, lse, *upstream, query_grad, **settings)
 
     tile, shares = tiles.key_gradients, key_grad.shape[1]
-    settings = _settings(query, key, params, tile)
+    settings = _settings(inputs, params, tile)
     settings |= {"MEMBERS": heads // shares, "ROW_TILE": TUNED_TILE_TOKENS}
     grid = shares, tokens // tile.keys
     _key_gradients[grid](*inputs, lse, *upstream, key_grad, value_grad, **settings)

@@ -15,7 +15,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from snugfit.kernels.attention import PORTABLE_TILE_TOKENS, TUNED_TILE_TOKENS, masked_attention
+from snugfit.kernels.attention import (
+    CAUSAL_LINES,
+    PORTABLE_TILE_TOKENS,
+    TUNED_TILE_TOKENS,
+    masked_attention,
+)
 from snugfit.kernels.segments import segment_table
 from snugfit.models.compiling import varying
 from snugfit.models.rows import PackedSequence
@@ -113,6 +118,8 @@ class TorchAttention(AttentionMetadata):
         self._visible_until = torch.from_numpy(row.visible_until).to(device)
         self._depths = torch.from_numpy(row.depths).to(device)
         self._segments = varying(segment_table(row.segments), 0)
+        if row.two_way:
+            self._ends = torch.from_numpy(row.two_way.ends).to(device)
 
     def recurrence(self) -> Recurrence:
         return Recurrence(self._segments)
@@ -131,7 +138,8 @@ class TorchAttention(AttentionMetadata):
         stop = start + query.shape[2]
         keys = self._keys_seen(start, stop, params.window)
         queries = torch.arange(start, stop, device=query.device)[:, None]
-        visible = (keys <= queries) & (queries < self._visible_until[keys])
+        ends = queries + 1 if self._is_causal(params.window) else self._ends[queries]
+        visible = (keys < ends) & (queries < self._visible_until[keys])
         if params.window is not None:
             visible &= self._depths[queries] - self._depths[keys] < params.window
         key, value = key.index_select(2, keys), value.index_select(2, keys)
@@ -140,11 +148,16 @@ class TorchAttention(AttentionMetadata):
 
     def _keys_seen(self, start: int, stop: int, window: int | None) -> Tensor:
         """The indices of the keys that any query of a tile may see."""
-        seen = self._row.visible_until[:stop] > start
+        row = self._row
+        end = row.two_way.ends[stop - 1] if row.two_way else stop
+        seen = row.visible_until[:end] > start
         if window is not None:
-            depths = self._row.depths
-            seen &= depths[:stop] > depths[start:stop].min() - window
+            seen &= row.depths[:end] > row.depths[start:stop].min() - window
         return torch.from_numpy(np.flatnonzero(seen)).to(self._visible_until.device)
+
+    def _is_causal(self, window: int | None) -> bool:
+        two_way = self._row.two_way
+        return two_way is None or (two_way.only_in_windows and window is None)
 
 
 @dataclass(frozen=True)
@@ -157,6 +170,8 @@ class TritonAttention(AttentionMetadata):
     kernel: Callable[..., Tensor]
     mask_info: Tensor
     segments: Tensor
+    only_in_windows: bool = False
+    """Whether layers without a sliding window leave out the mask's lines for two-way attention."""
 
     @classmethod
     def of(cls, kernel: Callable[..., Tensor], row: PackedSequence, device: torch.device) -> Self:
@@ -164,13 +179,17 @@ class TritonAttention(AttentionMetadata):
         ahead = row.visible_until - np.arange(len(row.visible_until))
         order = np.argsort(-ahead.reshape(-1, TUNED_TILE_TOKENS).max(1), kind="stable")
         lines = (row.visible_until, row.depths, row.starts, row.roots, np.resize(order, len(ahead)))
-        mask_info = torch.from_numpy(np.stack(lines, dtype=np.int32))
-        segments = varying(segment_table(row.segments), 0)
-        return cls(kernel, varying(mask_info.to(device, non_blocking=True), 1), segments)
+        *more, only_in_windows = row.two_way or (False,)
+        mask_info = torch.from_numpy(np.stack((*lines, *more), dtype=np.int32))
+        mask_info = varying(mask_info.to(device, non_blocking=True), 1)
+        return cls(kernel, mask_info, varying(segment_table(row.segments), 0), only_in_windows)
 
     def recurrence(self) -> Recurrence:
         return Recurrence(self.segments)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         states = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-        return self.kernel(*states, self.mask_info, *params).transpose(0, 1)[None]
+        mask_info = self.mask_info
+        if self.only_in_windows and params.window is None:
+            mask_info = mask_info[:CAUSAL_LINES]
+        return self.kernel(*states, mask_info, *params).transpose(0, 1)[None]

@@ -96,7 +96,7 @@ class Backbone(nn.Module):
             block.register_forward_pre_hook(partial(_enter_block, index), with_kwargs=True)
         self.whole_models: list[Any] = []
         """On the general path, the multimodal model that runs a pass with images, while it does."""
-        self.tower = vision and Tower(vision, dtype, self.context)
+        self.tower = Tower(vision, dtype, self.context) if vision else None
         if self.tower:
             self.stock.add_module(TOWER, self.tower.stock)
         self.eval().requires_grad_(False)

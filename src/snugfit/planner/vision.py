@@ -11,10 +11,10 @@ from snugfit.planner.job import Role, TowerShape, TrunkSpec
 from snugfit.planner.sizes import FP32, Sizes
 
 # A patch's states at a block's fullest moment. RoPE works on fp32 copies of the query and key.
-_STATES, _FP32_STATES, _MLP_STATES = 6, 6, 3
+_STATES, _FP32_STATES, _MLP_STATES = 6, 8, 3
 _BACKWARD_FACTOR = 2.5
 """A block that runs again with gradients holds this many times as much."""
-_SAVED_AT_THE_ENDS = 6
+_SAVED_AT_THE_ENDS = 4
 """States of each patch that the embedding, or one projector, keeps for the backward pass."""
 _NO_TOWER = TowerShape(0, 0, 0, 0, 0, 0, 0, 0, False)
 

@@ -13,6 +13,7 @@ from snugfit.data.render import Renderer
 from snugfit.engine.batch import Batch
 from snugfit.engine.model import ScalarModel
 from snugfit.errors import InputError
+from snugfit.images.processor import Image
 from snugfit.rewards.completions import Completion, Group
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,8 @@ class RewardModel:
         for group in groups:
             sequences = [self._ids(completion) for completion in group]
             own += [len(ids) <= self._positions for ids in sequences]
-            examples += _as_examples([ids for ids in sequences if len(ids) <= self._positions])
+            fitting = [ids for ids in sequences if len(ids) <= self._positions]
+            examples += _as_examples(fitting, self._renderer.images_in(group[0].prompt))
         fits = batch.gathered(torch.tensor(own, dtype=torch.bool))
         if not fits.all() and not self._has_warned:
             self._has_warned = True
@@ -62,8 +64,9 @@ class RewardModel:
         return ids
 
 
-def _as_examples(sequences: list[list[int]]) -> list[Example]:
+def _as_examples(sequences: list[list[int]], images: tuple[Image, ...]) -> list[Example]:
     """What they all begin with is computed once."""
     if sequences and (shared := shared_length(*sequences)):
-        return [Example(sequences[0][:shared], tuple(Response(ids[shared:]) for ids in sequences))]
-    return [Example(ids[:1], (Response(ids[1:]),)) for ids in sequences]
+        responses = tuple(Response(ids[shared:]) for ids in sequences)
+        return [Example(sequences[0][:shared], responses, images=images)]
+    return [Example(ids[:1], (Response(ids[1:]),), images=images) for ids in sequences]

@@ -64,7 +64,7 @@ class Sampler:
 
         def requests() -> Iterator[Request]:
             for owner, example in enumerate(prompts):
-                prefix = Prefix(example.prefix)
+                prefix = Prefix(example.prefix, example.images)
                 for row in range(owner * per_prompt, (owner + 1) * per_prompt):
                     uniforms = rng.random(limit, np.float32)  # on every rank, to stay in step
                     if row in own:

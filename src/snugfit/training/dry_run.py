@@ -25,6 +25,7 @@ from snugfit.engine.batch import Batch
 from snugfit.engine.metrics import host_peak_bytes
 from snugfit.engine.model import Model
 from snugfit.errors import InputError
+from snugfit.images.processor import Image
 from snugfit.job.spec import JobSpec
 from snugfit.planner.job import Role
 from snugfit.planner.local import BARE_CUDA_CONTEXT
@@ -88,7 +89,7 @@ class WorstCase:
         if job.policy.shape.general:  # whose cache grows only as it is filled
             long = rows
         for completion in completions[:long]:
-            completion.prefix = Prefix(self._tokens(job.policy, job.prefix_tokens))
+            completion.prefix = Prefix(*self._with_images(job.policy, job.prefix_tokens))
             completion.tokens = self._tokens(job.policy, said)
             completion.uniforms = [0.5] * (said + 1)
         sampler.complete(completions, params)
@@ -144,8 +145,34 @@ class WorstCase:
         ranks, longest = self._plan.hardware.ranks, self._job.longest(role)
         room = self._sizes.unpadded_pack_tokens(role)
         sizes = [longest] * (room // longest) + [room % longest] * (room % longest > 1)
-        responses = (Response(self._tokens(role, size - 1)) for size in sizes)
-        return Batch([Example(self._tokens(role, 1), (one,)) for one in responses] * count * ranks)
+        examples = [
+            Example(self._tokens(role, 1), (Response(ids),), images=images)
+            for ids, images in (self._with_images(role, size - 1) for size in sizes)
+        ]
+        return Batch(examples * count * ranks)
+
+    def _with_images(self, role: Role, count: int) -> tuple[list[int], tuple[Image, ...]]:
+        """`count` tokens, which begin with as many of the largest images as a row can have."""
+        ids, images = self._tokens(role, count), []
+        vision, limits = self._spec.sources[role.name].vision, self._job.images
+        start, room = 0, limits.most if limits else 0
+        while vision and limits and room > 0:
+            tokens = min(limits.largest, room, count - start - 1)
+            image = tokens > 0 and (vision.blank(tokens) or self._largest_image(role))
+            if not image or start + image.tokens >= count:
+                break
+            ids[start : start + image.tokens + 1] = [
+                *[vision.placeholder] * image.tokens,
+                vision.pad,
+            ]
+            start, room = start + image.tokens + 1, room - image.tokens
+            images.append(image)
+        return ids, tuple(images)
+
+    def _largest_image(self, role: Role) -> Image | None:
+        """The data's, as a new one each time, for a model that takes the policy's images."""
+        image = None if role.retokenises else self._spec.largest_image
+        return image and replace(image, digest=self._rng.bytes(16))
 
     def _tokens(self, role: Role, count: int) -> list[int]:
         return self._rng.integers(role.shape.vocabulary, size=count).tolist()

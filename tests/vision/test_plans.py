@@ -1,0 +1,133 @@
+"""What a plan counts for images, and what the dry run and the compiler make of them."""
+
+from itertools import accumulate
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from transformers import AutoConfig
+
+from snugfit import InputError
+from snugfit.api import plan_job
+from snugfit.distributed.ranks import Ranks
+from snugfit.engine import levers
+from snugfit.engine.batch import Batch
+from snugfit.kernels import KernelPlan
+from snugfit.kernels.attention import row_attention
+from snugfit.models.attention import TritonAttention
+from snugfit.models.general.survey import hollowed
+from snugfit.models.linear import ForwardContext, LoRALinear
+from snugfit.models.multimodal import Multimodal
+from snugfit.models.tracing import Tracer
+from snugfit.models.vision import Vision
+from snugfit.models.vision.tower import Tower
+from snugfit.planner.job import ImageTokens
+from snugfit.planner.sizes import Sizes
+from snugfit.planner.vision import TowerCosts
+from snugfit.training.dry_run import worst_case_phases
+
+from support.runs import config_of, trainer_on
+from support.vision import PACKED, image_options
+
+MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl", *(pytest.param(f, marks=pytest.mark.slow) for f in PACKED[1:])]
+)
+def test_a_dry_run_needs_only_the_config_to_meet_the_largest_image(
+    family, seeing, tmp_path, monkeypatch
+):
+    AutoConfig.from_pretrained(seeing(family)).save_pretrained(tmp_path)
+    options = {"model": str(tmp_path), "random_weights": True, "train_vision": True}
+    options |= {"batch_size": 2, "max_prompt_tokens": 24, "max_response_tokens": 4}
+    spec, plan = plan_job(config_of("grpo", options | {"max_image_tokens": 9}), None, None)
+    sizes, encode = [], Tower.encode
+
+    def counting(*given):
+        features = encode(*given)
+        sizes.append(features.levels[0][0].shape[0])
+        return features
+
+    monkeypatch.setattr(Tower, "encode", counting)
+    for phase, run in worst_case_phases(spec, plan, Ranks(torch.device("cpu"))):
+        sizes.clear()
+        run()
+        assert max(sizes, default=0) == 9 * (phase in ("generate", "score", "update")), phase
+    trunk = spec.job.trunks("live")[0]
+    tower = Tower(spec.vision_of("policy"), torch.float32, None)
+    assert trunk.tower.weights == sum(weight.numel() for weight in tower.stock.parameters())
+
+
+@pytest.mark.parametrize(
+    "model", ["qwen3.5-4b", pytest.param("gemma-4-26b-a4b", marks=pytest.mark.slow)]
+)
+def test_the_plan_has_room_for_a_traced_tower(model):
+    """Of a real model's widths, with few layers, and uncompiled."""
+    config = AutoConfig.from_pretrained(MODELS / model)
+    config.vision_config.update({"depth": 3, "num_hidden_layers": 3})
+    vision = Vision(Multimodal(config))
+    shape = SimpleNamespace(hidden=config.text_config.hidden_size)
+    job = SimpleNamespace(images=ImageTokens(36, 36, 36), batch_size=1)
+    sizes = Sizes(job, None, SimpleNamespace(precision="bf16"))
+    trunk = SimpleNamespace(tower=vision.tower_shape(), trained=False)
+    costs = TowerCosts(sizes, SimpleNamespace(shape=shape, trains_tower=True), trunk)
+    tower = Tower(vision, torch.bfloat16, ForwardContext(KernelPlan(), "lora"))
+    for layer in hollowed(tower.stock).requires_grad_(False).modules():
+        if isinstance(layer, LoRALinear):
+            down, up = torch.zeros(1, layer.in_features), torch.zeros(layer.out_features, 1)
+            layer.add_adapter("lora", down.bfloat16(), up.bfloat16(), 1.0)
+            layer.lora_A.requires_grad_()
+    levers.set_up_tower(tower, compile=False)
+    for planned, trains in (costs.forward(36), False), (costs.training(36), True):
+        with torch.set_grad_enabled(trains), Tracer() as tracer:
+            features = tower.encode(vision.blank(36).inputs(), torch.device("cpu"))
+            if trains:
+                features.levels[0][0].sum().backward()
+        traced = max(accumulate(size for _, size, _ in tracer._events))
+        assert traced < planned < traced * (3 if trains else 1.5)
+
+
+def test_a_plan_without_data_refuses_an_image_that_no_prompt_holds(seeing):
+    options = {"model": seeing("qwen3_vl"), "max_image_tokens": 30, "max_prompt_tokens": 24}
+    with pytest.raises(InputError, match="An image of 30 tokens does not fit"):
+        plan_job(config_of("sft", options), None, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
+@torch._dynamo.config.patch(recompile_limit=64)
+def test_packs_with_and_without_images_share_their_graphs(family, seeing, tmp_path, monkeypatch):
+    """As on a GPU, though with the kernel's reference and without the compiler's back end."""
+    counter = CompileCounter()
+    torch._dynamo.reset()
+    function = torch.compile(levers._stock_forward, backend=counter, fullgraph=True, dynamic=False)
+    monkeypatch.setattr(levers, "compiled", lambda _: function)
+    trainer = trainer_on(None, "sft", image_options("sft", seeing(family), tmp_path, lora_rank=2))
+    policy, examples = trainer.models["policy"], trainer.data.training.examples
+    expected = [policy.logprobs(Batch([example])) for example in examples]
+
+    trunk, lay_out = policy.trunk, policy.trunk.lay_out
+
+    def tuned(trees):
+        row, _ = lay_out(
+            [
+                *trees,
+                trees[0]._replace(
+                    prefix=[0] * (-trees[0].size % 128 + 128), branches=[], images=()
+                ),
+            ]
+        )
+        return row, TritonAttention.of(row_attention, row, trunk.device)
+
+    monkeypatch.setattr(trunk, "lay_out", tuned)
+    levers.compile_blocks(trunk.backbone)
+    levers.set_up_tower(trunk.backbone.tower, compile=True)
+    counts = []
+    for index in (1, 0, 2):
+        found = policy.logprobs(Batch([examples[index]]))
+        torch.testing.assert_close(found, expected[index], atol=1e-4, rtol=0)
+        counts.append(counter.frame_count)
+    assert counts[0] == counts[-1] > 1
