@@ -98,8 +98,11 @@ _NF4, _EIGHT_BIT = {"quantize": "nf4"}, {"optimizer": "adamw8bit"}
 _FULL = Workload("sft", "llama-2-7b", 0, 32, (64, 512), (64, 1024))
 _RLOO = Workload("rloo", "llama-3.1-8b", 16, 16, (256, 768), (256, 256), 4, beta=0.05)
 _GRPO = Workload("grpo", "qwen2.5-1.5b", 0, 16, (128, 384), (512, 512), 8)
+_SFT = Workload("sft", "llama-3.1-8b", 16, 32, (64, 512), (64, 1024))
+_REASON = Workload("grpo", "qwen3-4b", 32, 8, (256, 256), (4096, 4096), 8, only_phase="generate")
 WORKLOADS = {
-    "sft-8b": Workload("sft", "llama-3.1-8b", 16, 32, (64, 512), (64, 1024)),
+    "sft-8b": _SFT,
+    "sft-8b-fp8": replace(_SFT, lossy={"precision": "fp8"}),
     "sft-7b-full": _FULL,
     "sft-7b-full-8bit": replace(_FULL, lossy=_EIGHT_BIT),
     "sft-7b-full-24gib": replace(_FULL, lossy=_EIGHT_BIT, memory_gib=(24, 64)),
@@ -115,6 +118,9 @@ WORKLOADS = {
     "sft-moe": Workload("sft", "qwen3-30b-a3b", 16, 32, (64, 512), (64, 1024)),
     "grpo-moe": Workload("grpo", "qwen3-30b-a3b", 16, 8, (128, 384), (128, 128), 8),
     "sft-images": Workload("sft", "qwen3-vl-8b", 16, 16, (64, 256), (64, 512), image_side=1024),
+    "reason-4b": _REASON,
+    "reason-4b-fp8": replace(_REASON, lossy={"rollout_precision": "fp8"}),
+    "long-prompts": replace(_REASON, prompt=(8192, 8192), response=(256, 256)),
     "decode-tail": Workload(
         "grpo",
         "qwen2.5-1.5b",

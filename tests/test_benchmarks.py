@@ -39,6 +39,16 @@ def test_a_floor_is_the_one_worked_out_by_hand(name, by_hand):
     assert floor == pytest.approx(by_hand, rel=0.06)
 
 
+@pytest.mark.parametrize(("name", "by_hand"), [("reason-4b", 38.0), ("reason-4b-fp8", 19.6)])
+def test_fp8_halves_all_that_decoding_reads_but_the_head(name, by_hand):
+    from floor import Group, floor_seconds
+    from workloads import MODELS, WORKLOADS
+
+    shape = measure_shape(AutoConfig.from_pretrained(MODELS / "qwen3-4b"))
+    floor = floor_seconds(WORKLOADS[name], shape, [Group(256, [4096] * 8)] * 8)
+    assert floor["generate"] == pytest.approx(by_hand, rel=0.02)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["70b-rloo", "7b-ppo"])
 def test_a_timed_example_is_the_job_in_its_config(name, monkeypatch):

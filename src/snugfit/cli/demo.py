@@ -53,9 +53,12 @@ def task_options() -> Keywords:
     }
 
 
+def judged_options() -> Keywords:
+    return {"eval_data": _sums()[:_HELD_OUT], "eval_samples": 1}
+
+
 def run_demo(output: str, seed: int) -> None:
-    judged: Keywords = {"eval_data": _sums()[:_HELD_OUT], "eval_samples": 1}
-    result = train("grpo", **task_options() | judged | {"output": output, "seed": seed})
+    result = train("grpo", **task_options() | judged_options() | {"output": output, "seed": seed})
     if "initial_eval_reward" in result.metrics[0]:  # unless an earlier snugfit began this run
         _show(result)
     rewards = [line["reward"] for line in result.metrics]
