@@ -11,7 +11,7 @@ from snugfit.kernels.select import PORTABLE, select_kernels
 from snugfit.models.attention import TritonAttention
 from snugfit.models.rows import PackedSequence, Tree
 
-from support.fp8 import by_hand, exact_interpreter  # noqa: F401
+from support.fp8 import by_hand, as_on_a_card  # noqa: F401
 
 pytest.importorskip("triton")
 
@@ -170,7 +170,7 @@ def in_fp8(cache):
     return codes, scales.where(scales > 0, torch.nan)
 
 
-@pytest.mark.usefixtures("exact_interpreter")
+@pytest.mark.usefixtures("as_on_a_card")
 @pytest.mark.parametrize("layer", [Layer(6, 2, 24, 20, 2.0, True), *LAYERS[2:-1]], ids=str)
 def test_an_fp8_cache_is_plain_attention_over_rounded_keys_and_values(layer, monkeypatch):
     monkeypatch.setattr("snugfit.kernels.attention_triton.WANTED_PROGRAMS", 7)

@@ -8,14 +8,14 @@ from snugfit.kernels.formats import ROWWISE_FP8, weight_format
 from snugfit.kernels.formats.rowwise import as_weight
 from snugfit.kernels.fp8_codes import rounded
 
-from support.fp8 import RoundedLinear, by_hand, exact_interpreter  # noqa: F401
+from support.fp8 import RoundedLinear, by_hand, as_on_a_card  # noqa: F401
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
 TOLERANCE = 6e-3 if DEVICE == "cuda" else 1e-6
 """Of bf16's last bit. Rounding a factor in any other way would be off by 3e-2."""
 
-pytestmark = pytest.mark.usefixtures("exact_interpreter")
+pytestmark = pytest.mark.usefixtures("as_on_a_card")
 
 
 def draw(*shape):

@@ -47,9 +47,23 @@ def rest_in_fp32():
     return patch("torch.cpu._is_avx512_bf16_supported", lambda: False)
 
 
+def _scaled_mm(left, right, left_scales, right_scales, *, out_dtype, use_fast_accum):
+    """With CUDA's demands on its arguments. A CPU's has others, and in torch 2.11 no row scales."""
+    (rows, depth), width = left.shape, right.shape[1]
+    assert left.dtype == right.dtype == torch.float8_e4m3fn and depth % 16 == width % 16 == 0
+    assert (left.stride(), right.stride()) == ((depth, 1), (1, depth))
+    assert (left_scales.shape, right_scales.shape) == ((rows, 1), (1, width))
+    assert all(s.is_contiguous() and s.dtype == torch.float32 for s in (left_scales, right_scales))
+    return (left.float() @ right.float() * left_scales * right_scales).to(out_dtype)
+
+
 @pytest.fixture
-def exact_interpreter(monkeypatch):
-    """Triton's interpreter neither rounds to the nearest FP8 number nor carries, as a card does."""
+def as_on_a_card(monkeypatch):
+    """Triton's interpreter does not round to the nearest FP8 number by itself."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch, "_scaled_mm", _scaled_mm)
+    elif torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a card with FP8")
     interpreter = pytest.importorskip("triton.runtime.interpreter")
     stock = interpreter._convert_float
 

@@ -72,7 +72,7 @@ class LoRALinear(Adaptable):
         self.quantisable = True
         """False where a quantised checkpoint leaves it unquantised."""
         self._stored_names: tuple[str, ...] = ("weight",)
-        self._suits_fp8 = weight_format(ROWWISE_FP8).for_shape(weight.shape).name is not None
+        self._suits_fp8 = False
         self.allow_adapters(weight.shape, context)
         self.fused: Callable[[Tensor], Tensor] | None = None
         """A faster way to the outputs of `unfused`."""
@@ -83,6 +83,7 @@ class LoRALinear(Adaptable):
         """Turn a skeleton's weight into the tensors of that format, if its shape allows."""
         shape = self.weight.shape
         self.format = wanted.for_shape(shape) if self.quantisable else weight_format(None)
+        self._suits_fp8 = weight_format(ROWWISE_FP8).for_shape(shape).name is not None
         shapes = self.format.stored_shapes(shape)
         self._stored_names = tuple(shapes)
         # They take their own types as they load: before torch 2.13, FSDP2 shards only floats.
