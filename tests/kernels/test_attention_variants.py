@@ -11,7 +11,7 @@ from snugfit.kernels.select import PORTABLE, select_kernels
 from snugfit.models.attention import TritonAttention
 from snugfit.models.rows import PackedSequence, Tree
 
-from support.fp8 import by_hand, as_on_a_card  # noqa: F401
+from support.fp8 import as_on_a_card, by_hand  # noqa: F401
 
 pytest.importorskip("triton")
 

@@ -8,7 +8,7 @@ from snugfit.kernels.formats import ROWWISE_FP8, weight_format
 from snugfit.kernels.formats.rowwise import as_weight
 from snugfit.kernels.fp8_codes import rounded
 
-from support.fp8 import RoundedLinear, by_hand, as_on_a_card  # noqa: F401
+from support.fp8 import RoundedLinear, as_on_a_card, by_hand  # noqa: F401
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32

@@ -23,7 +23,7 @@ class Keywords(TypedDict, total=False):
         Literal["attention", "mlp", "experts"] | Sequence[Literal["attention", "mlp", "experts"]]
     )
     train_vision: bool
-    precision: Literal["auto", "bf16", "fp16", "fp32"]
+    precision: Literal["auto", "bf16", "fp16", "fp32", "fp8"]
     quantize: Literal["int8", "nf4"] | None
     data: Source | Sequence[Source]
     eval_data: Source | Sequence[Source]
@@ -75,6 +75,7 @@ class Keywords(TypedDict, total=False):
     top_p: float
     stop_token: Text | Sequence[Text]
     stop: Text | Sequence[Text]
+    rollout_precision: Literal["fp8"] | None
     log_samples: int
     expected_response_tokens: int | None
     eval_samples: int | None

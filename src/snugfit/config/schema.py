@@ -14,7 +14,7 @@ from snugfit.errors import InputError
 
 RowKind = Literal["responses", "pairs", "labelled", "prompts"]
 Overlong = Literal["drop", "keep_start", "keep_end"]
-Precision = Literal["auto", "bf16", "fp16", "fp32"]
+Precision = Literal["auto", "bf16", "fp16", "fp32", "fp8"]
 
 DEFAULT_TOKEN_LIMIT = 512
 """For sampled responses, and for a plan without data."""
@@ -55,7 +55,10 @@ class ModelOptions:
     train_vision: bool = option(
         False, "Train the policy's vision tower and projector too: with LoRA, if the rest is."
     )
-    precision: Precision = option("auto", "Compute type. auto: bf16 where it is native.")
+    precision: Precision = option(
+        "auto",
+        "Compute type. auto: bf16 where it is native. fp8: auto, with the blocks' matmuls in FP8.",
+    )
     quantize: Literal["int8", "nf4"] | None = option(None, "Store frozen weights in fewer bits.")
 
 
@@ -207,6 +210,9 @@ class SamplingOptions:
     top_p: float = option(1.0, "Sample from this much probability; 1 is off.", above=0, at_most=1)
     stop_token: tuple[str, ...] = option((), "Tokens that end a completion, besides the model's.")
     stop: tuple[str, ...] = option((), "Strings that end a completion, or an episode's turn.")
+    rollout_precision: Literal["fp8"] | None = option(
+        None, "Generate with weights and a cache in FP8. Default: as the model trains."
+    )
     log_samples: int = option(4, "Completions kept per step; -1 keeps all.", at_least=-1)
     expected_response_tokens: int | None = option(
         None, "A completion's usual length, for the plan's seconds and choices.", at_least=1

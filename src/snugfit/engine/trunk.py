@@ -20,6 +20,7 @@ from snugfit.engine.loading import load_weights
 from snugfit.engine.residence import BlockStream, Residence
 from snugfit.kernels import KernelPlan, group_size
 from snugfit.kernels.attention import padded_length
+from snugfit.kernels.formats import ROWWISE_FP8, weight_format
 from snugfit.kernels.logits import LogitTransform
 from snugfit.kernels.select import select_kernels
 from snugfit.models.attention import TorchAttention, TritonAttention
@@ -98,21 +99,29 @@ class Trunk:
             levers.set_up_tower(tower, compile=choices.compile)
             self._images = ImageEncoder(backbone, spec.kept_image_tokens, self.device)
 
-    def skeleton(self, *, fed: bool = True, vision: Vision | None = None) -> Backbone:
+    def skeleton(
+        self, *, fed: bool = True, vision: Vision | None = None, in_fp8: bool = False
+    ) -> Backbone:
         """The model without weights. If `fed`, its blocks fetch this trunk's streamed ones."""
         spec, dtype = self.spec, DTYPES[self.choices.precision]
+        kernels = self.kernel_plan
+        if in_fp8:  # a rollout's copy of unquantised weights
+            direct_rows = weight_format(ROWWISE_FP8).most_direct_rows * kernels.triton
+            kernels = kernels._replace(fused_mlp=(), direct_rows=direct_rows)
         backbone = Backbone(
             self.source.model.config,
             dtype,
             language_head=spec.language_head,
-            quantize=spec.quantize,
-            kernels=self.kernel_plan,
+            quantize=ROWWISE_FP8 if in_fp8 else spec.quantize,
+            kernels=kernels,
             vision=vision,
         )
         for weight in backbone.parameters() if spec.trained else ():
             weight.data = weight.data.to(dtype)  # some routers are fp32, and masters are anyway
         if spec.grouped_state:
             backbone.group_size = group_size
+        elif in_fp8:  # it is split as its source is
+            backbone.group_size = self.backbone.group_size
         if fed:
             self._blocks.feed(backbone)
         return backbone

@@ -11,12 +11,17 @@ from snugfit.kernels import ceil_div
 from snugfit.planner.hardware import GPUS_PER_MACHINE, Hardware, ranks_per_machine
 from snugfit.planner.job import Job
 from snugfit.planner.pins import Pins, can_tune
+from snugfit.planner.placements import why_not_fp8
 from snugfit.planner.plan import Plan, Suggestion
 from snugfit.planner.search import leanest_plans, search
+from snugfit.planner.sizes import Sizes
+from snugfit.planner.timing import Timing
 from snugfit.planner.units import GIB, UNLIMITED, format_seconds, format_size
 
 _SUGGESTED_LORA_RANK = 16
 _MOST_GPUS = 256
+_WORTH_FP8 = 0.85
+"""It is suggested if a step would take at most this share of its time."""
 
 Change = tuple[Suggestion, "Attempt"]
 
@@ -31,7 +36,7 @@ def make_plan(job: Job, hardware: Hardware, pins: Pins) -> Plan:
     plan = search(job, hardware, pins)
     if plan.fits:
         notes = *_general(job, plan), *_untuned(job, plan), *_slow_generation(job, plan)
-        return replace(plan, notes=notes)
+        return replace(plan, notes=(*notes, *_faster_in_fp8(job, plan)))
     suggestions = tuple(Attempt(job, hardware, pins).suggestions())
     hopeless = "" if suggestions else " The planner found no change that would make it fit."
     note = " ".join([_shortage(plan), *_general(job, plan), *_untuned(job, plan)]) + hopeless
@@ -81,6 +86,38 @@ def _slow_generation(job: Job, plan: Plan) -> Iterator[str]:
     if seconds > whole:
         note += f", {seconds / whole:.1f} times as long as with a whole copy on each rank"
     yield f"{note}."
+
+
+def _faster_in_fp8(job: Job, plan: Plan) -> Iterator[str]:
+    """By the plan's own choices, since a search would first have to trace the model again."""
+    hardware, choices = plan.hardware, plan.choices
+    if not (choices.compile and choices.precision == "bf16" and job.policy.trained):
+        return
+    options = {"--precision": (replace(job, precision="fp8"), replace(choices, fp8=True))}
+    if job.online:
+        rounded = replace(job, rollout_precision="fp8"), replace(choices, fp8_rollouts=True)
+        options["--rollout-precision"] = rounded
+    for option, (changed, its_choices) in options.items():
+        if why_not_fp8(changed, hardware):
+            continue
+        now, then = Sizes(job, hardware, choices), Sizes(changed.usual, hardware, its_choices)
+        seconds = sum(Timing(then).phases().values())
+        if seconds <= _WORTH_FP8 * plan.step_seconds and _has_room_to_generate(plan, now, then):
+            yield (
+                f"With {option} fp8 a step should take {format_seconds(seconds)}. "
+                "That rounds more coarsely, so the choice is yours."
+            )
+
+
+def _has_room_to_generate(plan: Plan, now: Sizes, then: Sizes) -> bool:
+    if not now.job.online or then.sampled is then.trunks[0]:
+        return True
+    choices = plan.choices
+    room = choices.cache_tokens, choices.window_tokens, choices.decode_rows
+    more = then.all_blocks_bytes(then.sampled, then.decoding_team)
+    more += then.cache_bytes(*room) - now.cache_bytes(*room)
+    fits = sum(plan.phases["generate"].values()) + more <= plan.capacity_bytes
+    return fits and not choices.generate_streamed_blocks
 
 
 @dataclass(frozen=True)

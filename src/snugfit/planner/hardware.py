@@ -24,6 +24,8 @@ class Card:
     """The share of `host_rate` that each direction keeps while both are in use."""
     grouped_mm: bool = False
     """Whether PyTorch has a kernel for it that does not wait for the host: sm_90 and sm_100."""
+    fp8: bool = False
+    """From sm_89 on."""
 
 
 # The H100's figures are measured. The rest are data-sheet figures, scaled as the H100's turned out.
@@ -34,23 +36,23 @@ CARDS = {
         Card("V100", 100, 810, 100, 12, bf16=False),
         Card("RTX8000", 90, 600, 8, 12, bf16=False),
         Card("RTX3090", 70, 840, 16, 25),
-        Card("RTX4090", 160, 900, 16, 25),
-        Card("RTX5090", 205, 1600, 32, 50),
-        Card("RTXPRO6000", 380, 1440, 32, 50),
+        Card("RTX4090", 160, 900, 16, 25, fp8=True),
+        Card("RTX5090", 205, 1600, 32, 50, fp8=True),
+        Card("RTXPRO6000", 380, 1440, 32, 50, fp8=True),
         Card("A10", 100, 540, 16, 25),
         Card("A10G", 60, 540, 16, 25),
         Card("A40", 120, 620, 16, 25),
-        Card("L4", 80, 270, 16, 25),
-        Card("L40", 145, 780, 16, 25),
-        Card("L40S", 260, 780, 16, 25),
+        Card("L4", 80, 270, 16, 25, fp8=True),
+        Card("L40", 145, 780, 16, 25, fp8=True),
+        Card("L40S", 260, 780, 16, 25, fp8=True),
         Card("A6000", 125, 690, 16, 25),
         Card("A100", 260, 1600, 200, 25),
-        Card("H20", 135, 3600, 330, 50, grouped_mm=True),
-        Card("H100", 798, 3000, 330, 50, grouped_mm=True),
-        Card("H800", 798, 3000, 150, 50, grouped_mm=True),
-        Card("H200", 790, 4300, 330, 50, grouped_mm=True),
-        Card("GH200", 790, 3600, 330, 350, grouped_mm=True),
-        Card("B200", 1600, 7000, 650, 50, grouped_mm=True),
+        Card("H20", 135, 3600, 330, 50, grouped_mm=True, fp8=True),
+        Card("H100", 798, 3000, 330, 50, grouped_mm=True, fp8=True),
+        Card("H800", 798, 3000, 150, 50, grouped_mm=True, fp8=True),
+        Card("H200", 790, 4300, 330, 50, grouped_mm=True, fp8=True),
+        Card("GH200", 790, 3600, 330, 350, grouped_mm=True, fp8=True),
+        Card("B200", 1600, 7000, 650, 50, grouped_mm=True, fp8=True),
     )
 }
 UNKNOWN_CARD = Card("GPU", 100, 700, 16, 25)

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from snugfit.config import LORA_TARGETS
 from snugfit.kernels import KernelPlan
-from snugfit.kernels.formats import LINEAR_ONLY, WeightFormat, weight_format
+from snugfit.kernels.formats import LINEAR_ONLY, ROWWISE_FP8, WeightFormat, weight_format
 
 # Text that is tokenised anew may grow; a reward model or critic is cut off beyond this.
 _RETOKENISED_GROWTH = 2
@@ -321,6 +321,7 @@ class Job:
     lora_rank: int = 0
     quantize: str | None = None
     precision: str = "auto"
+    rollout_precision: str | None = None
     optimizer: str = "adamw"
     update_epochs: int = 1
     updates: int = 1
@@ -416,6 +417,8 @@ class Job:
             # The reference must start equal to the policy, so it is quantised only along with it.
             exact = self.trains_base(self.policy if role.is_reference else role)
             key = (True, role.name, None) if exact else (False, role.base, self.quantisation(role))
+            if self.precision == "fp8" and not self.trains_base(role):  # all that its matmuls read
+                key = *key[:2], key[2] or ROWWISE_FP8
             groups.setdefault(key, []).append(role)
         trunks = []
         for (_, _, quantize), group in groups.items():

@@ -71,7 +71,8 @@ def _card(device: torch.device) -> Card:
     # An RTX A4000 is no A40.
     known = max((key for key in CARDS if re.search(rf"{key}(?!\d)", name)), key=len, default="")
     card, major = CARDS.get(known, UNKNOWN_CARD), properties.major
-    return replace(card, bf16=major >= 8, grouped_mm=major in (9, 10))
+    has_fp8 = (major, properties.minor) >= (8, 9)
+    return replace(card, bf16=major >= 8, grouped_mm=major in (9, 10), fp8=has_fp8)
 
 
 def _processor() -> Card:

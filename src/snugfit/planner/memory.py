@@ -7,6 +7,7 @@ from functools import cached_property
 
 from snugfit.kernels import ceil_div
 from snugfit.kernels.direct import MOST_PARTIAL_SUMS
+from snugfit.kernels.formats.rowwise import QUANTISED_AT_ONCE
 from snugfit.planner.activations import ActivationModel, fullest
 from snugfit.planner.job import Role, TrunkSpec
 from snugfit.planner.plan import Parts
@@ -201,18 +202,21 @@ class Memory:
         logit = sizes.element * (3 if sizes.decoding_team > 1 else 1)
         if job.truncates_sampling or not choices.tuned:
             logit += 6 * FP32  # sorted values with their indices, or the cumulative sum
-        role, trunk = sizes.roles[0]
+        role, trunk = job.policy, sizes.sampled
         step = ActivationModel(sizes, role, trunk, rows).block_inference()
         if trunk.quantize and sizes.kernels(trunk).fused_decode:
             # Partial sums take the place of the unpacked matrix, which no number of rows changes.
             unpacked = ActivationModel(sizes, role, trunk, 0).block_inference()
             step += rows * MOST_PARTIAL_SUMS * FP32 - unpacked
+        elif sizes.kernels(trunk).fp8:  # a decode step unpacks a matrix, as no other pass does
+            step += shape.largest_linear * sizes.element
         step += rows * shape.vocabulary * logit
         if shape.general:  # a prompt's rows decode together, on keys and values for every head
             each = 4 * (shape.query_width * sizes.element + shape.heads * FP32)
             step += min(rows, job.responses) * job.longest(job.policy) * each
         elif not choices.tuned:
             gathered_pages = job.longest(job.policy) * sizes.cache_bytes(1, 1) / shape.layers
+            gathered_pages *= 1 + FP32 * choices.fp8_rollouts  # codes are scaled in fp32
             step += rows * (2 * gathered_pages + job.longest(job.policy) * shape.heads * 4 * FP32)
         return step
 
@@ -238,12 +242,17 @@ class Memory:
         prompts = min(job.batch_size, sizes.completions) * job.prompt_tokens
         tokens = sizes.pack_tokens(role)
         tokens = tokens if sizes.prefills_whole_packs else min(tokens, prompts)
-        prefill = ActivationModel(sizes, role, trunk, tokens)
+        prefill = ActivationModel(sizes, role, sizes.sampled, tokens)
         parts = fullest(prefill.prefill(), {"activations": self._decode_step})
         if choices.shards > 1 and choices.generate == "replica":
             parts["replica"] = (
-                sizes.sharded_bytes(trunk) + trunk.shape.largest_tensor * sizes.element
+                sizes.sharded_bytes(sizes.sampled) + trunk.shape.largest_tensor * sizes.element
             )
+        elif sizes.sampled is not trunk:
+            parts["fp8 copy"] = sizes.all_blocks_bytes(sizes.sampled, choices.shards)
+        if sizes.sampled is not trunk:
+            rounding = 2 * FP32 * min(QUANTISED_AT_ONCE, trunk.shape.largest_block)
+            parts["activations"] = max(parts["activations"], rounding)
         weights = self._fetched(trunk, generating=True)
         return _added(parts, weights, {} if choices.keep_cache else self._cache)
 

@@ -16,7 +16,7 @@ _SMALLEST_TUNED_HEAD = 16
 
 def read_pins(texts: Sequence[str]) -> Pins:
     types = get_type_hints(Choices)
-    del types["precision"], types["window_tokens"]
+    del types["precision"], types["fp8"], types["fp8_rollouts"], types["window_tokens"]
     pins: dict[str, Any] = {}
     for text in texts:
         lever, equals, value = (part.strip() for part in text.partition("="))
@@ -114,6 +114,8 @@ def conflict(job: Job, hardware: Hardware, choices: Choices) -> str | None:
     streams_policy = choices.streamed_counts("policy").generation > 0
     if streams_policy and choices.shards > 1 and choices.generate == "replica":
         return "a replica is gathered from shards that are all on the device"
+    if streams_policy and choices.copies_for_rollouts(job.trunks(choices.reference)[0]):
+        return "a copy in FP8 is made from weights that are all on the device"
     if choices.offload_activations and not choices.recompute_blocks:
         return "only the inputs of recomputed blocks go to the host"
     if choices.offload_activations and any(r.trained and r.shape.repeats_blocks for r in job.roles):

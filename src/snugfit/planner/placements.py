@@ -16,8 +16,12 @@ def base_choices(job: Job, hardware: Hardware, pins: Pins) -> Choices:
     """What does not depend on memory."""
     attention = pins.get("attention", "tuned" if can_tune(job, hardware) else "portable")
     compiles = attention == "tuned" and job.can_compile
+    if refusal := why_not_fp8(job, hardware):
+        raise InputError(refusal)
     return Choices(
         precision=_precision(job, hardware),
+        fp8=job.precision == "fp8",
+        fp8_rollouts=job.rollout_precision == "fp8",
         attention=attention,
         compile=pins.get("compile", compiles),
         reference=reference_mode(job, pins),
@@ -25,10 +29,36 @@ def base_choices(job: Job, hardware: Hardware, pins: Pins) -> Choices:
     )
 
 
+def why_not_fp8(job: Job, hardware: Hardware) -> str | None:
+    """Why the job cannot have the FP8 that it asks for, if it cannot."""
+    policy, rollouts = job.policy, job.rollout_precision == "fp8"
+    if job.precision != "fp8" and not rollouts:
+        return None
+    if hardware.is_gpu and not hardware.card.fp8:
+        option = "--rollout-precision" if rollouts else "--precision"
+        return (
+            f"The {hardware.card.name} has no FP8. {option} fp8 needs an Ada, Hopper or later GPU."
+        )
+    stored = not job.trains_base(policy) and job.quantisation(policy)
+    if job.precision == "fp8" and stored:
+        return (
+            f"--precision fp8 rounds unquantised weights, and the policy's base is held in "
+            f"{stored}. Leave out --precision fp8, or use an unquantised base without --quantize."
+        )
+    if rollouts and job.precision == "fp16":
+        return "--rollout-precision fp8 needs a wider range than --precision fp16 has. Use bf16."
+    if rollouts and policy.shape.general:
+        return (
+            "--rollout-precision fp8 is not implemented on the general path, whose cache is the "
+            f"model's own. The policy takes it because {policy.shape.general}."
+        )
+    return None
+
+
 def _precision(job: Job, hardware: Hardware) -> Any:
     if job.precision == "bf16" and hardware.is_gpu and not hardware.card.bf16:
         raise InputError(f"The {hardware.card.name} has no bf16. Use --precision fp16 or fp32.")
-    if job.precision != "auto":
+    if job.precision not in ("auto", "fp8"):
         return job.precision
     if hardware.card.bf16:
         return "bf16"

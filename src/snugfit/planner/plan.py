@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from snugfit.kernels import KernelPlan
 from snugfit.kernels.updates import GOLDEN
 from snugfit.planner.hardware import Hardware
-from snugfit.planner.job import ModelShape
+from snugfit.planner.job import ModelShape, TrunkSpec
 
 Parts = Mapping[str, int]
 
@@ -40,6 +40,9 @@ class Choices:
 
     precision: Literal["bf16", "fp16", "fp32"] = "fp32"
     """Follows `--precision`, and cannot be pinned."""
+    fp8: bool = False
+    """The blocks' matmuls are in FP8. Like the next, it follows its option too."""
+    fp8_rollouts: bool = False
     attention: Literal["tuned", "portable"] = "portable"
     compile: bool = False
     pack_tokens: int = 2048
@@ -81,6 +84,10 @@ class Choices:
         """On the general path blocks run as they are, and a budget of 1 packs nothing together."""
         return replace(self, compile=False, mlp_chunks=1, pack_tokens=1) if shape.general else self
 
+    def copies_for_rollouts(self, policy: TrunkSpec) -> bool:
+        """Whether each rollout rounds the blocks' matrices to FP8, and generates from that copy."""
+        return (self.fp8 or self.fp8_rollouts) and policy.quantize is None
+
     def host_shares(self, role: str) -> HostShares:
         if role in self.host_optimizer:
             return HostShares(1.0, 1.0, 1.0)
@@ -96,7 +103,7 @@ class Choices:
 SHARE_LEVERS = ("host_gradients", "host_masters", "host_moments")
 ROLLOUT_LEVERS = (
     *("generate", "graphs", "decode_rows", "cache_tokens", "keep_cache"),
-    *("park_optimizer", "generate_streamed_blocks"),
+    *("park_optimizer", "generate_streamed_blocks", "fp8_rollouts"),
 )
 
 

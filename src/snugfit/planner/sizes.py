@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
 from snugfit.kernels import LARGEST_GROUP, KernelPlan, ceil_div, round_up
 from snugfit.kernels.attention import PAGE_TOKENS, padded_length
-from snugfit.kernels.formats import weight_format
+from snugfit.kernels.formats import ROWWISE_FP8, weight_format
 from snugfit.kernels.matmul import HIGHEST_FUSED_RANK
 from snugfit.kernels.mlp import HIGHEST_GATE_RANK
 from snugfit.planner.hardware import Hardware
@@ -59,6 +59,13 @@ class Sizes:
         return [(role, trunk) for trunk in self.trunks for role in trunk.roles]
 
     @cached_property
+    def sampled(self) -> TrunkSpec:
+        """The weights that generation reads: the policy's own, or their copy in FP8."""
+        trunk = self.trunks[0]
+        copies = self.choices.copies_for_rollouts(trunk)
+        return replace(trunk, quantize=ROWWISE_FP8) if copies else trunk
+
+    @cached_property
     def trained(self) -> list[tuple[Role, TrunkSpec]]:
         return [(role, trunk) for role, trunk in self.roles if role.trained]
 
@@ -71,7 +78,9 @@ class Sizes:
         return self.roles if scores_all else self.roles[1:]
 
     def kernels(self, trunk: TrunkSpec) -> KernelPlan:
-        choices, plain = self.choices.applied_to(trunk.shape), trunk.quantize is None
+        choices = self.choices.applied_to(trunk.shape)
+        fp8 = choices.fp8 and trunk.quantize in (None, ROWWISE_FP8)
+        plain = trunk.quantize is None or fp8
         adapters = ((role.name, self.job.adapter_rank(role)) for role in trunk.roles)
         ranks: dict[str | None, int] = {name: rank for name, rank in adapters if rank}
         if ranks:  # the base rounds as its adapters do, so a new one starts equal to its reference
@@ -86,7 +95,7 @@ class Sizes:
         fuses = choices.compile and (plain or (decodes and direct_rows > 0))
         grouped_mm = choices.tuned and choices.precision == "bf16" and self.hardware.card.grouped_mm
         return KernelPlan(
-            choices.tuned, fuses, fused_mlp, fuses and decodes, grouped_mm, direct_rows
+            choices.tuned, fuses, fused_mlp, fuses and decodes, grouped_mm, direct_rows, fp8
         )
 
     def fuses_mlp(self, role: Role) -> bool:
@@ -98,7 +107,7 @@ class Sizes:
         rank, kernels = self.job.adapter_rank(role), self.kernels(trunk)
         # Without the roles' names, so that roles which run alike share a trace.
         fused_mlp = ("lora", None) if (role.name if rank else None) in kernels.fused_mlp else ()
-        kernels = KernelPlan(kernels.triton, kernels.fused_linears, fused_mlp)
+        kernels = KernelPlan(kernels.triton, kernels.fused_linears, fused_mlp, fp8=kernels.fp8)
         levers = choices.compile, trunk.quantize, rank, choices.mlp_chunks > 1
         variant = Variant(choices.precision, kernels, *levers, training, role.lora_targets)
         if role.shape.general:
@@ -118,8 +127,10 @@ class Sizes:
 
     def sharded_bytes(self, trunk: TrunkSpec, shards: int = 1) -> float:
         """All that is divided among a team's ranks: whole, or the largest of some shards."""
-        blocks = self._bytes_of(trunk, trunk.shape.kinds, shards)
-        return blocks + trunk.end_weights * self.element / shards
+        return self.all_blocks_bytes(trunk, shards) + trunk.end_weights * self.element / shards
+
+    def all_blocks_bytes(self, trunk: TrunkSpec, shards: int) -> float:
+        return self._bytes_of(trunk, trunk.shape.kinds, shards)
 
     def resting_bytes(self, trunk: TrunkSpec) -> float:
         small = trunk.shape.small_weights * self.element
@@ -235,10 +246,16 @@ class Sizes:
             return (rounds * team + min(rest, team)) * job.responses
         return ceil_div(job.batch_size * job.responses * team, ranks)
 
+    @cached_property
+    def cached(self) -> float:
+        """Bytes of one number in the cache. In FP8, a head's share one scale."""
+        in_fp8 = self.choices.fp8_rollouts
+        return 1 + FP32 / self.job.policy.shape.head_dim if in_fp8 else self.element
+
     def cache_bytes(self, tokens: int, window_tokens: int, rows: int = 0) -> int:
         """On one rank, with `window_tokens` in the layers that have a window or a state."""
         elements = self.job.policy.shape.cache_elements
-        keys = elements(tokens, window_tokens, rows, self.decoding_team) * self.element
+        keys = math.ceil(elements(tokens, window_tokens, rows, self.decoding_team) * self.cached)
         return keys + window_tokens // PAGE_TOKENS * self.recurrent_bytes
 
     @cached_property

@@ -17,6 +17,12 @@ ATTENTION_EFFICIENCY = {"tuned": 0.4, "portable": 0.1}
 DECODE_EFFICIENCY = 0.8
 DIRECT_BYTES = 0.9
 """Unpacking a weight in registers takes as long as reading this much, by its instructions."""
+FP8_SAVING = 0.54
+"""Of a matmul's time at the best rate. bf16 reaches 0.86 of that rate, and FP8 1.6 times it."""
+FP8_ROUNDING_BYTES = {"compiled": 1.5, "uncompiled": 12}
+"""Moved to round a matmul's factors, for each of its inputs and outputs."""
+FP8_COPY_BYTES = 18
+"""Moved for each weight of a rollout's copy."""
 FP32_SLOWDOWN = {"gpu": 12, "cpu": 2}
 RECURRENCE_PASSES = {"tuned": 16, "portable": 160}
 """A recurrent layer takes as long for a chunk of tokens as moving its state this many times."""
@@ -102,6 +108,7 @@ class Timing:
         shape, choices = role.shape, self.sizes.choices.applied_to(role.shape)
         attention = 2 * shape.query_width * self.sizes.job.longest(self.sizes.job.policy)
         work = shape.flops / (COMPILED_EFFICIENCY if choices.compile else UNCOMPILED_EFFICIENCY)
+        work -= shape.flops * FP8_SAVING * (choices.fp8 and choices.tuned)
         attending = 1 - shape.recurrent_layers / shape.layers
         work += attending * attention / ATTENTION_EFFICIENCY[choices.attention]
         traffic = _traffic(role, self.sizes.job.adapter_rank(role) > 0)
@@ -109,6 +116,9 @@ class Timing:
             traffic -= 5 * shape.gate_width * shape.layers  # twice for gate and up, once for down
         recurrence = RECURRENCE_PASSES[choices.attention] * shape.state_elements(1) / CHUNK_TOKENS
         moved = traffic * self.sizes.element + recurrence * FP32
+        if choices.fp8:  # weights' gradients take their factors again, by columns
+            each = FP8_ROUNDING_BYTES["compiled" if choices.compile else "uncompiled"]
+            moved += each * _channels(role) * (1 + self.sizes.job.trains_base(role))
         return tokens * (shape.layers * work / self._flops + moved / self._memory_rate)
 
     def _encode(self, role: Role, trunk: TrunkSpec) -> float:
@@ -146,7 +156,9 @@ class Timing:
     def _per_pack(self, trunk: TrunkSpec) -> float:
         """Reading the weights, which a small pack cannot hide, and unpacking quantised ones."""
         sizes, shape = self.sizes, trunk.shape
-        touches = 1 + (trunk.quantize is not None) + 2 * (sizes.choices.shards > 1)
+        touches = (
+            1 + (trunk.quantize is not None or sizes.choices.fp8) + 2 * (sizes.choices.shards > 1)
+        )
         weights = shape.weights_in_blocks * sizes.element
         return touches * weights / self._memory_rate + shape.layers * BLOCK_LAUNCH / 4
 
@@ -237,7 +249,7 @@ class Timing:
             waves = ceil_div(sizes.completions, together)
         rows = sizes.completions / waves
 
-        weights = self._decoded_bytes(role, trunk, rows) + shape.embedding * sizes.element
+        weights = self._decoded_bytes(role, sizes.sampled, rows) + shape.embedding * sizes.element
         past = job.prompt_tokens + job.response_tokens // 2
         history = rows * sizes.cache_bytes(past, min(past, shape.window), 1)
         history += rows * 2 * sizes.recurrent_bytes  # each state is read and written
@@ -268,7 +280,9 @@ class Timing:
             moved + 2 * sum(sizes.resident_state) * choices.park_optimizer
         ) / self._host_rate
         gathers = choices.shards > 1 and team == 1
-        if choices.graphs and (gathers or moved or not choices.keep_cache):
+        copies = sizes.sampled is not trunk
+        seconds += copies * shape.weights_in_blocks * FP8_COPY_BYTES / team / self._memory_rate
+        if choices.graphs and (gathers or copies or moved or not choices.keep_cache):
             seconds += 2 * shape.layers * BLOCK_LAUNCH  # capturing the graphs again
         return seconds + self._gathering(trunk) * gathers
 
@@ -284,6 +298,15 @@ def _traffic(role: Role, is_adapted: bool) -> float:
             role.shape.active_experts * (each + outputs + inputs) if matrix.is_routed else each
         )
     return total
+
+
+def _channels(role: Role) -> float:
+    """The inputs and outputs of all the matrices that a token meets."""
+    shape = role.shape
+    return sum(
+        count * sum(matrix.shape[-2:]) * (shape.active_experts if matrix.is_routed else 1)
+        for matrix, count in shape.all_matrices.items()
+    )
 
 
 def _overlapped(compute: float, transfers: float) -> float:

@@ -22,7 +22,7 @@ from snugfit.rollout.sampling import SamplingParams
 from snugfit.rollout.scheduler import Prefix, Request
 from snugfit.rollout.stock_runner import StockRunner
 from snugfit.rollout.stops import StopStrings
-from snugfit.rollout.view import ReplicaView, ShardView, WeightView
+from snugfit.rollout.view import view_of
 
 # With graphs the host reads tokens back only this often. A completion that stops sooner decodes
 # on until then, and the surplus is dropped.
@@ -36,10 +36,7 @@ class Sampler:
         trunk = policy.trunk
         self._policy, self._limit, self._metrics = policy, limit, metrics
         policy.forward_hooks.append(self._log_gap)
-        if trunk.ranks.shards == 1:
-            self.view = WeightView(trunk)
-        else:
-            self.view = (ShardView if trunk.choices.generate == "shards" else ReplicaView)(trunk)
+        self.view = view_of(trunk)
         runner = StockRunner if trunk.spec.shape.general else ModelRunner
         self.runner = runner(self.view, policy.adapter, prompt_limit + limit)
         self.stops: StopStrings | None = None

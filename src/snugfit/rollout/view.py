@@ -20,6 +20,7 @@ from snugfit.models.experts import ExpertLinear
 from snugfit.models.layers.attention import own_kv_heads
 from snugfit.models.linear import LoRALinear
 from snugfit.models.multimodal import in_tower
+from snugfit.rollout.fp8_copy import FP8Copy
 from snugfit.rollout.kv_cache import KVCache
 
 
@@ -38,7 +39,8 @@ class WeightView:
 
     def new_cache(self, tokens: int, window_tokens: int, rows: int) -> KVCache:
         mixers = [layer.mixer for layer in self.backbone.layers]
-        place = self.team_size, self.team_rank, self.backbone.dtype, self.trunk.device
+        dtype = torch.uint8 if self.trunk.choices.fp8_rollouts else self.backbone.dtype
+        place = self.team_size, self.team_rank, dtype, self.trunk.device
         return KVCache.of(mixers, tokens, window_tokens, rows, *place)
 
     def hidden(self, tokens: Tensor, positions: Tensor, attn_metadata: AttentionMetadata) -> Tensor:
@@ -50,31 +52,38 @@ class WeightView:
 
 
 class ReplicaView(WeightView):
-    """A sharded trunk, gathered once for each rollout and freed after it."""
+    """A trunk that is gathered, or rounded to FP8, once for each rollout and freed after it."""
 
     def __init__(self, trunk: Trunk) -> None:
         super().__init__(trunk)
         self.backbone = second_skeleton(trunk)
+        self._copy = FP8Copy(self.backbone, trunk.backbone)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        sources = self.trunk.backbone.base_tensors()
-        tensors = self.backbone.base_tensors()
         try:
-            for name, tensor in tensors.items():
-                tensor.data = whole(sources[name])
-            yield
+            for tensor, source in self._copy.unrounded:
+                tensor.data = whole(source)
+            with self._copy.made_from(whole):
+                yield
         finally:
-            for tensor in tensors.values():
+            for tensor, _ in self._copy.unrounded:
                 tensor.data = tensor.new_empty(0)
+
+
+def view_of(trunk: Trunk) -> WeightView:
+    if trunk.ranks.shards > 1 and trunk.choices.generate == "shards":
+        return ShardView(trunk)
+    is_copied = trunk.ranks.shards > 1 or trunk.choices.copies_for_rollouts(trunk.spec)
+    return ReplicaView(trunk) if is_copied else WeightView(trunk)
 
 
 def second_skeleton(trunk: Trunk) -> Backbone:
     """The trunk's model again, free of FSDP2's hooks, with empty tensors to point at weights."""
-    backbone = trunk.skeleton()
-    sources = trunk.backbone.base_tensors()
-    for name, tensor in backbone.base_tensors().items():
-        fill(tensor, torch.empty(0, dtype=sources[name].dtype, device=trunk.device))
+    backbone = trunk.skeleton(in_fp8=trunk.choices.copies_for_rollouts(trunk.spec))
+    types = {t: source.dtype for t, source in FP8Copy(backbone, trunk.backbone).unrounded}
+    for tensor in backbone.base_tensors().values():
+        fill(tensor, torch.empty(0, dtype=types.get(tensor, torch.uint8), device=trunk.device))
     for path, theirs in trunk.backbone.adaptable():
         if in_tower(path):  # which is whole on each rank, and serves as it is
             continue
@@ -118,9 +127,9 @@ class ShardView(WeightView):
         self._team = team = TensorParallelGroup(mesh.get_group(), self.team_rank, self.team_size)
         self.backbone = second_skeleton(trunk)
 
-        sources = trunk.backbone.base_tensors()
-        for name, tensor in self.backbone.base_tensors().items():
-            tensor.data = local(sources[name])
+        self._copy = FP8Copy(self.backbone, trunk.backbone)
+        for tensor, resting in self._copy.unrounded:
+            tensor.data = local(resting)
         styles = trunk.backbone.tensor_parallel_styles(team.size)
         for name, source in trunk.backbone.linears():
             layer = self.backbone.stock.get_submodule(name)
@@ -135,6 +144,11 @@ class ShardView(WeightView):
             if is_split := layer.mixer.splits(team.size, self.backbone.group_size):
                 layer.mixer.narrow(block, team.size, team.index)
             self._divides_heads.append(layer.mixer.caches_by_head and not is_split)
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with self._copy.made_from(local):
+            yield
 
     def hidden(self, tokens: Tensor, positions: Tensor, attn_metadata: AttentionMetadata) -> Tensor:
         attn_metadata = _HeadParallelAttention(attn_metadata, self._team, self._divides_heads)

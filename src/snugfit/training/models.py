@@ -148,7 +148,12 @@ def cache_reference(
     """Score every row ahead. Call while the policy is as the run found it, and so the reference."""
     job, source, trunk = spec.job, spec.sources["policy"], policy.trunk
     identity = identify(source.model, weights=source.random_seed is None)
-    arithmetic = (trunk.choices.precision, trunk.spec.quantize, trunk.device.type)
+    arithmetic: tuple[str | None, ...] = (
+        trunk.choices.precision,
+        trunk.spec.quantize,
+        trunk.device.type,
+    )
+    arithmetic += ("fp8",) * trunk.choices.fp8
     reference = CachedReference(repr((identity.digest, source.random_seed, arithmetic)))
 
     batches_of = spec.method.reference_batches
