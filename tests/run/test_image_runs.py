@@ -11,11 +11,13 @@ import pytest
 import snugfit
 from snugfit.cli.main import main
 from snugfit.errors import InputError
+from snugfit.job.prepare import resolve_for_plan
 from snugfit.run_dir.folder import RunFolder
 
-from support.images import image_ids, picture, stock_inputs, write_processor
+from support.images import image_ids, image_tokenizer, picture, stock_inputs, write_processor
 from support.jobs import job_options, train
-from support.multimodal import write_whole_model
+from support.multimodal import whole_config, write_whole_model
+from support.runs import config_of
 from support.tiny import write_rows
 
 ASKED = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "w6"}]}]
@@ -93,3 +95,19 @@ def test_a_missing_image_stops_a_run_before_its_weights_load(model, rows, tmp_pa
     (tmp_path / "1.png").unlink()
     with pytest.raises(InputError, match=r"row 2: cannot read the image .*1\.png"):
         train("sft", model, tmp_path, data=rows, **LIMITS)
+
+
+def test_a_plan_goes_by_the_largest_image_without_processor_files(tmp_path, rows):
+    folder = tmp_path / "model"
+    whole_config("qwen3_vl", **image_ids("qwen3_vl")).save_pretrained(folder)
+    image_tokenizer("qwen3_vl").save_pretrained(folder)
+    picture(40, 48).save(tmp_path / "0.png")
+    picture(64, 64).save(tmp_path / "1.png")
+
+    def planned(**options):
+        limits = {"max_prompt_tokens": 400, "max_response_tokens": 8}
+        config = config_of("sft", {"model": str(folder), "data": rows} | limits | options)
+        return resolve_for_plan(config)[0].job.images
+
+    assert (planned().largest, planned(max_image_tokens=100).largest) == (16 * 16, 100)
+    assert planned(data=str(tmp_path / "absent.jsonl")) is None
