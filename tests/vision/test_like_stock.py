@@ -149,3 +149,14 @@ def test_images_in_a_response_and_in_its_forks_are_read_as_in_a_prompt(family, s
     found = policy.logprobs(Batch([Example(prompt[:cut], (forked,), images=example.images)]))[0]
     expected = policy.logprobs(Batch([example]))[0]
     torch.testing.assert_close(found[trained * 2], expected.repeat(2), atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_an_episodes_turns_see_its_own_image(seeing, tmp_path):
+    """The two prompts differ only in their pixels."""
+    rows = [{"prompt": messages, "images": images} for messages, images in PROMPTS[1::2]]
+    changes = {"data": rows, "batch_size": 2, "reply": lambda **_: "w9", "max_turns": 2}
+    changes |= {"max_turn_tokens": 4, "max_response_tokens": 24, "samples_per_prompt": 2}
+    options = image_options("grpo", seeing("qwen3_5"), tmp_path, **changes)
+    figures, _ = trainer_on(None, "grpo", options).step(1)
+    assert figures["turns"] == 2 and figures["logprob_gap"] < 1e-5

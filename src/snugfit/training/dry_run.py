@@ -88,8 +88,9 @@ class WorstCase:
         completions = [Request(Prefix([]), 0, [0.5]) for _ in range(rows)]
         if job.policy.shape.general:  # whose cache grows only as it is filled
             long = rows
+        size, room = job.prefix_tokens, job.images.most if job.images else 0
         for completion in completions[:long]:
-            completion.prefix = Prefix(*self._with_images(job.policy, job.prefix_tokens))
+            completion.prefix = Prefix(*self._with_images(job.policy, size, room))
             completion.tokens = self._tokens(job.policy, said)
             completion.uniforms = [0.5] * (said + 1)
         sampler.complete(completions, params)
@@ -145,34 +146,36 @@ class WorstCase:
         ranks, longest = self._plan.hardware.ranks, self._job.longest(role)
         room = self._sizes.unpadded_pack_tokens(role)
         sizes = [longest] * (room // longest) + [room % longest] * (room % longest > 1)
-        examples = [
-            Example(self._tokens(role, 1), (Response(ids),), images=images)
-            for ids, images in (self._with_images(role, size - 1) for size in sizes)
-        ]
-        return Batch(examples * count * ranks)
+        examples, left = [], self._sizes.image_tokens(room)
+        for size in sizes:
+            ids, images = self._with_images(role, size - 1, left)
+            left -= sum(image.tokens for image in images)
+            examples.append(Example(self._tokens(role, 1), (Response(ids),), images=images))
+        copies = examples * count * ranks
+        return Batch([replace(one, images=tuple(map(self._unseen, one.images))) for one in copies])
 
-    def _with_images(self, role: Role, count: int) -> tuple[list[int], tuple[Image, ...]]:
-        """`count` tokens, which begin with as many of the largest images as a row can have."""
-        ids, images = self._tokens(role, count), []
+    def _with_images(
+        self, role: Role, count: int, room: int
+    ) -> tuple[list[int], tuple[Image, ...]]:
+        """`count` tokens, of which the first `room` or so stand for the largest images that fit."""
+        ids, images, start = self._tokens(role, count), [], 0
         vision, limits = self._spec.sources[role.name].vision, self._job.images
-        start, room = 0, limits.most if limits else 0
-        while vision and limits and room > 0:
-            tokens = min(limits.largest, room, count - start - 1)
-            image = tokens > 0 and (vision.blank(tokens) or self._largest_image(role))
-            if not image or start + image.tokens >= count:
+        # Where the config does not tell an image's tensors, the data's largest stands in.
+        largest = None if role.retokenises else self._spec.largest_image
+        while vision and limits and (tokens := min(limits.largest, room, count - start - 1)) > 0:
+            image = vision.blank(tokens) or largest
+            if image is None or start + image.tokens >= count:
                 break
-            ids[start : start + image.tokens + 1] = [
-                *[vision.placeholder] * image.tokens,
-                vision.pad,
+            ids[start : start + image.tokens + 1] = [vision.placeholder] * image.tokens + [
+                vision.pad
             ]
             start, room = start + image.tokens + 1, room - image.tokens
-            images.append(image)
+            images.append(self._unseen(image))
         return ids, tuple(images)
 
-    def _largest_image(self, role: Role) -> Image | None:
-        """The data's, as a new one each time, for a model that takes the policy's images."""
-        image = None if role.retokenises else self._spec.largest_image
-        return image and replace(image, digest=self._rng.bytes(16))
+    def _unseen(self, image: Image) -> Image:
+        """Equal to no other, so that it is encoded anew."""
+        return replace(image, digest=self._rng.bytes(16))
 
     def _tokens(self, role: Role, count: int) -> list[int]:
         return self._rng.integers(role.shape.vocabulary, size=count).tolist()

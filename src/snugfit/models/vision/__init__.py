@@ -5,8 +5,7 @@ the mask described here. Any other takes the general path, through its whole sto
 """
 
 import math
-import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -22,13 +21,12 @@ _CHANNELS = 3
 
 
 class Vision:
+    """One model's way with images. It holds no weights."""
+
     def __init__(self, multimodal: Multimodal) -> None:
         config = multimodal.config
-        self.multimodal, self.family, self._tower = (
-            multimodal,
-            config.model_type,
-            config.vision_config,
-        )
+        self.multimodal, self._tower = multimodal, config.vision_config
+        self.family: str = config.model_type
         self.packs = self.family in _PACKED
         self.placeholder: int = config.image_token_id
         self.pad: int = getattr(config.get_text_config(), "pad_token_id", None) or 0
@@ -84,13 +82,13 @@ class Vision:
         )
 
     def blank(self, tokens: int) -> Image | None:
-        """A black image, unequal to any other. None if only a processor knows its tensors."""
+        """An image of zeros. None if only a processor knows its tensors."""
         if not self.packs:
             return None
         tokens = self.fixed_tokens or tokens
         rows = max(n for n in range(1, math.isqrt(tokens) + 1) if tokens % n == 0)
         grid = rows, tokens // rows
-        return Image(tokens, grid, os.urandom(16), lambda: self._blank_inputs(*grid))
+        return Image(tokens, grid, repr(grid).encode(), lambda: self._blank_inputs(*grid))
 
     def _blank_inputs(self, rows: int, columns: int) -> Mapping[str, Tensor]:
         tower, side = self._tower, math.isqrt(self.patches_per_token)
@@ -105,7 +103,7 @@ class Vision:
         return {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, rows, columns]])}
 
 
-def find_blocks(modules: Any) -> list[nn.Module]:
+def find_blocks(modules: Iterable[nn.Module]) -> list[nn.Module]:
     """Of a tower: the longest list among its modules. One without any is its own block."""
     modules = list(modules)
     lists = [module for module in modules if isinstance(module, nn.ModuleList) and len(module)]

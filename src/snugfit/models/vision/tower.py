@@ -12,6 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.vision_utils import (
+    get_vision_interpolation_indices_and_weights,
+    get_vision_position_ids,
+)
 
 from snugfit.models.linear import ForwardContext, LoRALinear
 from snugfit.models.multimodal import whole_model
@@ -59,6 +63,10 @@ class Tower:
             inputs = {name: tensor[:, is_real] for name, tensor in inputs.items()}
         taken = inspect.signature(self.stock.get_image_features).parameters
         own = {name: self._upload(each, device) for name, each in inputs.items() if name in taken}
+        if self.vision.has_mrope:  # the host would wait for the device at each look at the grid
+            own["image_grid_thw"] = grid = inputs["image_grid_thw"]
+            places = _patch_places(self.stock.visual, grid).items()
+            own |= {name: self._upload(each, device) for name, each in places}
         output = self.stock.get_image_features(**own, return_dict=True)
         levels = [output.pooler_output, *(output.get("deepstack_features") or ())]
         return Features(levels, own.get("image_grid_thw"))
@@ -146,8 +154,22 @@ def _joined(parts: Sequence[Any]) -> Any:
     return [tensor for part in parts for tensor in part]
 
 
+def _patch_places(visual: Any, grid: Tensor) -> dict[str, Tensor]:
+    """What Qwen's tower would work out from an image's grid, under the names that it takes."""
+    merge = visual.spatial_merge_size
+    indices, weights = get_vision_interpolation_indices_and_weights(
+        grid,
+        num_grid_per_side=visual.num_grid_per_side,
+        mode=visual.interpolation_mode,
+        align_corners=visual.interpolation_align_corners,
+        spatial_merge_size=merge,
+    )
+    positions = get_vision_position_ids(grid, merge)
+    return {"interp_indices": indices, "interp_weights": weights, "position_ids": positions}
+
+
 def _speed_up_qwen(visual: Any) -> None:
-    """A patch's convolution is a plain product, which cuDNN's is far slower than."""
+    """Its convolution has one output for each patch, so a plain matmul computes it."""
     patches = visual.patch_embed.proj
     patches.forward = lambda x: linear(x.flatten(1), patches.weight.flatten(1), patches.bias)
     for block in visual.blocks:
