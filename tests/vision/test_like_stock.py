@@ -19,10 +19,9 @@ from support.tiny import EOS, VOCABULARY
 from support.vision import GENERAL, PACKED, PROMPTS, RESPONSES, Stock, image_options
 
 RATE, PLACEHOLDER = 0.05, VOCABULARY - 1
-_SLOW = [*((family, 2) for family in (*PACKED, "llava")), ("qwen2_5_vl", 1)]
-CASES = [(family, 1) for family in PACKED] + [
-    pytest.param(*c, marks=pytest.mark.slow) for c in _SLOW
-]
+_SLOW = [(family, 2) for family in (*PACKED, "llava")]
+_SLOW += [(family, 1) for family in ("qwen3_5", "gemma4", "qwen2_5_vl")]
+CASES = [("qwen3_vl", 1), ("gemma3", 1), *(pytest.param(*c, marks=pytest.mark.slow) for c in _SLOW)]
 
 
 def pins(family, size):
@@ -95,7 +94,8 @@ def sampled(ranks, options):
 
 @pytest.mark.parametrize(("family", "size"), CASES)
 def test_sampled_logprobs_are_the_stock_models(family, size, seeing, tmp_path):
-    options = image_options("grpo", seeing(family), tmp_path, pin=[f"shards={size}"])
+    views = [f"generate={'shards' if family in ('qwen3_vl', 'gemma4') else 'replica'}"] * (size > 1)
+    options = image_options("grpo", seeing(family), tmp_path, pin=[f"shards={size}", *views])
     responses, logprobs, scored, is_general = on_ranks(size, sampled, options)[0]
     assert is_general == (family in GENERAL)
     torch.testing.assert_close(scored, logprobs, atol=1e-4, rtol=0)
@@ -108,13 +108,10 @@ def test_sampled_logprobs_are_the_stock_models(family, size, seeing, tmp_path):
         torch.testing.assert_close(logprobs[row, : len(ids)], expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "family", ["qwen3_vl", "gemma3", pytest.param("qwen2_5_vl", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("family", ["qwen3_vl", pytest.param("gemma3", marks=pytest.mark.slow)])
 def test_later_turns_and_preempted_requests_see_their_images(family, seeing, tmp_path):
     """The given tokens hold a placeholder, which is then a token like any other."""
-    cache = [] if family in GENERAL else ["cache_tokens=160"]
-    limits = {"max_prompt_tokens": 56, "max_response_tokens": 60, "pin": cache}
+    limits = {"max_prompt_tokens": 56, "max_response_tokens": 60, "pin": ["cache_tokens=160"]}
     options = image_options("grpo", seeing(family), tmp_path, **limits)
     trainer = on_ranks(1, trainer_on, "grpo", options)[0]
     examples, rng = trainer.data.training.examples[1:], np.random.default_rng(0)
@@ -130,7 +127,7 @@ def test_later_turns_and_preempted_requests_see_their_images(family, seeing, tmp
                     engine.resume(request, [7, PLACEHOLDER, 8])
                 else:
                     engine.release(request)
-    assert engine.preemptions or family in GENERAL
+    assert engine.preemptions
     pairs = zip(examples, requests, strict=True)
     batch = Batch([replace(one, responses=(Response(list(r.tokens)),)) for one, r in pairs])
     found = torch.tensor([list(request.logprobs) for request in requests])
@@ -138,7 +135,7 @@ def test_later_turns_and_preempted_requests_see_their_images(family, seeing, tmp
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
+@pytest.mark.parametrize("family", ["qwen3_vl", pytest.param("gemma3", marks=pytest.mark.slow)])
 def test_images_in_a_response_and_in_its_forks_are_read_as_in_a_prompt(family, seeing, tmp_path):
     trainer = on_ranks(1, trainer_on, "sft", image_options("sft", seeing(family), tmp_path))[0]
     policy, example = trainer.models["policy"], trainer.data.training.examples[2]

@@ -29,13 +29,13 @@ from snugfit.planner.vision import TowerCosts
 from snugfit.training.dry_run import worst_case_phases
 
 from support.runs import config_of, trainer_on
-from support.vision import PACKED, image_options
+from support.vision import image_options
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3_vl", *(pytest.param(f, marks=pytest.mark.slow) for f in PACKED[1:])]
+    "family", ["qwen3_vl", *(pytest.param(f, marks=pytest.mark.slow) for f in ("gemma3", "gemma4"))]
 )
 def test_a_dry_run_needs_only_the_config_to_meet_the_largest_image(
     family, seeing, tmp_path, monkeypatch

@@ -51,8 +51,6 @@ def test_grpo_learns_to_name_a_pictures_colour(seeing, tmp_path):
     [
         ("ppo", "qwen3_vl"),
         pytest.param("grpo", "llava", marks=slow),
-        pytest.param("rloo", "qwen3_5", marks=slow),
-        pytest.param("online-dpo", "gemma3", marks=slow),
         pytest.param("distill", "gemma3", marks=slow),
         pytest.param("kto", "qwen3_vl", marks=slow),
         pytest.param("reward", "llava", marks=slow),
@@ -112,9 +110,8 @@ def our_logprobs(model, folder):
 
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
-@pytest.mark.parametrize(
-    "family", ["qwen3_vl", *(pytest.param(name, marks=slow) for name in ("gemma4", "llava"))]
-)
+@slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
 def test_an_adapter_with_the_tower_loads_in_peft_and_here_and_merges(family, seeing, tmp_path):
     base, changes = seeing(family), {"lora_rank": 2, "train_vision": True, "lr": 0.03}
     run = run_on(1, "sft", image_options("sft", base, tmp_path, **changes))

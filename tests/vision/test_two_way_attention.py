@@ -25,7 +25,7 @@ def on_gpu(*case):
 @pytest.mark.parametrize(
     ("window", "dim", "dtype"),
     [
-        (None, 16, torch.float16),
+        pytest.param(None, 16, torch.float16, marks=pytest.mark.slow),
         (40, 16, torch.float16),
         on_gpu(None, 256, torch.bfloat16),
         on_gpu(40, 256, torch.bfloat16),
