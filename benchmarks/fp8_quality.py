@@ -1,7 +1,7 @@
 """What FP8 costs in quality, on weights that have learnt something.
 
     python benchmarks/fp8_quality.py sft --data gsm8k.jsonl      SmolLM2-135M, against fp32
-    python benchmarks/fp8_quality.py scratch --data gsm8k.jsonl  100M new weights, against bf16
+    python benchmarks/fp8_quality.py scratch --data gsm8k.jsonl  113M new weights, against bf16
     python benchmarks/fp8_quality.py demo                        The demo, with FP8 rollouts
 
 The data's rows have a `question` and an `answer`, and the last tenth of them is held out. Only

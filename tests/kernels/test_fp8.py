@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from snugfit.kernels import fp8
+from snugfit.kernels.direct import direct_grouped_matmul, direct_matmul
 from snugfit.kernels.formats import ROWWISE_FP8, weight_format
 from snugfit.kernels.formats.rowwise import as_weight
 from snugfit.kernels.fp8_codes import rounded
+from snugfit.kernels.matmul import LoRAWeights
 
 from support.fp8 import RoundedLinear, as_on_a_card, by_hand  # noqa: F401
 
@@ -22,7 +24,7 @@ def draw(*shape):
     """Rows of very different sizes."""
     generator = torch.Generator().manual_seed(sum(shape))
     sizes = torch.randn(*shape[:-1], 1, generator=generator).exp()
-    return (torch.randn(shape, generator=generator) * sizes).to(DEVICE, DTYPE)
+    return (torch.randn(shape, generator=generator) * sizes).bfloat16().to(DEVICE, DTYPE)
 
 
 def held(weight, trained):
@@ -48,6 +50,12 @@ def test_any_size_of_number_rounds_alike(size):
     assert torch.equal(rounded(rows), by_hand(rows))
 
 
+def test_an_update_too_small_for_bf16_tips_no_code_over():
+    weight, inputs = draw(32, 64), draw(4, 64)
+    moved = fp8.Weight(weight * (1 + 1e-4)), fp8.Weight(weight * (1 - 1e-4))
+    assert torch.equal(*fp8.matmuls(inputs, moved, tuned=False))
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_rounding_hides_no_overflow(bad):
     assert rounded(torch.tensor([[1.0, bad]], device=DEVICE)).isnan().any()
@@ -60,6 +68,22 @@ def test_a_weight_rests_in_a_byte_and_unpacks_as_it_was_rounded():
     for triton in (False, True):
         assert torch.equal(stored_as.unpack(stored, DTYPE, triton), by_hand(weight))
     assert stored_as.for_shape((24, 384)).name is None
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth"), [(3, 80), pytest.param(64, 2560, marks=pytest.mark.gpu)]
+)
+def test_a_decode_step_reads_the_codes_and_leaves_its_inputs_and_adapter(rows, depth):
+    inputs, stack = draw(rows, depth), draw(2, 48, depth)
+    stored = weight_format(ROWWISE_FP8).pack(stack, depth)
+    update = LoRAWeights(draw(32, depth), draw(48, 32), 0.02)
+    expected = inputs.float() @ by_hand(stack).float().mT
+    (outputs,) = direct_matmul(inputs, ROWWISE_FP8, [[part[0] for part in stored]], [update])
+    assert_close(outputs, expected[0] + update.apply(inputs))
+
+    ends = torch.tensor([1, rows], dtype=torch.int32, device=DEVICE)
+    outputs = direct_grouped_matmul(inputs, ROWWISE_FP8, stored, ends)
+    assert_close(outputs, torch.cat((expected[0, :1], expected[1, 1:])))
 
 
 @pytest.mark.parametrize("tuned", [False, True], ids=["reference", "kernels"])

@@ -23,6 +23,7 @@ H100 = named_hardware("1xH100")
         ({"precision": "fp8", "hardware": "A100"}, "The A100 has no FP8. --precision fp8"),
         ({"rollout_precision": "fp8", "hardware": "T4"}, "T4 has no FP8. --rollout-precision"),
         ({"precision": "fp8", "lora_rank": 4, "quantize": "nf4"}, "held in nf4"),
+        ({"precision": "fp8", "quantize": "nf4", "beta": 0.1}, "is for frozen weights"),
         ({"rollout_precision": "fp8", "precision": "fp16"}, "wider range"),
         ({"pin": "fp8=true"}, "there is no lever 'fp8'"),
     ],

@@ -12,7 +12,7 @@ from snugfit.rollout.sampling import SamplingParams
 from support.fp8 import block_linears, by_hand
 from support.jobs import build_trainer, masters
 from support.mixers import MIXERS, write_family
-from support.tiny import stock_model
+from support.tiny import stock_model, write_model
 
 PROMPTS = [Example(list(range(3, 19))), Example([9]), Example([7, 30, 4])]
 FP8 = {"rollout_precision": "fp8", "beta": 0}
@@ -38,20 +38,21 @@ def round_keys_and_values(model, monkeypatch):
     ids=["plain", "windows and borrowed keys"],
 )
 def test_the_sampler_is_the_trained_model_with_rounded_weights_and_cache(
-    settings, tiny, tmp_path, monkeypatch
+    settings, tmp_path, monkeypatch
 ):
     """After an update, and in a cache so small that completions are filled in again."""
+    folder = write_model(tmp_path / "model", **settings)
     pins = ["cache_tokens=128", "decode_rows=5"]
     with torch.enable_grad():
         options = FP8 | {"max_response_tokens": 40, "lr": 0.01, "pin": pins}
-        trainer = build_trainer("grpo", tiny(**settings), tmp_path, **options)
+        trainer = build_trainer("grpo", folder, tmp_path, **options)
         trainer.step(1)
-    model = stock_model(tiny(**settings))
+    model = stock_model(folder)
     round_keys_and_values(model, monkeypatch)
     for name, weight in masters(trainer).items():
         model.get_parameter(name.removeprefix("policy/")).copy_(weight)
     for layer in block_linears(model):
-        layer.weight.copy_(by_hand(layer.weight))
+        layer.weight.copy_(by_hand(layer.weight.bfloat16()))
 
     batch, gaps = trainer.sampler.sample(PROMPTS, 2, SamplingParams(), np.random.default_rng(0)), []
     for row, response in enumerate(batch.responses):

@@ -26,6 +26,7 @@ def by_hand(rows):
 class RoundedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx, inputs, weight):
+        weight = weight.bfloat16().float()
         ctx.save_for_backward(inputs, weight)
         return by_hand(inputs) @ by_hand(weight).T
 
@@ -39,7 +40,9 @@ class RoundedLinear(torch.autograd.Function):
 
 
 def block_linears(model):
-    return [module for module in model.model.layers.modules() if isinstance(module, nn.Linear)]
+    """Those that are rounded, by the manual: their sides are multiples of 16."""
+    layers = (module for module in model.model.layers.modules() if isinstance(module, nn.Linear))
+    return [layer for layer in layers if layer.in_features % 16 == layer.out_features % 16 == 0]
 
 
 def rest_in_fp32():

@@ -16,6 +16,7 @@ from snugfit.engine.trunk import TrunkSource
 from snugfit.episodes.toolkit import Toolkit
 from snugfit.errors import InputError
 from snugfit.images.processor import Image
+from snugfit.kernels.formats import ROWWISE_FP8
 from snugfit.methods.base import DeclaredModel, Method
 from snugfit.methods.registry import find_method
 from snugfit.models.adapter_parts import MERGE_FIRST
@@ -248,7 +249,7 @@ def measure_model(model: ModelSource, general: str = "") -> tuple[ModelPath, Mod
 
 def _check_quantize(job: Job, sources: dict[str, TrunkSource]) -> None:
     """Refuse a --quantize that no model would take."""
-    quantised = [trunk for trunk in job.trunks("live") if trunk.quantize]
+    quantised = [trunk for trunk in job.trunks("live") if trunk.quantize not in (None, ROWWISE_FP8)]
     if not quantised:
         raise InputError("--quantize is for frozen weights, and all are trained. Add --lora-rank.")
     if all(trunk.shape.stored_format for trunk in quantised):

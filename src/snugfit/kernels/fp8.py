@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from snugfit.kernels.fp8_codes import E4M3, codes_of, dequantise, quantise
+from snugfit.kernels.fp8_codes import E4M3, codes_of, dequantise, in_bf16, quantise
 from snugfit.kernels.grouped import expert_rows, grouped_weight_grads
 
 ALIGNMENT = 16
@@ -50,7 +50,7 @@ class _Matmul(torch.autograd.Function):
         ends: Tensor | None,
         tuned: bool,
     ) -> Tensor:
-        right = quantise(weight) if weight_scales is None else (weight, weight_scales)
+        right = quantise(in_bf16(weight)) if weight_scales is None else (weight, weight_scales)
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight, right[1], ends)
         ctx.tuned = tuned
         return _product(codes, scales, *right, ends, "outputs", tuned, inputs.dtype)
@@ -92,7 +92,7 @@ def _product(
 ) -> Tensor:
     """`left` · `right`ᵀ. For input grads it is `left` · the codes of `right`, without scales."""
     if kind == "input grads":
-        right = _transposed_codes(right, right_scales, tuned)
+        right = _transposed_codes(in_bf16(right), right_scales, tuned)
         right_scales = right_scales.new_ones(*right.shape[:-1], 1)
     factors = [each.contiguous() for each in (left, left_scales, right.view(E4M3), right_scales)]
     if tuned and ends is None:
@@ -147,5 +147,5 @@ def product_workspace(left: Tensor, left_scales: Tensor, right: Tensor, *rest: A
     copies = [right.numel()] * (kind != "outputs") + [left.numel()] * (kind == "weight grads")
     if tuned:  # transposed or padded
         return copies
-    unrounded = 4 * right.numel() * (right.element_size() > 1)
+    unrounded = 6 * right.numel() * (right.element_size() > 1)
     return [*copies, unrounded, 8 * left.numel(), 12 * right.shape[-2] * right.shape[-1]]

@@ -24,6 +24,12 @@ def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
     return codes_of(rows, scales), scales
 
 
+def in_bf16(weight: Tensor) -> Tensor:
+    """What a card rounds. One in 16 of a bf16 checkpoint's weights lies halfway between two codes,
+    and in fp32 the least update would tip it over."""
+    return weight if weight.element_size() == 1 else weight.bfloat16()
+
+
 def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """Exact in bf16 too."""
     return (codes.view(E4M3).float() * scales).to(dtype)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from snugfit.kernels.common_triton import dot, dot_size, is_hopper, load_matrix, shared_memory
-from snugfit.kernels.formats.codebook_triton import load_codes
+from snugfit.kernels.formats.codebook_triton import load_codes, row_scales
 from snugfit.kernels.matmul import LoRAWeights
 
 _WORD = 4
@@ -130,6 +130,8 @@ def multiply_tile(
                 layer.lora_A, SHAPE.lora_A_strides, expert, rank, SHAPE.rank, channel, SHAPE.depth
             )
             lora_hidden = dot(part, tl.trans(states), lora_hidden)
+    if CODING.method == "native":
+        total *= row_scales(layer, expert, column, SHAPE, CODING)
     if SHAPE.rank > 0:
         part = load_matrix(
             layer.lora_B, SHAPE.lora_B_strides, expert, column, SHAPE.width, rank, SHAPE.rank

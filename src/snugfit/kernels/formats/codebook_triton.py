@@ -168,6 +168,13 @@ def _load_scales(scales, expert, line, lines, group, GROUPS: tl.constexpr):
 
 
 @triton.jit
+def row_scales(layer, expert, line, SHAPE: tl.constexpr, CODING: tl.constexpr):
+    """[lines, 1], where a row has only one."""
+    GROUPS: tl.constexpr = SHAPE.depth // CODING.group
+    return _load_scales(layer.scales, expert, line, SHAPE.width, tl.arange(0, 1), GROUPS)
+
+
+@triton.jit
 def load_codes(
     layer,
     table,
@@ -179,7 +186,10 @@ def load_codes(
     SPAN: tl.constexpr,
     CODING: tl.constexpr,
 ):
-    """The weights [lines, SPAN] at one step along the rows of a layer's matrix."""
+    """The weights [lines, SPAN] at one step along the rows of a layer's matrix.
+
+    "native" ones still lack their `row_scales`.
+    """
     UNIT: tl.constexpr = 8 if CODING.method == "permutes" else CODING.per_byte
     SHARED: tl.constexpr = min(SPAN, CODING.group & -CODING.group)  # divides both
     matrix = layer.weight.to(tl.pointer_type(tl.int32)) if UNIT == 8 else layer.weight
@@ -194,6 +204,8 @@ def load_codes(
 
     if CODING.method == "permutes":
         return _permuted_weights(codes, scales.to(dtype), table)
+    elif CODING.method == "native":
+        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
     else:
         levels, factor = _levels(codes, table, CODING)
         return levels * _spread(scales.to(tl.float32) * factor, SPAN)

@@ -16,6 +16,7 @@ class RowwiseFP8(FP8):
     """A row's scale is repeated for each block, so that a shard of its columns has it too."""
 
     name, scale_bytes, scales_whole_rows = ROWWISE_FP8, 1, True
+    arithmetic = "native"  # only cards with FP8 hold this format
 
     def __init__(self) -> None:
         self.block = 128
@@ -30,7 +31,7 @@ class RowwiseFP8(FP8):
         scales = codes.new_empty(rows, columns // group)
         step = max(1, QUANTISED_AT_ONCE // columns)
         for part in (slice(start, start + step) for start in range(0, rows, step)):
-            own_codes, own_scales = fp8_codes.quantise(weight[part])
+            own_codes, own_scales = fp8_codes.quantise(fp8_codes.in_bf16(weight[part]))
             codes[part], scales[part] = own_codes.view(torch.uint8), exponents(own_scales)
         return codes, scales
 
