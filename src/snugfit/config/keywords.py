@@ -22,7 +22,8 @@ class Keywords(TypedDict, total=False):
     lora_targets: (
         Literal["attention", "mlp", "experts"] | Sequence[Literal["attention", "mlp", "experts"]]
     )
-    precision: Literal["auto", "bf16", "fp16", "fp32"]
+    train_vision: bool
+    precision: Literal["auto", "bf16", "fp16", "fp32", "fp8"]
     quantize: Literal["int8", "nf4"] | None
     data: Source | Sequence[Source]
     eval_data: Source | Sequence[Source]
@@ -34,6 +35,7 @@ class Keywords(TypedDict, total=False):
     overlong: Literal["drop", "keep_start", "keep_end"]
     max_prompt_tokens: int | None
     max_response_tokens: int | None
+    max_image_tokens: int | None
     output: Text | None
     steps: int | None
     epochs: float | None
@@ -73,6 +75,7 @@ class Keywords(TypedDict, total=False):
     top_p: float
     stop_token: Text | Sequence[Text]
     stop: Text | Sequence[Text]
+    rollout_precision: Literal["fp8"] | None
     log_samples: int
     expected_response_tokens: int | None
     eval_samples: int | None

@@ -3,18 +3,22 @@
 import sys
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from snugfit.chat.conversation import is_blank, shared_length
 from snugfit.chat.examples import Example, Response, Text, Tools
+from snugfit.chat.images import image_files
 from snugfit.chat.tools import odd_arguments, uses_tools
 from snugfit.config import RowKind
-from snugfit.data.dataset import Report, extend_unique
+from snugfit.data.dataset import Entry, Report, extend_unique
 from snugfit.data.overlong import Limits, TokenisedRow
+from snugfit.data.placeholders import image_places, images_kept
 from snugfit.data.render import Renderer
 from snugfit.data.splits import prompt_hashes
 from snugfit.errors import InputError
-from snugfit.layouts.interpreting import ParsedRow
+from snugfit.layouts.images import RowImages
+from snugfit.layouts.interpreting import IMAGE_COLUMNS, ParsedRow
 from snugfit.layouts.keys import refusal
 from snugfit.layouts.messages import TEMPLATES_OWN_ROLES
 from snugfit.layouts.records import Record, UnusableRowError, is_empty, wrong
@@ -55,17 +59,20 @@ class _Parsed(NamedTuple):
 
 
 class RowTokeniser:
-    """Turns rows into examples, and accounts for each in `report`."""
+    """Turns rows into examples, and accounts for each in `report`.
 
-    def __init__(self, recipe: Recipe, renderer: Renderer) -> None:
-        self.report = Report()
+    Images' paths are relative to `folder`, and `image_paths` gains those that are read.
+    """
+
+    def __init__(self, recipe: Recipe, renderer: Renderer, folder: Path) -> None:
+        self.report, self._folder = Report(), folder
+        self.image_paths: set[Path] = set()
         self._recipe, self._renderer = recipe, renderer.within(_ceiling(recipe.limits))
         self._ignored = rows.ignored_names(recipe.renames)
         self._seen: set[tuple[int, tuple[str, ...]]] = set()
 
-    def examples(self, chunk: Sequence[tuple[int, Row]], name: str) -> list[tuple[Example, int]]:
-        """Each comes with its prompt's hash, by which rows are held out."""
-        examples: list[tuple[Example, int]] = []
+    def examples(self, chunk: Sequence[tuple[int, Row]], name: str) -> list[Entry]:
+        examples: list[Entry] = []
         self.report.read += len(chunk)
         for number, row in chunk:
             try:
@@ -89,20 +96,27 @@ class RowTokeniser:
         self._note_layout(reading)
         has_template = self._renderer.has_template
         content = reading.content(has_template)
+        if self._ignored:
+            keys = (key for message in content.messages() for key in message)
+            extend_unique(report.columns, [key for key in keys if folded(key) in self._ignored])
+        obstacle = "the model reads only text" if has_template else "there is no chat template"
+        images = RowImages(self._folder, None if self._renderer.images else obstacle)
+        content = reading.with_images(content, images)
+        self.image_paths.update(file.path for file in images.files)
         place, split_key = prompt_hashes(reading.request(content, has_template))
         if not recipe.stage[0] <= place < recipe.stage[1]:
             report.other_stages += 1
             return None
-        if self._ignored:
-            keys = (key for message in content.messages() for key in message)
-            extend_unique(report.columns, [key for key in keys if folded(key) in self._ignored])
         content = reading.completed(content, self._renderer.names_read)
         if content.is_chat:
             self._check_template_shows(content)
             content = replace(content, tools=recipe.tools or content.tools)
-        return _Parsed(reading, content, reading.for_method(content), split_key)
+        records = reading.for_method(content)
+        if images.files:
+            records = [replace(one, columns=images.lightened(one.columns)) for one in records]
+        return _Parsed(reading, content, records, split_key)
 
-    def _examples_of(self, number: int, parsed: _Parsed) -> list[tuple[Example, int]]:
+    def _examples_of(self, number: int, parsed: _Parsed) -> list[Entry]:
         reading, content, records, split_key = parsed
         report = self.report
         fitted = [self._fit(record, reading.layout.has_own_prompt) for record in records]
@@ -120,15 +134,20 @@ class RowTokeniser:
             for outcome, reasons in (("cut", cuts), ("check", cautions)):
                 for reason in dict.fromkeys(reasons):
                     report.count(outcome, reason, [number])
-        pairs = zip(fitted, records, strict=True)
-        return [(Example(t.prompt, t.responses, number, r.columns), split_key) for t, r in pairs]
+        entries = []
+        for row, record in zip(fitted, records, strict=True):
+            example = Example(row.prompt, row.responses, number, record.columns)
+            texts, ceiling = (record.prompt, *record.completions), _ceiling(self._recipe.limits)
+            images = images_kept(self._renderer, texts, row, ceiling)
+            entries.append(Entry(example, split_key, images))
+        return entries
 
     def _note_layout(self, reading: ParsedRow) -> None:
         layout, report = reading.layout, self.report
         if (seen := (id(layout), tuple(reading.row))) in self._seen:
             return
         self._seen.add(seen)
-        used = [n for n in (*layout.reads, *_BESIDE_ANY) if n in reading.values]
+        used = [n for n in (*layout.reads, *_BESIDE_ANY, *IMAGE_COLUMNS) if n in reading.values]
         if reading.kind == "prompts":
             used = list(reading.values)
             extend_unique(report.passed_on, [*map(str.strip, reading.row), *used, "prompt"])
@@ -161,11 +180,13 @@ class RowTokeniser:
         if (excess := limits.excess(row, has_own_prompt)) is None:
             return row
         if limits.overlong == "drop":
-            raise UnusableRowError(excess)
+            has_images = image_files(record.prompt, *record.completions) and "prompt" in excess
+            raise UnusableRowError(excess + (", or lower --max-image-tokens" if has_images else ""))
         if record.prompt is None:
             return limits.cut_document(row, renderer.start_id)
         ending = renderer.prompt_ending if record.is_chat else []
-        return limits.cut(row, renderer.start_id, ending, has_own_prompt)
+        of_images = image_places(renderer, record.prompt, row.prompt)
+        return limits.cut(row, renderer.start_id, ending, has_own_prompt, of_images)
 
     def _tokenise(self, record: Record) -> TokenisedRow:
         renderer = self._renderer.for_row(record.tools, record.variables)
@@ -200,7 +221,7 @@ def _as_scored(prompt: Text, completions: Sequence[Text], renderer: Renderer) ->
 
 def _cautions(record: Record, renderer: Renderer) -> Iterator[str]:
     """Warnings about what is trained as given, but may not be what the user meant."""
-    if record.prompt is not None and not record.request():
+    if record.prompt is not None and not (record.request() or image_files(record.prompt)):
         yield _EMPTY_PROMPT
     if any(map(rows.looks_like_messages, record.strings())):
         yield "a string spells out messages, and is used as the plain text that it is"

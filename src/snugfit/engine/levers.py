@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from snugfit.engine.host import CopyStream, HostBuffer
 from snugfit.models.backbone import Backbone
 from snugfit.models.compiling import compiled, varying
+from snugfit.models.vision.tower import Tower
 
 Forward = Callable[..., Any]
 
@@ -39,12 +41,28 @@ def recompute_blocks(backbone: Backbone, count: int, offload: "InputOffload | No
         block.forward = _recomputing(block.forward, keeping)
 
 
+def set_up_tower(tower: Tower, *, compile: bool) -> None:
+    """Where a tower trains, each block keeps only its input and runs again."""
+    for block in tower.blocks:
+        forward = partial(_run_on_patches, block) if compile else block.forward
+        block.forward = _recomputing(forward, nullcontext())
+
+
+def _run_on_patches(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Its tensors are [..., patches, width]."""
+    tree_map_only(Tensor, lambda x: x.ndim > 1 and varying(x, x.ndim - 2), (args, kwargs))
+    return compiled(_stock_forward)(block, *args, **kwargs)
+
+
 def _stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs)
 
 
 def _run_compiled(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     tree_map_only(Tensor, _vary_tokens, (args, kwargs))
+    # Gemma-4's borrowed keys and values are [1, heads, tokens, dim], in a mapping of its own.
+    for states in chain.from_iterable((kwargs.get("shared_kv_states") or {}).values()):
+        varying(states, 2)
     return compiled(_stock_forward)(module, *args, **kwargs)
 
 

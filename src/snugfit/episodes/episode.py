@@ -106,12 +106,13 @@ class Episode:
         row = {k: v for k, v in example.columns.items() if k != "environment" or not is_named}
         place = f"{environment.name}.reset on row {example.row}"
         try:
-            observed = environment.worker.call(with_columns(environment.instance.reset, row))
+            reset = with_columns(environment.instance.reset, row)
+            observed = environment.worker.call(reset, self._options.tool_timeout)
             if not isinstance(observed, str | list | None):
                 raise TypeError(f"it returned a {type(observed).__name__}, and not text or None")
             observation = _as_text(observed or "")
         except (Exception, SystemExit) as error:
-            raise RewardError(f"{place} failed with {first_line(error)}.") from error
+            raise RewardError(f"{place} failed with {_summary(error)}.") from error
         if not (observation or is_named):
             return
         *earlier, last = self.prompt
@@ -149,9 +150,9 @@ class Episode:
         assert self._setting.toolkit.reply is not None
         row = {**self._example.columns, "messages": self.prompt + self.messages}
         reply = with_columns(self._setting.toolkit.reply, row)
-        (outcome,) = Worker().call_all([reply], self._options.tool_timeout)
         try:
-            if not isinstance(text := outcome.result(), str | None):
+            text = Worker().call(reply, self._options.tool_timeout)
+            if not isinstance(text, str | None):
                 raise TypeError(f"it returned a {type(text).__name__}, and not text or None")
         except BaseException as error:  # It was raised in another thread, by the function.
             self._note_failure("--reply", error)
@@ -165,8 +166,12 @@ class Episode:
             self._setting.reported.add(name)
             log.warning(
                 "%s failed on row %d with %.200s. Such failures are counted in tool_failures.",
-                *(name, self._example.row, printable(first_line(error))),
+                *(name, self._example.row, printable(_summary(error))),
             )
+
+
+def _summary(error: BaseException) -> str:
+    return first_line(error).removesuffix(".")
 
 
 def _as_text(value: Any) -> str:

@@ -18,6 +18,7 @@ from snugfit.engine.model import LanguageModel
 from snugfit.engine.trajectories import Trajectories
 from snugfit.engine.transcripts import Transcripts
 from snugfit.episodes.episode import Episode, Setting
+from snugfit.episodes.interrupts import allow_processor_limits
 from snugfit.errors import RewardError, SnugfitError
 from snugfit.rollout.sampler import Sampler
 from snugfit.rollout.sampling import SamplingParams
@@ -44,6 +45,7 @@ class EpisodeSampler(Sampler):
         self._setting, self._ranks = setting, policy.trunk.ranks
         self.in_fixed_order = self._ranks.device.type == "cpu"
         """Whether replies wait until no row can decode, so that no result depends on the clock."""
+        allow_processor_limits()
 
     def sample(
         self,
@@ -65,7 +67,8 @@ class EpisodeSampler(Sampler):
             for row, ids in enumerate(prompt_ids):
                 uniforms = rng.random(self._limit, np.float32)  # on every rank, to stay in step
                 if is_decoded[row]:
-                    prefix = prefix if prefix.tokens == ids[:-1] else Prefix(ids[:-1])
+                    own = ids[:-1], examples[row].images
+                    prefix = prefix if (prefix.tokens, prefix.images) == own else Prefix(*own)
                     yield Request(prefix, ids[-1], uniforms, row, turn_tokens)
 
         preemptions = self._play(requests(), int(is_decoded.sum()), episodes, params)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from snugfit.chat.examples import Tools
+from snugfit.chat.images import opened
 from snugfit.config import EpisodeOptions
 from snugfit.config.load import callable_name
 from snugfit.config.plugins import load_function
@@ -29,7 +30,7 @@ class Environment:
     def __init__(self, factory: Function) -> None:
         self.worker = Worker()
         try:
-            self.instance = self.worker.call(factory)
+            self.instance = self.worker.call(factory, None)
         except Exception as error:
             name = callable_name(factory)
             raise InputError(f"The environment {name}() raised {first_line(error)}.") from error
@@ -74,11 +75,11 @@ class Toolkit:
         """Rows are measured with these, so that a limit holds in any environment."""
         return tuple({repr(one): one for some in self.schemas.values() for one in some}.values())
 
-    def rewards(self) -> list[Function]:
+    def rewards(self, timeout: float) -> list[Function]:
         """A reward function for each class of environment that has `get_reward`."""
         firsts = (pool[0] for pool in self._pools.values())
         kinds = dict.fromkeys(type(one.instance) for one in firsts if one.has_reward)
-        return [*map(self._reward_of, kinds)]
+        return [self._reward_of(kind, timeout) for kind in kinds]
 
     def name_in(self, columns: Columns) -> str | None:
         """Of a row's environment."""
@@ -96,9 +97,9 @@ class Toolkit:
                 "Give a list of messages, or read it as a question with --columns question=COLUMN."
             )
         if pool := self._pools.get(self.name_in(columns)):
-            with_columns(pool[0].instance.reset, columns)
+            with_columns(pool[0].instance.reset, dict.fromkeys(columns))
         if self.reply is not None:
-            with_columns(self.reply, {**columns, "messages": []})
+            with_columns(self.reply, dict.fromkeys((*columns, "messages")))
 
     def lend(self, names: Sequence[str | None]) -> list[Environment | None]:
         """An environment for each of a rollout's episodes. The next rollout gets the same again."""
@@ -118,13 +119,13 @@ class Toolkit:
     def _pools(self) -> dict[str | None, list[Environment]]:
         return {name: [Environment(factory)] for name, factory in self._factories.items()}
 
-    def _reward_of(self, kind: Any) -> Function:
+    def _reward_of(self, kind: Any, timeout: float) -> Function:
         def reward(environments: Sequence[Any]) -> list[Any]:
             workers = {
                 id(one.instance): one.worker for pool in self._pools.values() for one in pool
             }
             return [
-                workers[id(one)].call(one.get_reward) if type(one) is kind else None
+                workers[id(one)].call(one.get_reward, timeout) if type(one) is kind else None
                 for one in environments
             ]
 
@@ -142,7 +143,7 @@ def with_columns(function: Function, columns: Columns) -> Callable[[], Any]:
     except TypeError as error:
         given = ", ".join(columns)
         raise InputError(f"{callable_name(function)} is given {given}, and is {error}.") from None
-    return partial(function, **deepcopy(taken))
+    return partial(function, **opened(deepcopy(taken), {}))
 
 
 @contextmanager

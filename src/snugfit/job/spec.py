@@ -15,6 +15,8 @@ from snugfit.engine.balance import balance_coefficient
 from snugfit.engine.trunk import TrunkSource
 from snugfit.episodes.toolkit import Toolkit
 from snugfit.errors import InputError
+from snugfit.images.processor import Image
+from snugfit.kernels.formats import ROWWISE_FP8
 from snugfit.methods.base import DeclaredModel, Method
 from snugfit.methods.registry import find_method
 from snugfit.models.adapter_parts import MERGE_FIRST
@@ -22,8 +24,10 @@ from snugfit.models.adapters import Adapter
 from snugfit.models.families import ModelPath, choose_path
 from snugfit.models.general import is_encoder
 from snugfit.models.identity import recorded_quantisation
+from snugfit.models.multimodal import TOWER
 from snugfit.models.shape import measure_shape
 from snugfit.models.source import Location, ModelSource
+from snugfit.models.vision import Vision
 from snugfit.models.weights import stored_score_head
 from snugfit.planner.job import Job, ModelShape, Role
 
@@ -50,6 +54,8 @@ class JobSpec:
     """What answers the model, if it plays episodes."""
     renderers: dict[str, Renderer] = field(default_factory=dict)
     """Empty until `prepare_job` has loaded the tokenizers."""
+    largest_image: Image | None = None
+    """Among the rows, if they were read."""
 
     @property
     def shortest_model(self) -> ModelSource:
@@ -91,6 +97,22 @@ class JobSpec:
         spec = self.with_job(roles=(policy, *self.job.roles[1:]))
         return replace(spec, adapters=self.adapters | {"policy": adapter})
 
+    def with_towers(self) -> "JobSpec":
+        """With the shape of each model's vision tower."""
+        roles = (
+            replace(role, shape=replace(role.shape, tower=vision.tower_shape()))
+            if (vision := self.sources[role.name].vision)
+            else role
+            for role in self.job.roles
+        )
+        return self.with_job(roles=tuple(roles))
+
+    def vision_of(self, role: str) -> Vision:
+        source = self.sources[role]
+        if source.vision is None:
+            raise InputError(f"{source.model.name} has no vision tower that snugfit can run.")
+        return source.vision
+
     def role(self, name: str) -> Role:
         return next(role for role in self.job.roles if role.name == name)
 
@@ -101,6 +123,12 @@ class JobSpec:
     @property
     def critic_roles(self) -> list[Role]:
         return [self.role(name) for name, model in self.declared.items() if model.head == "values"]
+
+    @property
+    def foreign(self) -> dict[str, DeclaredModel]:
+        """The declared models that do not come from the policy's files."""
+        policy = self.sources["policy"].model.location
+        return {k: v for k, v in self.declared.items() if self.sources[k].model.location != policy}
 
     def stored_head(self, role: Role) -> Tensor | None:
         """The scalar head in a model's files, if it has one and its weights are read."""
@@ -115,21 +143,30 @@ class JobSpec:
     def with_renderers(self, renderers: dict[str, Renderer]) -> "JobSpec":
         """Configs only hint at whether two models share a tokenizer. The tokenizers settle it."""
         roles = {role.name: role for role in self.job.roles}
-        for name, declared in self.declared.items():
-            if self.sources[name].model.location == self.sources["policy"].model.location:
-                continue
+        for name, declared in self.foreign.items():
             own, policy = (renderers[each].tokenizer.get_vocab() for each in (name, "policy"))
-            # A policy's embedding may have spare rows, and it can sample ids that another lacks.
-            lacks_ids = roles[name].shape.vocabulary < self.job.policy.shape.vocabulary
             if declared.head == "values":
-                roles[name] = replace(roles[name], retokenises=lacks_ids or own != policy)
-            elif lacks_ids or not own.items() >= policy.items():
-                raise InputError(
-                    f"The {name} reads the policy's tokens, but {self.sources[name].model.name} "
-                    "has another vocabulary."
-                )
+                retokenises = self._lacks_ids(name) or own != policy
+                roles[name] = replace(roles[name], retokenises=retokenises)
+            elif not own.items() >= policy.items():
+                raise self._another_vocabulary(name)
         spec = replace(self.with_job(roles=tuple(roles.values())), renderers=renderers)
         return spec if spec.job == self.job else spec.with_default_limits()
+
+    def check_vocabulary_sizes(self) -> None:
+        for name, declared in self.foreign.items():
+            if declared.head != "values" and self._lacks_ids(name):
+                raise self._another_vocabulary(name)
+
+    def _lacks_ids(self, name: str) -> bool:
+        """A policy's embedding may have spare rows, and it can sample ids that another lacks."""
+        return self.role(name).shape.vocabulary < self.job.policy.shape.vocabulary
+
+    def _another_vocabulary(self, name: str) -> InputError:
+        model = self.sources[name].model.name
+        return InputError(
+            f"The {name} reads the policy's tokens, but {model} has another vocabulary."
+        )
 
 
 def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = False) -> JobSpec:
@@ -154,12 +191,7 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
         if model.frozen not in measured:
             if is_legacy and not (config.model.lora_rank or model.adapter):
                 model.config.keeps_stacks = True
-            path = choose_path(model.config, model.name, model.multimodal)
-            shape = replace(measure_shape(path.config), general=path.general, caches=path.caches)
-            stored_format = model.stored.name if model.stored else None
-            towers = model.multimodal.tower_weights if model.multimodal else 0
-            shape = replace(shape, stored_format=stored_format, tower_weights=towers)
-            measured[model.frozen] = path, shape
+            measured[model.frozen] = measure_model(model)
         path, shape = measured[model.frozen]
         model = replace(model, config=path.config)
         if adapter := _adapter_of(model, config, use, is_policy=name == "policy"):
@@ -168,6 +200,9 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
             adapters[name] = adapter
         is_foreign = model.config.vocab_size != policy.config.vocab_size
         trains_experts = use.trained and shape.routed_layers > 0 and not is_legacy
+        sees_anew = (
+            TOWER in adapter.targets if adapter else config.model.train_vision and name == "policy"
+        )
         role = Role(
             name,
             str(model.frozen),
@@ -183,6 +218,7 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
             replaced_weights=adapter.replaced_weights if adapter else 0,
             stored_quantize=recorded_quantisation(model),
             is_reference=name in declared and use == DeclaredModel(head=config.algorithm.head),
+            trains_tower=use.trained and sees_anew,
         )
         if adapter and not adapter.location and not shape.adapter_weights(1, adapter.targets):
             raise InputError(f"--lora-targets: {model.name} has no {' or '.join(adapter.targets)}.")
@@ -192,14 +228,28 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
     job = _describe_job(config, method, tuple(roles))
     toolkit = Toolkit(config.episodes) if config.episodes and job.episodes else None
     spec = JobSpec(config, method, job, sources, adapters, declared, config.data, toolkit=toolkit)
+    spec.check_vocabulary_sizes()
     if job.quantize and not only_policy:
         _check_quantize(job, sources)
+    if config.model.train_vision:
+        spec.vision_of("policy")
+    if any(role.trains_tower or TOWER in role.lora_targets for role in roles):
+        spec = spec.with_towers()
     return spec.with_default_limits()
+
+
+def measure_model(model: ModelSource, general: str = "") -> tuple[ModelPath, ModelShape]:
+    """`general` is a reason for the general path that the text model does not show."""
+    path = choose_path(model.config, model.name, model.multimodal, general)
+    shape = replace(measure_shape(path.config), general=path.general, caches=path.caches)
+    stored_format = model.stored.name if model.stored else None
+    towers = model.multimodal.tower_weights if model.multimodal else 0
+    return path, replace(shape, stored_format=stored_format, tower_weights=towers)
 
 
 def _check_quantize(job: Job, sources: dict[str, TrunkSource]) -> None:
     """Refuse a --quantize that no model would take."""
-    quantised = [trunk for trunk in job.trunks("live") if trunk.quantize]
+    quantised = [trunk for trunk in job.trunks("live") if trunk.quantize not in (None, ROWWISE_FP8)]
     if not quantised:
         raise InputError("--quantize is for frozen weights, and all are trained. Add --lora-rank.")
     if all(trunk.shape.stored_format for trunk in quantised):
@@ -259,13 +309,14 @@ def _adapter_of(
 ) -> Adapter | None:
     rank, alpha = config.model.lora_rank, config.model.lora_alpha
     targets = tuple(target for target in LORA_TARGETS if target in config.model.lora_targets)
+    tower = (TOWER,) if is_policy and config.model.train_vision else ()
     if model.adapter is None:
         if is_policy and alpha is not None and not rank:
             raise InputError("--lora-alpha needs a --lora-rank.")
         if is_policy and targets != LORA_TARGETS and not rank:
             raise InputError("--lora-targets needs a --lora-rank.")
         is_adapted = use.trained and rank
-        return Adapter.new(model, rank, alpha or 2 * rank, targets) if is_adapted else None
+        return Adapter.new(model, rank, alpha or 2 * rank, targets + tower) if is_adapted else None
     adapter = Adapter.stored(model, language_head=use.head == "tokens")
     stored_alpha = adapter.settings.get("lora_alpha")
     if is_policy and (rank not in (0, adapter.rank) or alpha not in (None, stored_alpha)):
@@ -273,7 +324,12 @@ def _adapter_of(
             f"{model.name} is an adapter of rank {adapter.rank} and alpha {stored_alpha}, and "
             "training continues it. Leave out --lora-rank and --lora-alpha, or merge it first."
         )
-    if is_policy and targets not in (LORA_TARGETS, adapter.targets):
+    if tower and TOWER not in adapter.targets:
+        raise InputError(
+            f"{model.name} does not adapt its vision tower, and training continues it. "
+            "Leave out --train-vision, or merge it first."
+        )
+    if is_policy and targets != LORA_TARGETS and {*targets} != {*adapter.targets} - {TOWER}:
         raise InputError(
             f"{model.name} adapts {' and '.join(adapter.targets)}, and training continues it. "
             "Leave out --lora-targets, or merge it first."
@@ -300,6 +356,7 @@ def _describe_job(config: Config, method: type[Method[Any]], roles: tuple[Role, 
         lora_rank=config.model.lora_rank,
         quantize=config.model.quantize,
         precision=config.model.precision,
+        rollout_precision=sampling.rollout_precision if sampling else None,
         optimizer=config.optimizer.optimizer,
         update_epochs=algorithm.update_epochs,
         updates=algorithm.update_epochs * algorithm.mini_batches,
