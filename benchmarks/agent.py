@@ -1,6 +1,6 @@
 """Time the generation of episodes when some replies are slow, against instant replies.
 
-    python benchmarks/agent.py [--tiny] [--steps N]
+    python benchmarks/agent.py [--tiny] [--pairs N]
 
 Qwen3-4B with LoRA plays 64 episodes of 8 turns, each of 128 sampled tokens and 256 given ones. One
 reply in 16 waits 5 s. No row should wait for another's reply, so the slow rollout may take 1.3
@@ -37,8 +37,14 @@ def is_slow(turn: Line) -> bool:
     return random.Random(turn["content"]).randrange(ONE_IN) == 0
 
 
-def reply(messages: list[Line], tokens: int, seconds: float) -> str:
-    time.sleep(seconds * is_slow(messages[-1]))
+def wait_in(step: int, seconds: float) -> float:
+    """Step 1 warms up. Then steps with instant replies and with slow ones take turns."""
+    return seconds if step > 1 and step % 2 else 0
+
+
+def reply(messages: list[Line], tokens: int, seconds: float, metrics: Path) -> str:
+    step = 1 + (metrics.read_text().count("\n") if metrics.exists() else 0)
+    time.sleep(wait_in(step, seconds) * is_slow(messages[-1]))
     return " ".join(["w5"] * (tokens - 4))
 
 
@@ -46,32 +52,34 @@ def reward(completion_ids: list[list[int]]) -> list[float]:
     return [ids[0] % 2 for ids in completion_ids]
 
 
-def measure(seconds: float, steps: int, tiny: bool) -> Line:
-    """Of the steps after the first, which also compiles."""
-    sampled, given = (4, 8) if tiny else (128, 256)
+def measure(pairs: int, tiny: bool) -> Line:
+    sampled, given, seconds = (4, 8, 0.5) if tiny else (128, 256, 5)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        options = ours.train_options(workloads.write("agent", folder, tiny), folder, steps) | {
+        folder, run = Path(scratch), Path(scratch, "run")
+        load = workloads.write("agent", folder, tiny)
+        options = ours.train_options(load, folder, 1 + 2 * pairs) | {
             "random_weights": True,
             "columns": "question=prompt",
             "chat_template": TEMPLATE,
             "max_prompt_tokens": None,
             "max_response_tokens": TURNS * (sampled + given),
-            "reply": partial(reply, tokens=given, seconds=seconds),
+            "reply": partial(reply, tokens=given, seconds=seconds, metrics=run / "metrics.jsonl"),
             "reward": reward,
             "max_turns": TURNS,
             "max_turn_tokens": sampled,
         }
-        lines = snugfit.train("grpo", **options).metrics[1:]
-        samples = [*map(json.loads, (folder / "run/samples.jsonl").read_text().splitlines())]
+        lines = snugfit.train("grpo", **options).metrics
+        samples = [*map(json.loads, (run / "samples.jsonl").read_text().splitlines())]
 
-    waits = dict.fromkeys(range(1, steps + 1), 0.0)
+    waits = dict.fromkeys(range(1, len(lines) + 1), 0.0)
     for sample in samples:
-        own = seconds * sum(map(is_slow, sample["messages"][1:-1:2]))
+        own = wait_in(sample["step"], seconds) * sum(map(is_slow, sample["messages"][1:-1:2]))
         waits[sample["step"]] = max(waits[sample["step"]], own)
+    instant, slow = lines[1::2], lines[2::2]
     return {
-        "generate_seconds": median(line["seconds/generate"] for line in lines),
-        "less_waiting": median(line["seconds/generate"] - waits[line["step"]] for line in lines),
+        "instant_seconds": median(line["seconds/generate"] for line in instant),
+        "slow_seconds": median(line["seconds/generate"] for line in slow),
+        "less_waiting": median(line["seconds/generate"] - waits[line["step"]] for line in slow),
         "turns": lines[-1]["turns"],
         "preemptions": sum(line["preemptions"] for line in lines),
         "peak_bytes": max(line["peak_bytes"] for line in lines),
@@ -81,17 +89,16 @@ def measure(seconds: float, steps: int, tiny: bool) -> Line:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4, help="Of each run, and 2 at least.")
+    parser.add_argument("--pairs", type=int, default=3, help="Of an instant step and a slow one.")
     parser.add_argument("--tiny", action="store_true", help="Shrink the job, for a dry run.")
     given = parser.parse_args()
-    waits = (0, 0.05 if given.tiny else 5)
-    instant, slow = (measure(seconds, given.steps, given.tiny) for seconds in waits)
+    found = measure(given.pairs, given.tiny)
     holds = {
-        "time": slow["less_waiting"] <= SLACK * instant["generate_seconds"],
-        "cache": not instant["preemptions"] and not slow["preemptions"],
-        "plan": all(run["peak_bytes"] <= run["planned_bytes"] for run in (instant, slow)),
+        "time": found["less_waiting"] <= SLACK * found["instant_seconds"],
+        "cache": not found["preemptions"],
+        "plan": found["peak_bytes"] <= found["planned_bytes"],
     }
-    print(json.dumps({"instant": instant, "slow": slow, "holds": holds}, indent=1))
+    print(json.dumps(found | {"holds": holds}, indent=1))
     sys.exit(not (given.tiny or all(holds.values())))
 
 
