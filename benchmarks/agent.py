@@ -1,6 +1,6 @@
 """Time the generation of episodes when some replies are slow, against instant replies.
 
-    python benchmarks/agent.py [--tiny] [--pairs N]
+    python benchmarks/agent.py [--tiny] [--pairs N] [--keep FILE]
 
 Qwen3-4B with LoRA plays 64 episodes of 8 turns, each of 128 sampled tokens and 256 given ones. One
 reply in 16 waits 5 s. No row should wait for another's reply, so the slow rollout may take 1.3
@@ -20,6 +20,7 @@ from typing import Any
 
 import ours
 import workloads
+from results import local_card
 
 import snugfit
 
@@ -91,8 +92,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=3, help="Of an instant step and a slow one.")
     parser.add_argument("--tiny", action="store_true", help="Shrink the job, for a dry run.")
+    parser.add_argument("--keep", type=Path, metavar="FILE", help="Append the figures here.")
     given = parser.parse_args()
     found = measure(given.pairs, given.tiny)
+    if given.keep:
+        with given.keep.open("a") as file:
+            print(json.dumps(found | {"card": local_card()}), file=file)
     holds = {
         "time": found["less_waiting"] <= SLACK * found["instant_seconds"],
         "cache": not found["preemptions"],

@@ -2,8 +2,8 @@
 
     python benchmarks/results.py [FILE ...]
 
-Each FILE holds what `speed.py` or `memory.py` wrote with `--keep`. Run this at the commit that was
-measured. A measurement replaces the earlier one of the same job.
+Each FILE holds what `speed.py`, `memory.py` or `agent.py` wrote with `--keep`. Run this at the commit
+that was measured. A measurement replaces the earlier one of the same job.
 """
 
 import argparse
@@ -25,6 +25,7 @@ Row = dict[str, str]
 
 _TABLE = re.compile(r"(<!-- results: (\w+) -->\n)(?:\|.*\n)*")
 _SECONDS = ("step_seconds", "planned_seconds", "floor_seconds", "first_step_seconds")
+_SECONDS += ("instant_seconds", "slow_seconds", "less_waiting")
 _BYTES = ("peak_bytes", "planned_bytes", "capacity_bytes", "host_bytes", "planned_host_bytes")
 
 
@@ -51,6 +52,8 @@ def as_result(kept: Line, commit: str) -> Line:
             "host_bytes": kept["measured_host_bytes"],
             "step_seconds": None,
         }
+    elif "slow_seconds" in kept:
+        names = {"kind": "episodes", "name": "agent"}
     else:
         variant = kept.get("settings") or " ".join(kept.get("flags", ()))
         names = {"kind": kept["trainer"], "name": kept["workload"], "variant": variant}
@@ -106,13 +109,14 @@ def _speed(results: list[Line]) -> Iterator[Row]:
         peers = [r for r in results if (r["kind"], r["name"]) == ("trl", line["name"])]
         theirs = min((peer["step_seconds"] for peer in peers), default=None)
         seconds, floor = line["step_seconds"], line.get("floor_seconds")
+        first = line.get("first_step_seconds")
         yield {
             "Workload": f"`{line['name']}`",
             "Seconds a step": _number(seconds),
             "TRL's": _number(theirs),
             "Times as fast": f"{theirs / seconds:.1f}" if theirs else "–",
             "Share of the floor": f"{floor / seconds:.0%}" if floor else "–",
-            "Seconds to step 1": _number(line.get("first_step_seconds")).removesuffix(".0"),
+            "Seconds to step 1": f"{first:.0f}" if first else "–",
         } | _origin(line)
 
 
@@ -122,11 +126,23 @@ def _limits(results: list[Line]) -> Iterator[Row]:
         yield limit | {"Seconds a step": _number(line["step_seconds"])} | _origin(line)
 
 
+def _episodes(results: list[Line]) -> Iterator[Row]:
+    for line in (r for r in results if r["kind"] == "episodes"):
+        yield {
+            "Workload": f"`{line['name']}`",
+            "With instant replies": _number(line["instant_seconds"]),
+            "With slow ones": _number(line["slow_seconds"]),
+            "The longest episode's waits": _number(line["slow_seconds"] - line["less_waiting"]),
+            "Planned memory over measured": _over(line, "planned_bytes", "peak_bytes"),
+        } | _origin(line)
+
+
 TABLES: dict[str, Callable[[list[Line]], Iterator[Row]]] = {
     "rehearsals": _rehearsals,
     "runs": _runs,
     "speed": _speed,
     "limits": _limits,
+    "episodes": _episodes,
 }
 
 
@@ -148,7 +164,7 @@ def main() -> None:
     query = ["git", "-C", str(ROOT), "rev-parse", "--short=7", given.commit]
     commit = subprocess.check_output(query, text=True).strip()
     kept = [line for file in given.files for line in read(file)]
-    finished = [line for line in kept if line.get("passed", "step_seconds" in line)]
+    finished = [line for line in kept if line.get("passed", "peak_bytes" in line)]
     results = merged(read(), [as_result(line, commit) for line in finished])
     RESULTS.write_text("".join(json.dumps(result) + "\n" for result in results))
     for page in PAGES:
