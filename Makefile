@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: setup demo test test-slow gpu-test manual lint options families
+.PHONY: setup demo test test-slow gpu-test gpu-test-slow manual lint options families
 
 setup: .venv/installed
 
@@ -25,10 +25,15 @@ test-slow: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
 
 # With the active Python, since a GPU machine brings its own build of torch.
+GPU_TESTS := PYTHONPATH=src:$$PYTHONPATH OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
+	$(PYTHON) -m pytest --numprocesses auto --maxschedchunk 1 \
+	tests/gpu tests/kernels tests/engine/test_placements.py tests/vision/test_two_way_attention.py
+
 gpu-test:
-	PYTHONPATH=src:$$PYTHONPATH OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
-		$(PYTHON) -m pytest --numprocesses auto --maxschedchunk 1 \
-		tests/gpu tests/kernels tests/engine/test_placements.py
+	$(GPU_TESTS) -m "not slow"
+
+gpu-test-slow:
+	$(GPU_TESTS) -m slow
 
 manual: setup
 	$(BIN)/python -m pytest --numprocesses 2 -m manual tests/test_docs.py

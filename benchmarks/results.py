@@ -2,8 +2,8 @@
 
     python benchmarks/results.py [FILE ...]
 
-Each FILE holds what `speed.py`, `memory.py` or `agent.py` wrote with `--keep`. Run this at the commit
-that was measured. A measurement replaces the earlier one of the same job.
+Each FILE holds what `speed.py`, `memory.py` or `agent.py` wrote with `--keep`. Run this at the
+commit that was measured. A measurement replaces the earlier one of the same job.
 """
 
 import argparse

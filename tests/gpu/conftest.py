@@ -17,7 +17,7 @@ if torch.cuda.is_available():  # one variant of each kernel, and not the fastest
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """The slowest first, then one case of each test, which fills the cache for its other cases.
+    """One case of each test comes first, and fills the cache for its other cases.
 
     A worker holds its next test while it runs one, so quick tests lie between the first of these.
     """
@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
 
     def turn(item):
         cases[item.function] += 1
-        return not item.get_closest_marker("slow"), cases[item.function]
+        return cases[item.function]
 
     own = sorted((item for item in items if item.path.parent == Path(__file__).parent), key=turn)
     quick = [item for item in items if item not in own]

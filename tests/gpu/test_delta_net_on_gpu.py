@@ -12,6 +12,7 @@ from snugfit.kernels.segments import segment_table
 from snugfit.models.rows import PackedSequence, Tree
 from snugfit.rollout.sampling import SamplingParams
 
+from support.compiling import compiled_or_not
 from support.jobs import (
     PLAIN_STEP,
     assert_same_online_steps,
@@ -40,14 +41,14 @@ def cramped_trainer(kind, folder, *pins, **options):
     return build_trainer("grpo", model, folder, **options)
 
 
-@pytest.mark.slow
-def test_in_bf16_fla_samples_and_learns_as_the_portable_path_does(tmp_path):
-    tuned = cramped_trainer("dense", tmp_path, precision="bf16", **PLAIN_STEP)
+@compiled_or_not
+def test_in_bf16_fla_samples_and_learns_as_the_portable_path_does(compiling, tmp_path):
+    tuned = cramped_trainer("dense", tmp_path, compiling, precision="bf16", **PLAIN_STEP)
     rounded, exact = (
         cramped_trainer("dense", tmp_path, "attention=portable", precision=each, **PLAIN_STEP)
         for each in ("bf16", "fp32")
     )
-    assert tuned.plan.choices.compile and tuned.plan.choices.graphs
+    assert tuned.plan.choices.graphs
     compiled_by_proof = counters["stats"]["unique_graphs"]
 
     prompts = tuned.data.training.of_step(1)
@@ -66,11 +67,11 @@ def test_in_bf16_fla_samples_and_learns_as_the_portable_path_does(tmp_path):
     assert counters["stats"]["unique_graphs"] == compiled_by_proof
 
 
-@pytest.mark.slow
-def test_in_fp32_the_steps_with_experts_are_the_portable_paths(tmp_path):
+@compiled_or_not
+def test_in_fp32_the_steps_with_experts_are_the_portable_paths(compiling, tmp_path):
     options = PLAIN_STEP | {"lr": 0.1, "lora_rank": 8}
-    tuned = cramped_trainer("experts", tmp_path, **options)
-    assert tuned.plan.choices.compile and tuned.plan.choices.graphs
+    tuned = cramped_trainer("experts", tmp_path, compiling, **options)
+    assert tuned.plan.choices.graphs
     portable = cramped_trainer("experts", tmp_path, "attention=portable", **options)
     assert_same_online_steps(tuned, portable)
 

@@ -4,16 +4,17 @@ import pytest
 from torch._dynamo.utils import counters
 
 from support.agents import agent_trainer, chat_tokenizer, echo
+from support.compiling import slow
 from support.jobs import PLAIN_STEP, relative_error, step_gradients
 from support.qwen3_5 import TEXT_MODELS
 from support.subwords import write_with
 
 pytestmark = pytest.mark.gpu
 
-FAMILIES = {"dense": {}, "recurrent": TEXT_MODELS["dense"]}
+FAMILIES = {"dense": {}, "windowed": {"family": "gemma2"}, "recurrent": TEXT_MODELS["dense"]}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["dense", slow("windowed"), slow("recurrent")])
 def test_later_turns_give_the_portable_paths_step(family, tmp_path):
     """A stop string ends most turns within a round, so that rows decode past it."""
     model = write_with(tmp_path / "model", chat_tokenizer(), **FAMILIES[family])

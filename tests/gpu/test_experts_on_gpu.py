@@ -8,6 +8,7 @@ from snugfit.chat.examples import Example, Response
 from snugfit.engine.batch import Batch
 from snugfit.rollout.sampling import SamplingParams
 
+from support.compiling import slow
 from support.jobs import (
     PLAIN_STEP,
     assert_same_online_steps,
@@ -34,9 +35,9 @@ def tuned_and_portable(method, model, folder, pins=(), **options):
     ("family", "options"),
     [
         ("qwen3_moe", {}),
-        ("qwen3_moe", {"lora_rank": 4, "quantize": "nf4"}),
-        ("mixtral", {"pins": ["mlp_chunks=2"]}),
-        ("glm4_moe", {"lora_rank": 4}),
+        slow("qwen3_moe", {"lora_rank": 4, "quantize": "nf4"}),
+        slow("mixtral", {"pins": ["mlp_chunks=2"]}),
+        slow("glm4_moe", {"lora_rank": 4}),
     ],
     ids=str,
 )

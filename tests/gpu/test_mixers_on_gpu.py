@@ -9,10 +9,11 @@ import torch
 from snugfit.rollout.sampling import SamplingParams
 from snugfit.rollout.scheduler import Prefix, Request
 
+from support.compiling import compiled_or_not
 from support.jobs import PLAIN_STEP, assert_same_online_steps, build_trainer
 from support.mixers import MIXERS, write_family
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+pytestmark = pytest.mark.gpu
 
 
 def second_turn(sampler):
@@ -29,16 +30,17 @@ def second_turn(sampler):
     return torch.tensor(request.logprobs[-4:])
 
 
+@compiled_or_not
 @pytest.mark.parametrize(("name", "lora_rank"), [*zip(MIXERS, cycle([0, 4]))])
-def test_steps_and_later_turns_are_those_of_the_portable_path(name, lora_rank, tmp_path):
+def test_steps_and_later_turns_are_those_of_the_portable_path(name, lora_rank, compiling, tmp_path):
     alike = {"first_k_dense_replace": 0} if "kv_lora_rank" in MIXERS[name] else {}
     folder = write_family(tmp_path / "model", name, **alike)  # each kind of block compiles apart
     options = {**PLAIN_STEP, "lr": 0.1, "lora_rank": lora_rank, "max_response_tokens": 48}
     tuned, portable = (
-        build_trainer("grpo", folder, tmp_path, pin=[f"attention={path}"], **options)
-        for path in ("tuned", "portable")
+        build_trainer("grpo", folder, tmp_path, pin=pins, **options)
+        for pins in (["attention=tuned", compiling], ["attention=portable"])
     )
-    assert tuned.plan.choices.compile and tuned.plan.choices.graphs
+    assert tuned.plan.choices.graphs
     assert_same_online_steps(tuned, portable)
     turns = (second_turn(trainer.sampler) for trainer in (tuned, portable))
     torch.testing.assert_close(*turns, atol=1e-3, rtol=0)

@@ -21,6 +21,7 @@ def test_codes_give_the_portable_paths_samples_and_gradients(quantize, lora_rank
     assert counters["stats"]["unique_graphs"] == compiled_by_proof
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", ["int8", "nf4"])
 def test_in_bf16_codes_keep_the_sampler_as_near_the_trainer_as_bf16_weights_do(
     quantize, tiny, tmp_path

@@ -23,6 +23,7 @@ from snugfit.training.planning import (
 )
 from snugfit.training.trainer import Trainer
 
+from support.compiling import slow
 from support.faulty import FAULTY
 from support.jobs import train
 from support.tiny import random_rows, word_tokenizer, write_rows
@@ -35,15 +36,16 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize(
     ("method", "generate", "more"),
     [
-        ("rloo", "shards", {"beta": 0, "samples_per_prompt": 8}),
-        ("ppo", "shards", {"beta": 0, "samples_per_prompt": 8}),
-        ("rloo", "replica", {"beta": 0, "samples_per_prompt": 8, "lora_rank": 8, "lr": 1e-2}),
-        ("rloo", "shards", {"beta": 0.002, "samples_per_prompt": 8, "lora_rank": 8, "lr": 1e-2}),
+        ("rloo", "shards", {}),
+        slow("ppo", "shards", {}),
+        slow("rloo", "replica", {"lora_rank": 8, "lr": 1e-2}),
+        slow("rloo", "shards", {"beta": 0.002, "lora_rank": 8, "lr": 1e-2}),
     ],
     ids=["rloo", "ppo", "rloo from a replica", "rloo with an adapter and a reference"],
 )
 def test_two_nccl_ranks_raise_the_reward(method, generate, more, tiny, tmp_path):
-    options = {"precision": "bf16", "lr": 3e-3, "steps": 30, "batch_size": 6} | more
+    options = {"precision": "bf16", "lr": 3e-3, "steps": 30, "batch_size": 6}
+    options |= {"beta": 0, "samples_per_prompt": 8} | more
     pins = ["shards=2", f"generate={generate}"]
     result = train(method, tiny(), tmp_path, **options, ranks=2, pin=pins, memory_limit="2500MiB")
     choices = json.loads((result.output / "plan.json").read_text())["choices"]

@@ -15,6 +15,7 @@ from snugfit.planner.units import GIB
 from snugfit.rollout.runner import CudaGraphs
 from snugfit.rollout.sampling import SamplingParams
 
+from support.compiling import slow
 from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
 from support.stock import padded_logprobs, sample_logprobs
 from support.tiny import FAMILIES, random_rows, stock_greedy, stock_model, write_rows
@@ -61,7 +62,7 @@ def test_the_tuned_path_gives_the_portable_ones_step(family, tiny, tmp_path):
     assert counters["stats"]["unique_graphs"] == compiled_by_proof
 
 
-@pytest.mark.parametrize(("family", "lora_rank"), [("llama", 4), ("gemma2", 32), ("qwen2", 64)])
+@pytest.mark.parametrize(("family", "lora_rank"), [("llama", 4), slow("gemma2", 32), ("qwen2", 64)])
 def test_an_adapter_learns_on_the_tuned_path_as_on_the_portable(family, lora_rank, tiny, tmp_path):
     options = long_prompts(tmp_path) | PLAIN_STEP | {"samples_per_prompt": 3, "beta": 0.1}
     options |= {"lora_rank": lora_rank, "lr": 0.1}
@@ -75,7 +76,7 @@ def test_an_adapter_learns_on_the_tuned_path_as_on_the_portable(family, lora_ran
     assert counters["stats"]["unique_graphs"] == compiled_by_proof
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", slow("gemma2")])
 def test_in_bf16_a_new_adapter_starts_equal_to_its_reference(family, tiny, tmp_path):
     folder = tiny(family, hidden_size=512, intermediate_size=2048)
     options = long_prompts(tmp_path) | {"precision": "bf16", "lora_rank": 8, "beta": 0.1}

@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from support.compiling import slow
 from support.jobs import (
     PLAIN_STEP,
     assert_same_online_steps,
@@ -37,7 +38,7 @@ def tuned_and_portable(method, model, folder, **options):
     ("family", "settings"),
     [
         ("llama", {"trainable_token_indices": {"embed_tokens": [9, 5], "lm_head": [7, 5]}}),
-        ("gemma2", {"trainable_token_indices": [33, 5, 9]}),
+        slow("gemma2", {"trainable_token_indices": [33, 5, 9]}),
         ("qwen3", {"modules_to_save": [*ENDS, "norm", "q_norm", "input_layernorm"]}),
     ],
     ids=["rows", "tied rows", "whole modules"],
