@@ -191,6 +191,18 @@ def test_what_neither_path_can_train_is_refused_with_the_reason(config, reason):
         choose_path(config, "some/model")
 
 
+def test_a_huge_buffer_is_counted_again_as_a_hole_while_the_card_has_room(tmp_path):
+    AutoConfig.for_model("bloom", hidden_size=256, n_head=16, n_layer=2).save_pretrained(tmp_path)
+    options = {"model": str(tmp_path), "hardware": "1xH100", "batch_size": 1}
+    options |= {"max_prompt_tokens": 96, "max_response_tokens": 4000, "lora_rank": 4}
+    roomy = snugfit.plan("sft", **options)
+    scores = 16 * 4096**2 * 4
+    assert scores < roomy.phases["update"]["fragmentation"] < 1.5 * scores
+    limit = roomy.peak_bytes - scores // 2
+    tight = snugfit.plan("sft", **options, memory_limit=f"{limit}B")
+    assert (tight.choices, tight.peak_bytes) == (roomy.choices, limit)
+
+
 def test_a_transform_of_the_logits_that_the_head_cannot_repeat_is_refused(monkeypatch):
     def forward(self, *args, stock=BloomForCausalLM.forward, **kwargs):
         output = stock(self, *args, **kwargs)

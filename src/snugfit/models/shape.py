@@ -155,9 +155,9 @@ class _Traces:
         return trace
 
 
-def _from_json(forward: Any, saved: Any, backward: Any, *flops: float) -> Profile:
+def _from_json(forward: Any, saved: Any, backward: Any, flops: float, largest: int) -> Profile:
     forward, backward = (tuple(Moment(*each) for each in some) for some in (forward, backward))
-    return Profile(forward, Moment(*saved), backward, *flops)
+    return Profile(forward, Moment(*saved), backward, flops, largest)
 
 
 @cache

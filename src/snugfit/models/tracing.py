@@ -94,7 +94,8 @@ class Tracer(TorchDispatchMode):
         moments = list(self._moments({self._buffers.get(id(grad)) for grad in grads}))
         module.zero_grad()
         forward, backward = _peaks(moments[:forward_end]), _peaks(moments[turn:])
-        return Profile(forward, moments[turn - 1], backward, flops / TOKENS)
+        largest = max(size for _, size, _ in self._events)
+        return Profile(forward, moments[turn - 1], backward, flops / TOKENS, largest)
 
     def mark(self, name: str, hidden: Tensor) -> Tensor:
         """Name the moment at which `hidden` passes."""

@@ -41,6 +41,8 @@ class Profile(NamedTuple):
     backward: tuple[Moment, ...]
     flops: float
     """Of PyTorch's own matmuls in the forward pass, for one token."""
+    largest: int
+    """The bytes of its largest buffer, at the length that was traced."""
 
 
 class Trace(NamedTuple):

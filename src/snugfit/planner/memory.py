@@ -74,7 +74,7 @@ class Memory:
         if sizes.scored:
             phases["score"] = worst(self._scoring, sizes.scored)
         if sizes.trained:
-            phases["update"] = worst(self._updating, sizes.trained)
+            phases["update"] = self._with_holes(worst(self._updating, sizes.trained))
             phases["optimizer"] = worst(self._stepping, sizes.trained)
         if job.evaluates:
             scoring = worst(self._scoring, sizes.roles)
@@ -142,6 +142,16 @@ class Memory:
         return {
             name: int(size) for name, size in _added(at_rest, passing, overheads).items() if size
         }
+
+    def _with_holes(self, parts: Parts) -> Parts:
+        """A stock layer's buffers can take gigabytes each, and the hole that one leaves may be too
+        small for the next. The allocator keeps such a hole only while the card has room."""
+        sizes = self.sizes
+        general = (pair for pair in sizes.trained if pair[0].shape.general)
+        traces = [sizes.trace(*pair, training=True) for pair in general if sizes.hardware.is_gpu]
+        largest = max((block.largest for trace in traces for block in trace.blocks), default=0)
+        hole = max(0, min(largest, sizes.hardware.capacity - sum(parts.values())))
+        return {**parts, "fragmentation": parts["fragmentation"] + hole}
 
     @cached_property
     def _batch(self) -> float:

@@ -101,7 +101,7 @@ def _fixed(profile: Profile, tokens: int, repeats: int = 1, carried: int = 0) ->
     forward = tuple(fixed(moment, carried) for moment in profile.forward)
     backward = tuple(map(fixed, profile.backward))
     flops = repeats * profile.flops * TOKENS / tokens
-    return Profile(forward, fixed(profile.saved), backward, flops)
+    return Profile(forward, fixed(profile.saved), backward, flops, profile.largest)
 
 
 class _AsOnDevice(TorchFunctionMode):
