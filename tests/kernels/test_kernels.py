@@ -193,6 +193,20 @@ def test_sampling(tuned, dtype, transform, floored):
     close(entropies, expected_entropies, torch.float32)
 
 
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16])
+@pytest.mark.parametrize(
+    ("top_p", "transform"), [(1e-9, TRANSFORMS[0]), (0.6, TRANSFORMS[1]), (0.97, TRANSFORMS[0])]
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # some places among the floats are NaN
+def test_top_p_keeps_the_tokens_that_sorting_does(tuned, dtype, top_p, transform):
+    """In rows that are mixed, all negative, and full of ties, each with an impossible token."""
+    raw = 3 * torch.randn(3, 4200).to(DEVICE)
+    raw[1], raw[2], raw[:, 7] = raw[1] - 20, raw[2].round(), -torch.inf
+    raw = raw.to(dtype)
+    ours, sorted_ = (each.top_p_thresholds(raw, top_p, transform) for each in (tuned, PORTABLE))
+    assert torch.equal(raw >= ours[:, None], raw >= sorted_[:, None])
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_row_of_nan_still_gives_a_token_of_the_vocabulary(tuned):
     raw, uniforms = torch.full((2, 70), torch.nan, device=DEVICE), torch.rand(2, device=DEVICE)

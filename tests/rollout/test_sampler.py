@@ -9,6 +9,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from snugfit.chat.examples import Example
 from snugfit.kernels.logits import LogitTransform, sample
+from snugfit.kernels.select import PORTABLE
 from snugfit.rollout.sampling import SamplingParams, logit_thresholds
 
 from support.jobs import build_trainer
@@ -64,7 +65,7 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
         expected = TopKLogitsWarper(top_k)(None, expected)
     expected = TopPLogitsWarper(top_p)(None, expected)
 
-    floors = logit_thresholds(raw, transform, SamplingParams(0.7, top_k, top_p))
+    floors = logit_thresholds(raw, transform, SamplingParams(0.7, top_k, top_p), PORTABLE)
     assert torch.equal(raw >= floors[:, None], expected.isfinite())
     for uniform in (0.0, 0.5, 0.9999):
         tokens, *_ = sample(raw, torch.full((20,), uniform), floors, transform)

@@ -62,6 +62,14 @@ def _pieces(logits: Tensor) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(logits), rows)]
 
 
+def top_p_thresholds(logits: Tensor, top_p: float, transform: LogitTransform) -> Tensor:
+    """In fp32, each row's highest logit at and above which lies `top_p` of the probability."""
+    likeliest = logits.sort(descending=True).values
+    cumulative = transform.apply(likeliest).softmax(-1).cumsum(-1)
+    last = (cumulative[:, :-1] < top_p).sum(-1, keepdim=True)
+    return likeliest.gather(1, last)[:, 0].float()
+
+
 def sample(
     logits: Tensor, uniforms: Tensor, thresholds: Tensor | None, transform: LogitTransform
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -61,6 +61,43 @@ def _logprob_backward(
 
 
 @triton.jit
+def _nth_float(place):
+    """The fp32 number at that place among all 2³², from the most negative on."""
+    bits = (place - 2**31).to(tl.int32)
+    return (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _probability_from(row, least, lse, width, scale, temperature, CAP: tl.constexpr):
+    totals = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, width, BLOCK):
+        token = start + tl.arange(0, BLOCK)
+        logits = tl.load(row + token, token < width, 0.0)
+        probabilities = tl.exp(_transform(logits, scale, temperature, CAP) - lse)
+        totals += tl.where((token < width) & (logits.to(tl.float32) >= least), probabilities, 0.0)
+    return tl.sum(totals, 0)
+
+
+@triton.jit
+def _top_p_thresholds(
+    logits_ptr, lse, thresholds, top_p, width, scale, temperature, CAP: tl.constexpr
+):
+    """Bisects the numbers that a logit can be, one pass over the row for each of their bits."""
+    BITS: tl.constexpr = 9 + logits_ptr.dtype.element_ty.fp_mantissa_width
+    index = tl.program_id(0).to(tl.int64)
+    row, row_lse = logits_ptr + index * width, tl.load(lse + index)
+    # Summed as the others are, so that some threshold surely reaches it.
+    total = _probability_from(row, -float("inf"), row_lse, width, scale, temperature, CAP)
+    place, stride = tl.full([], 0, tl.int64), tl.full([], 2**31, tl.int64)
+    for _ in range(BITS):
+        least = _nth_float(place + stride)
+        kept = _probability_from(row, least, row_lse, width, scale, temperature, CAP)
+        place += tl.where(kept >= top_p * total, stride, 0)
+        stride >>= 1
+    tl.store(thresholds + index, _nth_float(place))
+
+
+@triton.jit
 def _logsumexp(logs):
     row_max = tl.maximum(tl.max(logs, 0), NOTHING)
     return row_max + tl.log(tl.sum(tl.exp(logs - row_max), 0))
@@ -171,6 +208,14 @@ def logprob_backward_(
 ) -> None:
     grid = (len(logits), triton.cdiv(logits.shape[1], BLOCK.value))
     _logprob_backward[grid](logits, targets, lse, weights, **_shared_arguments(logits, transform))
+
+
+def top_p_thresholds(logits: Tensor, top_p: float, transform: LogitTransform) -> Tensor:
+    """May lie below the reference's, but by less than the step to the next possible logit."""
+    _, lse = target_logprobs(logits, logits.new_zeros(len(logits), dtype=torch.int64), transform)
+    thresholds, arguments = torch.empty_like(lse), _shared_arguments(logits, transform)
+    _top_p_thresholds[(len(logits),)](logits, lse, thresholds, top_p, **arguments, num_warps=16)
+    return thresholds
 
 
 def sample(

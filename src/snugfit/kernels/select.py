@@ -14,6 +14,7 @@ class Kernels(NamedTuple):
     extend_attention: Callable[..., Tensor]
     target_logprobs: Callable[..., tuple[Tensor, Tensor]]
     logprob_backward_: Callable[..., None]
+    top_p_thresholds: Callable[..., Tensor]
     sample: Callable[..., tuple[Tensor, Tensor, Tensor]]
     lora_matmul: Callable[..., list[Tensor]]
     accumulate: Callable[..., None]
@@ -26,6 +27,7 @@ PORTABLE = Kernels(
     attention.extend_attention,
     logits.target_logprobs,
     logits.logprob_backward_,
+    logits.top_p_thresholds,
     logits.sample,
     matmul.lora_matmul,
     updates.accumulate,
@@ -50,6 +52,7 @@ def select_kernels(triton: bool) -> Kernels:
         extend_attention_triton.extend_attention,
         logits_triton.target_logprobs,
         logits_triton.logprob_backward_,
+        logits_triton.top_p_thresholds,
         logits_triton.sample,
         matmul_triton.lora_matmul,
         updates_triton.accumulate,

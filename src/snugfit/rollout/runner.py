@@ -214,7 +214,7 @@ class ModelRunner:
         finally:
             context.decoding = False
         transform = self._trunk.source.transform._replace(temperature=params.temperature)
-        thresholds = logit_thresholds(logits, transform, params)
+        thresholds = logit_thresholds(logits, transform, params, kernels)
         tokens, logprobs, entropies = kernels.sample(logits, rows.uniforms, thresholds, transform)
         if self._recorder.width:
             rows.experts.copy_(self._recorder.chosen(rows.tokens))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from snugfit.kernels.logits import LogitTransform
+from snugfit.kernels.select import Kernels
 
 
 class SamplingParams(NamedTuple):
@@ -17,17 +18,11 @@ class SamplingParams(NamedTuple):
 
 
 def logit_thresholds(
-    logits: Tensor, transform: LogitTransform, params: SamplingParams
+    logits: Tensor, transform: LogitTransform, params: SamplingParams, kernels: Kernels
 ) -> Tensor | None:
     """The least raw logit that may be drawn in each row; None if any may. Top-k comes first."""
     if params.top_k:
-        likeliest = logits.topk(min(params.top_k, logits.shape[1])).values
-    elif params.top_p < 1:
-        likeliest = logits.sort(descending=True).values
-    else:
-        return None
-    if params.top_p == 1:
-        return likeliest[:, -1].float().contiguous()
-    cumulative = transform.apply(likeliest).softmax(-1).cumsum(-1)
-    last = (cumulative[:, :-1] < params.top_p).sum(-1, keepdim=True)
-    return likeliest.gather(1, last)[:, 0].float()
+        logits = logits.topk(min(params.top_k, logits.shape[1])).values
+    if params.top_p < 1:
+        return kernels.top_p_thresholds(logits, params.top_p, transform)
+    return logits[:, -1].float().contiguous() if params.top_k else None

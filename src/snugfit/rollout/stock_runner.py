@@ -75,7 +75,7 @@ class StockRunner:
         logits = self._view.logits(torch.stack([states[request] for request in requests]))
         uniforms = self._trunk.upload([float(r.uniforms[len(r.tokens)]) for r in requests])
         transform = self._trunk.source.transform._replace(temperature=params.temperature)
-        thresholds = logit_thresholds(logits, transform, params)
+        thresholds = logit_thresholds(logits, transform, params, self._trunk.kernels)
         drawn = self._trunk.kernels.sample(logits, uniforms, thresholds, transform)
         return tuple(each[:, None].tolist() for each in drawn)
 
