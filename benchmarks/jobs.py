@@ -3,14 +3,27 @@
 Paths are relative to the root of the checkout.
 """
 
+import json
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import workloads
+import yaml
 
 
 class Job(NamedTuple):
     method: str
     options: dict[str, Any]
+
+
+def with_same_experts(job: Job, folder: Path) -> Job:
+    """Its random weights are so small that a router's scores all tie, for every token alike."""
+    options = job.options
+    model = options.get("model") or yaml.safe_load(Path(options["config"]).read_text())["model"]
+    config = json.loads(Path(model, "config.json").read_text())
+    config.get("text_config", config)["initializer_range"] = 1e-30
+    (folder / "config.json").write_text(json.dumps(config))
+    return job._replace(options=options | {"model": folder})
 
 
 def _example(method: str, config: str, hardware: str, **more: Any) -> tuple[str, Job]:

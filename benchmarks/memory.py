@@ -1,6 +1,6 @@
 """Hold plans to measurements: `snugfit rehearse` on each job, and a table of the results.
 
-    python benchmarks/memory.py [PART OF A NAME ...] [--keep FILE]
+    python benchmarks/memory.py [PART OF A NAME ...] [--keep FILE] [--same-experts]
 
 Jobs run side by side as far as their plans fit this GPU and this host together.
 """
@@ -9,13 +9,14 @@ import argparse
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import psutil
-from jobs import JOBS, Job
+from jobs import JOBS, Job, with_same_experts
 from results import local_card
 from workloads import as_flags
 
@@ -83,11 +84,20 @@ def main() -> None:
     parser.add_argument(
         "--keep", metavar="FILE", type=Path, help="Append each whole report, as JSON."
     )
+    parser.add_argument(
+        "--same-experts", action="store_true", help="Route every token to the same experts."
+    )
     given = parser.parse_args()
     jobs = {k: v for k, v in JOBS.items() if not given.parts or any(p in k for p in given.parts)}
     print("| Job | Card | Planned | Measured | Plan over measured | Host planned | Host measured |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    rehearse_all(jobs, given.keep)
+    with tempfile.TemporaryDirectory() as scratch:
+        if given.same_experts:
+            jobs = {
+                f"{name}, same experts": with_same_experts(job, Path(tempfile.mkdtemp(dir=scratch)))
+                for name, job in jobs.items()
+            }
+        rehearse_all(jobs, given.keep)
 
 
 if __name__ == "__main__":

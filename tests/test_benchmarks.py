@@ -3,11 +3,16 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from transformers import AutoConfig
 
 import snugfit
 from snugfit.models.shape import measure_shape
+from snugfit.rollout.sampling import SamplingParams
+
+from support.jobs import build_trainer
+from support.moe import tiny_moe
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -111,3 +116,15 @@ def test_a_newer_rehearsal_replaces_the_older_and_keeps_measured_apart_from_plan
         "",
         "Text",
     ]
+
+
+def test_with_same_experts_every_token_picks_the_same_ones(tiny, tmp_path):
+    from jobs import Job, with_same_experts
+
+    source = tiny_moe(tiny)
+    model = with_same_experts(Job("grpo", {"model": source}), tmp_path).options["model"]
+    trainer = build_trainer("grpo", str(model), tmp_path, random_weights=True, tokenizer=source)
+    prompts, rng = trainer.data.training.of_step(1), np.random.default_rng(0)
+    batch = trainer.sampler.sample(prompts, 2, SamplingParams(), rng)
+    chosen = batch.trajectories.experts.tokens.flat()["chosen"].reshape(-1, 2)
+    assert len(chosen) > 50 and (chosen == chosen[0]).all()
