@@ -8,6 +8,7 @@ from transformers import AutoConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
 
+from snugfit.errors import InputError
 from snugfit.kernels import KernelPlan
 from snugfit.kernels.formats import weight_format
 from snugfit.models.experts import replace_stacks
@@ -137,3 +138,8 @@ def test_a_router_that_is_built_in_fp32_trains_in_bf16(tiny, tmp_path):
         for precision in ("fp32", "bf16")
     )
     assert relative_error(rounded, exact) < 0.2
+
+
+def test_more_active_experts_than_there_are_is_refused(tiny, tmp_path):
+    with pytest.raises(InputError, match="each token 9 experts, and has 5"):
+        build_trainer("sft", tiny_moe(tiny, num_experts_per_tok=9), tmp_path)

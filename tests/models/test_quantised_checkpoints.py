@@ -185,6 +185,7 @@ def test_transposed_stacks_in_partial_blocks_and_a_quantised_tower(tmp_path):
         ({"quant_method": "compressed-tensors"}, "compressed-tensors"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "bitsandbytes' 8 bits"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "fp8 with experts in fp4"),
+        ({"quant_method": "fp8", "weight_block_size": [32]}, r"fp8 with blocks of \[32\]"),
     ],
 )
 def test_another_format_is_refused_with_what_to_use(settings, named, tiny, tmp_path):

@@ -143,6 +143,8 @@ def stored_format(settings: Mapping[str, Any], model: str) -> StoredFormat:
     match method:
         case "mxfp4":
             return _MXFP4(settings)
+        case "fp8" if not _is_block(block := settings.get("weight_block_size") or _FP8_BLOCK):
+            method = f"fp8 with blocks of {block}"
         case "fp8" if settings.get("expert_dtype", "fp8") == "fp8":
             return _FP8(settings)
         case "fp8":
@@ -156,6 +158,11 @@ def stored_format(settings: Mapping[str, Any], model: str) -> StoredFormat:
         "from, with --quantize nf4 or int8 for a small base, or a copy in MXFP4, block-scaled FP8 "
         "or bitsandbytes' 4 bits."
     )
+
+
+def _is_block(sizes: Any) -> bool:
+    is_pair = isinstance(sizes, list | tuple) and len(sizes) == 2
+    return is_pair and all(isinstance(size, int) and size > 0 for size in sizes)
 
 
 class QuantisedFiles:

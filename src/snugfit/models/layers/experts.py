@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from snugfit.errors import InputError
 from snugfit.models.experts import is_experts, keeps_stacks
 from snugfit.models.layers import FeedForward, TensorParallel
 from snugfit.models.layers.mlp import GATED_LAYERS, gate_activation
@@ -38,6 +39,10 @@ class Experts(FeedForward):
         shared = next((name for name, module in modules.items() if gate_activation(module)), None)
         layers = [f"{shared}.{layer}" for layer in GATED_LAYERS] if shared else None
         count, parallel = modules[name].down_proj.experts, TensorParallel.find(block, layers)
+        if active > count:
+            raise InputError(
+                f"A {config.model_type} config gives each token {active} experts, and has {count}."
+            )
         return cls(count, active, router, module=name, parallel=parallel)
 
     def inputs(self, hidden: Tensor) -> tuple[Tensor, ...]:
