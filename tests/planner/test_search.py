@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import snugfit
 from snugfit.errors import InputError
+from snugfit.kernels import KernelPlan
 from snugfit.planner import local
 from snugfit.planner.advice import make_plan
 from snugfit.planner.hardware import CARDS, named_hardware
@@ -271,4 +272,4 @@ def test_generating_from_the_shards_of_a_replicated_model_is_refused():
 )
 def test_a_plan_names_its_kernels(changes, pins, expected):
     plan = search(replace(example_job("70b-rloo"), **changes), named_hardware("1x400GB"), pins)
-    assert plan.kernels["policy"] == expected
+    assert plan.kernels["policy"] == KernelPlan(*expected)

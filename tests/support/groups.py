@@ -16,6 +16,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
 
 from snugfit.distributed.ranks import Ranks
 
@@ -125,6 +126,8 @@ def _serve(pipe, store, rank, size):
     transformers.logging.disable_progress_bar()
     dist.init_process_group("gloo", rank=rank, world_size=size, store=dist.FileStore(store, size))
     ranks = Ranks(torch.device("cpu"), rank, size, size, dist.new_group(backend="gloo"))
+    # A mesh's groups are never closed, and the threads of each wake a hundred times a second.
+    patch("snugfit.distributed.ranks.init_device_mesh", functools.cache(init_device_mesh)).start()
     while True:
         work = pipe.recv_bytes()
         try:
