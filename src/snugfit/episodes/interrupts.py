@@ -6,31 +6,36 @@ one. Calls cannot simply run there: one that waits would hold up the rest, and o
 signals, as an SQLite query does, could never be left behind. Nor can they run in other processes,
 since they share state with rewards. So a stuck thread is put on that record for a moment:
 
-    its processor time runs out -> the C library writes its id there, and sends a signal
+    its processor time runs out -> a signal is sent -> the C library writes its id there
     -> the operation runs the handler -> that puts the record right, and raises `Overdue`
 
-None of this needs the GIL, and none of it happens to a call that keeps to its time.
+None of this needs the GIL. For a call that keeps to its time, timers are only set and deleted.
 """
 
+import atexit
 import ctypes
 import logging
+import math
 import os
 import signal
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import Structure, byref, c_char, c_int, c_int64, c_long, c_size_t, c_ulong, c_void_p
-from tempfile import TemporaryFile
+from ctypes import c_ulong
 from threading import Lock, Thread
+
+from snugfit.episodes.timers import Stores, Timer
 
 log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 0.25
 """After the time limit, so that `interrupt` comes first wherever it can."""
-_SIGEV_SIGNAL, _SIGEV_THREAD = 0, 2
+_SIGNAL_LEAD_SECONDS = 0.02
+"""A signal that came after the id could break into the handler of one that waits, as Ctrl-C's."""
+_NEWEST_PYTHON = (3, 14)
+"""The record is CPython's private affair, so it is left alone where this has not been tried."""
 
 
 class Overdue(BaseException):
@@ -51,103 +56,103 @@ def allow_processor_limits() -> None:
     if is_main and not is_ready and sys.platform == "linux":
         try:
             _limiter = _Limiter()
-        except ValueError:  # The record is CPython's private affair, and may move.
-            log.warning("In this Python, --tool-timeout cannot end a call that holds the GIL.")
+        except (OSError, ValueError) as error:
+            _warn_of_no_limit(error)
 
 
 @contextmanager
 def processor_limit(thread: Thread, seconds: float | None) -> Iterator[None]:
     """Within this, `Overdue` is raised in the thread each time it has computed for that long."""
-    if _limiter is None or seconds is None or not thread.is_alive():
+    limiter = _limiter
+    is_watched = limiter and seconds is not None and limiter.watch(thread, seconds + _GRACE_SECONDS)
+    try:
         yield
-    else:
-        with _limiter.timer(thread, seconds + _GRACE_SECONDS):
-            yield
+    finally:
+        if limiter and is_watched:
+            limiter.release(thread)
 
 
-class _Event(Structure):
-    """struct sigevent"""
+class _Watch:
+    """The timers on one thread's processor time.
 
-    _fields_ = (
-        ("argument", c_void_p),
-        ("signal", c_int),
-        ("kind", c_int),
-        ("function", c_void_p),
-        ("unused", c_char * 40),
-    )
+    Calls on an event loop share them. With a set each, a second `Overdue` would land in the
+    handling of the first.
+    """
 
+    def __init__(self, thread: Thread, record: Stores, number: int, main: int) -> None:
+        self.users, self._due, self._record = 0, math.inf, record
+        self._timers: list[Timer] = []
+        identity = thread.ident or 0
+        self._stores = record.of(identity), record.of(main)
+        try:
+            for action in (number, *self._stores):
+                self._timers.append(Timer(identity, action))
+        except OSError:
+            self.close()
+            raise
 
-class _Read(Structure):
-    """struct aiocb: a read in the background, and the event that follows it."""
+    def restart(self, seconds: float) -> None:
+        """One sends the signal, and one puts the thread on record. The third takes it off again,
+        in case it is deaf to signals while another thread holds the GIL."""
+        self._due = min(self._due, time.monotonic() + seconds)
+        for timer, delay in zip(self._timers, (0, _SIGNAL_LEAD_SECONDS, seconds / 2), strict=True):
+            timer.set(seconds + delay, seconds)
 
-    _fields_ = (
-        ("file", c_int),
-        ("unused", c_int * 2),
-        ("target", c_void_p),
-        ("size", c_size_t),
-        ("then", _Event),
-        ("private", c_char * 32),
-        ("offset", c_int64),
-        ("reserved", c_char * 32),
-    )
+    def close(self) -> None:
+        for timer in self._timers:
+            timer.delete()
+        if time.monotonic() > self._due - _GRACE_SECONDS:  # One may have fired.
+            for store in self._stores:
+                self._record.withdraw(store)
 
 
 class _Limiter:
     def __init__(self) -> None:
-        self.process = os.getpid()
-        self._libc, self._signal = ctypes.CDLL("librt.so.1"), signal.SIGRTMAX - 1
+        if sys.version_info[:2] > _NEWEST_PYTHON:
+            raise ValueError("this version of Python is too new")
+        self.process, self._main = os.getpid(), threading.get_ident()
         # Its place differs between versions of Python, so the record is found by what it holds.
         runtime = (c_ulong * 512).in_dll(ctypes.pythonapi, "_PyRuntime")
-        self._main = threading.get_ident()
         place = [*runtime].index(self._main) * ctypes.sizeof(c_ulong)
         self._record = c_ulong.from_buffer(runtime, place)
-        self._file, self._lock = TemporaryFile(), Lock()  # noqa: SIM115
-        self._users: Counter[Thread] = Counter()
-        self._timers: dict[Thread, c_void_p] = {}
-        self._reads: dict[int, _Read] = {}
-        """By a thread's id, which later threads reuse. Never freed, as one may be under way."""
+        self._stores, self._signal, self._lock = Stores(self._record), signal.SIGRTMAX - 1, Lock()
+        self._watches: dict[Thread, _Watch] = {}
+        self._is_open = True
         signal.signal(self._signal, self._raise_overdue)
+        atexit.register(self._close)
 
-    @contextmanager
-    def timer(self, thread: Thread, seconds: float) -> Iterator[None]:
-        """Calls on one event loop share it, and each sets it going afresh.
-
-        With one each, a second `Overdue` would land in the handling of the first.
-        """
-        period = divmod(int(seconds * 1e9), 10**9)
+    def watch(self, thread: Thread, seconds: float) -> bool:
+        """Start its time afresh. If that can be done, `release` must follow."""
         with self._lock:
-            if not self._users[thread]:
-                self._timers[thread] = self._new_timer(thread.ident or 0)
-            self._users[thread] += 1
-            self._libc.timer_settime(self._timers[thread], 0, (c_long * 4)(*period * 2), None)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users[thread] -= 1
-                if not self._users[thread]:
-                    del self._users[thread]
-                    self._libc.timer_delete(self._timers.pop(thread))
+            if not (self._is_open and thread.is_alive()):
+                return False
+            if thread not in self._watches:
+                try:
+                    self._watches[thread] = _Watch(thread, self._stores, self._signal, self._main)
+                except OSError as error:
+                    _warn_of_no_limit(error)
+                    return False
+            self._watches[thread].users += 1
+            self._watches[thread].restart(seconds)
+            return True
+
+    def release(self, thread: Thread) -> None:
+        with self._lock:
+            if watch := self._watches.get(thread):
+                watch.users -= 1
+                if not watch.users:
+                    self._watches.pop(thread).close()
             if self._record.value == thread.ident:  # It computes without the GIL, deaf to signals.
                 self._record.value = self._main
 
-    def _new_timer(self, identity: int) -> c_void_p:
-        """On the thread's processor time. It starts the read that puts the thread on record."""
-        if identity not in self._reads:
-            offset = len(self._reads) * ctypes.sizeof(c_ulong)
-            self._reads[identity] = _Read(
-                file=self._file.fileno(),
-                offset=offset,
-                size=os.pwrite(self._file.fileno(), c_ulong(identity), offset),
-                target=ctypes.addressof(self._record),
-                then=_Event(None, self._signal, _SIGEV_SIGNAL),
-            )
-        start_read = ctypes.cast(self._libc.aio_read, c_void_p)
-        event = _Event(ctypes.addressof(self._reads[identity]), 0, _SIGEV_THREAD, start_read)
-        clock, timer = time.pthread_getcpuclockid(identity), c_void_p()
-        if self._libc.timer_create(clock, byref(event), byref(timer)):
-            raise OSError("No timer could be made for --tool-timeout. See `ulimit -i`.")
-        return timer
+    def _close(self) -> None:
+        """Python drops the handler as it ends, and the signal would then kill the process."""
+        if self.process == os.getpid():
+            with self._lock:
+                self._is_open = False
+                while self._watches:
+                    self._watches.popitem()[1].close()
+                self._record.value = self._main
 
     def _raise_overdue(self, *_: object) -> None:
         if threading.get_ident() != self._main:
@@ -156,3 +161,11 @@ class _Limiter:
 
 
 _limiter: _Limiter | None = None
+_has_warned = False
+
+
+def _warn_of_no_limit(error: Exception) -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        log.warning("--tool-timeout cannot end a call that holds the GIL: %s.", error)

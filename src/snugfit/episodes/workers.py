@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
+from functools import partial
 from queue import SimpleQueue
 from threading import Lock, Thread
 from typing import Any
@@ -94,7 +95,7 @@ class _EventLoop:
             finally:
                 is_cancelled = [future.cancel() for future in begun]
             if any(is_cancelled):
-                self._unblock(loop, thread)
+                self._unblock(loop, thread, timeout)
         return [
             _late(timeout)
             if future.cancelled() or isinstance(future.result().exception(), Overdue)
@@ -110,7 +111,9 @@ class _EventLoop:
                 self._thread.start()
             return self._loop, self._thread
 
-    def _unblock(self, loop: asyncio.AbstractEventLoop, thread: Thread) -> None:
+    def _unblock(
+        self, loop: asyncio.AbstractEventLoop, thread: Thread, timeout: float | None
+    ) -> None:
         """A coroutine that never awaits cannot be cancelled, so later ones need another loop."""
         answer = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop)
         if not _wait([answer], _SECONDS_TO_ANSWER):
@@ -118,18 +121,18 @@ class _EventLoop:
                 if loop is self._loop:
                     self._loop = None
                     limit = ExitStack()  # entered here, so that the loop is never without one
-                    limit.enter_context(processor_limit(thread, _SECONDS_TO_ANSWER))
-                    Thread(target=_drain, args=(thread, answer, limit), daemon=True).start()
+                    limit.enter_context(processor_limit(thread, timeout))
+                    in_background(partial(_drain, thread, answer, limit, timeout))
 
 
 _EVENT_LOOP = _EventLoop()
 
 
-def _drain(thread: Thread, last: Future[Any], limit: ExitStack) -> None:
+def _drain(thread: Thread, last: Future[Any], limit: ExitStack, timeout: float | None) -> None:
     """Interrupt a loop until its last coroutine has run. Each one before that may hang too."""
     with limit:
         while thread.is_alive() and not last.done():
-            with processor_limit(thread, _SECONDS_TO_ANSWER):  # afresh, as the GIL is free
+            with processor_limit(thread, timeout):  # afresh, as the GIL is free
                 interrupt(thread)
                 wait([last], _SECONDS_TO_ANSWER)
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from snugfit.errors import StoppedError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_RESEND_SECONDS = 0.05
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
@@ -21,10 +22,18 @@ _forking = threading.local()
 @contextmanager
 def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
     """Python lets only its main thread do this. In another, signals keep their meaning."""
-    if threading.current_thread() is not threading.main_thread():
+    main = threading.main_thread()
+    if threading.current_thread() is not main:
         yield
         return
-    previous = {n: signal.signal(n, lambda number, _: handler(number)) for n in STOP_SIGNALS}
+
+    def handle(number: int, _: object) -> None:
+        if threading.get_ident() == main.ident:
+            handler(number)
+        else:  # A stuck tool's thread is lent the signals for a moment, and would swallow a raise.
+            threading.Timer(_RESEND_SECONDS, signal.pthread_kill, (main.ident, number)).start()
+
+    previous = {number: signal.signal(number, handle) for number in STOP_SIGNALS}
     try:
         with undone_in_forks(_as_a_worker):
             yield
