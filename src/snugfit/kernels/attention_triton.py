@@ -1,15 +1,13 @@
 """Paged decode attention. `attention.decode_attention` describes the arguments."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels import fp8_codes
-from snugfit.kernels.attention import PAGE_TOKENS
-from snugfit.kernels.common_triton import dot, dot_size, tanh
+from snugfit.kernels.common_triton import dot, dot_size
+from snugfit.kernels.fp8_cache_triton import quantised, scale_for, weighted_codes, widened
+from snugfit.kernels.paged_triton import capped, empty_output, head_settings, load_channels, slot_of
 
 # A row's keys are split among programs until there are about this many, to fill the GPU.
 WANTED_PROGRAMS = 256
@@ -17,73 +15,8 @@ FP8_LAUNCH = {"num_warps": 2, "num_stages": 5}
 """Codes leave half the time for each key. Fewer warps repeat less of the work of finding it, and
 with these stages one tile arrives while another is used."""
 MOST_SPLITS = tl.constexpr(16)
-PAGE = tl.constexpr(PAGE_TOKENS)
 _LARGEST_OUTPUT = 16 * 512
 """The numbers of a result that one program holds in its registers."""
-_PER_LARGEST = tl.constexpr(1 / fp8_codes.LARGEST)
-_LEAST_SCALE = tl.constexpr(fp8_codes.LEAST_SCALE)
-_MANTISSA = tl.constexpr(fp8_codes.MANTISSA)
-
-
-@triton.jit
-def slot_of(pages, shared, position, mask, RING: tl.constexpr):
-    index = position + tl.where(position >= shared, (PAGE - shared % PAGE) % PAGE, 0)
-    place = index // PAGE
-    if RING is not None:
-        first = tl.where(position >= shared, tl.cdiv(shared, PAGE), 0)
-        place = first + (place - first) % RING
-    page = tl.load(pages + place, mask=mask, other=0)
-    return page.to(tl.int64) * PAGE + index % PAGE
-
-
-@triton.jit
-def load_channels(vectors, real, START: tl.constexpr, STOP: tl.constexpr, BLOCK: tl.constexpr):
-    """[vectors, BLOCK], from the addresses at which the vectors begin."""
-    channel = START + tl.arange(0, BLOCK)[None, :]
-    return tl.load(vectors[:, None] + channel, real[:, None] & (channel < STOP), 0.0)
-
-
-@triton.jit
-def widened(cached, dtype: tl.constexpr):
-    """What a cache holds as numbers. Codes still lack their scales."""
-    if cached.dtype == tl.uint8:
-        cached = cached.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(dtype)
-    return cached
-
-
-@triton.jit
-def _weighted_codes(weights, vectors, real, DIM: tl.constexpr, BLOCK: tl.constexpr):
-    """`weights` · the codes at `vectors`, with the even channels before the odd ones.
-
-    They are read in pairs, since the card transposes nothing smaller on its way to a product.
-    """
-    pairs = load_channels(vectors.to(tl.pointer_type(tl.int16)), real, 0, DIM // 2, BLOCK // 2)
-    even = dot(weights, widened(pairs.to(tl.uint8), weights.dtype))
-    odd = dot(weights, widened((pairs >> 8).to(tl.uint8), weights.dtype))
-    return tl.join(even, odd).permute(0, 2, 1).reshape(weights.shape[0], BLOCK)
-
-
-@triton.jit
-def _scale_for(largest):
-    """As `fp8_codes.quantise` finds it."""
-    bits = tl.maximum(largest.to(tl.float32) * _PER_LARGEST, _LEAST_SCALE).to(
-        tl.int32, bitcast=True
-    )
-    return ((bits + _MANTISSA) & ~_MANTISSA).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _quantised(vector, scale):
-    """Its codes, and what they stand for."""
-    codes = (vector.to(tl.float32) * (1 / scale)).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    return codes, widened(codes, tl.float32) * scale
-
-
-@triton.jit
-def capped(scores, SOFTCAP: tl.constexpr):
-    if SOFTCAP is not None:
-        scores = SOFTCAP * tanh(scores / SOFTCAP)
-    return scores
 
 
 @triton.jit(do_not_specialize=["page_stride", "slots"])
@@ -128,7 +61,7 @@ def _attend(
     channel = tl.arange(0, BLOCK_DIM)
     in_dim, in_group = channel < DIM, member < GROUP
     value_channel = channel
-    if PAIRED:  # in the order of `_weighted_codes`
+    if PAIRED:  # in the order of `weighted_codes`
         value_channel = channel % (BLOCK_DIM // 2) * 2 + channel // (BLOCK_DIM // 2)
     in_value = value_channel < DIM
     head = (row * KV_HEADS + kv_head) * GROUP + member
@@ -148,13 +81,13 @@ def _attend(
     if cache_scales is not None:
         key_scales = cache_scales + kv_head * slots.to(tl.int64)
         value_scales = key_scales + (KV_HEADS if BLOCK_ROTARY is None else 0) * slots.to(tl.int64)
-        key_scale = _scale_for(tl.max(tl.abs(new_key), 0))
-        rest_scale = _scale_for(tl.max(tl.abs(new_rest), 0))
+        key_scale = scale_for(tl.max(tl.abs(new_key), 0))
+        rest_scale = scale_for(tl.max(tl.abs(new_rest), 0))
         if BLOCK_ROTARY is not None:
             key_scale = tl.maximum(key_scale, rest_scale)
             rest_scale = key_scale
-        stored_key, new_key = _quantised(new_key, key_scale)
-        stored_rest, new_rest = _quantised(new_rest, rest_scale)
+        stored_key, new_key = quantised(new_key, key_scale)
+        stored_rest, new_rest = quantised(new_rest, rest_scale)
     if first:
         own_slot = slot_of(pages, shared, newest, first, RING)
         target = (own_slot * KV_HEADS + kv_head) * KEY_DIM
@@ -218,7 +151,7 @@ def _attend(
             weights *= tl.load(value_scales + slot, in_span, 0.0)[None, :]
         if PAIRED:
             values = value_cache + source
-            output += _weighted_codes(weights.to(query.dtype), values, in_span, DIM, BLOCK_DIM)
+            output += weighted_codes(weights.to(query.dtype), values, in_span, DIM, BLOCK_DIM)
         else:
             output += tl.dot(weights.to(value.dtype), value, input_precision="ieee")
         row_max = new_max
@@ -244,22 +177,6 @@ def _merge(partials, lse, outputs, splits, DIM: tl.constexpr, BLOCK_DIM: tl.cons
     output = tl.sum(partial * weights[:, None], 0) / tl.sum(weights, 0)
     output = output.to(outputs.dtype.element_ty)
     tl.store(outputs + head * DIM + channel, output, mask=channel < DIM)
-
-
-def head_settings(query: Tensor, value: Tensor, cache: Tensor) -> dict[str, Any]:
-    """A latent is a value and then a rotary part, which is multiplied apart to save padding."""
-    (heads, key_dim), (kv_heads, dim) = query.shape[1:], value.shape[1:]
-    head_bytes = dot_size(dim) * query.element_size()
-    return {
-        "KV_HEADS": kv_heads,
-        "GROUP": heads // kv_heads,
-        "DIM": dim,
-        "KEY_DIM": key_dim,
-        "BLOCK_DIM": dot_size(dim),
-        "BLOCK_ROTARY": dot_size(key_dim - dim) if len(cache) == 1 else None,
-        "BLOCK_KEYS": 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16,
-        "num_stages": 3 if head_bytes <= 1024 else 1,  # within the shared memory of any card
-    }
 
 
 @torch.library.custom_op("snugfit::decode_attention", mutates_args=["cache", "cache_scales"])
@@ -313,6 +230,4 @@ def decode_attention(
     return output
 
 
-@decode_attention.register_fake
-def empty_output(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
-    return query.new_empty((*query.shape[:2], value.shape[2]))
+decode_attention.register_fake(empty_output)

@@ -5,15 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from snugfit.kernels.attention_triton import (
-    capped,
-    empty_output,
-    head_settings,
-    load_channels,
-    slot_of,
-    widened,
-)
 from snugfit.kernels.common_triton import NOTHING, dot
+from snugfit.kernels.fp8_cache_triton import widened
+from snugfit.kernels.paged_triton import capped, empty_output, head_settings, load_channels, slot_of
 
 
 @triton.jit(do_not_specialize=["tokens", "page_stride", "slots"])
