@@ -11,10 +11,18 @@ from snugfit.cli.main import main
 from snugfit.kernels import KernelPlan
 
 from support.fp8 import RoundedLinear, block_linears, rest_in_fp32
-from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients, train
+from support.jobs import (
+    PLAIN_STEP,
+    build_trainer,
+    job_options,
+    relative_error,
+    step_gradients,
+    train,
+)
 from support.levers import LEVERS, ppo_options
 from support.mixers import write_family
 from support.moe import tiny_moe
+from support.runs import assert_same_run, failing_at, interrupted, run_on
 from support.stock import gradients_of
 from support.tiny import EOS, stock_logprobs, stock_model, words, write_rows
 
@@ -110,6 +118,16 @@ def test_fused_and_compiled_layers_round_as_they_do_alone(family, lora_rank, tin
         assert (
             relative_error(step_gradients(fused, step)[1], step_gradients(plain, step)[1]) < FLIPS
         )
+
+
+@pytest.mark.parametrize("lora_rank", [0, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_resumed_run_is_bit_identical(lora_rank, tiny, tmp_path):
+    changes = {"precision": "fp8", "rollout_precision": "fp8", "lora_rank": lora_rank, "beta": 0.1}
+    changes |= {"steps": 2, "save_every": 1, "max_response_tokens": 4, "samples_per_prompt": 2}
+    whole = run_on(1, "grpo", job_options("grpo", tiny(), tmp_path / "whole", **changes))
+    options = job_options("grpo", tiny(), tmp_path / "parts", **changes)
+    interrupted(1, "grpo", options, 2)
+    assert_same_run(run_on(1, "grpo", options, failing_at(1)), whole)
 
 
 def test_an_adapter_is_exported_for_its_unrounded_base(tiny, tmp_path):

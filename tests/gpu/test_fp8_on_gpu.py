@@ -19,7 +19,8 @@ SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 
 @pytest.mark.parametrize(("family", "lora_rank"), [("llama", 16), ("qwen3_moe", 0)])
 def test_the_tuned_path_is_as_near_fp32_as_the_reference_is(family, lora_rank, tiny, tmp_path):
-    folder = tiny(**SIZES) if family == "llama" else tiny_moe(tiny, **SIZES)
+    """All experts are active, since a token that rounding sends to another is off by far more."""
+    folder = tiny(**SIZES) if family == "llama" else tiny_moe(tiny, **SIZES, num_experts_per_tok=5)
     options, portable = PLAIN_STEP | {"lora_rank": lora_rank}, {"pin": "attention=portable"}
     exact, reference, tuned = (
         build_trainer("sft", folder, tmp_path, **options, **more)

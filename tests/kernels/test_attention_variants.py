@@ -171,7 +171,11 @@ def in_fp8(cache):
 
 
 @pytest.mark.usefixtures("as_on_a_card")
-@pytest.mark.parametrize("layer", [Layer(6, 2, 24, 20, 2.0, True), *LAYERS[2:-1]], ids=str)
+@pytest.mark.parametrize(
+    "layer",
+    [Layer(6, 2, 24, 20, 2.0, True), LAYERS[2], GPT_OSS, GEMMA_4, real(20, 1, 512, rotary=64)],
+    ids=str,
+)
 def test_an_fp8_cache_is_plain_attention_over_rounded_keys_and_values(layer, monkeypatch):
     monkeypatch.setattr("snugfit.kernels.attention_triton.WANTED_PROGRAMS", 7)
     counts = [(0, 0, 1), (21, 30, 1), (5, 200 if layer.dtype == torch.bfloat16 else 37, 1)]

@@ -12,15 +12,23 @@ LEVELS = torch.tensor(
     dtype=torch.float64,
 )
 """By code, from 0 to 448."""
+SCALES = torch.tensor([2.0**power for power in range(-60, 128)], dtype=torch.float64)
+
+
+def scales_by_hand(rows):
+    """Looked up, since a GPU's powers and logarithms are inexact, which would break ties."""
+    scales, largest = SCALES.to(rows.device), rows.abs().amax(-1, keepdim=True).double()
+    return scales[torch.bucketize(largest.contiguous(), 448 * scales[:-1])]
 
 
 def by_hand(rows):
     """Each number at the nearest level of its row, or at the even one of two."""
     numbers, levels = rows.detach().double(), LEVELS.to(rows.device)
-    scales = 2 ** (numbers.abs().amax(-1, keepdim=True) / 448).log2().ceil().clamp(min=-60)
+    scales = scales_by_hand(numbers)
     sizes, middles = (numbers.abs() / scales).contiguous(), (levels[1:] + levels[:-1]) / 2
     low, high = (torch.bucketize(sizes, middles, right=side) for side in (False, True))
-    return (levels[low.where(low % 2 == 0, high)] * scales * numbers.sign()).to(rows.dtype)
+    nearest = levels[low.where(low % 2 == 0, high)] * scales * numbers.sign()
+    return nearest.where(numbers.isfinite(), numbers).to(rows.dtype)
 
 
 class RoundedLinear(torch.autograd.Function):
@@ -33,7 +41,7 @@ class RoundedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grads):
         inputs, weight = ctx.saved_tensors
-        scales = 2 ** (weight.abs().amax(1) / 448).log2().ceil().clamp(min=-60)
+        scales = scales_by_hand(weight)[:, 0].float()
         by_channel = [by_hand(each.flatten(0, -2).T) for each in (grads, inputs)]
         input_grads = by_hand(grads * scales) / scales @ by_hand(weight)
         return input_grads, by_channel[0] @ by_channel[1].T
