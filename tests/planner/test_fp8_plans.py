@@ -43,11 +43,13 @@ def test_fp8_is_suggested_where_it_helps_and_never_chosen():
     reasoning = replace(example_job("7b-ppo"), lora_rank=16, batch_size=32, response_tokens=2048)
     plan = make_plan(reasoning, H100, {})
     assert not plan.choices.fp8 and not plan.choices.fp8_rollouts
-    assert any("With --rollout-precision fp8" in note for note in plan.notes)
+    (note,) = (note for note in plan.notes if "fp8" in note)
+    assert " s with --rollout-precision fp8" in note
     assert not any("fp8" in note for note in make_plan(reasoning, named_hardware("A100"), {}).notes)
 
     brief = make_plan(replace(reasoning, prompt_tokens=2048, response_tokens=4), H100, {})
-    assert [note.split()[1] for note in brief.notes] == ["--precision"]
+    (note,) = brief.notes
+    assert note.endswith(" s with --precision fp8.")
 
     plain = Sizes(reasoning, H100, plan.choices)
     ours = Sizes(replace(reasoning, precision="fp8"), H100, replace(plan.choices, fp8=True))

@@ -97,16 +97,16 @@ def _faster_in_fp8(job: Job, plan: Plan) -> Iterator[str]:
     if job.online:
         rounded = replace(job, rollout_precision="fp8"), replace(choices, fp8_rollouts=True)
         options["--rollout-precision"] = rounded
+    faster = []
     for option, (changed, its_choices) in options.items():
         if why_not_fp8(changed, hardware):
             continue
         now, then = Sizes(job, hardware, choices), Sizes(changed.usual, hardware, its_choices)
         seconds = sum(Timing(then).phases().values())
         if seconds <= _WORTH_FP8 * plan.step_seconds and _has_room_to_generate(plan, now, then):
-            yield (
-                f"With {option} fp8 a step should take {format_seconds(seconds)}. "
-                "That rounds more coarsely, so the choice is yours."
-            )
+            faster.append(f"{format_seconds(seconds)} with {option} fp8")
+    if faster:
+        yield f"Rounded more coarsely, a step should take {', or '.join(faster)}."
 
 
 def _has_room_to_generate(plan: Plan, now: Sizes, then: Sizes) -> bool:
