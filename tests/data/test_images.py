@@ -80,7 +80,10 @@ def folder_of(tmp_path_factory):
         text_family = "llama" if family == "llava" else f"{family}_text"
         changes = image_ids(family) | ({"mm_tokens_per_image": 4} if family == "gemma3" else {})
         config = whole_config(
-            family, tiny_config(text_family), vision_config=TOWERS[family], **changes
+            family,
+            tiny_config(text_family),
+            vision_config=TOWERS[family.removesuffix("_moe")],
+            **changes,
         )
         config.save_pretrained(place)
         return write_processor(place, family)
@@ -292,6 +295,45 @@ def test_ignored_images_leave_the_text(load):
     assert is_same(load(rows, columns=["ignore=images"])[0], expected)
 
 
+def test_a_question_with_a_tag_keeps_its_context(load):
+    row = {"question": "<image>w6", "context": "w8", "answer": "w7", "image": WIDE}
+    (expected,) = load([asking([WIDE], IMAGE, text("w6\n\nw8"))])
+    assert load([row], "prompts")[0].prompt == expected.prompt
+    assert is_same(load([row])[0], expected)
+
+
+def test_a_column_that_names_images_is_not_passed_over(load, examples_of):
+    row = {"prompt": "w6", "completion": "w7", "image_path": "a.PNG", "source": "b.png"}
+    with pytest.raises(InputError, match="add --columns images=image_path"):
+        load([row], "prompts")
+    assert not load([row], columns=["ignore=image_path"])[0].images
+    assert examples_of([row])  # for a model of text alone
+
+
+def test_a_struct_of_nulls_is_no_image(load):
+    (example,) = load(
+        [{"prompt": "w6", "completion": "w7", "image": {"bytes": None, "path": None}}]
+    )
+    assert not example.images
+
+
+def test_a_text_model_names_the_key_that_a_stored_run_must_ignore(examples_of):
+    row = {"prompt": [{"role": "user", "content": "w6", "images": ["absent.png"]}]}
+    with pytest.raises(InputError, match="ignore=images") as refusal:
+        examples_of([row], "prompts")
+    assert refusal.value.__cause__.key == "images"
+
+
+def test_images_that_a_pair_or_a_label_would_misplace_are_refused(load):
+    asked, plain = user({"type": "image", "image": WIDE}, text("w6")), user(text("w6"))
+    pair = {"prompt": [asked], "chosen": [plain, said("w7")], "rejected": [plain, said("w8")]}
+    with pytest.raises(InputError, match="repeats the prompt, but without its images"):
+        load([pair], "pairs")
+    later = {"prompt": [plain], "completion": [said("w7"), asked, said("w8")], "label": True}
+    with pytest.raises(InputError, match="images after the prompt of a labelled response"):
+        load([later], "labelled")
+
+
 def test_each_kind_of_row_keeps_its_images(load):
     (expected,) = load([asking([WIDE])])
     asked, tagged = [user(IMAGE, text("w6"))], {"role": "user", "content": "<image>w6"}
@@ -363,6 +405,7 @@ def test_unusual_pictures_give_what_the_stock_loader_gives(tmp_path):
         (asking(["data:image/png;base64,A"]), "not valid base64"),
         (asking(["https://127.0.0.1:9/a.png"]), "none is fetched"),
         (asking([7]), "must be a path"),
+        (asking("[{[]: 1}]"), "in 'images'"),
         ({"text": "w6", "image": "a.png"}, "an image needs a prompt"),
         (asking(["a.png"] * 257), "The most is 256"),
         (asking([], IMAGE), "lists 0 images, but its messages have 1 place"),
@@ -412,7 +455,9 @@ def test_the_processors_own_template_is_used_for_images(folder_of, load, tmp_pat
     assert whole(example) == whole(load(rows)[0])
 
 
-@pytest.mark.parametrize(("family", "tokens"), [("qwen3_5", 256), ("gemma3", 4), ("gemma4", 256)])
+@pytest.mark.parametrize(
+    ("family", "tokens"), [("qwen3_5", 256), ("qwen3_vl_moe", 256), ("gemma3", 4), ("gemma4", 256)]
+)
 def test_without_processor_files_shapes_come_from_the_config(folder_of, tmp_path, family, tokens):
     copy(folder_of(family), tmp_path, "*processor*")
     rows, renderer = [asking([picture(64, 64)])], renderer_of(str(tmp_path), None, True)

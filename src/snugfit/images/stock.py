@@ -51,6 +51,7 @@ def settings_from_config(config: Any) -> Settings | None:
         return None
     pixels = (tower.patch_size * tower.spatial_merge_size) ** 2
     own = {"patch_size": tower.patch_size, "merge_size": tower.spatial_merge_size}
+    own["image_processor_type"] = "Qwen2VLImageProcessor"  # transformers lists none for some
     own["temporal_patch_size"] = tower.temporal_patch_size
     own["size"] = {edge: tokens * pixels for edge, tokens in _QWEN_TOKENS.items()}
     return {"image_processor": own}

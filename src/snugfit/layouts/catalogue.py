@@ -7,6 +7,7 @@ from functools import cached_property
 
 from snugfit.chat.conversation import as_messages, is_assistant, shared_length
 from snugfit.chat.examples import Message, Text
+from snugfit.chat.images import image_files
 from snugfit.config import RowKind
 from snugfit.errors import InputError
 from snugfit.layouts import messages
@@ -271,6 +272,8 @@ def _split_conversations(
 def _whole(prompt: list[Message], side: list[Message]) -> list[Message]:
     if not _repeats(prompt, side):
         return prompt + side
+    if any(image_files(prompt)) and not image_files(side):
+        raise InputError("a side of the pair repeats the prompt, but without its images.")
     lacks_system = prompt[0]["role"] == "system" and side[0]["role"] != "system"
     return [prompt[0], *side] if lacks_system else side
 

@@ -15,14 +15,15 @@ from snugfit.chat.conversation import as_messages, is_assistant
 from snugfit.chat.examples import Message, Text
 from snugfit.chat.images import IMAGES, image_files
 from snugfit.errors import InputError
-from snugfit.images.files import ImageFile, image_file
-from snugfit.layouts.records import Record, is_empty, structured
+from snugfit.images.files import IMAGE_NAME, ImageFile, image_file
+from snugfit.layouts.records import Record, RefusedKeyError, is_empty, structured
 
 MAX_IMAGES = 256
 TAG = "<image>"
 """ShareGPT's and LLaVA's mark for an image's place."""
 
 _LISTED = re.compile(r"""\s*(\[\s*[\]"'{]|\{\s*")""")
+_FOR_IMAGES = re.compile(r"image|img|photo|picture|file_?name", re.IGNORECASE)
 
 
 class RowImages:
@@ -36,15 +37,12 @@ class RowImages:
         self.files: list[ImageFile] = []
         self._held: dict[int, tuple[Any, ImageFile]] = {}
 
-    def placed(self, record: Record, column: list[Any]) -> Record:
-        """The record with files in its messages. `column` fills the places that name no image."""
+    def placed(self, record: Record, key: str, column: list[Any]) -> Record:
+        """The record with files in its messages. The column `key` fills places that name none."""
         if not (column or any(message.get(IMAGES) for message in record.messages())):
             return record
         if self._obstacle:
-            raise InputError(
-                f"the row has an image, but {self._obstacle}. To read its text alone, add "
-                "--columns ignore=COLUMN."
-            )
+            raise RefusedKeyError(f"the row has an image, but {self._obstacle}", key)
         if record.prompt is None:
             raise InputError("an image needs a prompt to stand in, and a text has none.")
         texts = _with_places([as_messages(record.prompt, "user"), *record.completions], len(column))
@@ -58,6 +56,15 @@ class RowImages:
 
         prompt, *completions = (t if isinstance(t, str) else [*map(filled, t)] for t in texts)
         return replace(record, prompt=prompt, completions=tuple(completions))
+
+    def is_overlooked(self, key: str, value: Any) -> bool:
+        """Whether an unread column holds images, or names some that the model could see."""
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(first, str):
+            is_image = first.startswith("data:image/") or IMAGE_NAME.search(first[-8:])
+            return bool(is_image and _FOR_IMAGES.search(key) and not self._obstacle)
+        is_struct = isinstance(first, dict) and first.keys() == {"bytes", "path"}
+        return (is_struct and _is_one(first)) or isinstance(first, PIL.Image.Image)
 
     def lightened(self, value: Any) -> Any:
         """A column's value, with a file for each image that it held itself."""
@@ -77,17 +84,10 @@ class RowImages:
 def listed(value: Any, name: str) -> list[Any]:
     """A column's images. In a table, a list of them is JSON text, or Python's from pandas."""
     if isinstance(value, str) and _LISTED.match(value):
-        with suppress(ValueError, SyntaxError, RecursionError):
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError):
             value = value if '"' in value else ast.literal_eval(value.strip())
         value = structured(value, name)
     return [one for one in (value if isinstance(value, list | tuple) else [value]) if _is_one(one)]
-
-
-def holds_images(value: Any) -> bool:
-    """Whether this is what only a column of images would hold."""
-    first = value[0] if isinstance(value, list) and value else value
-    is_struct = isinstance(first, dict) and first.keys() == {"bytes", "path"}
-    return is_struct or isinstance(first, PIL.Image.Image)
 
 
 def _is_one(value: Any) -> bool:

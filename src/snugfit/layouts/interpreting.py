@@ -12,7 +12,7 @@ from snugfit.config import RowKind
 from snugfit.errors import InputError
 from snugfit.layouts import keys, messages
 from snugfit.layouts.catalogue import LAYOUTS, Layout
-from snugfit.layouts.images import RowImages, holds_images, listed
+from snugfit.layouts.images import TAG, RowImages, listed
 from snugfit.layouts.records import Record, UnusableRowError, boolean, is_given, truth
 from snugfit.readers.rows import Renames, Row, column_keys, folded, ignored_names
 
@@ -75,9 +75,9 @@ class ParsedRow:
             )
         if IMAGES in ignored_names(self.renames):
             record = keys.without_keys(record, {IMAGES})
-        record = images.placed(record, next(iter(given.values()), []))
+        record = images.placed(record, *next(iter(given.items()), (IMAGES, [])))
         for key in () if images.files else others:
-            if holds_images(self.row[key]):
+            if images.is_overlooked(key, self.row[key]):
                 raise keys.refusal(key, f"holds images. To read them, add --columns images={key}")
         return record
 
@@ -123,6 +123,8 @@ class ParsedRow:
             before, found, after = question.rpartition(asked or "\0")
             return before + request + after if found else question
         *earlier, last = question
+        if last.get(IMAGES):  # whose tags have left its text
+            asked, request = asked.replace(TAG, ""), request.replace(TAG, "", asked.count(TAG))
         return [*earlier, last | {"content": request}] if last["content"] == asked else question
 
     def request(self, record: Record, has_template: bool) -> str:
@@ -159,6 +161,8 @@ class ParsedRow:
             raise UnusableRowError("chosen and rejected are the same")
         if self.kind == "pairs":
             return [record]
+        if image_files(*record.completions):
+            raise InputError("images after the prompt of a labelled response are not implemented.")
         labels = (True, False) if is_pair else (boolean(self.values, "label"),)
         return [
             replace(record, completions=(completion,), columns={"label": label})

@@ -18,6 +18,7 @@ import numpy as np
 from snugfit.config.values import RowsInMemory, closest, convert, user_path
 from snugfit.config.yaml_files import parse_yaml
 from snugfit.errors import InputError, first_line
+from snugfit.images.files import IMAGE_NAME
 from snugfit.readers.arrow import from_columnar
 from snugfit.readers.reading import SUFFIXES, FileSettings, format_suffix, read_rows, settings_of
 from snugfit.readers.rows import NumberedRows, Row, as_row, check_bounds, row_error
@@ -33,7 +34,6 @@ _SETTINGS |= {"sheet": str, "encoding": str, "quoting": bool}
 _SETTING = re.compile(r":(\w+)=")
 _SPLIT_WORDS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 _NOT_DATA = re.compile(r"[._]|~\$|(readme|licen[cs]e|dataset_infos?)\.", re.IGNORECASE)
-_IMAGE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
 _UNREAD_COMPRESSION = (".zst", ".zstd", ".bz2", ".xz", ".lz4", ".zip")
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -179,7 +179,7 @@ def _files_in(folder: Path) -> list[Path]:
     files = [file for file in found if format_suffix(file.name) in SUFFIXES]
     if not files:
         raise InputError(f"{folder} holds no data files. Those end in {', '.join(SUFFIXES)}.")
-    others = sorted(one for one in set(found) - set(files) if not _IMAGE.search(one.name))
+    others = sorted(one for one in set(found) - set(files) if not IMAGE_NAME.search(one.name))
     for other in others:
         plain, is_packed = other.with_suffix(""), other.suffix.lower() in _UNREAD_COMPRESSION
         if is_packed and format_suffix(plain.name) in SUFFIXES and plain not in files:
