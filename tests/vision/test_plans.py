@@ -1,8 +1,10 @@
 """What a plan counts for images, and what the dry run and the compiler make of them."""
 
+from collections import Counter
 from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -28,34 +30,37 @@ from snugfit.planner.sizes import Sizes
 from snugfit.planner.vision import TowerCosts
 from snugfit.training.dry_run import worst_case_phases
 
+from support.images import picture
 from support.runs import config_of, trainer_on
 from support.vision import image_options
 
 MODELS = Path(__file__).parents[2] / "benchmarks" / "models"
 
 
+def rehearsed(spec, plan):
+    """By phase and family, the tokens of the largest image that a dry run encodes."""
+    largest, encode = Counter(), Tower.encode
+
+    def counting(tower, *given):
+        features, key = encode(tower, *given), (phase, tower.vision.family)
+        largest[key] = max(largest[key], len(features.levels[0][0]))
+        return features
+
+    with patch.object(Tower, "encode", counting):
+        for phase, run in worst_case_phases(spec, plan, Ranks(torch.device("cpu"))):  # noqa: B007
+            run()
+    return largest
+
+
 @pytest.mark.parametrize(
     "family", ["qwen3_vl", *(pytest.param(f, marks=pytest.mark.slow) for f in ("gemma3", "gemma4"))]
 )
-def test_a_dry_run_needs_only_the_config_to_meet_the_largest_image(
-    family, seeing, tmp_path, monkeypatch
-):
+def test_a_dry_run_needs_only_the_config_to_meet_the_largest_image(family, seeing, tmp_path):
     AutoConfig.from_pretrained(seeing(family)).save_pretrained(tmp_path)
     options = {"model": str(tmp_path), "random_weights": True, "train_vision": True}
     options |= {"batch_size": 2, "max_prompt_tokens": 24, "max_response_tokens": 4}
     spec, plan = plan_job(config_of("grpo", options | {"max_image_tokens": 9}), None, None)
-    sizes, encode = [], Tower.encode
-
-    def counting(*given):
-        features = encode(*given)
-        sizes.append(features.levels[0][0].shape[0])
-        return features
-
-    monkeypatch.setattr(Tower, "encode", counting)
-    for phase, run in worst_case_phases(spec, plan, Ranks(torch.device("cpu"))):
-        sizes.clear()
-        run()
-        assert max(sizes, default=0) == 9 * (phase in ("generate", "score", "update")), phase
+    assert rehearsed(spec, plan) == {(phase, family): 9 for phase in ("generate", "update")}
     trunk = spec.job.trunks("live")[0]
     tower = Tower(spec.vision_of("policy"), torch.float32, None)
     assert trunk.tower.weights == sum(weight.numel() for weight in tower.stock.parameters())
@@ -70,7 +75,7 @@ def test_the_plan_has_room_for_a_traced_tower(model):
     config.vision_config.update({"depth": 3, "num_hidden_layers": 3})
     vision = Vision(Multimodal(config))
     shape = SimpleNamespace(hidden=config.text_config.hidden_size)
-    job = SimpleNamespace(images=ImageTokens(36, 36, 36), batch_size=1)
+    job = SimpleNamespace(images_of=lambda _: ImageTokens(36, 36, 36), batch_size=1)
     sizes = Sizes(job, None, SimpleNamespace(precision="bf16"))
     trunk = SimpleNamespace(tower=vision.tower_shape(), trained=False)
     costs = TowerCosts(sizes, SimpleNamespace(shape=shape, trains_tower=True), trunk)
@@ -88,6 +93,24 @@ def test_the_plan_has_room_for_a_traced_tower(model):
                 features.levels[0][0].sum().backward()
         traced = max(accumulate(size for _, size, _ in tracer._events))
         assert traced < planned < traced * (3 if trains else 1.5)
+
+
+def test_a_reward_model_of_another_family_is_planned_for_in_its_own_tokens(seeing, tmp_path):
+    """The policy takes 9 tokens for any image, and the reward model one for each 4 × 4 pixels."""
+    rows = [{"prompt": "w7", "images": [picture(64, 60), picture(16, 16)]}, {"prompt": "w8"}]
+    changes = {"data": rows, "reward": [], "reward_model": [seeing("qwen3_vl")], "batch_size": 1}
+    changes |= {"random_weights": True, "max_prompt_tokens": 40, "max_response_tokens": 2}
+    options = image_options("rloo", seeing("gemma3"), tmp_path, **changes)
+    spec, plan = plan_job(config_of("rloo", options), None, None)
+    (judge,) = spec.reward_roles
+    assert spec.job.images_of(judge) == (240, 256, 128) and judge.image_growth == 256 - 18
+    assert rehearsed(spec, plan)["score", "qwen3_vl"] == 240
+
+
+def test_a_dry_run_without_data_runs_a_tower_on_the_general_path(seeing, tmp_path):
+    options = {"model": seeing("llava"), "random_weights": True, "max_image_tokens": 40}
+    options |= {"batch_size": 1, "max_prompt_tokens": 48, "max_response_tokens": 4}
+    assert rehearsed(*plan_job(config_of("sft", options), None, None)) == {("update", "llava"): 36}
 
 
 def test_a_plan_without_data_refuses_an_image_that_no_prompt_holds(seeing):

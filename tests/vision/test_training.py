@@ -13,6 +13,7 @@ from snugfit.engine.batch import Batch
 from snugfit.export.results import export_run
 from snugfit.models.vision.tower import Tower
 
+from support.groups import on_ranks
 from support.images import image_tokenizer
 from support.jobs import build_trainer, job_options
 from support.multimodal import stored_tensors
@@ -69,28 +70,28 @@ def test_a_step_encodes_each_image_once(method, family, seeing, tmp_path, monkey
     assert figures["grad_norm"] > 0 or method == "distill"  # whose teacher is the policy's twin
 
 
+def scored_samples(ranks, options):
+    trainer = trainer_on(ranks, "ppo", options)
+    assert trainer.spec.role("critic").retokenises
+    prompts = [list(example.prompt) for example in trainer.data.training.examples]
+    return prompts, trainer.step(1)[1]
+
+
 @slow
 def test_a_reward_model_and_a_critic_of_other_families_see_the_images(seeing, tmp_path):
-    judge = (
-        run_on(1, "reward", image_options("reward", seeing("gemma3"), tmp_path / "judge")) / "model"
-    )
+    """On two ranks, each of which renders its own share of the prompts anew."""
+    trained = image_options("reward", seeing("gemma3"), tmp_path / "judge", steps=1)
+    judge = run_on(1, "reward", trained) / "model"
     changes = {"reward": [], "reward_model": [str(judge)], "max_response_tokens": 3}
-    trainer = trainer_on(None, "ppo", image_options("ppo", seeing("qwen3_vl"), tmp_path, **changes))
-    assert trainer.spec.role("critic").retokenises
-    _, samples = trainer.step(1)
-    classifier, stock = (
-        stock_model(judge, AutoModelForSequenceClassification),
-        Stock(seeing("gemma3")),
-    )
-    examples = trainer.data.training.examples[:]
+    options = image_options("ppo", seeing("qwen3_vl"), tmp_path, **changes)
+    all_ids, samples = on_ranks(2, scored_samples, options)[0]
+    classifier = stock_model(judge, AutoModelForSequenceClassification)
+    stock = Stock(seeing("gemma3"))
+    assert len(samples) == len(PROMPTS)
     for sample in samples:
-        prompts = [
-            p
-            for p, e in zip(PROMPTS, examples, strict=True)
-            if list(e.prompt) == sample["prompt_ids"]
-        ]
+        alike = (p for p, ids in zip(PROMPTS, all_ids, strict=True) if ids == sample["prompt_ids"])
         reply = {"role": "assistant", "content": sample["completion"]}
-        inputs = (stock.inputs([*messages, reply], images) for messages, images in prompts)
+        inputs = (stock.inputs([*messages, reply], images) for messages, images in alike)
         scores = [classifier(**each).logits.item() for each in inputs]
         assert min(abs(score - sample["reward"]) for score in scores) < 1e-4
 

@@ -159,11 +159,12 @@ class Renderer:
         """The ids to sample from."""
         return self._or_stop(self._encoder.opening(self._prompt_text(prompt)))
 
-    def images_in(self, prompt: Text) -> tuple[Image, ...]:
-        """Those that the prompt's ids stand for."""
+    def images_in(self, example: Example) -> tuple[Image, ...]:
+        """Those of a sampled row's prompt, as this model takes them."""
         if (images := self.images) is None:
             return ()
-        return tuple(images.image(images.measure(file)) for file in image_files(prompt))
+        files = image_files(example.columns["prompt"])
+        return tuple(images.image(images.measure(file)) for file in files)
 
     def between(self, last_id: int, replies: list[Message]) -> list[int]:
         """The ids to give after a turn that ended with `last_id`, and closing it if need be."""

@@ -1,9 +1,9 @@
 """The batch: one step's prompts and responses, as methods see them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from snugfit.chat.examples import Example, Response
 from snugfit.distributed.ranks import Ranks
 from snugfit.engine.trajectories import Indices, Trajectories
 from snugfit.engine.transcripts import Transcripts
+from snugfit.images.processor import Image
 
 SAMPLER_LOGPROBS = object()
 """As an argument of a loss, `Batch.sampler_logprobs`, with no token sent to a rank for it."""
@@ -180,19 +181,31 @@ class Batch:
         rows, parts = zip(*ranks.gather((self._own_rows, values.numpy())), strict=True)
         return torch.from_numpy(np.concatenate(parts)[np.concatenate(rows).argsort()])
 
-    def retokenised(self, examples: Sequence[Example], kept: Tensor | None = None) -> "Batch":
-        """The `kept` responses in other tokens. Each rank gives those of its `own_examples`."""
+    def retokenised(
+        self,
+        examples: Sequence[Example],
+        kept: Tensor | None = None,
+        images_in: Callable[[Example], tuple[Image, ...]] = lambda _: (),
+    ) -> "Batch":
+        """The `kept` responses in other tokens. Each rank gives those of its `own_examples`.
+
+        An example's images are the last of those that `images_in` gives for its prompt here.
+        """
         own, rows, ranks = Batch(examples), self._own_rows, self.trajectories.ranks
         if ranks is None:
             return own
         if kept is not None:
-            rows = (kept.numpy().cumsum() - 1)[rows[kept.numpy()[rows]]]
+            rows = rows[kept.numpy()[rows]]
         firsts = rows[own.owners.searchsorted(np.arange(len(examples)))].tolist()
-        bare = (Example(one.prompt, images=one.images) for one in examples)
-        prompts = dict(zip(firsts, bare, strict=True))
-        prompts = dict(sorted(item for some in ranks.gather(prompts) for item in some.items()))
-        pool = own.trajectories.pooled(ranks).take(np.concatenate(ranks.gather(rows)).argsort())
-        owners = np.searchsorted([*prompts], np.arange(len(pool.holders)), "right") - 1
+        # An image is tied to its own rank's files and threads, so only their number is sent.
+        sent = [(row, e.prompt, len(e.images)) for row, e in zip(firsts, examples, strict=True)]
+        prompts = {}
+        for row, ids, count in sorted(chain(*ranks.gather(sent))):
+            images = images_in(self.prompts[self.owners[row]])[-count:] if count else ()
+            prompts[row] = Example(ids, images=images)
+        rows = np.concatenate(ranks.gather(rows))
+        pool = own.trajectories.pooled(ranks).take(rows.argsort())
+        owners = np.searchsorted([*prompts], np.sort(rows), "right") - 1
         return Batch([*prompts.values()], pool, owners)
 
     @property

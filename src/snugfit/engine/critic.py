@@ -44,14 +44,14 @@ class TokenAligner:
             for response in example.responses:
                 text = self.policy.completion_text(example.prompt, response.ids)
                 prompt, ids, ends = critic.aligned(example.columns["prompt"], text)
-                prompt, images = self._cut(prompt, critic.images_in(example.columns["prompt"]))
+                prompt, images = self._cut(prompt, critic.images_in(example))
                 ids = ids[: self.limit - len(prompt)]
                 starts = self.policy.completion_offsets(example.prompt, response.ids)
                 seen = [bisect_right(ends, start, hi=len(ids)) if start else 0 for start in starts]
                 next(rows)[: len(seen)] = seen
                 responses.append(Response(ids))
             examples.append(Example(prompt, tuple(responses), images=images))
-        return batch.retokenised(examples), batch.gathered(places)
+        return batch.retokenised(examples, images_in=self.critic.images_in), batch.gathered(places)
 
     def _cut(
         self, ids: list[int], images: tuple[Image, ...]

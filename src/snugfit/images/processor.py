@@ -96,7 +96,7 @@ class ImageProcessor:
         self.chat_template: str | None = (settings or {}).get("chat_template")
         """The processor's own, if it has one beside the tokenizer's."""
         self._fitted = lru_cache(256)(self._fit)
-        self._prefetcher = Prefetcher(self._inputs)
+        self._prefetcher = Prefetcher(lambda file: self._inputs(file.decoded()))
 
     @property
     def token(self) -> str:
@@ -115,6 +115,13 @@ class ImageProcessor:
         digest = hashlib.sha256(self.identity.encode() + measured.file.digest).digest()[:16]
         load = partial(self._prefetcher.get, measured.file)
         return Image(measured.tokens, measured.grid, digest, load)
+
+    def blank(self, size: Size) -> Image:
+        """A black image of this size, which needs no file."""
+        trial, digest = self._fitted(size), repr(size).encode()
+        return Image(
+            trial.tokens, trial.grid, digest, lambda: self._inputs(PIL.Image.new("RGB", size))
+        )
 
     def expect(self, images: Iterable[Measured]) -> None:
         """Starts decoding these, in order, and forgets all others."""
@@ -143,11 +150,10 @@ class ImageProcessor:
             f"processor cannot be used here. {first_line(error)}"
         )
 
-    def _inputs(self, file: ImageFile) -> Inputs:
+    def _inputs(self, image: PIL.Image.Image) -> Inputs:
         import torch  # here, since reading data needs none
 
-        image = file.decoded()
-        size, options = self._fitted(file.size).scaling if self._max_tokens else (file.size, {})
+        size, options = self._fitted(image.size).scaling if self._max_tokens else (image.size, {})
         arrays, _ = self._process(image.resize(size, PIL.Image.Resampling.BICUBIC), options)
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 

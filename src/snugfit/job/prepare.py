@@ -20,7 +20,7 @@ from snugfit.errors import InputError
 from snugfit.job.adapting import check_adapters, settle_adapter, unlearnt_tokens, with_tokens
 from snugfit.job.limits import check_each, check_ids, with_data_limits, with_room_to_score
 from snugfit.job.spec import JobSpec, resolve_job
-from snugfit.job.vision import with_images_of, with_unseen_images
+from snugfit.job.vision import with_images_of, with_own_image_tokens, with_unseen_images
 from snugfit.models.backbone import Backbone
 from snugfit.models.image_processing import image_processor, sees
 from snugfit.models.source import ModelSource
@@ -99,6 +99,7 @@ def prepare_job(
         renderer.turn_parser()
     has_begun = config.trains and trained_tokens is not None
     spec = with_room_to_score(spec, [training, held_out], ranks, has_begun=has_begun)
+    spec = with_own_image_tokens(spec, [training, held_out], ranks)
     if config.rewards is not None:
         try:
             for examples in filter(None, (training, held_out)):
@@ -149,9 +150,10 @@ def _measured_for_plan(spec: JobSpec) -> tuple[JobSpec, list[Examples]]:
     alone = Ranks(torch.device("cpu"))
     renderer = policy_renderer(spec, is_plan=True)
     spec, *rows = _read_rows(spec, renderer, alone)
-    if spec.reward_roles and _has_tokenizers(spec):
+    if any(role.retokenises for role in spec.job.roles) and _has_tokenizers(spec):
         renderers = _renderers(spec, None, is_plan=True)
         spec = with_room_to_score(replace(spec, renderers=renderers), rows[:2], alone)
+        spec = with_own_image_tokens(spec, rows[:2], alone)
     spec = with_tokens(spec, unlearnt_tokens(spec, renderer, rows[0]))
     return spec, [examples for examples in rows if examples]
 

@@ -54,8 +54,8 @@ class JobSpec:
     """What answers the model, if it plays episodes."""
     renderers: dict[str, Renderer] = field(default_factory=dict)
     """Empty until `prepare_job` has loaded the tokenizers."""
-    largest_image: Image | None = None
-    """Among the rows, if they were read."""
+    largest_images: dict[str, Image] = field(default_factory=dict)
+    """For a dry run, by role: the policy, and those that retokenise."""
 
     @property
     def shortest_model(self) -> ModelSource:

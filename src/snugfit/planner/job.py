@@ -265,6 +265,10 @@ class Role:
     quantises_experts: bool = True
     trains_tower: bool = False
     """With all its weights or with its adapter, as the rest of it trains."""
+    images: ImageTokens | None = None
+    """In its own tokens, if those are not the policy's."""
+    image_growth: int = 0
+    """The most by which a row's images take more tokens than they do in the policy."""
 
 
 @dataclass(frozen=True)
@@ -401,8 +405,11 @@ class Job:
         tokens = self.prompt_tokens + self.response_tokens
         if not role.retokenises:
             return tokens
-        tokens = max(_RETOKENISED_GROWTH * tokens, _RETOKENISED_AT_LEAST)
+        tokens = max(_RETOKENISED_GROWTH * tokens, _RETOKENISED_AT_LEAST) + role.image_growth
         return min(tokens, role.shape.positions or tokens)
+
+    def images_of(self, role: Role) -> ImageTokens | None:
+        return role.images or self.images
 
     def trunks(self, reference: str) -> tuple[TrunkSpec, ...]:
         """The copies of base weights that are loaded, with the reference "live" or "cached"."""
@@ -434,8 +441,8 @@ class Job:
         shape = roles[0].shape
         if any(role.trains_tower or "vision" in role.lora_targets for role in roles):
             return shape.tower, 0
-        if not (shape.tower and self.images):
+        if not (shape.tower and (images := self.images_of(roles[0]))):
             return None, 0
         has_passes = self.online or self.responses > 1 or len(self.roles) > 1
         most = _KEPT_FEATURES // (shape.tower.levels * shape.hidden)
-        return shape.tower, has_passes * min(most, self.batch_size * self.images.most)
+        return shape.tower, has_passes * min(most, self.batch_size * images.most)

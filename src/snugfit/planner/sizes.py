@@ -223,9 +223,9 @@ class Sizes:
         tokens = self.unpadded_pack_tokens(role)
         return padded_length(tokens) if self.choices.tuned and not role.shape.general else tokens
 
-    def image_tokens(self, tokens: int) -> int:
+    def image_tokens(self, role: Role, tokens: int) -> int:
         """The most that stand for images, in a pack of this many."""
-        images = self.job.images
+        images = self.job.images_of(role)
         return min(tokens, self.job.batch_size * images.most) if images else 0
 
     def recomputed(self, role: Role) -> int:

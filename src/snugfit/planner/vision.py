@@ -29,7 +29,7 @@ class TowerCosts:
 
     def forward(self, tokens: int) -> float:
         """The peak until the pack's features are among its embeddings."""
-        inserting = (tokens + self.sizes.image_tokens(tokens)) * self._state * 2
+        inserting = (tokens + self.sizes.image_tokens(self.role, tokens)) * self._state * 2
         return self._features(tokens) + max(self._block, inserting) if self._block else 0.0
 
     def waiting(self, tokens: int) -> float:
@@ -41,7 +41,7 @@ class TowerCosts:
         tower, element = self._tower, self.sizes.element
         states = tower.layers + _SAVED_AT_THE_ENDS * (1 + tower.levels)
         each = (states * tower.width + tower.patch_values) * element
-        patches = self.sizes.image_tokens(tokens) * tower.patches_per_token
+        patches = self.sizes.image_tokens(self.role, tokens) * tower.patches_per_token
         return self.role.trains_tower * patches * each
 
     def training(self, tokens: int) -> float:
@@ -71,9 +71,10 @@ class TowerCosts:
     def work(self) -> tuple[float, float, float]:
         """Of a rank's images in one pass: the FLOPs of matmuls and attention, and blocks run."""
         tower, job = self._tower, self.sizes.job
-        assert job.images is not None
-        tokens = job.batch_size * job.images.mean / self.sizes.hardware.ranks
-        usual = max(1, min(job.images.largest, job.images.mean))
+        images = job.images_of(self.role)
+        assert images is not None
+        tokens = job.batch_size * images.mean / self.sizes.hardware.ranks
+        usual = max(1, min(images.largest, images.mean))
         patches = tokens * tower.patches_per_token
         matmuls = 2 * tower.width * (4 * tower.width + 2 * tower.mlp_width)
         attention = 4 * tower.width * usual * tower.patches_per_token
@@ -89,12 +90,13 @@ class TowerCosts:
         return self.role.shape.hidden * self.sizes.element
 
     def _features(self, tokens: int) -> float:
-        return self.sizes.image_tokens(tokens) * self._tower.levels * self._state
+        return self.sizes.image_tokens(self.role, tokens) * self._tower.levels * self._state
 
     @property
     def _block(self) -> float:
         """The working memory for the largest image, with its pixels."""
-        tower, images, element = self._tower, self.sizes.job.images, self.sizes.element
+        tower, element = self._tower, self.sizes.element
+        images = self.sizes.job.images_of(self.role)
         patches = images.largest * tower.patches_per_token if images else 0
         in_attention = tower.width * (_STATES * element + _FP32_STATES * FP32)
         in_mlp = (_STATES * tower.width + _MLP_STATES * tower.mlp_width) * element
@@ -104,12 +106,13 @@ class TowerCosts:
 
 def host_bytes(sizes: Sizes) -> float:
     """On one rank: pixels that are decoded ahead or on their way, and features that are kept."""
-    images, total = sizes.job.images, 0.0
+    total = 0.0
     for trunk in sizes.trunks:
-        if images and (tower := trunk.tower):
+        role = trunk.roles[0]
+        if (images := sizes.job.images_of(role)) and (tower := trunk.tower):
             pixels = tower.patches_per_token * tower.patch_values * FP32
             total += min(MAX_BYTES, 2 * sizes.job.batch_size * images.most * pixels)
             features = trunk.kept_image_tokens * tower.levels * trunk.shape.hidden * sizes.element
             # Pinned memory is rounded up to powers of two.
-            total += 2 * (features + sizes.image_tokens(sizes.pack_tokens(trunk.roles[0])) * pixels)
+            total += 2 * (features + sizes.image_tokens(role, sizes.pack_tokens(role)) * pixels)
     return total

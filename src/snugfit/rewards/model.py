@@ -37,7 +37,7 @@ class RewardModel:
             sequences = [self._ids(completion) for completion in group]
             own += [len(ids) <= self._positions for ids in sequences]
             fitting = [ids for ids in sequences if len(ids) <= self._positions]
-            examples += _as_examples(fitting, self._renderer.images_in(group[0].prompt))
+            examples += _as_examples(fitting, self._renderer.images_in(group[0].example))
         fits = batch.gathered(torch.tensor(own, dtype=torch.bool))
         if not fits.all() and not self._has_warned:
             self._has_warned = True
@@ -46,7 +46,7 @@ class RewardModel:
                 "values are left out, and counted in reward_failures. Lower --max-response-tokens.",
                 *(self._positions, self.name),
             )
-        scores = self._model.scores(batch.retokenised(examples, fits))
+        scores = self._model.scores(batch.retokenised(examples, fits, self._renderer.images_in))
         return torch.full(fits.shape, math.nan).masked_scatter(fits, scores).tolist()
 
     def _ids(self, completion: Completion) -> list[int]:

@@ -27,6 +27,7 @@ from snugfit.engine.model import Model
 from snugfit.errors import InputError
 from snugfit.images.processor import Image
 from snugfit.job.spec import JobSpec
+from snugfit.job.vision import with_blank_images
 from snugfit.planner.job import Role
 from snugfit.planner.local import BARE_CUDA_CONTEXT
 from snugfit.planner.memory import NCCL_BUFFERS
@@ -146,7 +147,7 @@ class WorstCase:
         ranks, longest = self._plan.hardware.ranks, self._job.longest(role)
         room = self._sizes.unpadded_pack_tokens(role)
         sizes = [longest] * (room // longest) + [room % longest] * (room % longest > 1)
-        examples, left = [], self._sizes.image_tokens(room)
+        examples, left = [], self._sizes.image_tokens(role, room)
         for size in sizes:
             ids, images = self._with_images(role, size - 1, left)
             left -= sum(image.tokens for image in images)
@@ -159,17 +160,16 @@ class WorstCase:
     ) -> tuple[list[int], tuple[Image, ...]]:
         """`count` tokens, of which the first `room` or so stand for the largest images that fit."""
         ids, images, start = self._tokens(role, count), [], 0
-        vision, limits = self._spec.sources[role.name].vision, self._job.images
-        # Where the config does not tell an image's tensors, the data's largest stands in.
-        largest = None if role.retokenises else self._spec.largest_image
+        vision, limits = self._spec.sources[role.name].vision, self._job.images_of(role)
+        # Where the config does not tell an image's tensors, the processor's largest stands in.
+        largest = self._spec.largest_images.get(role.name if role.retokenises else "policy")
         while vision and limits and (tokens := min(limits.largest, room, count - start - 1)) > 0:
             image = vision.blank(tokens) or largest
             if image is None or start + image.tokens >= count:
                 break
-            ids[start : start + image.tokens + 1] = [vision.placeholder] * image.tokens + [
-                vision.pad
-            ]
-            start, room = start + image.tokens + 1, room - image.tokens
+            marks = [*[vision.placeholder] * image.tokens, vision.pad]
+            ids[start : start + len(marks)] = marks
+            start, room = start + len(marks), room - image.tokens
             images.append(self._unseen(image))
         return ids, tuple(images)
 
@@ -251,6 +251,7 @@ def rehearse(spec: JobSpec, plan: Plan, observer: Observer) -> DryRun:
 
 def worst_case_phases(spec: JobSpec, plan: Plan, ranks: Ranks) -> Iterator[Phase]:
     """The phases from loading to saving. Each must have run before the next is asked for."""
+    spec = with_blank_images(spec)
     models: dict[str, Model] = {}
     yield "load", lambda: models.update(load_models(spec, plan, ranks))
     worst_case = WorstCase(spec, plan, models, make_sampler(spec, models))

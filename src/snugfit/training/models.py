@@ -137,7 +137,9 @@ def make_critic(spec: JobSpec, role: Role, model: ScalarModel) -> Critic:
         return Critic(model, None)
     job, renderers = spec.job, spec.renderers
     limit = job.longest(role)
-    prompt_limit = max(1, limit * job.prompt_tokens // job.longest(job.policy))
+    for_images = min(role.image_growth, limit - 1)
+    share = (limit - for_images) * job.prompt_tokens // job.longest(job.policy)
+    prompt_limit = max(1, for_images + share)
     aligner = TokenAligner(renderers["policy"], renderers[role.name], prompt_limit, limit)
     return Critic(model, aligner)
 
