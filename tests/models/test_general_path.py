@@ -191,6 +191,16 @@ def test_what_neither_path_can_train_is_refused_with_the_reason(config, reason):
         choose_path(config, "some/model")
 
 
+def test_without_a_shrunken_copy_the_model_itself_must_be_causal(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("snugfit.models.shrinking._MOST_WEIGHTS", 0)
+    trainer = build_trainer("grpo", tiny(), tmp_path)
+    assert "no shrunken copy" in trainer.plan.general["policy"]
+    assert trainer.job.policy.shape.caches is None
+    assert trainer.step(1)[0]["logprob_gap"] < 1e-5
+    with pytest.raises(InputError, match="not causal"):
+        build_trainer("sft", tiny("gemma3_text", use_bidirectional_attention=True), tmp_path)
+
+
 def test_a_huge_buffer_is_counted_again_as_a_hole_while_the_card_has_room(tmp_path):
     AutoConfig.for_model("bloom", hidden_size=256, n_head=16, n_layer=2).save_pretrained(tmp_path)
     options = {"model": str(tmp_path), "hardware": "1xH100", "batch_size": 1}

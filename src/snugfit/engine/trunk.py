@@ -43,6 +43,8 @@ class TrunkSource:
     model: ModelSource
     transform: LogitTransform
     random_seed: int | None = None
+    compared: bool = True
+    """Whether a shrunken copy has shown that it is causal."""
 
     @cached_property
     def vision(self) -> Vision | None:

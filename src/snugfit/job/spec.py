@@ -223,7 +223,7 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
         if adapter and not adapter.location and not shape.adapter_weights(1, adapter.targets):
             raise InputError(f"--lora-targets: {model.name} has no {' or '.join(adapter.targets)}.")
         roles.append(role)
-        sources[name] = TrunkSource(model, path.transform, random_seed)
+        sources[name] = TrunkSource(model, path.transform, random_seed, path.compared)
 
     job = _describe_job(config, method, tuple(roles))
     toolkit = Toolkit(config.episodes) if config.episodes and job.episodes else None

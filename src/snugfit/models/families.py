@@ -40,6 +40,8 @@ class ModelPath(NamedTuple):
     general: str = ""
     """Why it takes the general path, if it does."""
     caches: Caching = "together"
+    compared: bool = True
+    """False if no shrunken copy could be made, and so only its own weights can show it causal."""
 
 
 def choose_path(
@@ -77,11 +79,12 @@ def _choose(config: Any, multimodal: Multimodal | None, unpacked: str) -> ModelP
             return ModelPath(config, comparison.packed())
         except Exception as error:
             reason = _reason(error)
-    attention, caches = comparison.general() if comparison else ("eager", "apart")
+    attention, caches = comparison.general() if comparison else ("eager", None)
     general = on_general_path(config, attention)
     survey = Backbone(general, torch.float32).survey
     assert survey is not None
-    return ModelPath(general, survey.transform, reason, caches if survey.caches else None)
+    caches = caches if survey.caches else None
+    return ModelPath(general, survey.transform, reason, caches, comparison is not None)
 
 
 def _reason(error: Exception) -> str:

@@ -21,9 +21,11 @@ from snugfit.engine.residence import Residence
 from snugfit.engine.trunk import Trunk
 from snugfit.episodes.episode import Setting
 from snugfit.episodes.sampler import EpisodeSampler
+from snugfit.errors import InputError
 from snugfit.job.prepare import Datasets
 from snugfit.job.spec import JobSpec
 from snugfit.models.identity import identify
+from snugfit.models.rows import Tree
 from snugfit.models.weights import named_generator
 from snugfit.planner.job import Role
 from snugfit.planner.plan import Plan
@@ -66,7 +68,24 @@ def load_models(
             source, kernels = spec.sources[base.name], plan.kernels[base.name]
             trunk = Trunk(base, source, choices, kernels, ranks, residence)
             models |= {role.name: in_role(role, trunk) for role in base.roles}
+            if base.language_head and not source.compared:
+                _check_causal(trunk)
     return models
+
+
+@torch.no_grad()
+def _check_causal(trunk: Trunk) -> None:
+    """A model that sees later tokens would learn to copy them, and its loss would look fine."""
+    start = [3, 9, 4, 17]
+    first, second = (
+        trunk.run([Tree([*start, *end], [])], None, lambda _, states: states[: len(start)])
+        for end in ([5, 11, 6, 19], [21, 7, 8, 30])
+    )
+    rounding = max(1e-4, 2 * torch.finfo(first.dtype).eps)
+    if (first - second).float().norm() > rounding * first.float().norm():
+        raise InputError(
+            f"{trunk.source.model.name} is not causal: later tokens change a token's logits."
+        )
 
 
 def _starting_head(spec: JobSpec, role: Role) -> Tensor:
