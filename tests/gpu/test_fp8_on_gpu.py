@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from support.compiling import slow
 from support.jobs import PLAIN_STEP, build_trainer, relative_error, step_gradients
 from support.moe import tiny_moe
 
@@ -17,9 +18,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not has_fp8, reason="needs a c
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 
 
-@pytest.mark.parametrize(
-    ("family", "lora_rank"), [("llama", 16), pytest.param("qwen3_moe", 0, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("family", "lora_rank"), [("llama", 16), slow("qwen3_moe", 0)])
 def test_the_tuned_path_is_as_near_fp32_as_the_reference_is(family, lora_rank, tiny, tmp_path):
     """All experts are active, since a token that rounding sends to another is off by far more."""
     folder = tiny(**SIZES) if family == "llama" else tiny_moe(tiny, **SIZES, num_experts_per_tok=5)
