@@ -55,3 +55,11 @@ def test_fp8_is_suggested_where_it_helps_and_never_chosen():
     ours = Sizes(replace(reasoning, precision="fp8"), H100, replace(plan.choices, fp8=True))
     assert 0.5 < ours.resting_bytes(ours.trunks[0]) / plain.resting_bytes(plain.trunks[0]) < 0.55
     assert 0.6 < Timing(ours).phases()["update"] / Timing(plain).phases()["update"] < 0.85
+
+
+@pytest.mark.slow
+def test_a_replica_that_only_just_fits_in_fp8_does_not_displace_faster_shards():
+    job, hardware = example_job("70b-rloo"), named_hardware("8xH100")
+    plain, rounded = (make_plan(replace(job, precision=p), hardware, {}) for p in ("bf16", "fp8"))
+    assert "with --precision fp8" in plain.notes[-1]
+    assert rounded.step_seconds < 0.85 * plain.step_seconds

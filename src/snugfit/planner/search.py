@@ -152,6 +152,9 @@ class _Search:
         network twice a block, so it is then never worth the risk."""
         choices = plan.choices
         sizes = Sizes(self.job, self.hardware, choices)
+        free = plan.capacity_bytes - sum(plan.phases.get("generate", {}).values())
+        if choices.fp8 and free < sizes.all_blocks_bytes(sizes.sampled, 1):
+            return False  # It fits only for being rounded, and may be slower than bf16's shards.
         wanted = sizes.cache_tokens_for(self._most_completions(choices))
         return not choices.generate_streamed_blocks and choices.cache_tokens >= wanted
 
