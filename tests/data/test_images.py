@@ -354,12 +354,12 @@ def test_another_model_sees_a_prompt_in_its_own_way(folder_of, load, chat):
         renderer_of(folder_of("gemma3")),
         Renderer(chat),
     )
-    assert (gemma.prompt(prompt), gemma.images_in(prompt)) == (
+    assert (gemma.prompt(prompt), gemma.images_in(example)) == (
         list(expected.prompt),
         expected.images,
     )
     assert blind.prompt(prompt) == blind.prompt([{"role": "user", "content": "w6"}])
-    assert blind.images_in(prompt) == ()
+    assert blind.images_in(example) == ()
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "llava"])

@@ -112,6 +112,8 @@ def _changes(config: Any, depth: int, layers: int) -> Iterator[tuple[str, Any]]:
             yield key, [index for index in value if not isinstance(index, int) or index < layers]
         elif re.fullmatch(r"(pad|bos|eos|decoder_start)_token_id", key) and value is not None:
             yield key, 0
+        elif key == "vocab_size":  # a toy's may be too small for the comparison's tokens
+            yield key, VOCABULARY
         elif type(value) in (int, float) and limit is not None:
             yield key, min(value, limit)
     if shared := settings.get("num_kv_shared_layers"):  # counted from the end

@@ -76,10 +76,10 @@ def load_models(
 @torch.no_grad()
 def _check_causal(trunk: Trunk) -> None:
     """A model that sees later tokens would learn to copy them, and its loss would look fine."""
-    start = [3, 9, 4, 17]
+    start = [0, 1, 2, 3]  # any vocabulary has these
     first, second = (
         trunk.run([Tree([*start, *end], [])], None, lambda _, states: states[: len(start)])
-        for end in ([5, 11, 6, 19], [21, 7, 8, 30])
+        for end in ([3, 2, 3, 2], [1, 0, 1, 1])
     )
     rounding = max(1e-4, 2 * torch.finfo(first.dtype).eps)
     if (first - second).float().norm() > rounding * first.float().norm():
