@@ -110,6 +110,7 @@ def test_a_job_that_does_not_fit_exits_with_3_and_names_phase_and_part(tiny, tmp
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("host_memory", "status"), [("64GiB", 0), ("1MiB", 3)])
 def test_a_plans_quick_exit_keeps_its_output_its_status_and_the_users_exit_handlers(
     tiny, tmp_path, monkeypatch, host_memory, status

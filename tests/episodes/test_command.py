@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from support.agents import QUESTION, call_of, write_speaker
 from support.jobs import run_command
 from support.tiny import write_rows
@@ -30,6 +32,7 @@ class Lamp:
 '''
 
 
+@pytest.mark.slow
 def test_files_give_the_tools_and_hung_ones_stop_neither_the_run_nor_its_exit(tmp_path):
     model = write_speaker(tmp_path / "model", "".join(map(call_of, ("wait", "power", "press"))))
     (plugins := tmp_path / "plugins.py").write_text(PLUGINS)

@@ -119,6 +119,7 @@ def gap_after_an_update(ranks, options):
     return [trainer.step(step)[0]["logprob_gap"] for step in (1, 2)][1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "quantize"), [(2, "nf4"), (3, "int8")])
 def test_decoding_from_shards_takes_the_adapter_and_the_format(size, quantize, qwen, tmp_path):
     """Three ranks cannot divide the heads, so each keeps them all."""
@@ -141,6 +142,7 @@ def test_the_cache_has_a_state_for_each_prompt_and_row_and_the_plan_counts_them(
     assert trainer.plan.phases["generate"]["cache"] == states.nbytes + keys.nbytes
 
 
+@pytest.mark.slow
 def test_a_block_compiles_whole_and_once_for_each_kind_of_pass(qwen, tmp_path, monkeypatch):
     """A prefill, a decode step and an update, with packs and waves that differ between steps."""
     options = PLAIN_STEP | {"lr": 0.1, "samples_per_prompt": 3, "pin": "attention=portable"}

@@ -32,6 +32,7 @@ def hub():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_without_a_token_a_cached_model_trains_and_another_is_named_as_gated(hub, tiny, tmp_path):
     repository, commit = tmp_path / "hub/models--maker--cached", "a" * 40
     shutil.copytree(tiny(), repository / "snapshots" / commit)

@@ -163,6 +163,7 @@ def load_and_merge(ranks, options, small):
     return loading, merging, sum(plan.phases["load"].values())
 
 
+@pytest.mark.slow
 @needs_glibc
 def test_two_ranks_each_load_half_of_the_experts_and_a_merge_holds_few(tiny, tmp_path):
     size = write_wide_experts(tmp_path / "base")

@@ -60,6 +60,7 @@ def test_the_plan_holds_when_every_token_picks_the_same_experts(tiny, tmp_path):
     assert same <= parts["activations"] + parts["gradients"] + parts.get("head", 0) <= 1.25 * same
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe"])
 def test_blocks_compile_whole_and_once_and_read_no_value(family, monkeypatch):
     """On the meta device, where a value cannot be read."""

@@ -36,6 +36,7 @@ def test_the_weights_of_a_plan_are_the_published_count():
     assert plan.phases["optimizer"]["weights"] == 2 * 70_553_706_496
 
 
+@pytest.mark.slow
 @settings(max_examples=15, derandomize=True, deadline=None)
 @given(
     name=st.sampled_from(sorted(EXAMPLES)),

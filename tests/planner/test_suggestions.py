@@ -81,12 +81,14 @@ def test_every_suggestion_fits(name, ranks, card, host):
     assert_each_fits_and_is_the_least_that_does(job, hardware, plan)
 
 
+@pytest.mark.slow
 def test_a_memory_limit_that_is_the_cause_is_named():
     options = {"model": ROOT / "benchmarks/models/llama-3.2-1b", "hardware": "1xH100"}
     assert "Leave out --memory-limit" in snugfit.plan("sft", **options, memory_limit="1GiB").refusal
     assert snugfit.plan("sft", **options).fits
 
 
+@pytest.mark.slow
 def test_a_refusal_says_when_nothing_would_help():
     plan = make_plan(example_job("70b-rloo"), named_hardware("1x1GB", 128 * GIB), {})
     assert not plan.suggestions

@@ -47,6 +47,7 @@ async def process_id(completions, **_):
     return [os.getpid() % 100_000] * len(completions)
 
 
+@pytest.mark.slow
 def test_python_rewards_reach_children_that_listen_on_loopback_only(tiny, tmp_path):
     """The module of these rewards cannot be imported by name, and one is a closure."""
     half = 0.5
@@ -57,6 +58,7 @@ def test_python_rewards_reach_children_that_listen_on_loopback_only(tiny, tmp_pa
     assert os.getpid() % 100_000 not in scorers
 
 
+@pytest.mark.slow
 def test_a_program_that_a_reward_starts_finds_its_input_empty(tiny, tmp_path):
     """Generated code may call `input()`, and must not wait on the pipe from the parent."""
 
@@ -84,6 +86,7 @@ def test_a_reward_that_cannot_travel_is_refused_with_the_way_out(tiny, tmp_path)
         train("rloo", tiny(), tmp_path, ranks=2, reward=lambda prompts: [lock.locked()])
 
 
+@pytest.mark.slow
 def test_a_rank_that_raises_stops_all_and_is_shown_once(options):
     with struck(options, "raise") as command:
         command.wait_for(Path(options["mark"]).exists)
@@ -93,6 +96,7 @@ def test_a_rank_that_raises_stops_all_and_is_shown_once(options):
     assert "Rank 1 failed" in command.output
 
 
+@pytest.mark.slow
 def test_a_killed_rank_stops_all_and_is_named(options):
     with struck(options, "spin") as command:
         command.wait_for(Path(options["mark"]).exists)
@@ -102,6 +106,7 @@ def test_a_killed_rank_stops_all_and_is_named(options):
     assert "Traceback" not in command.output
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a busy rank ends only afterwards")
 def test_ranks_die_with_their_parent_even_while_one_is_stuck(options):
     with struck(options, "spin") as command:

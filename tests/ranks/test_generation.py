@@ -63,6 +63,7 @@ def test_greedy_tokens_from_the_shards_before_and_after_an_update(family, tiny, 
     assert before == [stock_greedy(stock, prompt, LIMIT) for prompt in PROMPTS]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "quantize", "generate"),
     [

@@ -42,6 +42,7 @@ def load(ranks, options, tiny_model):
     return used, sum(local(tensor).nbytes for tensor in tensors), plan.phases["load"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quantize", "share"), [(None, 1), ("nf4", 0.15)])
 def test_two_ranks_each_load_half(quantize, share, wide, tiny, tmp_path):
     model, size = wide
@@ -85,6 +86,7 @@ def generate_under_a_cap(ranks, options, tiny_model, room):
     return trainer.plan.choices, used, list(batch.responses[0].ids)
 
 
+@pytest.mark.slow
 def test_ranks_with_less_room_than_one_copy_generate_from_the_shards(wide, tiny, tmp_path):
     model, size = wide
     changes = {"lora_rank": 1, "batch_size": 1, "max_response_tokens": 4}

@@ -24,6 +24,7 @@ def results():
     return json.loads(child.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
@@ -46,6 +47,7 @@ def test_a_reward_that_runs_away_on_one_row_and_raises_on_another(results, name,
     assert seconds < 10
 
 
+@pytest.mark.slow
 def test_the_maths_checker_survives_a_tower_of_exponents(results):
     if "tower" not in results:
         pytest.skip("needs math-verify")

@@ -69,6 +69,7 @@ def logprobs(model):
         return stock_logprobs(model, IDS[:1], IDS[1:])
 
 
+@pytest.mark.slow
 def test_exported_from_two_ranks_twice_and_loaded_by_the_stock_library(tmp_path, monkeypatch):
     tokenizer = word_tokenizer()
     tokenizer.chat_template = TEMPLATE

@@ -52,6 +52,7 @@ def save_five_times_and_merge(ranks, options, tiny_model):
     return cap, saves, merging
 
 
+@pytest.mark.slow
 def test_five_saves_and_a_merge_under_a_nearly_full_cap(tiny, folder):
     """Each checkpoint holds 70 MiB, and the merged model 128 MiB."""
     size = write_wide_model(folder / "base", 8)
@@ -81,6 +82,7 @@ def save_and_load(ranks, options, tiny_model):
     return trainer.plan.host_bytes, held, saving, loading
 
 
+@pytest.mark.slow
 def test_two_ranks_save_an_offloaded_optimizer_without_gathering_it(tiny, folder):
     state = 3 * write_wide_model(folder / "base", 8)  # masters and two moments
     pins = ["shards=2", "host_optimizer=policy"]

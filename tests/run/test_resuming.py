@@ -50,7 +50,7 @@ _WHAT_SETS_IT_APART = {
 }
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("method", OFFLINE + ONLINE)
 def test_three_steps_and_three_more_equal_six(method, size, tiny, tmp_path):
     """Step 4 is logged before the interruption, and so runs twice. An epoch ends after step 3."""
@@ -82,6 +82,7 @@ def test_without_its_optimizer_state_a_checkpoint_is_refused(tiny, tmp_path):
     assert len(metrics(options["output"])) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw8bit"])
 def test_saved_on_two_ranks_and_resumed_on_one_and_on_four(optimizer, tiny, tmp_path):
     model = tiny(hidden_size=64, intermediate_size=256)
