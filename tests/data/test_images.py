@@ -310,6 +310,13 @@ def test_a_column_that_names_images_is_not_passed_over(load, examples_of):
     assert examples_of([row])  # for a model of text alone
 
 
+def test_a_messages_image_key_is_not_passed_over(load):
+    row = {"prompt": [{"role": "user", "content": "w6", "image": "a.png"}]}
+    with pytest.raises(InputError, match="belong in a list, 'images'"):
+        load([row], "prompts")
+    assert not load([row], "prompts", columns=["ignore=image"])[0].images
+
+
 def test_a_struct_of_nulls_is_no_image(load):
     (example,) = load(
         [{"prompt": "w6", "completion": "w7", "image": {"bytes": None, "path": None}}]

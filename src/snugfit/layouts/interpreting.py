@@ -99,6 +99,7 @@ class ParsedRow:
             prompt = prompt if system.strip() in prompt else f"{system}\n\n{prompt}"
         record = keys.without_keys(replace(record, prompt=prompt), ignored_names(self.renames))
         if self.kind == "prompts":
+            keys.check_no_image_is_missed(record.prompt)
             return record  # Nothing of the row is trained, and its keys may be for the rewards.
         if prompt is not None and (key := next(self.unread(record), None)):
             cause = f"seems to be part of the prompt, but {self.layout.name} has no place for it"

@@ -157,6 +157,12 @@ def without_keys(record: Record, ignored: Set[str]) -> Record:
     return _changed(record, lambda m: {k: v for k, v in m.items() if folded(str(k)) not in unread})
 
 
+def check_no_image_is_missed(prompt: Text | None) -> None:
+    for message in prompt if isinstance(prompt, list) else ():
+        if not is_empty(message.get("image")):
+            raise _refusal(message, "image", f"but its images belong in a list, {IMAGES!r}")
+
+
 def with_flags_read(record: Record, template_reads: Set[str]) -> Record:
     """The record, in which each of the assistant's turns that is not to be trained has weight 0."""
 
