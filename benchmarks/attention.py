@@ -14,6 +14,7 @@ from triton.testing import do_bench_cudagraph
 
 from snugfit.kernels import attention_triton, ceil_div, prefix_attention_triton, splits
 from snugfit.kernels.attention import PAGE_TOKENS
+from snugfit.kernels.fp8_codes import E4M3
 from snugfit.kernels.splits import Splitter
 from snugfit.rollout.split_tables import SplitTables
 
@@ -29,12 +30,14 @@ class Shape(NamedTuple):
     samples: int
     prompt: int
     said: int
+    fp8: bool = False
 
 
 SHAPES = {
     "long-prompts": Shape(32, 8, 8, 8, 8191, 128),
     "prompts of 1,024": Shape(32, 8, 8, 8, 1023, 128),
     "reason-4b": Shape(32, 8, 8, 8, 255, 2048),
+    "reason-4b-fp8": Shape(32, 8, 8, 8, 255, 2048, fp8=True),
     "grpo-1.5b": Shape(12, 2, 16, 8, 255, 256),
     "decode-tail, 40 rows": Shape(12, 2, 20, 2, 255, 480),
     "decode-tail, 4 rows": Shape(12, 2, 4, 1, 255, 1200),
@@ -67,12 +70,16 @@ def microseconds(shape: Shape) -> float:
         return torch.randn(*size, DIM, dtype=torch.bfloat16, device="cuda")
 
     caches = [draw(2, len(numbers) * PAGE_TOKENS, shape.kv_heads)]
+    scales = None
+    if shape.fp8:
+        caches = [caches[0].to(E4M3).view(torch.uint8)]
+        scales = torch.ones(2, shape.kv_heads, caches[0].shape[1], device="cuda")
     caches += [caches[0].clone() for _ in range(_LAYER_BYTES // caches[0].nbytes)]
     states = [draw(rows, count) for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
-    splitter = Splitter(shape.heads // shape.kv_heads, shape.kv_heads, DIM, 2)
+    splitter = Splitter(shape.heads // shape.kv_heads, shape.kv_heads, DIM, 2, in_fp8=shape.fp8)
     tables = SplitTables([splitter], rows, pages.device)
     tables.load(tables.split(owners.tolist(), shared, positions))
-    rest = pages, *places, *tables.by_block, DIM**-0.5, None, None, None, None, None
+    rest = pages, *places, *tables.by_block, DIM**-0.5, None, None, None, None, scales
 
     def attend() -> None:
         for cache in caches:
@@ -85,7 +92,7 @@ def microseconds(shape: Shape) -> float:
 def main() -> None:
     for name, shape in SHAPES.items():
         tokens = shape.prompts * (shape.prompt + shape.samples * shape.said)
-        times = {"floor": 1e6 * tokens * 4 * shape.kv_heads * DIM / BYTES_A_SECOND}
+        times = {"floor": 1e6 * tokens * (2 if shape.fp8 else 4) * shape.kv_heads * DIM / BYTES_A_SECOND}
         for setting, constants in SETTINGS.items():
             with ExitStack() as patches:
                 for constant, value in constants.items():
