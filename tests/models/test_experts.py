@@ -140,6 +140,14 @@ def test_a_router_that_is_built_in_fp32_trains_in_bf16(tiny, tmp_path):
     assert relative_error(rounded, exact) < 0.2
 
 
-def test_more_active_experts_than_there_are_is_refused(tiny, tmp_path):
-    with pytest.raises(InputError, match="each token 9 experts, and has 5"):
-        build_trainer("sft", tiny_moe(tiny, num_experts_per_tok=9), tmp_path)
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"num_experts_per_tok": 9}, "each token 9 experts, and has 5"),
+        ({"num_experts_per_tok": 0}, "each token 0 experts, and has 5"),
+        ({"moe_intermediate_size": 0}, "its experts a width of 0"),
+    ],
+)
+def test_experts_that_cannot_run_are_refused(changes, cause, tiny, tmp_path):
+    with pytest.raises(InputError, match=f"cannot run: its config gives {cause}"):
+        build_trainer("sft", tiny_moe(tiny, **changes), tmp_path)

@@ -88,5 +88,5 @@ def _choose(config: Any, multimodal: Multimodal | None, unpacked: str) -> ModelP
 
 
 def _reason(error: Exception) -> str:
-    reason = str(error) if type(error) is ValueError else first_line(error)
+    reason = str(error) if type(error) in (ValueError, InputError) else first_line(error)
     return reason.strip().partition("\n")[0].rstrip(".")
