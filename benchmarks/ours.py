@@ -84,7 +84,7 @@ def train_options(load: workloads.Workload, folder: Path, steps: int) -> dict[st
         "steps": steps,
         "save_every": 0,
     }
-    if load.online:
+    if load.mean_completion:
         options["log_samples"] = -1  # their lengths give the floor
     if load.online and "reward_model" not in options:
         options["reward"] = f"{workloads.__file__}:reward"
@@ -132,12 +132,14 @@ def _run(
 
 
 def _lengths(load: workloads.Workload, folder: Path) -> list[list[Group]]:
-    """Step by step: what was sampled, or else the data."""
-    if not load.online:
+    """Step by step: what was sampled if it stops at random, or else the data."""
+    if not load.mean_completion:
         groups = []
         for row in _read(folder / "data.jsonl"):
             prompt, *responses = (len(text.split()) for key, text in row.items() if key != "image")
-            groups.append(Group(load.before_prompt + prompt, [words + 1 for words in responses]))
+            lengths = [words + 1 for words in responses]
+            lengths = lengths or [load.response[1]] * load.samples_per_prompt
+            groups.append(Group(load.before_prompt + prompt, lengths))
         size = load.rows_per_step
         return [groups[start : start + size] for start in range(0, len(groups), size)]
     steps: dict[int, dict[str, Group]] = defaultdict(dict)
