@@ -144,10 +144,10 @@ def test_a_router_that_is_built_in_fp32_trains_in_bf16(tiny, tmp_path):
     ("changes", "cause"),
     [
         ({"num_experts_per_tok": 9}, "each token 9 experts, and has 5"),
-        ({"num_experts_per_tok": 0}, "each token 0 experts, and has 5"),
-        ({"moe_intermediate_size": 0}, "its experts a width of 0"),
+        ({"num_experts_per_tok": 0}, "a token no experts"),
+        ({"moe_intermediate_size": 0}, "no width"),
     ],
 )
 def test_experts_that_cannot_run_are_refused(changes, cause, tiny, tmp_path):
-    with pytest.raises(InputError, match=f"cannot run: its config gives {cause}"):
+    with pytest.raises(InputError, match=cause):
         build_trainer("sft", tiny_moe(tiny, **changes), tmp_path)

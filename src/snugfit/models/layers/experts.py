@@ -39,10 +39,14 @@ class Experts(FeedForward):
         shared = next((name for name, module in modules.items() if gate_activation(module)), None)
         layers = [f"{shared}.{layer}" for layer in GATED_LAYERS] if shared else None
         count, parallel = modules[name].down_proj.experts, TensorParallel.find(block, layers)
-        if not 0 < active <= count:
-            raise InputError(f"its config gives each token {active} experts, and has {count}")
-        if not modules[name].down_proj.in_features:
-            raise InputError("its config gives its experts a width of 0")
+        if active > count:
+            raise InputError(
+                f"A {config.model_type} config gives each token {active} experts, and has {count}."
+            )
+        if active < 1 or not modules[name].down_proj.in_features:
+            raise InputError(
+                f"A {config.model_type} config gives a token no experts, or them no width."
+            )
         return cls(count, active, router, module=name, parallel=parallel)
 
     def inputs(self, hidden: Tensor) -> tuple[Tensor, ...]:
