@@ -1,5 +1,6 @@
 """Choosing between the kernels and their references."""
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -40,6 +41,8 @@ PORTABLE = Kernels(
 def select_kernels(triton: bool) -> Kernels:
     if not triton:
         return PORTABLE
+    from triton import knobs
+
     from snugfit.kernels import (
         attention_triton,
         extend_attention_triton,
@@ -49,6 +52,9 @@ def select_kernels(triton: bool) -> Kernels:
         updates_triton,
     )
 
+    # Left unset, the compiler moves Triton's cache when it builds a block, but not when it finds
+    # one built. A job's second run would then build our kernels again.
+    os.environ.setdefault("TRITON_CACHE_DIR", knobs.cache.dir)
     return Kernels(
         ops.row_attention,
         attention_triton.decode_attention,
