@@ -92,7 +92,8 @@ def microseconds(shape: Shape) -> float:
 def main() -> None:
     for name, shape in SHAPES.items():
         tokens = shape.prompts * (shape.prompt + shape.samples * shape.said)
-        times = {"floor": 1e6 * tokens * (2 if shape.fp8 else 4) * shape.kv_heads * DIM / BYTES_A_SECOND}
+        each = 2 * shape.kv_heads * DIM * (1 if shape.fp8 else 2)
+        times = {"floor": 1e6 * tokens * each / BYTES_A_SECOND}
         for setting, constants in SETTINGS.items():
             with ExitStack() as patches:
                 for constant, value in constants.items():

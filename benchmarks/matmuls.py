@@ -25,6 +25,7 @@ if not ON_GPU:
 
 from snugfit.kernels import KernelPlan, direct, direct_triton, grouped_triton  # noqa: E402
 from snugfit.kernels.formats import weight_format  # noqa: E402
+from snugfit.kernels.formats.codebook_triton import coding_of  # noqa: E402
 from snugfit.kernels.grouped import grouped_matmul  # noqa: E402
 from snugfit.kernels.matmul import LoRAWeights  # noqa: E402
 from snugfit.kernels.tile_triton import Tile  # noqa: E402
@@ -114,7 +115,8 @@ def linear_ways(case: Case) -> Iterator[tuple[str, Way]]:
     yield f"ours, {splits} splits", partial(ours, splits)
     for other in sorted({max(1, splits // 2), min(2 * splits, case.depth // 256 or 1)} - {splits}):
         yield f"{other} splits", partial(ours, other)
-    for tile in candidates(direct_triton.tile_for(case.rows)):
+    _, coding = coding_of(case.format, stored_as.pack(inputs, case.depth), inputs)
+    for tile in candidates(direct_triton.tile_for(case.rows, coding, crowded=True)):
         yield str(tile), partial(with_tile, direct_triton, tile, partial(ours, splits))
 
 

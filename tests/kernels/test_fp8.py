@@ -71,12 +71,13 @@ def test_a_weight_rests_in_a_byte_and_unpacks_as_it_was_rounded():
 
 
 @pytest.mark.parametrize(
-    ("rows", "depth"), [(3, 80), pytest.param(64, 2560, marks=pytest.mark.gpu)]
+    ("rows", "width", "depth"),
+    [(3, 48, 80), *(pytest.param(64, width, 2560, marks=pytest.mark.gpu) for width in (48, 6144))],
 )
-def test_a_decode_step_reads_the_codes_and_leaves_its_inputs_and_adapter(rows, depth):
-    inputs, stack = draw(rows, depth), draw(2, 48, depth)
+def test_a_decode_step_reads_the_codes_and_leaves_its_inputs_and_adapter(rows, width, depth):
+    inputs, stack = draw(rows, depth), draw(2, width, depth)
     stored = weight_format(ROWWISE_FP8).pack(stack, depth)
-    update = LoRAWeights(draw(32, depth), draw(48, 32), 0.02)
+    update = LoRAWeights(draw(32, depth), draw(width, 32), 0.02)
     expected = inputs.float() @ by_hand(stack).float().mT
     (outputs,) = direct_matmul(inputs, ROWWISE_FP8, [[part[0] for part in stored]], [update])
     assert_close(outputs, expected[0] + update.apply(inputs))

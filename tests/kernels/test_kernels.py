@@ -257,6 +257,9 @@ def layers(rows, depth, widths, ranks, dtype):
         (1, 24, [40], [0]),
         (19, 72, [48, 8, 8], [4, 0, 20]),
         (2, 2304, [0], [4]),  # a later rank's shard of a shared expert's gate, which has one row
+        pytest.param(9, 1536, [1536, 256, 256], [0] * 3, marks=pytest.mark.gpu),
+        pytest.param(64, 9728, [2560], [32], marks=pytest.mark.gpu),
+        pytest.param(250, 8960, [1536], [64], marks=pytest.mark.gpu),
         pytest.param(130, 1536, [1536, 256, 256], [16] * 3, marks=pytest.mark.gpu),
         pytest.param(100, 4096, [4096], [16], marks=pytest.mark.gpu),
         pytest.param(200, 1024, [12288] * 2, [64] * 2, marks=pytest.mark.gpu),

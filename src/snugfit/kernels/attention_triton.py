@@ -18,6 +18,8 @@ FP8_LAUNCH = {"num_warps": 2, "num_stages": 5}
 with these stages one tile arrives while another is used."""
 FEW_PROGRAMS = 384
 """So many fit a Hopper at once with a second tile each, and are too few to hide a wait for one."""
+_MOST_FOR_TWO_WARPS = 16 * 128
+"""The numbers of a result that fit their registers."""
 _OWN_COLUMNS = tl.constexpr(OWN_COLUMNS)
 _MERGED_AT_ONCE = tl.constexpr(16)
 _CHANNELS_A_WARP = 128
@@ -251,7 +253,8 @@ def _decode_attention(
         if cache_scales is not None:
             settings |= FP8_LAUNCH
         elif grid[0] * grid[1] <= FEW_PROGRAMS and is_hopper(query.device):
-            settings["num_stages"] = 5
+            is_small = block_group * settings["BLOCK_DIM"] <= _MOST_FOR_TWO_WARPS
+            settings |= {"num_warps": 2 if is_small else 4, "num_stages": 5}
     _attend[grid](
         states,
         cache[0],

@@ -18,6 +18,12 @@ def shared_memory(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
+def multiprocessors(device: torch.device) -> int:
+    if device.type == "cpu":
+        return 132
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 def is_hopper(device: torch.device) -> bool:
     return device.type == "cpu" or torch.cuda.get_device_properties(device).major == 9
 

@@ -22,7 +22,9 @@ _LEAST_SPAN = 512
 def split_count(width: int, depth: int) -> int:
     """Narrow layers fill the GPU by splitting their inputs, and each span makes a partial sum."""
     wanted = MOST_PARTIAL_SUMS // round_up(max(width, 1), TILE_OUTPUTS)
-    return max(1, min(wanted, _MOST_SPLITS, depth // _LEAST_SPAN))
+    most = min(_MOST_SPLITS, depth // _LEAST_SPAN)
+    # Short of two tiles for each multiprocessor, those with one would wait for the others.
+    return max(1, wanted if wanted <= most else min(wanted // 2, most))
 
 
 def direct_matmul(

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from snugfit.kernels import ceil_div, dot_size
-from snugfit.kernels.common_triton import constants
+from snugfit.kernels.common_triton import constants, multiprocessors
 from snugfit.kernels.direct import TILE_OUTPUTS
-from snugfit.kernels.formats.codebook_triton import coding_of
+from snugfit.kernels.formats.codebook_triton import Coding, coding_of
 from snugfit.kernels.matmul import LoRAWeights
 from snugfit.kernels.tile_triton import Tile, describe, fitted, multiply_tile
 
@@ -43,9 +43,12 @@ def _direct_matmuls(
         partials += SHAPES[i].width
 
 
-def tile_for(rows: int) -> Tile:
+def tile_for(rows: int, coding: Coding, crowded: bool) -> Tile:
+    """`crowded` is whether some multiprocessors get several programs."""
     if rows > 64:
         return Tile(128, TILE_OUTPUTS, 128, 8, 3)
+    if coding.method == "native":  # Four warps with spans of 128 would run out of registers.
+        return Tile(dot_size(rows), TILE_OUTPUTS, *(64, 4) if crowded else (128, 8), 3)
     return Tile(dot_size(rows), TILE_OUTPUTS, 128, 4, 3)
 
 
@@ -58,10 +61,10 @@ def multiply(
 ) -> None:
     (splits, rows, width), depth = partials.shape, inputs.shape[1]
     layers, shapes = zip(*map(describe, stored, updates, repeat(depth)), strict=True)
-    tile = fitted(
-        tile_for(rows), inputs, layers[0], width, max(shape.rank.value for shape in shapes)
-    )
     levels, coding = coding_of(name, stored[0], inputs)
+    crowded = ceil_div(width, TILE_OUTPUTS) * splits > multiprocessors(inputs.device)
+    rank = max(shape.rank.value for shape in shapes)
+    tile = fitted(tile_for(rows, coding, crowded), inputs, layers[0], width, rank)
     tiles = sum(ceil_div(shape.width.value, tile.outputs) for shape in shapes)
     _direct_matmuls[ceil_div(rows, tile.rows), tiles, splits](
         *(inputs, layers, levels, partials, rows, width),

@@ -9,19 +9,30 @@ import triton.language as tl
 from torch import Tensor
 
 from snugfit.kernels import dot_size
-from snugfit.kernels.common_triton import constants, shared_memory
+from snugfit.kernels.common_triton import constants, multiprocessors, shared_memory
 from snugfit.kernels.matmul import LoRAWeights
 
-_MULTIPROCESSORS = 128
+_WANTED_PROGRAMS = 128
 _MOST_SPLITS = 5
+_SHALLOW = 2048
+"""Up to this many inputs, more than two splits cost more to add up than they save."""
 
 
 class Tiling(NamedTuple):
+    rows: int
     outputs: int
     inputs: int
-    splits: int
     stages: int
-    rows: int = 64
+    warps: int = 4
+
+
+_ALONE = (
+    Tiling(64, 32, 128, 4),
+    Tiling(64, 64, 128, 4),
+    Tiling(64, 128, 64, 6),
+    Tiling(128, 128, 64, 6, warps=8),
+)
+"""For a program that has a multiprocessor to itself, and so must keep many loads in flight."""
 
 
 class Block(NamedTuple):
@@ -103,30 +114,41 @@ def _lora_matmul(
         outputs += widths[i]
 
 
-def _tiling(inputs: Tensor, weights: Sequence[Tensor]) -> Tiling:
-    """The fastest measured on an H100. A narrow layer fills the GPU by splitting its inputs."""
-    width, depth = sum(len(weight) for weight in weights), inputs.shape[1]
-    if inputs.element_size() > 2:
-        return Tiling(32, 16, 2, 2)
-    if width >= 128 * _MULTIPROCESSORS:
-        return Tiling(128, 64, 1, 3)
-    if max(width, depth) <= 2048:  # too small to gain what the sum over splits would cost
-        return Tiling(32, 128, 1, 4)
-    splits = 2 * _MULTIPROCESSORS // triton.cdiv(max(width, 1), 64)  # a shard may be empty
-    return Tiling(64, 128, min(splits, _MOST_SPLITS), 3)
+def _split_count(inputs: Tensor, width: int) -> int:
+    """A narrow layer fills the GPU by splitting its inputs.
 
-
-def _widened(tiling: Tiling, rows: int, width: int) -> Tiling:
-    """With several tiles of rows, larger tiles still fill the GPU, and they read less twice.
-
-    Splits stay as they are: a compiled block's shapes cannot depend on its rows.
+    Rows have no say in it, since a compiled block's shapes cannot depend on them.
     """
-    programs = triton.cdiv(rows, tiling.rows) * triton.cdiv(width, 128) * tiling.splits
-    if rows <= tiling.rows or programs < _MULTIPROCESSORS or tiling.outputs < 64:
-        return tiling
-    if programs >= 3 * _MULTIPROCESSORS:
-        return Tiling(128, 64, tiling.splits, 3, rows=128)
-    return Tiling(128, 64, tiling.splits, 4) if tiling.outputs < 128 else tiling
+    if inputs.element_size() > 2:
+        return 2
+    most = _MOST_SPLITS if inputs.shape[1] > _SHALLOW else 2
+    tiles = triton.cdiv(max(width, 1), 64)  # a shard may be empty
+    return max(1, min(most, _WANTED_PROGRAMS // tiles))
+
+
+def _tiling(inputs: Tensor, widths: Sequence[int], splits: int) -> Tiling:
+    """The fastest measured on an H100: the smallest tile of which no multiprocessor gets two."""
+    if inputs.element_size() > 2:
+        return Tiling(64, 32, 16, 2)
+
+    def programs(tiling: Tiling) -> float:
+        """For each multiprocessor."""
+        count = triton.cdiv(len(inputs), tiling.rows) * _tiles(widths, tiling) * splits
+        return count / multiprocessors(inputs.device)
+
+    for tiling in _ALONE:
+        if programs(tiling) <= 1:
+            return tiling
+    # Fewer stages leave room for more programs at a time.
+    crowded = Tiling(64, 128, 64, 3)
+    if programs(crowded) <= 2:
+        return crowded._replace(stages=4)
+    # Taller tiles read the weights less often, where they are still enough to fill the GPU.
+    return crowded._replace(rows=128) if len(inputs) > 64 and programs(crowded) > 2.5 else crowded
+
+
+def _tiles(widths: Sequence[int], tiling: Tiling) -> int:
+    return sum(triton.cdiv(width, tiling.outputs) for width in widths)
 
 
 @torch.library.custom_op("snugfit::partial_matmuls", mutates_args=[])
@@ -140,16 +162,15 @@ def _partial_matmuls(
     """[splits, rows, all layers' outputs]. A layer without an update has one of rank 0."""
     rows, depth = inputs.shape
     widths, ranks = (tuple(map(len, matrices)) for matrices in (weights, lora_As))
-    tiling = _widened(_tiling(inputs, weights), rows, sum(widths))
     # A shard's slice of `lora_A` is read in place, but a file may have stored it by columns.
     lora_As = [lora_A if lora_A.stride(1) == 1 else lora_A.contiguous() for lora_A in lora_As]
     outputs = _empty_outputs(inputs, weights)
-    tiles = sum(triton.cdiv(width, tiling.outputs) for width in widths)
+    tiling = _tiling(inputs, widths, len(outputs))
     block_rank = dot_size(max(ranks))
     stage_bytes = (
         (tiling.rows + tiling.outputs + block_rank) * tiling.inputs * inputs.element_size()
     )
-    _lora_matmul[triton.cdiv(rows, tiling.rows), tiles, tiling.splits](
+    _lora_matmul[triton.cdiv(rows, tiling.rows), _tiles(widths, tiling), len(outputs)](
         inputs.contiguous(),
         tuple(weight.contiguous() for weight in weights),
         tuple(lora_As),
@@ -163,6 +184,7 @@ def _partial_matmuls(
         sum(widths),
         RANKS=ranks,
         BLOCK=constants(Block(tiling.rows, tiling.outputs, tiling.inputs, block_rank)),
+        num_warps=tiling.warps,
         num_stages=min(tiling.stages, shared_memory(inputs.device) // stage_bytes),
     )
     return outputs
@@ -170,8 +192,9 @@ def _partial_matmuls(
 
 @_partial_matmuls.register_fake
 def _empty_outputs(inputs: Tensor, weights: list[Tensor], *_: object) -> Tensor:
-    splits = _tiling(inputs, weights).splits
-    shape = (splits, inputs.shape[0], sum(len(weight) for weight in weights))
+    width = sum(len(weight) for weight in weights)
+    splits = _split_count(inputs, width)
+    shape = (splits, inputs.shape[0], width)
     return inputs.new_empty(shape, dtype=inputs.dtype if splits == 1 else torch.float32)
 
 
