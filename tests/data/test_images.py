@@ -289,6 +289,22 @@ def test_a_data_sets_image_columns_are_read_in_memory_saved_and_as_parquet(load,
     assert not load(single, columns=["ignore=image"])[0].images
 
 
+LONG = "word" * 999 + ".png"
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_images_in_a_column_of_any_name_are_not_passed_over(kind, load, tmp_path):
+    WIDE.save(path := tmp_path / f"one.{kind}", kind)
+    row, content = {"prompt": "w6", "completion": "w7"}, path.read_bytes()
+    (expected,) = load([row | {"image": content}])
+    for value in (content, base64.b64encode(content).decode(), str(path)):
+        with pytest.raises(InputError, match="add --columns images=frame"):
+            load([row | {"frame": value}])
+        assert is_same(load([row | {"frame": value}], columns=["images=frame"])[0], expected)
+    for value in (b"\x89 other bytes", "absent.png", "data:text/plain;base64,dzY=", "\0.png", LONG):
+        assert not load([row | {"frame": value}])[0].images
+
+
 def test_ignored_images_leave_the_text(load):
     rows = [{"messages": [user({"type": "image", "path": "absent.png"}, text("w6")), said("w7")]}]
     (expected,) = load([asking([])])

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import os
 import re
 import stat
 from dataclasses import dataclass, field
@@ -25,7 +26,8 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM
 IMAGE_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
-_DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
+_DATA_URL = re.compile(r"(?i:data:[^,]*;base64,)|(?=iVBORw0KGgo|/9j/[24])")
+"""Or nothing, before a PNG or a JPEG in bare base64."""
 
 Size = tuple[int, int]
 """Width and height."""
@@ -74,6 +76,20 @@ def image_file(given: Any, folder: Path) -> ImageFile:
         path = folder / user_path(name)
     image = _decoded(path, f"{str(path)!r:.300}")
     return ImageFile(_digest(image), image.size, path)
+
+
+def is_image(value: str | bytes, folder: Path) -> bool:
+    """Whether it is an image's bytes, or the path of one that lies in `folder`. None is decoded."""
+    if isinstance(value, str):
+        if _DATA_URL.match(value):
+            return not value.startswith("data:") or value.startswith("data:image/")
+        # `Path.is_file` would raise for a text that is too long to be a name.
+        return bool(IMAGE_NAME.search(value[-8:])) and os.path.isfile(folder / value)  # noqa: PTH113
+    try:
+        PIL.Image.open(io.BytesIO(value), formats=FORMATS)
+    except Exception:  # A decoder may raise anything.
+        return False
+    return True
 
 
 def file_state(path: Path) -> list[int]:

@@ -14,7 +14,7 @@ from snugfit.chat.conversation import as_messages, is_assistant
 from snugfit.chat.examples import Message, Text
 from snugfit.chat.images import IMAGES, image_files, messages_of
 from snugfit.errors import InputError
-from snugfit.images.files import IMAGE_NAME, ImageFile, image_file
+from snugfit.images.files import IMAGE_NAME, ImageFile, image_file, is_image
 from snugfit.layouts.records import Record, RefusedKeyError, is_empty, structured
 
 MAX_IMAGES = 256
@@ -59,9 +59,10 @@ class RowImages:
     def is_overlooked(self, key: str, value: Any) -> bool:
         """Whether an unread column holds images, or names some that the model could see."""
         first = value[0] if isinstance(value, list) and value else value
-        if isinstance(first, str):
-            is_image = first.startswith("data:image/") or IMAGE_NAME.search(first[-8:])
-            return bool(is_image and _FOR_IMAGES.search(key) and not self._obstacle)
+        if isinstance(first, str | bytes):
+            is_named = isinstance(first, str) and IMAGE_NAME.search(first[-8:])
+            is_meant = is_named and _FOR_IMAGES.search(key)
+            return not self._obstacle and bool(is_meant or is_image(first, self._folder))
         is_struct = isinstance(first, dict) and first.keys() == {"bytes", "path"}
         return (is_struct and _is_one(first)) or isinstance(first, PIL.Image.Image)
 
