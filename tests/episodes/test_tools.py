@@ -10,6 +10,7 @@ import time
 import weakref
 from threading import Event
 
+import PIL.Image
 import pytest
 from transformers import AutoTokenizer
 
@@ -92,6 +93,9 @@ async def leave(a, b):
     sys.exit(4)
 
 
+ONLY_TEXT = "it returned image content, and only text is implemented"
+
+
 @pytest.mark.parametrize(
     ("tool", "error"),
     [
@@ -102,10 +106,9 @@ async def leave(a, b):
         (lambda a, b: asyncio.sleep(600), "The call timed out after 0.5 s."),
         (spin, "The call timed out after 0.5 s."),
         (spin_on_the_loop, "The call timed out after 0.5 s."),
-        (
-            lambda a, b: [{"type": "image"}],
-            "it returned image content, and only text is implemented",
-        ),
+        (lambda a, b: [{"type": "image"}], ONLY_TEXT),
+        (lambda a, b: PIL.Image.new("RGB", (2, 2)), ONLY_TEXT),
+        (lambda a, b: {"plots": [PIL.Image.new("L", (2, 2))]}, ONLY_TEXT),
     ],
 )
 def test_a_tool_that_fails_or_hangs_is_an_error_message_and_is_counted(play, tool, error, caplog):

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import PIL.Image
+from torch.utils._pytree import tree_leaves
+
 from snugfit.chat.calls import TurnParser
 from snugfit.chat.examples import Example, Message
 from snugfit.data.render import Renderer
@@ -176,6 +179,8 @@ def _summary(error: BaseException) -> str:
 
 def _as_text(value: Any) -> str:
     """Of any value, or of a list of content blocks."""
+    if any(isinstance(leaf, PIL.Image.Image) for leaf in tree_leaves(value)):
+        raise TypeError("it returned image content, and only text is implemented")
     is_list = isinstance(value, list) and value
     if is_list and all(isinstance(one, dict) and one.get("type") in _BLOCKS for one in value):
         if others := {block["type"] for block in value} - {"text"}:
