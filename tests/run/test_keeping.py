@@ -33,7 +33,7 @@ def scripted(losses, stop_at=None):
     @contextmanager
     def fault(ranks):
         def evaluate(_, step, keep):
-            return {"eval_loss": losses[step], "eval_accuracy": step % 2}
+            return {"eval_loss": losses[step], "eval_kl": losses[step], "eval_accuracy": step % 2}
 
         with patch.object(Trainer, "evaluate", evaluate), failing_at(stop_at)(ranks):
             yield
@@ -75,6 +75,31 @@ def test_if_training_only_harms_the_best_model_is_the_first(tiny, tmp_path):
     run = run_on(1, "sft", judged(tiny, tmp_path), scripted([1, 2, 3]))
     first = exported(tiny(num_hidden_layers=1))
     torch.testing.assert_close(exported(run / "model-best"), first, rtol=0, atol=0)
+
+
+def test_the_first_model_stays_the_best_across_a_resume_without_the_flag(tiny, tmp_path):
+    options, losses = judged(tiny, tmp_path, save_every=1), scripted([1, 2, 3, 4])
+    run_on(1, "sft", options | {"steps": 1}, losses)
+    run_on(1, "sft", {k: v for k, v in options.items() if k != "keep_best"} | {"steps": 2}, losses)
+    assert best(run_on(1, "sft", options | {"steps": 3}, losses))["step"] == 0
+
+
+def test_no_export_replaces_the_best_model(tiny, tmp_path, capsys):
+    run = run_on(1, "sft", judged(tiny, tmp_path), scripted([3, 1, 2]))
+    kept = contents(run / "model-best")
+    assert main(["export", str(run), "--to", str(run / "model-best")]) == 2
+    assert "best weights" in capsys.readouterr().err and contents(run / "model-best") == kept
+
+
+def test_distillations_kl_is_best_when_lowest(tiny, tmp_path):
+    options = judged(tiny, tmp_path, "distill", keep_best="eval_kl", teacher=tiny())
+    del options["reward"]
+    assert best(run_on(1, "distill", options, scripted([2, 1, 3])))["step"] == 1
+
+
+def test_patience_waits_out_the_critics_warm_up(tiny, tmp_path):
+    options = judged(tiny, tmp_path, "ppo", steps=6, critic_warmup_steps=2, patience=2)
+    assert len(metrics(run_on(1, "ppo", options, scripted([1] * 7)))) == 4
 
 
 def test_what_is_no_loss_is_best_when_highest(tiny, tmp_path):

@@ -8,6 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification
 
+import snugfit
 from snugfit import InputError
 from snugfit.engine.batch import Batch
 from snugfit.export.results import export_run
@@ -108,6 +109,18 @@ def logprobs(folder, model):
 def our_logprobs(model, folder):
     trainer = trainer_on(None, "sft", image_options("sft", str(model), folder))
     return trainer.models["policy"].logprobs(Batch([trainer.data.training.examples[2]]))[0]
+
+
+def test_a_run_that_trained_its_tower_is_evaluated_again_on_text(seeing, tmp_path):
+    rows = [{"prompt": "w6", "completion": "w7"}]
+    changes = {
+        "train_vision": True,
+        "steps": 1,
+        "eval_data": write_rows(tmp_path / "text.jsonl", rows),
+    }
+    result = snugfit.train("sft", **image_options("sft", seeing("qwen3_vl"), tmp_path, **changes))
+    figures = snugfit.evaluate("sft", config=result.output / "config.yaml", model=result.model)
+    assert figures["eval_loss"] == pytest.approx(result.metrics[-1]["eval_loss"], abs=1e-5)
 
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 _ONLY_FOR_TRAINING = {
     *(field.name for section in (OptimizerOptions, RunOptions) for field in fields(section)),
     *("lora_rank", "lora_alpha", "lora_targets", "pretrain_data", "pretrain_weight", "ema_decay"),
+    "train_vision",
 } - {"batch_size", "seed", "output"}
 _HELD_OUT = {"eval_data": (), "eval_fraction": None, "stage_shares": ()}
 

@@ -353,6 +353,7 @@ class MethodOptions:
     # The trainer reads these. A method makes one a flag by declaring a field of that name.
     update_epochs = 1
     mini_batches = 1
+    critic_warmup_steps = 0
     pretrain_data = tuple[str, ...]()
     ema_decay = cast(float | None, None)
     mask_truncated = False

@@ -115,6 +115,8 @@ def _check_holds_nothing_else(target: Path, folder: RunFolder) -> None:
     is_result = place.name in (*RESULTS, BEST_MODEL)
     if is_result and host.path != folder.path.resolve() and host.stored_options():
         raise InputError(f"{target} holds the result of another run. Choose another folder.")
+    if place == folder.best_model.resolve() and folder.best():
+        raise InputError(f"{target} holds the run's best weights. Choose another folder.")
     check_replaceable(target, Ledger(folder.path))
 
 

@@ -222,7 +222,8 @@ def resolve_job(config: Config, *, only_policy: bool = False, is_legacy: bool = 
             trains_tower=use.trained and sees_anew,
         )
         if adapter and not adapter.location and not shape.adapter_weights(1, adapter.targets):
-            raise InputError(f"--lora-targets: {model.name} has no {' or '.join(adapter.targets)}.")
+            targets = " or ".join(adapter.targets)
+            raise InputError(f"--lora-targets: {model.name} has no {targets} that can be adapted.")
         roles.append(role)
         sources[name] = TrunkSource(model, path.transform, random_seed, path.compared)
 

@@ -22,6 +22,8 @@ class BestEvaluation:
         sampling = trainer.config.sampling
         default = "reward" if sampling and trainer.config.algorithm.needs_rewards else "loss"
         self._metric = "eval_" + (self._options.keep_best or default).removeprefix("eval_")
+        is_distance = self._metric == "eval_kl" and not trainer.config.algorithm.needs_rewards
+        self._is_loss = self._metric.endswith("loss") or is_distance
         # Values can be compared only while all this stays the same.
         basis = [metadata["data"], metadata["models"], trainer.data.held_out.fingerprint()]
         basis += [self._metric, bool(self._options.keep_best)]
@@ -51,19 +53,21 @@ class BestEvaluation:
             hint = closest(self._metric, figures) or f" It gives {', '.join(figures)}."
             raise InputError(f"An evaluation gives no {self._metric} to judge by.{hint}")
         if value is None or not self._is_better(value, best):
-            self.state = self.state | {"waited": self.state["waited"] + 1}
+            is_frozen = 0 < step <= self._trainer.config.algorithm.critic_warmup_steps
+            self.state = self.state | {"waited": self.state["waited"] + (not is_frozen)}
             return
         if self._options.keep_best:
             self._keep(step, value)
         self.state = self.state | {"value": value, "waited": 0}
 
     def _is_better(self, value: float, best: float | None) -> bool:
-        return best is None or (value < best if self._metric.endswith("loss") else value > best)
+        return best is None or (value < best if self._is_loss else value > best)
 
     def _keep(self, step: int, value: float) -> None:
         trainer, folder = self._trainer, self._trainer.folder
         kept = trainer.ranks.on_leader(folder.best)
-        is_comparable = kept and kept["step"] and kept["basis"] == self._basis
+        # A run that begins again may have another adapter, which step 0 must then replace.
+        is_comparable = kept and (step or kept["step"]) and kept["basis"] == self._basis
         if kept and is_comparable and not self._is_better(value, kept["value"]):
             return
         record = {"step": step, "metric": self._metric, "value": value, "basis": self._basis}
