@@ -31,6 +31,16 @@ GSM8K = Path(__file__).parents[2] / "examples" / "gsm8k.py"
         ("1, 2,3", 3),
         ("about .5", Fraction(1, 2)),
         ("3/4 of it", Fraction(3, 4)),
+        ("答案是-5。", -5),
+        ("答えは.5です", Fraction(1, 2)),
+        ("Final answer: 3\nConfidence: 95%", 3),
+        ("**Answer:** $18 (9 eggs x $2)", 18),
+        ("The final answer is 18 eggs.\nI checked it in 2 ways.", 18),
+        ("Answer: 5\nNo, the answer is 7", 7),
+        ("Answer:\n1. Add\n2. We get 18", 18),
+        ("Answer: She has 3 ducks.\nSo she earns 18.", 18),
+        ("\\boxed{5\\ \\Omega}", 5),
+        ("\\boxed{5\\,\\mu\\text{m}}", 5),
         ("no number", None),
         ("9" * 5000, None),
     ],
@@ -51,6 +61,27 @@ def test_math_compares_expressions():
     completions = ["So \\boxed{0.5}", "It is $(x+1)^2$.", "It is 72.", "It is 71.", "1"]
     solutions = ["\\frac{1}{2}", "x^2+2x+1", "48 + 24\n#### 72", 72, None]
     assert answers.math(completions, solutions) == [1, 1, 1, 0, None]
+
+
+@pytest.mark.parametrize(
+    ("solution", "right", "wrong"),
+    [
+        ("2 1/2", "2.5", "1.5"),
+        ("1 200", "1200", "201"),
+        ("\\[ x^2+1 \\]", "1+x^2", "x^2"),
+        ("√2", "\\sqrt2", "2"),
+        ("2sqrt(3)", "√12", "6"),
+        ("½", "½", "2"),
+        ("x²", "x^2", "x"),
+        ("2*pi", "2\\pi", "2"),
+        ("Paris", "Paris", "Pairs"),
+        ("abc", "cab", "ab"),
+    ],
+)
+def test_math_reads_an_answer_as_it_is_typed(solution, right, wrong):
+    pytest.importorskip("math_verify")
+    completions = [f"\\boxed{{{each}}}" for each in (right, wrong)]
+    assert answers.math(completions, [solution] * 2) == [1, 0]
 
 
 def test_math_reads_floats_and_prices_and_ignores_unfinished_reasoning():

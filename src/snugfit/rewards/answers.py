@@ -7,7 +7,7 @@ from math import isnan
 from typing import Any
 
 from snugfit.chat.examples import Text
-from snugfit.rewards.numerals import CURRENCY, Numeral, in_digits, in_words, plain
+from snugfit.rewards.numerals import CURRENCY, Numeral, in_digits, in_words, latex_characters, plain
 from snugfit.rewards.reasoning import without_reasoning
 
 _MARKER = re.compile(
@@ -16,6 +16,9 @@ _MARKER = re.compile(
     r"|####(?!#)(?!\s*\d+[.)] +[^\W\d].*\n\s*\S)(?=[\W_]{0,9}(?:\d|[dt]?frac|text))"
 )
 _CUE = re.compile(r"\banswer(?: is\b|\s?:)[\s:]*", re.IGNORECASE)
+_LABEL = re.compile(
+    r"(?:\bfinal answer(?: is)?|(?:^|\n)[#> ]{0,9}answer ?:)[\s:]*\Z", re.IGNORECASE
+)
 _PROSE = re.compile(rf"(?:[^\W\d_]|[\s.,:;!?'\"“”()°。，：{CURRENCY}]|(?<=\w)-(?=\w)|/(?=\w\w))*")
 
 # What makes a number part of something else. A lone letter is a variable unless it is a unit.
@@ -30,6 +33,16 @@ _JOINED_AFTER = re.compile(
     rf"|(?:{_FUNCTIONS}|pi|squared|cubed|halves|thirds?)\b|{_VARIABLE}\b(?![./' ]\w|-\w\w))"
     rf"|{_VARIABLE} |a\b(?!\.m)"
 )
+_TO_LATEX = (
+    (r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\times 10^{\2\3}"),
+    (r"(?s)^\\\[\s*(.*)\\\]$", r"\1"),
+    (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
+    (r"(?<=\d) (?=\d{3}(?: \d{3})*(?:\.\d+)?$)", ""),
+    (r"(?<![\\A-Za-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}"),
+    (r"(?<![\\A-Za-z])pi\b", r"\\pi"),
+)
+"""Answers as they are typed into a table, which math-verify would misread."""
+_SHORTEST_WORD = 4
 _CONTEXT = 20
 _FLOAT_DIGITS = 12
 
@@ -50,7 +63,9 @@ def math(completions: Sequence[Text], answer: Sequence[Any], **_: Any) -> list[f
     rewards: list[float | None] = []
     for completion, solution in zip(completions, answer, strict=True):
         expected = None if is_blank(solution) else parse(_as_latex(solution))
-        rewards.append(float(verify(expected, parse(_concluded(completion)))) if expected else None)
+        text = _concluded(completion)
+        is_right = expected and verify(expected, parse(_in_latex(text))) and _spells(text, solution)
+        rewards.append(float(bool(is_right)) if expected else None)
     return rewards
 
 
@@ -76,6 +91,8 @@ def _final(text: str) -> Numeral | None:
     kind, part = _marked(text) or ("", plain(text))
     if kind == "box":
         return _only(part)
+    if not kind and (stated := _stated(part)):
+        return stated
     # Prose is full of "one" and "two", so words count only where no digits could be meant.
     found = list(in_digits(part)) or list(in_words(part))
     if not found:
@@ -84,6 +101,16 @@ def _final(text: str) -> Numeral | None:
     cues = {cue.end() for cue in _CUE.finditer(part, chosen.end)}
     chosen = next((n for n in in_words(part) if n.start in cues), chosen) if cues else chosen
     return chosen if _stands_alone(chosen, part) else None
+
+
+def _stated(text: str) -> Numeral | None:
+    """The number of a line such as "Answer: 18", unless another answer is given after it."""
+    cue = max(_CUE.finditer(text), key=re.Match.start, default=None)
+    if cue is None or not _LABEL.search(text, 0, cue.end()):
+        return None
+    line = re.sub(r" \(.*", "", text[cue.end() :].partition("\n")[0]).strip()
+    is_short = re.fullmatch(r"\S*[^\s.)](?: \w+)?\.?", line)  # or it may open the working
+    return _only(line) if is_short else None
 
 
 def _marked(text: str) -> tuple[str, str] | None:
@@ -157,9 +184,24 @@ def _equal(one: Fraction, other: Fraction) -> bool:
 
 
 def _as_latex(solution: Any) -> str:
-    final = without_reasoning(_solution_text(solution)).rpartition("####")[2].strip()
-    final = re.sub(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\times 10^{\2\3}", final)
+    final = _in_latex(_result(solution))
+    for pattern, replacement in _TO_LATEX:
+        final = re.sub(pattern, replacement, final)
     return final if "$" in final.lstrip("\\$") or "\\boxed" in final else f"${final.lstrip('$')}$"
+
+
+def _in_latex(text: str) -> str:
+    return re.sub(r"√ ?(?:\(([^()√]*)\)|(\d+|\w))", r"\\sqrt{\1\2}", latex_characters(text))
+
+
+def _spells(text: str, solution: Any) -> bool:
+    """As a product of letters, a word would equal its anagrams."""
+    word = re.fullmatch(r"[A-Z]?[a-z]*[aeiou][a-z]*", result := _result(solution))
+    return not word or len(result) < _SHORTEST_WORD or result.lower() in text.lower()
+
+
+def _result(solution: Any) -> str:
+    return without_reasoning(_solution_text(solution)).rpartition("####")[2].strip()
 
 
 def _solution_text(solution: Any) -> str:

@@ -22,11 +22,16 @@ class Numeral(NamedTuple):
 def plain(text: str) -> str:
     """The text with its numbers out of their typesetting: `1{,}000\\frac12` is `1,000 1/2`."""
     text = re.sub(r"(?![0-9])\d", lambda digit: str(int(digit[0])), text).translate(_CHARACTERS)
-    text = re.sub("[⁻⁰¹²³⁴-⁹]+", lambda run: f"^{{{_decomposed(run[0])}}}", text)
-    text = re.sub("[¼-¾⅐-⅞]", lambda part: rf"\frac{{{_decomposed(part[0], '}{')}}}", text)
+    text = latex_characters(text)
     for pattern, replacement in _TYPESETTING:
         text = re.sub(pattern, replacement, text)
     return text
+
+
+def latex_characters(text: str) -> str:
+    """With superscripts and fractions such as ½ in LaTeX."""
+    text = re.sub("[⁻⁰¹²³⁴-⁹]+", lambda run: f"^{{{_decomposed(run[0])}}}", text)
+    return re.sub("[¼-¾⅐-⅞]", lambda part: rf"\frac{{{_decomposed(part[0], '}{')}}}", text)
 
 
 def in_digits(text: str) -> Iterator[Numeral]:
@@ -65,6 +70,10 @@ _TYPESETTING = (
     (r"\^\{\\circ\}|\^\\circ|\\degree", "°"),
     (r"\\(?:times|cdot)(?![a-z])|·", "×"),
     (r"\\approx", "="),
+    (r"\\Omega\b", "Ω"),
+    (r"\\mu ?(?=\\text|\\mathrm|[A-Za-z])", "μ"),
+    # Chinese and Japanese put no space before a number, so a sign there is no hyphen.
+    (r"(?<=[\u3040-\u30ff\u3400-\u9fff])(?<![万亿])(?=[-.]\.?\d)", " "),
     (r"\\pm ?", "±"),
     (r"(?<=\d)(?=\\(?:text|mathrm)\{[KMB]\})", " "),  # a unit such as kelvin, and no scale
     *[(r"\\(?:text[a-z]{0,6}|math[a-z]{2}|mbox|boldsymbol|bm) ?\{([^{}]*)\}", r"\1")] * 2,
