@@ -1,14 +1,12 @@
 """One episode: reading the model's turns, and finding what it is given after each."""
 
 import logging
+import re
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-
-import PIL.Image
-from torch.utils._pytree import tree_leaves
 
 from snugfit.chat.calls import TurnParser
 from snugfit.chat.examples import Example, Message
@@ -24,6 +22,8 @@ from snugfit.text import printable
 log = logging.getLogger(__name__)
 
 _BLOCKS = ("text", "image", "audio", "video")
+_PIL_IMAGE = re.compile(r"<PIL\.\S+ image mode=")
+"""Its repr, which shows it in any container."""
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ def _summary(error: BaseException) -> str:
 
 def _as_text(value: Any) -> str:
     """Of any value, or of a list of content blocks."""
-    if any(isinstance(leaf, PIL.Image.Image) for leaf in tree_leaves(value)):
+    if not isinstance(value, str) and _PIL_IMAGE.search(repr(value)):
         raise TypeError("it returned image content, and only text is implemented")
     is_list = isinstance(value, list) and value
     if is_list and all(isinstance(one, dict) and one.get("type") in _BLOCKS for one in value):

@@ -26,7 +26,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM
 IMAGE_NAME = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
-_DATA_URL = re.compile(r"(?i:data:[^,]*;base64,)|(?=iVBORw0KGgo|/9j/[24])")
+_DATA_URL = re.compile(r"(?i:data:[^,]*;base64,)|(?=(?:iVBORw0KGgo|/9j/[24])[\w+/]{48})")
 """Or nothing, before a PNG or a JPEG in bare base64."""
 
 Size = tuple[int, int]
