@@ -46,6 +46,38 @@ def test_a_turn_that_is_marked_as_not_trained_is_only_read(trained, key, off, on
 
 
 @pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Q", "answer": "A"},
+        {"instruction": "Q", "output": "A"},
+        {"messages": [ASK, GOOD]},
+    ],
+)
+def test_reasoning_in_a_column_is_trained_or_refused(trained, row):
+    expected = trained({"messages": [ASK, GOOD | {"reasoning_content": "Why"}]})
+    assert "Why" in expected[0] and trained(row | {"reasoning_content": "Why"}) == expected
+    with pytest.raises(InputError, match="add --columns reasoning_content=Reasoning"):
+        trained(row | {"Reasoning": "Why"})
+    assert trained(row | {"Reasoning": "Why"}, columns=["reasoning_content=Reasoning"]) == expected
+    assert trained(row | {"Reasoning": "Why"}, columns=["ignore=Reasoning"]) == ["A"]
+    assert trained(row | {"reasoning_content": "", "thinking": True}) == ["A"]
+
+
+def test_a_column_of_reasoning_is_for_one_turn_that_lacks_it(trained):
+    reasoned = [ASK, GOOD | {"reasoning_content": "Why"}]
+    assert trained({"messages": reasoned, "reasoning": "Why"}) == trained({"messages": reasoned})
+    for turns in (reasoned, [ASK, GOOD, ASK, BAD]):
+        with pytest.raises(InputError, match="needs one turn of the assistant"):
+            trained({"messages": turns, "reasoning_content": "Other"})
+
+
+def test_a_system_message_column_opens_the_conversation(examples_of):
+    row = {"instruction": "Q", "output": "A"}
+    ours, expected = (examples_of([row | {key: "S"}])[0] for key in ("system_message", "system"))
+    assert ours.prompt == expected.prompt != examples_of([row])[0].prompt
+
+
+@pytest.mark.parametrize(
     ("turns", "key"),
     [
         ([ASK, GOOD | {"weight": 0.5}], "weight"),

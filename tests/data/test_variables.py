@@ -2,8 +2,10 @@ from datetime import datetime
 
 import pytest
 
+from snugfit.config.values import read_assignments
 from snugfit.data.render import Renderer
 from snugfit.errors import InputError
+from snugfit.layouts.keys import template_variables
 
 from support.subwords import byte_tokenizer
 
@@ -31,6 +33,15 @@ def shown(renderer):
 )
 def test_a_template_is_told_the_given_time(opening, expected):
     assert shown(renderer(opening, now=MORNING)) == expected + "Hello"
+
+
+@pytest.mark.parametrize("word", ["no", "Off", "0", "false", '"false"'])
+def test_thinking_is_switched_off_by_any_word_for_it(word):
+    row = {"chat_template_kwargs": {"enable_thinking": word.strip('"'), "effort": "no"}}
+    assert template_variables(row) == {"enable_thinking": False, "effort": "no"}
+    assert read_assignments([f"enable_thinking={word}"], "")["enable_thinking"] is False
+    with pytest.raises(InputError, match="enable_thinking takes true or false, not 'maybe'"):
+        read_assignments(["enable_thinking=maybe"], "")
 
 
 def test_the_identity_follows_only_as_much_of_the_time_as_the_template_writes():

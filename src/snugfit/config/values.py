@@ -15,6 +15,8 @@ from snugfit.errors import InputError
 
 BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 _WORDS = {"true": True, "false": False, "null": None}
+_SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True)
+_SWITCHES |= dict.fromkeys(("false", "no", "off", "0"), False)
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -109,7 +111,21 @@ def read_assignments(entries: Iterable[str], flag: str) -> dict[str, Any]:
             variables[name.strip()] = _value(text)
         else:
             raise InputError(f"{flag} takes NAME=VALUE, not {entry!r:.200}.")
-    return variables
+    return with_switches(variables)
+
+
+def with_switches(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """To a template, "no" is true, and 0 is not false."""
+
+    def read(name: str, value: Any) -> Any:
+        word = str(value).strip().lower()
+        if name.endswith("thinking") and word in _SWITCHES:
+            return _SWITCHES[word]
+        if name == "enable_thinking" and value is not None:
+            raise InputError(f"enable_thinking takes true or false, not {value!r:.200}.")
+        return value
+
+    return {name: read(name, value) for name, value in variables.items()}
 
 
 def as_assignments(variables: Mapping[str, Any], flag: str) -> tuple[str, ...]:

@@ -47,7 +47,9 @@ class Layout:
     def reads(self) -> Columns:
         """Its columns, and those that it also reads if they are there."""
         of_pair = _PAIR_EXTRAS if self.read in (_pair, _hh) else ()
-        return *self.columns, *_EXTRAS.get(self.columns[0], ()), *of_pair
+        has_response = self.read in (_answered, _from_first_reply) or "label" in self.columns
+        of_response = ("reasoning_content",) * has_response
+        return *self.columns, *_EXTRAS.get(self.columns[0], ()), *of_pair, *of_response
 
     @property
     def name(self) -> str:

@@ -105,6 +105,10 @@ class ParsedRow:
             cause = f"seems to be part of the prompt, but {self.layout.name} has no place for it"
             raise keys.refusal(key, cause)
         record = keys.with_flags_read(record, template_reads)
+        if "reasoning_content" in self.layout.reads:
+            # Beside a label, another column of reasoning is the judge's.
+            doubtful = others if self.kind == "responses" else {}
+            record = keys.with_reasoning(record, self.row, self.spellings, doubtful)
         if "chosen_wins" in self.layout.reads:
             record = keys.with_winner_first(record, self.row, self.spellings, others)
         return keys.with_others_read(record, self.row, others)

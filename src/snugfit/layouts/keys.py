@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
-from snugfit.chat.conversation import REASONING_KEYS, is_assistant
+from snugfit.chat.conversation import REASONING_KEYS, as_messages, given_reasoning, is_assistant
 from snugfit.chat.examples import Message, Text
 from snugfit.chat.images import IMAGES
+from snugfit.chat.turns import holds
+from snugfit.config.values import with_switches
 from snugfit.errors import InputError
 from snugfit.layouts import records
 from snugfit.layouts.records import Record, UnusableRowError, boolean, is_empty, is_given, truth
@@ -84,7 +86,7 @@ def template_variables(values: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(given, dict):
             raise records.wrong("'chat_template_kwargs'", "an object", given)
         variables |= {name: value for name, value in given.items() if value is not None}
-    return variables
+    return with_switches(variables)
 
 
 def with_others_read(record: Record, row: Row, others: Mapping[str, str]) -> Record:
@@ -105,6 +107,29 @@ def with_others_read(record: Record, row: Row, others: Mapping[str, str]) -> Rec
             raise UnusableRowError(f"its {key} is 0")
         if name == "only_last" and boolean(row, key):
             record = replace(record, completions=tuple(map(_only_last, record.completions)))
+    return record
+
+
+def with_reasoning(
+    record: Record, row: Row, keys: Mapping[str, str], others: Mapping[str, str]
+) -> Record:
+    """For one response. Under any name but `reasoning_content`, a column might be a judge's."""
+    own, (response,) = keys.get("reasoning_content"), record.completions
+    turns = [turn for turn in as_messages(response, "assistant") if is_assistant(turn)]
+    said = "\n".join(text for turn in turns for text in (given_reasoning(turn), turn["content"]))
+    for key in [own] if own else (others[name] for name in REASONING_KEYS if name in others):
+        if not isinstance(row[key], str) or holds(said, [row[key]]):
+            continue
+        if key != own:
+            hint = f"To train on it, add --columns reasoning_content={key}"
+            raise refusal(key, f"may be the response's reasoning. {hint}")
+        if len(turns) != 1 or given_reasoning(turns[0]) or "</think>" in said:
+            raise refusal(key, "needs one turn of the assistant, without reasoning of its own")
+        tagged = f"<think>\n{row[key].strip()}\n</think>\n\n"
+        if isinstance(response, str):
+            return replace(record, completions=(tagged + response.lstrip(),))
+        reasoned = [t | {"content": tagged + t["content"]} if t in turns else t for t in response]
+        return replace(record, completions=(reasoned,))
     return record
 
 

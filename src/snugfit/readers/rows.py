@@ -26,10 +26,11 @@ KNOWN_COLUMNS = frozenset(
         *("preferred_output", "non_preferred_output", "rejected_messages"),
         *("chosen_response", "rejected_response", "functions", "available_tools"),
         *("system_prompt", "chat_template_kwargs", "enable_thinking", "documents"),
+        *("system_message", "reasoning_content"),
     }
 )
 
-_OTHER_SPELLINGS = {"kto_tag": "label", "system_prompt": "system"}
+_OTHER_SPELLINGS = {"kto_tag": "label", "system_prompt": "system", "system_message": "system"}
 IGNORE = "ignore"
 """The name for any column, or key of a message, that the user wants left unread."""
 
