@@ -45,7 +45,7 @@ class Experts(FeedForward):
             )
         if active < 1 or not modules[name].down_proj.in_features:
             raise InputError(
-                f"A {config.model_type} config gives a token no experts, or them no width."
+                f"A {config.model_type} config gives a token no experts, or its experts no width."
             )
         return cls(count, active, router, module=name, parallel=parallel)
 
