@@ -26,6 +26,7 @@ from snugfit.training.trainer import Trainer
 from support.compiling import slow
 from support.faulty import FAULTY
 from support.jobs import train
+from support.slow_rank import SLOW_RANK
 from support.tiny import random_rows, word_tokenizer, write_rows
 
 pytestmark = pytest.mark.gpu
@@ -54,6 +55,16 @@ def test_two_nccl_ranks_raise_the_reward(method, generate, more, tiny, tmp_path)
     print(f"{method} from {generate}: reward {mean(rewards[:3]):.2f} to {mean(rewards[-3:]):.2f}")
     assert mean(rewards[-3:]) > mean(rewards[:3]) + 0.25
     assert max(line["logprob_gap"] for line in result.metrics) < 0.05
+
+
+def test_an_nccl_rank_with_room_takes_waiting_rows_and_no_sample_changes(tiny, tmp_path):
+    options = {"batch_size": 12, "samples_per_prompt": 4, "ranks": 2, "memory_limit": "3GiB"}
+    pins = ["shards=1", "decode_rows=8", "compile=false"]
+    result = train(SLOW_RANK, tiny(), tmp_path, **options, pin=pins)
+    assert json.loads((result.output / "plan.json").read_text())["choices"]["graphs"]
+    for line in result.metrics:
+        assert (line["left_to_the_slow_rank"], line["changed"]) == (8, 0)
+        assert line["logprob_gap"] < 1e-3 < line["grad_norm"]
 
 
 @pytest.mark.parametrize("fault", ["memory", slow("nccl")])

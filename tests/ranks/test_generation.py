@@ -1,6 +1,5 @@
 """Generating on several ranks, from the resting shards or from a gathered replica."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -25,6 +24,7 @@ from support.graphs import running_ahead
 from support.groups import Group, on_ranks
 from support.jobs import job_options, masters, relative_error
 from support.runs import run_on, trainer_on
+from support.slow_rank import last_rank_held_back
 from support.tiny import EOS, FAMILIES, stock_greedy, stock_model, write_model
 
 PROMPTS = [[5], [7, 8, 9, 10, 11, 12, 13], [20, 3, 41]]
@@ -193,22 +193,11 @@ def test_ranks_stop_generating_at_different_times(generate, prompts, counting_mo
 
 
 def with_a_slow_rank(ranks, options):
-    """The last rank goes on only when the others have run out of work."""
     sampler = trainer_on(ranks, "rloo", options).sampler
-    sampler.takes_work, engine = True, sampler.engine
-
-    @contextmanager
-    def in_turn(*args):
-        with engine(*args) as opened:
-            if ranks.rank == ranks.size - 1:
-                ranks.wait_for_all()
-            yield opened
-            if ranks.rank < ranks.size - 1:
-                ranks.wait_for_all()
-
-    sampler.engine, rng = in_turn, np.random.default_rng(0)
+    sampler.takes_work, rng = True, np.random.default_rng(0)
     prompts, params = [Example([5 + n, 9]) for n in range(5)], SamplingParams(stop_ids={3, 4, 5})
-    batches = [sampler.sample(prompts, 3, params, rng) for _ in range(2)]
+    with last_rank_held_back(sampler, ranks):
+        batches = [sampler.sample(prompts, 3, params, rng) for _ in range(2)]
     samples = [([list(r.ids) for r in b.responses], b.sampled.finished.tolist()) for b in batches]
     return samples, [batch.trajectories.holders.tolist() for batch in batches]
 
