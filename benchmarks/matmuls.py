@@ -110,7 +110,7 @@ def linear_ways(case: Case) -> Iterator[tuple[str, Way]]:
         direct_triton.multiply(inputs, str(case.format), stored, updates, partials)
         return partials.sum(0) if splits > 1 else partials[0]
 
-    splits = direct.split_count(sum(case.widths), case.depth)
+    splits = direct.split_count(str(case.format), sum(case.widths), case.depth)
     yield "unpack, then multiply", unpacked
     yield f"ours, {splits} splits", partial(ours, splits)
     for other in sorted({max(1, splits // 2), min(2 * splits, case.depth // 256 or 1)} - {splits}):

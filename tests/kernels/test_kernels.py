@@ -9,6 +9,7 @@ import torch
 from snugfit.kernels import ops
 from snugfit.kernels.attention import PAGE_TOKENS, padded_length
 from snugfit.kernels.formats import weight_format
+from snugfit.kernels.gated import gated_matmul
 from snugfit.kernels.logits import LogitTransform
 from snugfit.kernels.matmul import LoRAWeights, fused_lora_matmul
 from snugfit.kernels.mlp import ACTIVATIONS, adapted_mlp
@@ -155,6 +156,17 @@ def test_decode_attention(tuned, dtype, heads, kv_heads, dim, window, softcap):
     torch.testing.assert_close(ours[3], theirs[3], equal_nan=True, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("window", [None, 150])
+def test_odd_rows_which_read_their_prefix_last_miss_no_key(tuned, window):
+    """In fp16, which the interpreter knows and which has the launch of bf16."""
+    rows = [130, 130, 0, 64, 200, 200], [300, 300, 9, 64, 201, 290]
+    ours, _ = paged_rows(*rows, 4, 2, 16, torch.float16)
+    theirs = [tensor.float() if tensor.is_floating_point() else tensor for tensor in ours]
+    scoring = ([], 0.25, window, None, None, None, None)
+    expected = PORTABLE.decode_attention(*theirs, *scoring)
+    close(tuned.decode_attention(*ours, *scoring), expected, torch.float16)
+
+
 def test_each_step_keeps_its_draws_and_sets_up_the_next(tuned):
     numbers, ids = torch.rand(4, 130, device=DEVICE), torch.randint(99, (3, 130), device=DEVICE)
     for kernels in (PORTABLE, tuned):
@@ -264,12 +276,46 @@ def layers(rows, depth, widths, ranks, dtype):
         pytest.param(100, 4096, [4096], [16], marks=pytest.mark.gpu),
         pytest.param(200, 1024, [12288] * 2, [64] * 2, marks=pytest.mark.gpu),
         pytest.param(64, 4096, [14336] * 2, [64] * 2, marks=pytest.mark.gpu),
+        pytest.param(64, 2560, [9728] * 2, [32] * 2, marks=pytest.mark.gpu),
+        pytest.param(128, 1024, [12288] * 2, [16] * 2, marks=pytest.mark.gpu),
+        pytest.param(256, 1536, [8960] * 2, [16] * 2, marks=pytest.mark.gpu),
     ],
 )
 def test_decode_products(tuned, dtype, rows, depth, widths, ranks):
     arguments = layers(rows, depth, widths, ranks, dtype)
     for pair in zip(tuned.lora_matmul(*arguments), PORTABLE.lora_matmul(*arguments), strict=True):
         close(*pair, dtype)
+
+
+def test_decode_products_whose_tiles_have_a_tail(tuned):
+    from snugfit.kernels.decode_tiles import is_hopper, tiling_for
+
+    inputs, weights, _ = arguments = layers(3, 24, [17000, 70], [4, 0], torch.float16)
+    assert tiling_for(inputs, [*map(len, weights)], 1, 16).tail or not is_hopper(inputs.device)
+    for pair in zip(tuned.lora_matmul(*arguments), PORTABLE.lora_matmul(*arguments), strict=True):
+        close(*pair, torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "depth", "width", "activation"),
+    [
+        (torch.float32, 70, 24, 37, "gelu_tanh"),
+        (torch.float32, 2, 24, 0, "silu"),  # a later rank's shard
+        (torch.float16, 3, 24, 8549, "silu"),
+        *(
+            pytest.param(torch.bfloat16, *case, marks=pytest.mark.gpu)
+            for case in [
+                *((rows, 1536, 8960, "silu") for rows in (8, 128, 250, 512)),
+                (100, 2048, 12288, "gelu_tanh"),
+                (40, 576, 1536, "silu"),
+            ]
+        ),
+    ],
+)
+def test_gated_products(dtype, rows, depth, width, activation):
+    inputs, (gate, up), _ = layers(rows, depth, [width] * 2, [0, 0], dtype)
+    gates, ups = (inputs.float() @ weight.float().T for weight in (gate, up))
+    close(gated_matmul(inputs, gate, up, activation), ACTIVATIONS[activation](gates) * ups, dtype)
 
 
 def test_decode_products_take_an_adapter_stored_by_columns(tuned):

@@ -1,11 +1,14 @@
 """Fused MLPs, which a GPU compiles, run here uncompiled."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from snugfit.kernels import KernelPlan
+from snugfit.kernels.gated import gated_matmul
 from snugfit.models.backbone import Backbone
 from snugfit.models.layers.mlp import GatedMlp
 
@@ -78,6 +81,26 @@ def test_a_fused_mlp_keeps_two_wide_tensors_as_the_plan_counts(tiny, tmp_path):
     with saved_tensors_hooks(lambda tensor: shapes.append(tensor.shape), lambda _: None):
         mlp(mlp.up_proj.weight.new_ones(1, 7, hidden))
     assert shapes.count((7, width)) == 2
+
+
+@pytest.mark.parametrize(("adapter", "launches"), [(None, 1), ("policy", 0)])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@torch.no_grad()
+def test_a_decode_step_gates_within_its_matmul_unless_adapted(
+    family, adapter, launches, tiny, tmp_path
+):
+    pytest.importorskip("triton")
+    trainer = build_trainer("sft", tiny(family), tmp_path, lora_rank=4, **UNFUSED)
+    backbone = trainer.method.policy.trunk.backbone
+    block, backbone.context.adapter = backbone.blocks[0], adapter
+    block.mlp.up_proj.lora_B["policy"].normal_()
+    hidden = torch.randn(1, 5, block.mlp.up_proj.in_features).to(block.mlp.up_proj.weight)
+    expected = block.mlp(hidden)
+    backbone.use_kernels(KernelPlan(triton=True, fused_decode=True))
+    backbone.context.decoding = True
+    with patch("snugfit.models.layers.mlp.gated_matmul", side_effect=gated_matmul) as launch:
+        torch.testing.assert_close(block.mlp(hidden), expected)
+    assert launch.call_count == launches
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])

@@ -52,6 +52,7 @@ def _attend(
     SOFTCAP: tl.constexpr,
     RING: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
+    STAGGERED: tl.constexpr,
 ):
     """One row, one key head with a block of the query heads that share it, and one span of keys."""
     BLOCKS: tl.constexpr = (GROUP + BLOCK_GROUP - 1) // BLOCK_GROUP
@@ -140,8 +141,13 @@ def _attend(
     span = tl.cdiv(tl.cdiv(newest - oldest, splits), BLOCK_KEYS) * BLOCK_KEYS
     begin = oldest + split * span
     end = tl.minimum(begin + span, newest)
-    for start in range(begin, end, BLOCK_KEYS):
-        position = start + tl.arange(0, BLOCK_KEYS)
+    steps, later = tl.cdiv(end - begin, BLOCK_KEYS), 0
+    # The L2 cache serves a shared prefix. Odd rows read it last, so that memory never idles.
+    if STAGGERED:
+        later = row % 2 * tl.minimum(tl.maximum(shared - begin, 0) // BLOCK_KEYS, steps)
+    for step in range(later, later + steps):
+        tile = tl.where(step < steps, step, step - steps) if STAGGERED else step
+        position = begin + tile * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
         in_span = position < end
         slot = slot_of(pages, shared, position, in_span, RING)
         source = (slot * KV_HEADS + kv_head) * KEY_DIM
@@ -274,6 +280,8 @@ def _decode_attention(
         SOFTCAP=softcap,
         RING=ring,
         BLOCK_GROUP=block_group,
+        # With four warps, its registers would leave room for fewer programs at a time.
+        STAGGERED=settings.get("num_warps") == 2,
         **settings,
     )
     if launch.parts:

@@ -19,12 +19,16 @@ _MOST_SPLITS = 8
 _LEAST_SPAN = 512
 
 
-def split_count(width: int, depth: int) -> int:
+def split_count(name: str, width: int, depth: int) -> int:
     """Narrow layers fill the GPU by splitting their inputs, and each span makes a partial sum."""
+    from snugfit.kernels.formats import ROWWISE_FP8
+
     wanted = MOST_PARTIAL_SUMS // round_up(max(width, 1), TILE_OUTPUTS)
     most = min(_MOST_SPLITS, depth // _LEAST_SPAN)
     # Short of two tiles for each multiprocessor, those with one would wait for the others.
-    return max(1, wanted if wanted <= most else min(wanted // 2, most))
+    # FP8 unpacks so fast that a second tile saves less than its sums cost.
+    takes_two = wanted <= most and name != ROWWISE_FP8
+    return max(1, wanted if takes_two else min(wanted // 2, most))
 
 
 def direct_matmul(
@@ -69,7 +73,7 @@ def _partial_matmuls(
 @_partial_matmuls.register_fake
 def _empty_partials(inputs: Tensor, name: str, codes: list[Tensor], *_: object) -> Tensor:
     (rows, depth), width = inputs.shape, sum(len(matrix) for matrix in codes)
-    splits = split_count(width, depth)
+    splits = split_count(name, width, depth)
     dtype = inputs.dtype if splits == 1 else torch.float32
     return inputs.new_empty((splits, rows, width), dtype=dtype)
 

@@ -27,7 +27,7 @@ def _sigmoid(x):
 
 
 @triton.jit
-def _activate(x, ACTIVATION: tl.constexpr):
+def activate(x, ACTIVATION: tl.constexpr):
     """The activation and its derivative."""
     if ACTIVATION == "silu":
         opened, growth = _sigmoid(x), x
@@ -119,7 +119,7 @@ def _gate(
             gates, tile, gate_hidden, _load_columns(lora_weights, 0, start, SHAPE, TILE)
         )
         up = _updated(ups, tile, up_hidden, _load_columns(lora_weights, 1, start, SHAPE, TILE))
-        state = (_activate(gate, ACTIVATION)[0] * up).to(gate_hidden.dtype)
+        state = (activate(gate, ACTIVATION)[0] * up).to(gate_hidden.dtype)
         _store_wide(states, tile, state)
         share = dot(state, _load_columns(lora_weights, 2, start, SHAPE, TILE), share)
     _store_rows(hidden_shares + span.to(tl.int64) * rows * SHAPE.rank, share, first, rows, 1)
@@ -157,7 +157,7 @@ def _gate_gradients(
         gate_hidden = _load_rows(lora_hidden, first, rows, 2, SHAPE, TILE)
         up_hidden = _load_rows(lora_hidden + SHAPE.rank, first, rows, 2, SHAPE, TILE)
         last_grad = _load_rows(last_grads, first, rows, 1, SHAPE, TILE)
-        active, derivative = _activate(_updated(gates, tile, gate_hidden, gate_B), ACTIVATION)
+        active, derivative = activate(_updated(gates, tile, gate_hidden, gate_B), ACTIVATION)
         up = _updated(ups, tile, up_hidden, up_B)
         state_grad = _updated(state_grads, tile, last_grad, down_A)
 

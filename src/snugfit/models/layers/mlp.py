@@ -1,4 +1,4 @@
-"""The dense MLP, which runs as a whole where it is the usual gated one and has an adapter."""
+"""The dense MLP, whose steps are fused where it is the usual gated one."""
 
 import copy
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from snugfit.kernels import KernelPlan, ops
 from snugfit.kernels.formats.rowwise import as_weight
+from snugfit.kernels.gated import gated_matmul
 from snugfit.kernels.mlp import ACTIVATIONS, adapted_mlp, fp8_mlp, gate, unadapted_mlp
 from snugfit.models.layers import FeedForward, TensorParallel
 from snugfit.models.layers.attention import LLAMA_LIKE
@@ -44,7 +45,7 @@ class MLP(FeedForward):
         )
 
     def install(self, block: Any, kernels: KernelPlan) -> None:
-        if self.activation and kernels.fused_mlp:
+        if self.activation and (kernels.fused_mlp or (kernels.triton and kernels.fused_decode)):
             block.mlp = GatedMlp(block.mlp, self.activation, ops.gate if kernels.triton else gate)
 
 
@@ -82,6 +83,10 @@ class GatedMlp(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         layers = (self.gate_proj, self.up_proj, self.down_proj)
         context, is_shard = self.down_proj.context, self.down_proj.collective is not None
+        if context.decoding and self._decodes_gated():
+            both = self.gate_proj.weight, self.up_proj.weight
+            states = gated_matmul(hidden.flatten(0, -2), *both, self._activation)
+            return self.down_proj(states.view(*hidden.shape[:-1], -1))
         if context.decoding or is_shard or context.adapter not in context.kernels.fused_mlp:
             return self.down_proj(self.act_fn(self.gate_proj(hidden)) * self.up_proj(hidden))
 
@@ -95,3 +100,12 @@ class GatedMlp(nn.Module):
         else:
             outputs = unadapted_mlp(rows, weights, self._gate, self._activation)
         return outputs.view(*hidden.shape[:-1], -1)
+
+    def _decodes_gated(self) -> bool:
+        """With adapters, each tile would make two sets of LoRA's hidden states."""
+        kernels = self.down_proj.context.kernels
+        are_plain = all(
+            not layer.format.name and layer.active_update() is None and layer.collective is None
+            for layer in (self.gate_proj, self.up_proj)
+        )
+        return kernels.triton and kernels.fused_decode and are_plain
