@@ -72,10 +72,11 @@ def assert_close(ours, theirs, dtype):
     assert (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
 
 
-def check_trees(lengths, triton, sizes, dtype):
+def check_trees(lengths, triton, sizes, dtype, *, trains_filters=True):
     trees = [Tree([0] * stem, [[0] * size for size in branches]) for stem, branches in lengths]
     used = sum(tree.size for tree in trees)
     row, inputs = PackedSequence.of(trees, used + 3), drawn(sizes, used + 3, dtype)
+    inputs[3].requires_grad_(trains_filters)
     ours = delta_rule_ops.over_trees(inputs, segment_table(row.segments), list(sizes), triton)
     assert ours.isfinite().all()
 
@@ -88,9 +89,15 @@ def check_trees(lengths, triton, sizes, dtype):
     results = ours[:used], torch.cat(theirs)
     assert_close(*results, dtype)
     slopes = torch.randn_like(results[1])
-    grads = (torch.autograd.grad((result * slopes).sum(), inputs) for result in results)
+    trained = [tensor for tensor in inputs if tensor.requires_grad]
+    grads = (torch.autograd.grad((result * slopes).sum(), trained) for result in results)
     for pair in zip(*grads, strict=True):
         assert_close(*pair, dtype)
+
+
+@pytest.mark.parametrize(("triton", "sizes", "dtype"), KERNELS)
+def test_frozen_filters_change_no_other_gradient(triton, sizes, dtype):
+    check_trees([(19, [2, 35])], triton, sizes, dtype, trains_filters=False)
 
 
 @pytest.mark.parametrize(("triton", "sizes", "dtype"), KERNELS)

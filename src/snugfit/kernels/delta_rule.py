@@ -117,7 +117,7 @@ def backward(
     final_grads: Tensor | None,
     grads: DeltaInputs,
 ) -> State | None:
-    """Write a wave's rows of `grads`, add to the filters', and return that of `initial`."""
+    """Write a wave's rows of `grads`, add to the filters' if any, and return `initial`'s."""
     initial_grads = initial and State(*map(torch.empty_like, initial))
     for place, chunks in enumerate(wave.chunk_slices()):
         states = [_start(sizes, inputs, initial, place)]
@@ -130,7 +130,8 @@ def backward(
             pull = torch.func.vjp(partial(_chunk, sizes), inputs.of_tokens(tokens), states.pop())[1]
             own, grad = pull((output_grad[tokens].float(), grad))
             grads.channels[tokens], grads.decay[tokens], grads.beta[tokens] = own[:3]
-            grads.filters.add_(own.filters)
+            if len(grads.filters):
+                grads.filters.add_(own.filters)
         if initial_grads is not None:
             initial_grads.matrices[place], initial_grads.tails[place] = grad
     return initial_grads

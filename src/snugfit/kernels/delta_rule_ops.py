@@ -38,10 +38,13 @@ def over_trees(tensors: list[Tensor], table: Tensor, shape: list[int], triton: b
 
 
 @torch.library.custom_op("snugfit::delta_rule_backward", mutates_args=[])
-def _backward(tensors: list[Tensor], table: Tensor, shape: list[int], triton: bool) -> list[Tensor]:
-    """Of the inputs, given those and the output's gradient. The filters' is in fp32."""
+def _backward(
+    tensors: list[Tensor], table: Tensor, shape: list[int], triton: bool, trains_filters: bool
+) -> list[Tensor]:
+    """Of the inputs, given those and the output's gradient. The filters' is in fp32, or empty."""
     kernels, sizes, inputs = _kernels(triton), DeltaSizes(*shape), _contiguous(tensors[:4])
-    output_grad, grads = tensors[4].contiguous(), DeltaInputs(*_empty_grads(tensors))
+    output_grad = tensors[4].contiguous()
+    grads = DeltaInputs(*_empty_grads(tensors, table, shape, triton, trains_filters))
     grads.filters.zero_()
     for stems, branches in segments.families(table, output_grad.device):
         if not branches:
@@ -113,23 +116,28 @@ def _empty_output(tensors: list[Tensor], table: Tensor, shape: list[int], *_: ob
     return tensors[0].new_empty(tensors[0].shape[0], sizes.value_heads, sizes.value_dim)
 
 
-def _empty_grads(tensors: list[Tensor], *_: object) -> list[Tensor]:
-    filters = tensors[3].new_empty(tensors[3].shape, dtype=torch.float32)
+def _empty_grads(
+    tensors: list[Tensor], table: Tensor, shape: list[int], triton: bool, trains_filters: bool
+) -> list[Tensor]:
+    filters = tensors[3].new_empty(tensors[3].shape if trains_filters else 0, dtype=torch.float32)
     return [*(tensor.new_empty(tensor.shape) for tensor in tensors[:3]), filters]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     tensors, table, *ctx.settings = inputs
+    ctx.trains_filters = tensors[3].requires_grad
     ctx.save_for_backward(*tensors, table)
 
 
 def _grads(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     *tensors, table = ctx.saved_tensors
-    *grads, filters = _backward([*tensors, grad], table, *ctx.settings)
-    return [*grads, filters.to(tensors[3].dtype)], None, None, None
+    *grads, filters = _backward([*tensors, grad], table, *ctx.settings, ctx.trains_filters)
+    return [*grads, filters.to(tensors[3].dtype) if ctx.trains_filters else None], None, None, None
 
 
-def _workspace(tensors: list[Tensor], table: Tensor, shape: list[int], triton: bool) -> list[int]:
+def _workspace(
+    tensors: list[Tensor], table: Tensor, shape: list[int], triton: bool, *_: object
+) -> list[int]:
     """The most that any row of this many tokens takes, however it is divided."""
     sizes, training = DeltaSizes(*shape), len(tensors) > len(DeltaInputs._fields)
     tokens, element = len(tensors[0]), tensors[0].element_size()

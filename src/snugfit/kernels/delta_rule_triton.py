@@ -23,25 +23,26 @@ from snugfit.kernels.delta_rule import NORM_EPSILON, DeltaInputs, DeltaSizes, St
 from snugfit.kernels.segments import CHUNK_TOKENS, Wave
 
 CHUNK, EPSILON = tl.constexpr(CHUNK_TOKENS), tl.constexpr(NORM_EPSILON)
-_BLOCK_CHANNELS = 128
+_BLOCK_TOKENS, _BLOCK_CHANNELS = 16, 128
 _FASTEST_ON_HOPPER = {
-    "chunk_gated_delta_rule_fwd_kernel_inter_solve": (2, 3),
-    "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": (8, 3),
+    "chunk_gated_delta_rule_fwd_kernel_inter_solve": (64, 2, 3),
+    "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": (64, 8, 3),
+    "chunk_gated_delta_rule_bwd_kernel_wy_dqkg": (128, 4, 1),
 }
-"""Warps and stages."""
+"""A tile's values, warps and stages."""
 
 
 def _fix_configurations() -> None:
     """Left alone, fla would compile and time every configuration, for minutes.
 
-    Of those that it would try on this GPU, each kernel keeps the nearest to tiles of 64, and
-    to four warps and two stages unless others were measured.
+    Of those that it would try on this GPU, each kernel keeps the nearest to tiles of 64, four
+    warps and two stages, unless others were measured.
     """
     measured = _FASTEST_ON_HOPPER if IS_NVIDIA_HOPPER else {}
 
     def distance(name: str, config: triton.Config) -> tuple[int, ...]:
-        (warps, wanted), stages = measured.get(name, (4, 2)), config.num_stages
-        tiles = sum(abs(size - 64) for size in config.kwargs.values())
+        (values, warps, wanted), stages = measured.get(name, (64, 4, 2)), config.num_stages
+        tiles = sum(abs(n - (values if side == "BV" else 64)) for side, n in config.kwargs.items())
         return tiles, abs(config.num_warps - warps), abs(stages - wanted), stages
 
     for module in (chunk_delta_h, chunk_o, chunk_bwd_wy, chunk_fwd_intra, chunk_fwd_wy, cumsum):
@@ -57,10 +58,11 @@ _fix_configurations()
 
 
 @triton.jit
-def _own_chunk(starts, offsets, chunks):
+def _own_chunk(starts, offsets, chunks, ROWS: tl.constexpr = CHUNK):
     """This program's segment: its start in the row and in the wave, its length, and the tokens."""
     segment = tl.load(chunks + 2 * tl.program_id(0))
-    tokens = tl.load(chunks + 2 * tl.program_id(0) + 1) * CHUNK + tl.arange(0, CHUNK)
+    first = tl.load(chunks + 2 * tl.program_id(0) + 1) * CHUNK + tl.program_id(2) * ROWS
+    tokens = first + tl.arange(0, ROWS)
     offset = tl.load(offsets + segment)
     length = tl.load(offsets + segment + 1) - offset
     return segment, tl.load(starts + segment), offset, length, tokens[:, None]
@@ -94,12 +96,13 @@ def _activate(
     NORMALISE: tl.constexpr,
     WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
+    ROWS: tl.constexpr,
 ):
-    """One head of one chunk. Given `channel_grads`, it reads gradients from `heads` instead."""
-    segment, start, offset, length, tokens = _own_chunk(starts, offsets, chunks)
+    """One head of `ROWS` tokens. Given `channel_grads`, it reads gradients from `heads`."""
+    segment, start, offset, length, tokens = _own_chunk(starts, offsets, chunks, ROWS)
     head, within = tl.program_id(1), tl.arange(0, BLOCK_DIM)[None, :]
     columns, mask = FIRST + head * DIM + within, (tokens < length) & (within < DIM)
-    total = tl.zeros((CHUNK, BLOCK_DIM), tl.float32)
+    total = tl.zeros((ROWS, BLOCK_DIM), tl.float32)
     for tap in tl.static_range(TAPS):
         places = tokens + tap - (TAPS - 1)
         weights = tl.load(filters + columns * TAPS + tap, within < DIM, 0.0).to(tl.float32)
@@ -119,6 +122,7 @@ def _activate(
             grads = scale * (grads - values * tl.sum(values * grads, 1, keep_dims=True))
         grads *= sigmoid * (1 + total * (1 - sigmoid))
         tl.store(channel_grads + (offset + tokens) * WIDTH + columns, grads, mask)
+    if filter_grads is not None:
         for tap in tl.static_range(TAPS):
             places = tokens + tap - (TAPS - 1)
             read = _tap(channels, tails, segment, start, places, mask, columns, WIDTH, TAPS)
@@ -174,9 +178,11 @@ def _launch_activate(
     heads: list[Tensor],
     grads: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> None:
+    # A sum for the filters' gradient is faster over a whole chunk.
+    rows = _BLOCK_TOKENS if grads[1] is None else CHUNK_TOKENS
     for place, own in enumerate(heads):
         count, dim = own.shape[-2:]
-        _activate[len(wave.chunks), count](
+        _activate[len(wave.chunks), count, CHUNK_TOKENS // rows](
             inputs.channels,
             inputs.filters,
             initial and initial.tails,
@@ -191,7 +197,7 @@ def _launch_activate(
             NORMALISE=place < 2,
             WIDTH=sum(sizes.widths),
             TAPS=sizes.taps,
-            num_warps=8 if grads[0] is None else 4,
+            ROWS=rows,
         )
 
 
@@ -251,9 +257,11 @@ def backward(
 
     width = sum(sizes.widths)
     convolved = inputs.channels.new_empty(beta_grad.shape[1], width)
-    shares = inputs.decay.new_empty(len(wave.chunks), sizes.taps, width)
+    is_trained = len(grads.filters) > 0
+    shares = inputs.decay.new_empty(len(wave.chunks), sizes.taps, width) if is_trained else None
     _launch_activate(sizes, inputs, wave, initial, heads, (convolved, shares))
-    grads.filters.add_(shares.sum(0).T)
+    if shares is not None:
+        grads.filters.add_(shares.sum(0).T)
     tail_grads = None if initial is None else torch.empty_like(initial.tails)
     _convolve_backward[len(wave.chunks), triton.cdiv(width, _BLOCK_CHANNELS)](
         convolved,

@@ -88,10 +88,11 @@ class PackedDeltaNet(nn.Module):
         """While ranks decode together: how many they are, and which this is."""
 
     def forward(self, hidden_states: Tensor, attn_metadata: AttentionMetadata, **_: Any) -> Tensor:
-        channels = self._own(self.in_proj_qkv(hidden_states)[0], axis=1)
-        gate = self.in_proj_z(hidden_states)[0].unflatten(-1, (-1, self.sizes.value_dim))
-        beta = self.in_proj_b(hidden_states)[0].sigmoid()
-        rate = softplus(self.in_proj_a(hidden_states)[0].float() + self.dt_bias)
+        tokens = hidden_states.squeeze(0)  # an index's gradient would be a copy
+        channels = self._own(self.in_proj_qkv(tokens), axis=1)
+        gate = self.in_proj_z(tokens).unflatten(-1, (-1, self.sizes.value_dim))
+        beta = self.in_proj_b(tokens).sigmoid()
+        rate = softplus(self.in_proj_a(tokens).float() + self.dt_bias)
         decay = -self.A_log.float().exp() * rate
         inputs = [channels, decay, beta, self._own(self.conv1d.weight[:, 0], axis=0)]
 
