@@ -31,6 +31,19 @@ def test_every_example_config_plans_to_fit(path):
         assert plan.choices.tuned == ("RTX8000" not in hardware)
 
 
+def test_only_spare_room_goes_to_keeping_a_trained_heads_logits():
+    job = example_job("7b-ppo-small-critic")
+
+    def choices(hardware, job=job, **pins):
+        return search(job, named_hardware(hardware), pins).choices
+
+    roomy = choices("1x400GB")
+    assert roomy.head_tokens == roomy.pack_tokens > 2048
+    assert choices("1x400GB", head_tokens=2048) == replace(roomy, head_tokens=2048)
+    assert choices("1x24GB").head_tokens <= 2048
+    assert choices("1x400GB", example_job("gemma-8k")).head_tokens == 2048  # its head is frozen
+
+
 def test_the_weights_of_a_plan_are_the_published_count():
     plan = search(example_job("70b-rloo"), named_hardware("1x200GB"), {"streamed": ()})
     assert plan.phases["optimizer"]["weights"] == 2 * 70_553_706_496
@@ -208,7 +221,7 @@ def test_a_slower_link_lengthens_the_step_by_the_bytes_that_cross_it():
 
 def test_with_several_updates_state_leaves_only_for_generation():
     job = replace(example_job("7b-ppo"), optimizer="adamw8bit", updates=48, update_epochs=1)
-    plan = search(job, named_hardware("1xH200"), {})
+    plan = search(replace(job, response_tokens=2048), named_hardware("1xH200"), {})
     assert plan.choices.park_optimizer
     assert "masters" in plan.phases["update"] and "masters" not in plan.phases["generate"]
 

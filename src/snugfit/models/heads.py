@@ -1,4 +1,4 @@
-"""The output head, applied in chunks so that logits never exist whole."""
+"""The output head, applied in chunks so that logits need not exist whole."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -110,7 +110,10 @@ class _FrozenHead(torch.autograd.Function):
 
 
 class _TrainedHead(torch.autograd.Function):
-    """Recomputes logits by spans of the vocabulary: each finishes its rows of the gradient."""
+    """Recomputes logits by spans of the vocabulary: each finishes its rows of the gradient.
+
+    Those of a single chunk are kept instead, and become their own gradient.
+    """
 
     @staticmethod
     def forward(
@@ -121,16 +124,26 @@ class _TrainedHead(torch.autograd.Function):
         bias: Tensor | None,
         head: ChunkedHead,
     ) -> Tensor:
-        logprobs, lse = head._forward(hidden, targets, Head(weight, bias))
-        ctx.save_for_backward(hidden, targets, weight, bias, lse)
-        ctx.head = head
+        ctx.head, ctx.has_logits = head, 0 < len(hidden) <= head.chunk_tokens
+        logits = linear(hidden, weight, bias) if ctx.has_logits else None
+        if logits is None:
+            logprobs, lse = head._forward(hidden, targets, Head(weight, bias))
+        else:
+            logprobs, lse = head.kernels.target_logprobs(logits, targets, head.transform)
+        ctx.save_for_backward(hidden, targets, weight, bias, lse, logits)
         return logprobs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, targets, weight, bias, lse = ctx.saved_tensors
+        hidden, targets, weight, bias, lse, logits = ctx.saved_tensors
         head: ChunkedHead = ctx.head
         grad = grad.contiguous()
+        if ctx.has_logits:
+            ctx.has_logits, grads = False, logits.data  # a second backward pass recomputes them
+            head.kernels.logprob_backward_(grads, targets, lse, grad, head.transform)
+            bias_grad = None if bias is None else grads.sum(0)
+            return grads @ weight, None, grads.T @ hidden, bias_grad, None
+
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight)
         bias_grad = None if bias is None else torch.empty_like(bias)

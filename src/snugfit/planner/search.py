@@ -82,7 +82,7 @@ class _Search:
         if best is None or not self._has_room_to_spare(best):
             best = self._fastest("shards", best)
         if best is not None:
-            return best
+            return self._keeping_logits(best)
         leanest = [choices for each in self._placements for choices in self._leanest(each)]
         if valid := [choices for choices in leanest if self._conflict(choices) is None]:
             return min(map(self._evaluate, valid), key=_excess)
@@ -276,6 +276,15 @@ class _Search:
         counts = range(1, self._most_completions(choices) + 1)
         count = last_true(counts, lambda n: self._shares.has_room(self._with_cache(choices, n)))
         return self._with_cache(choices, count)
+
+    def _keeping_logits(self, plan: Plan) -> Plan:
+        """Room that nothing else wants may hold a pack's logits, which a trained head reuses."""
+        job, choices = self.job, plan.choices
+        if "head_tokens" in self.pins or not (choices.tuned and job.trains_base(job.policy)):
+            return plan
+        whole = max(choices.head_tokens, Sizes(job, self.hardware, choices).pack_tokens(job.policy))
+        kept = self._evaluate(replace(choices, head_tokens=whole))
+        return kept if kept.fits and kept.step_seconds < plan.step_seconds else plan
 
     def _keep_cache(self, choices: Choices) -> Choices:
         kept = replace(choices, keep_cache=self.pins.get("keep_cache", choices.graphs))

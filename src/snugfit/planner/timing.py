@@ -14,9 +14,9 @@ from snugfit.planner.vision import TowerCosts
 COMPILED_EFFICIENCY = 0.72
 UNCOMPILED_EFFICIENCY = 0.5
 ATTENTION_EFFICIENCY = {"tuned": 0.4, "portable": 0.1}
-DECODE_EFFICIENCY = 0.8
-DIRECT_BYTES = 0.9
-"""Unpacking a weight in registers takes as long as reading this much, by its instructions."""
+DECODE_EFFICIENCY = 0.92
+DIRECT_BYTES, DIRECT_BYTES_A_ROW = 1.0, 0.014
+"""Unpacking a weight in registers and multiplying by it takes as long as reading this much."""
 ROUTING_EVENNESS = 0.5
 """A step's rows favour the same experts. This is the shape of that skew, fitted to `grpo-moe`."""
 FP8_SAVING = 0.54
@@ -31,7 +31,7 @@ RECURRENCE_PASSES = {"tuned": 16, "portable": 160}
 
 # Seconds that a block takes however few its tokens are.
 BLOCK_LAUNCH = 4e-4
-GRAPHED_BLOCK = 4e-5
+GRAPHED_BLOCK = 2.5e-5
 GRAPHED_ADAPTERS = 6e-5
 GRAPHED_ROUTING = 5e-5
 EXCHANGE_LATENCY = 2e-5
@@ -175,7 +175,8 @@ class Timing:
         recomputed = sizes.recomputed(role) / role.shape.layers
         passes = (3 if trunk.trained else 2) + recomputed + 0.7 * (choices.mlp_chunks > 1)
         compute = passes * self._blocks(role, tokens)
-        compute += (4 if trunk.trained else 2) * self._head(role, tokens)
+        recomputes_logits = choices.head_tokens < sizes.pack_tokens(role)
+        compute += (3 + recomputes_logits if trunk.trained else 2) * self._head(role, tokens)
         transfers = packs * self._fetching(trunk) * (4 if trunk.trained else 2)
         if choices.offload_activations:
             inputs = tokens * sizes.recomputed(role) * role.shape.hidden * sizes.element
@@ -232,7 +233,8 @@ class Timing:
             stored_as = matrix.stored_as(trunk.quantize)
             read: float = stored_as.nbytes(matrix.shape, sizes.element)
             if stored_as.name and (kernels.fused_decode or rows * share <= kernels.direct_rows):
-                read = max(read, matrix.weights * DIRECT_BYTES)
+                each = DIRECT_BYTES + DIRECT_BYTES_A_ROW * rows * share
+                read = max(read, matrix.weights * each)
             elif stored_as.name:
                 read += 2 * matrix.weights * sizes.element
             if matrix.is_routed and matrix.target in role.lora_targets:
