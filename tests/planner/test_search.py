@@ -31,7 +31,7 @@ def test_every_example_config_plans_to_fit(path):
         assert plan.choices.tuned == ("RTX8000" not in hardware)
 
 
-def test_only_spare_room_goes_to_keeping_a_trained_heads_logits():
+def test_a_trained_head_keeps_its_logits_where_that_is_faster():
     job = example_job("7b-ppo-small-critic")
 
     def choices(hardware, job=job, **pins):
@@ -42,6 +42,15 @@ def test_only_spare_room_goes_to_keeping_a_trained_heads_logits():
     assert choices("1x400GB", head_tokens=2048) == replace(roomy, head_tokens=2048)
     assert choices("1x24GB").head_tokens <= 2048
     assert choices("1x400GB", example_job("gemma-8k")).head_tokens == 2048  # its head is frozen
+
+
+def test_a_small_model_gives_up_some_of_its_activations_to_keep_its_logits():
+    options = {"model": ROOT / "benchmarks/models/llama-3.2-1b", "hardware": "1xRTX4090"}
+    options |= {"batch_size": 64, "max_prompt_tokens": 128, "max_response_tokens": 1024}
+    plan = snugfit.plan("sft", **options)
+    chunked = snugfit.plan("sft", **options, pin="head_tokens=2048")
+    assert plan.fits and plan.choices.head_tokens >= plan.choices.pack_tokens
+    assert plan.step_seconds < chunked.step_seconds
 
 
 def test_the_weights_of_a_plan_are_the_published_count():

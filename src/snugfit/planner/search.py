@@ -33,6 +33,8 @@ _OVERBOOKING = 2
 _HOST_HANDICAP = 1.03
 # Locked pages cannot be swapped, so a plan must gain this much to take the host's last twentieth.
 _FULL_HOST, _FULL_HOST_HANDICAP = 0.95, 1.1
+# Kept logits must gain this much before the search runs again, to find room for them.
+_WORTH_MAKING_ROOM = 1.03
 
 
 def search(job: Job, hardware: Hardware, pins: Pins) -> Plan:
@@ -278,13 +280,20 @@ class _Search:
         return self._with_cache(choices, count)
 
     def _keeping_logits(self, plan: Plan) -> Plan:
-        """Room that nothing else wants may hold a pack's logits, which a trained head reuses."""
+        """With room for a whole pack's logits, a trained head does not compute them twice."""
         job, choices = self.job, plan.choices
         if "head_tokens" in self.pins or not (choices.tuned and job.trains_base(job.policy)):
             return plan
-        whole = max(choices.head_tokens, Sizes(job, self.hardware, choices).pack_tokens(job.policy))
-        kept = self._evaluate(replace(choices, head_tokens=whole))
-        return kept if kept.fits and kept.step_seconds < plan.step_seconds else plan
+        kept = self._with_whole_head(choices)
+        if not kept.fits and _cost(kept) * _WORTH_MAKING_ROOM < _cost(plan):
+            pins = {**self.pins, "head_tokens": kept.choices.head_tokens}
+            other = replace(self, pins=pins)._fastest(choices.generate, plan)
+            kept = self._with_whole_head((other or plan).choices)
+        return kept if kept.fits and _cost(kept) < _cost(plan) else plan
+
+    def _with_whole_head(self, choices: Choices) -> Plan:
+        whole = Sizes(self.job, self.hardware, choices).pack_tokens(self.job.policy)
+        return self._evaluate(replace(choices, head_tokens=whole))
 
     def _keep_cache(self, choices: Choices) -> Choices:
         kept = replace(choices, keep_cache=self.pins.get("keep_cache", choices.graphs))
