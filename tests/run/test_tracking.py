@@ -1,6 +1,7 @@
 """TensorBoard and Weights & Biases, read back with their own libraries. W&B stays offline."""
 
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ def test_tensorboard_has_each_step_once_after_a_resume_on_other_ranks(tiny, tmp_
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     options = job_options("sft", tiny(), tmp_path, steps=5, save_every=2, track="tensorboard")
     interrupted(1, "sft", options, 4)
+    time.sleep(1)  # as any new command would take: TensorBoard orders files by their second
     run = run_on(2, "sft", options)
     losses = events.EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
     assert [event.step for event in losses] == [1, 2, 3, 4, 5]
