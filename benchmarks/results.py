@@ -58,7 +58,7 @@ def as_result(kept: Line, commit: str) -> Line:
     else:
         variant = kept.get("settings") or " ".join(kept.get("flags", ()))
         names = {"kind": kept["trainer"], "name": kept["workload"], "variant": variant}
-        kept = kept | {"first_step_seconds": None} if kept.get("warm") else kept
+        names |= {"warm": True} if kept.get("warm") else {}
     figures = {key: round(kept[key], 3) for key in (*_SECONDS, *_BYTES) if kept.get(key)}
     return names | {"commit": commit, "card": kept["card"]} | figures
 
@@ -118,7 +118,7 @@ def _speed(results: list[Line]) -> Iterator[Row]:
             "Fastest peer": f"{PEERS[peer['kind']]} {_number(theirs)}" if peer else "–",
             "Times as fast": f"{theirs / seconds:.1f}" if theirs else "–",
             "Share of the floor": f"{floor / seconds:.0%}" if floor else "–",
-            "Seconds to step 1": f"{first:.0f}" if first else "–",
+            "Seconds to step 1": f"{first:.0f}{', warm' * ('warm' in line)}" if first else "–",
         } | _origin(line)
 
 

@@ -102,6 +102,14 @@ def test_the_manuals_speed_table_names_the_fastest_peer_of_each_workload():
     assert shown == [("Unsloth 7.00", "3.5"), ("–", "–")]
 
 
+def test_seconds_to_step_1_say_when_the_cache_was_warm():
+    from results import TABLES, as_result
+
+    line = {"trainer": "snugfit", "workload": "a", "card": "H100", "first_step_seconds": 17.2}
+    results = [as_result(line | {"step_seconds": 1, "warm": warm}, "c") for warm in (False, True)]
+    assert [row["Seconds to step 1"] for row in TABLES["speed"](results)] == ["17", "17, warm"]
+
+
 def test_the_manuals_tables_are_those_of_the_results_file():
     import results
 
