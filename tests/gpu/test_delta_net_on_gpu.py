@@ -83,7 +83,8 @@ def test_no_division_of_a_pack_takes_more_than_the_declared_workspace(lengths):
     shapes = [(8192, 8192), (8192, 32), (8192, 32), (8192, 4), (8192, 32, 128)]
     tensors = [torch.rand(shape, dtype=torch.bfloat16, device="cuda") for shape in shapes]
     tensors[1] = -tensors[1].float()
-    arguments = tensors, segment_table(row.segments), list(sizes), True
+    triton = trains_filters = True
+    arguments = tensors, segment_table(row.segments), list(sizes), triton, trains_filters
     torch.cuda.reset_peak_memory_stats()
     grads = delta_rule_ops._backward(*arguments)
     in_passing = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
