@@ -59,7 +59,7 @@ def test_fp8_is_suggested_where_it_helps_and_never_chosen():
 
 @pytest.mark.slow
 def test_a_replica_that_only_just_fits_in_fp8_does_not_displace_faster_shards():
-    job, hardware = example_job("70b-rloo"), named_hardware("8xH100")
-    plain, rounded = (make_plan(replace(job, precision=p), hardware, {}) for p in ("bf16", "fp8"))
-    assert "with --precision fp8" in plain.notes[-1]
-    assert rounded.step_seconds < 0.85 * plain.step_seconds
+    job, hardware = replace(example_job("70b-rloo"), precision="fp8"), named_hardware("8xH100")
+    chosen, replica = (make_plan(job, hardware, pins) for pins in ({}, {"generate": "replica"}))
+    assert replica.fits and chosen.choices.generate == "shards"
+    assert chosen.step_seconds < 0.85 * replica.step_seconds
