@@ -96,7 +96,7 @@ class LoRALinear(Adaptable):
 
     @property
     def runs_in_fp8(self) -> bool:
-        """A decode step only waits for its weights, so rounding its inputs would gain nothing."""
+        """A decode step reads FP8 weights, but leaves its inputs unrounded."""
         return self.context.kernels.fp8 and self._suits_fp8 and not self.context.decoding
 
     @property
